@@ -1,0 +1,1 @@
+//! GPU allocations, copies and IPC for rankwire (internal).

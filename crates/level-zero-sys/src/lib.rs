@@ -1,0 +1,1 @@
+//! Run-time loaded Level Zero bindings for rankwire (internal).

@@ -1,0 +1,1 @@
+//! The one-node transport of rankwire (internal).

@@ -1,0 +1,1 @@
+//! Run-time loaded libfabric bindings for rankwire (internal).

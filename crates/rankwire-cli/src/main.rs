@@ -1,0 +1,2 @@
+//! The rankwire program.
+fn main() {}

@@ -1,0 +1,22 @@
+//! What the engine asks of GPUs.
+
+use crate::{Fault, Span, Token};
+
+/// Copies between any two kinds of memory, without waiting.
+///
+/// Dropping a copier returns only once the GPUs have let go of every span it was given.
+pub trait Copier<A>: Send {
+    /// Allocates page-aligned host memory that GPUs copy to and from at full speed.
+    /// It lives as long as the copier.
+    fn staging(&mut self, len: usize) -> Result<Span<A>, Fault>;
+
+    /// Queues a copy between non-empty spans of one length. It need not start before `flush`,
+    /// and never waits behind the user's own GPU work.
+    fn copy(&mut self, to: Span<A>, from: Span<A>, token: Token);
+
+    /// Starts the queued copies, in as few driver calls as it can.
+    fn flush(&mut self);
+
+    /// Appends the copies that have ended, in any order. Their bytes are visible to all.
+    fn poll(&mut self, ended: &mut Vec<(Token, Result<(), Fault>)>);
+}

@@ -1,0 +1,155 @@
+//! What the engine asks of a transport.
+//!
+//! A transport moves bytes in up to three ways and knows nothing of tags or matching:
+//! *packets* are small, copied and ordered; *bulk* pieces go between spans posted at both ends;
+//! *offers* let ranks of one node copy straight between their buffers.
+//!
+//! No method blocks. Peers are named by their rank in the job. Dropping a transport returns only
+//! once provider, GPU and peers have let go of every span it was given, or aborts the process.
+
+use crate::{Fault, Reason, Route, Span};
+
+/// The most bytes that the head of a packet has.
+pub const MAX_HEAD: usize = 64;
+
+/// Lanes are below `1 << LANE_BITS`.
+pub const LANE_BITS: u32 = 40;
+
+/// The engine's name for an operation that it started.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+/// A transport's name for memory that it has registered.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Registration(pub u64);
+
+/// A transport's name, good at both ends and never 0, for a buffer offered to a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Offer(pub u64);
+
+/// Whether a transport took an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Posted {
+    /// It did.
+    Taken,
+    /// A queue is full and nothing happened: poll, then try again.
+    Busy,
+}
+
+/// How to wait for a transport's next event.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sleep {
+    /// There is work now, or soon and unannounced: poll again.
+    NotNow,
+    /// This file descriptor becomes readable.
+    Descriptor(i32),
+    /// Nothing announces events: poll after a pause.
+    Timed,
+}
+
+/// What a transport can do. Constant for its life.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    /// The largest payload that leaves without a completion to wait for.
+    pub inject: usize,
+    /// The largest payload of a packet, at least 1024 and the same on every rank.
+    pub eager: usize,
+    /// The largest bulk piece.
+    pub bulk: usize,
+    /// Whether device spans may be given to [`Transport::register`].
+    pub hmem: bool,
+    /// Whether this is a shared-memory transport, which also takes offers.
+    pub one_node: bool,
+    /// The smallest host message worth offering.
+    pub offer_from: usize,
+    /// Whether packets wait for [`Transport::flush`], to share a system call.
+    pub coalesces: bool,
+}
+
+/// One piece of a bulk transfer.
+#[derive(Clone, Copy, Debug)]
+pub struct Piece<A> {
+    /// The other end.
+    pub peer: usize,
+    /// Pairs the send with its receive. Unique among a receiver's posted pieces, from any peer.
+    pub lane: u64,
+    /// The bytes, inside the registered span. A send may be empty or shorter than its receive.
+    pub span: Span<A>,
+    /// From [`Transport::register`].
+    pub registration: Registration,
+    /// Comes back in [`Sink::piece_done`].
+    pub token: Token,
+}
+
+/// Takes a transport's events.
+pub trait Sink {
+    /// A packet came: its head and its payload, joined, with no alignment promised.
+    fn packet(&mut self, peer: usize, bytes: &[u8]);
+    /// The transport has let go of a piece. `len` is the bytes received; for a send, anything.
+    fn piece_done(&mut self, token: Token, len: usize);
+    /// An offer has ended and nobody touches this end's span any more. Both ends get the same
+    /// verdict: the route that moved the bytes, or why they must go another way.
+    fn offer_done(&mut self, token: Token, verdict: Result<Route, Reason>);
+}
+
+/// Carries bytes between ranks. A [`Fault`] is final: the engine then drops the transport.
+pub trait Transport<A>: Send {
+    /// What this transport can do.
+    fn limits(&self) -> Limits;
+
+    /// Copies a packet out. Packets to one peer arrive whole, once and in order.
+    fn send_packet(&mut self, peer: usize, head: &[u8], payload: &[u8]) -> Result<Posted, Fault>;
+
+    /// Starts everything that was held back to be batched. [`Transport::poll`] does so too.
+    fn flush(&mut self) -> Result<(), Fault>;
+
+    /// Readies a non-empty span for bulk pieces, in either direction if `writable`, else for
+    /// sending. On a refusal the transport logs the details, once per allocation.
+    fn register(&mut self, span: Span<A>, writable: bool) -> Result<Registration, Reason>;
+
+    /// Ends one [`Transport::register`], after its last piece.
+    fn release(&mut self, registration: Registration);
+
+    /// Posts the receiving half of a piece. It is always posted before the sending half.
+    fn receive_piece(&mut self, piece: Piece<A>) -> Result<Posted, Fault>;
+
+    /// Posts the sending half of a piece. Pieces finish in any order.
+    fn send_piece(&mut self, piece: Piece<A>) -> Result<Posted, Fault>;
+
+    /// Offers a non-empty span for `peer` to copy from. Unless it is refused here or withdrawn,
+    /// one [`Sink::offer_done`] follows, after the peer has accepted or declined.
+    fn offer(&mut self, _peer: usize, _span: Span<A>, _token: Token) -> Result<Offer, Reason> {
+        Err(Reason::NO_OFFERS)
+    }
+
+    /// Takes an offer back. If true, the peer had not answered, cannot now, and no event follows.
+    fn withdraw(&mut self, _offer: Offer) -> bool {
+        false
+    }
+
+    /// Copies the first `into.len()` bytes, at least one, of a peer's offer; then one
+    /// [`Sink::offer_done`] follows. An error means that the offer was withdrawn or is declined.
+    fn accept(
+        &mut self,
+        _peer: usize,
+        _offer: Offer,
+        _into: Span<A>,
+        _token: Token,
+    ) -> Result<(), Reason> {
+        Err(Reason::NO_OFFERS)
+    }
+
+    /// Turns a peer's offer down, unless it was withdrawn.
+    fn decline(&mut self, _peer: usize, _offer: Offer) {}
+
+    /// Does a bounded amount of work and reports events. Returns whether anything moved.
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault>;
+
+    /// Whether every packet taken has left, so that it arrives without further polls here.
+    fn is_drained(&self) -> bool;
+
+    /// Prepares for sleep, which the caller does without holding the transport. The answer holds
+    /// until the next call of any method. A descriptor also announces room after [`Posted::Busy`].
+    fn arm(&mut self) -> Sleep;
+}

@@ -1,0 +1,1 @@
+//! MPI-like messages for host, CUDA and Level Zero buffers.

@@ -1,0 +1,1 @@
+//! Says what a pointer is: host, CUDA or Level Zero memory.

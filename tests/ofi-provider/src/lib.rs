@@ -1,0 +1,1 @@
+//! A strict libfabric provider with HMEM, for tests.

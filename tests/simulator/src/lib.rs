@@ -1,0 +1,1 @@
+//! Runs many rankwire-core engines in one thread from a seed.

@@ -1,0 +1,1 @@
+//! A Level Zero driver without hardware, for tests.
