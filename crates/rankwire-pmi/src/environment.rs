@@ -1,0 +1,156 @@
+//! Finds the launcher, if there is one, in what the process inherited.
+
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, RawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::{Mutex, PoisonError};
+
+use rustix::io::{FdFlags, fcntl_getfd, fcntl_setfd};
+use rustix::net::{SocketType, sockopt};
+
+use crate::Error;
+
+/// What a PMI-1 launcher tells a rank through its environment.
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) struct Invitation {
+    pub(crate) descriptor: RawFd,
+    pub(crate) rank: usize,
+    pub(crate) size: usize,
+}
+
+const USE_OURS: &str = "start the job with `rankwire run -n N` or MPICH's mpiexec";
+
+/// A variable that marks a launcher, the one that holds its job size, its name, and the cure.
+/// The first mark found decides, so launchers come before the schedulers that they run under.
+const FOREIGN_LAUNCHERS: [(&str, &str, &str, &str); 7] = [
+    ("PMI_PORT", "PMI_SIZE", "a launcher in port mode", "drop mpiexec's -pmi-port flag"),
+    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "Open MPI's launcher", USE_OURS),
+    ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "torchrun", USE_OURS),
+    ("PMI_RANK", "PMI_SIZE", "another kind of PMI launcher", USE_OURS),
+    ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", "srun", "use `srun --mpi=pmi2`"),
+    ("PMIX_RANK", "PMIX_SIZE", "a PMIx launcher", USE_OURS),
+    ("PALS_RANKID", "PMI_SIZE", "the PALS launcher", USE_OURS),
+];
+
+/// Reads the launcher's variables through `lookup`. `None` means that the process is alone.
+pub(crate) fn invitation(
+    lookup: impl Fn(&str) -> Option<String>,
+) -> Result<Option<Invitation>, Error> {
+    if lookup("PMI_FD").is_none() {
+        return match FOREIGN_LAUNCHERS.into_iter().find(|(mark, ..)| lookup(mark).is_some()) {
+            Some((variable, size, launcher, cure)) if lookup(size).as_deref() != Some("1") => {
+                Err(Error::ForeignLauncher { launcher, variable, cure })
+            }
+            _ => Ok(None),
+        };
+    }
+    let number = |name, range: std::ops::Range<i32>, expected| {
+        let text = lookup(name);
+        let value = text.as_ref().and_then(|text| text.parse().ok());
+        value.filter(|value| range.contains(value)).ok_or_else(|| Error::BadVariable {
+            name,
+            found: text.map_or("not set".into(), |text| format!("{text:?}")),
+            expected,
+        })
+    };
+    let descriptor = number("PMI_FD", 0..i32::MAX, "a descriptor number")?;
+    let size = number("PMI_SIZE", 1..i32::MAX, "a positive number")?;
+    let rank = number("PMI_RANK", 0..size, "a number below PMI_SIZE")?;
+    Ok(Some(Invitation { descriptor, rank: rank as usize, size: size as usize }))
+}
+
+/// Takes ownership of the launcher's socket, once per process, and keeps it from child processes.
+pub(crate) fn claim_socket(descriptor: RawFd) -> Result<UnixStream, Error> {
+    static CLAIMED: Mutex<bool> = Mutex::new(false);
+    let mut claimed = CLAIMED.lock().unwrap_or_else(PoisonError::into_inner);
+    if *claimed {
+        return Err(Error::AlreadyJoined);
+    }
+    // SAFETY: the number is not negative, and is only inspected until it proves to be the inherited
+    // socket; if it is closed, the calls fail with EBADF.
+    let candidate = unsafe { BorrowedFd::borrow_raw(descriptor) };
+    if !is_inherited_socket(candidate) {
+        return Err(Error::SocketNotInherited(descriptor));
+    }
+    fcntl_setfd(candidate, FdFlags::CLOEXEC).map_err(std::io::Error::from)?;
+    *claimed = true;
+    // SAFETY: the launcher left this socket open for us alone, and `CLAIMED` admits one owner.
+    Ok(unsafe { UnixStream::from_raw_fd(descriptor) })
+}
+
+/// In a rank's child the number may have been reused, even for a socket. One that came through
+/// `exec` cannot be close-on-exec, and has another process at its far end.
+fn is_inherited_socket(candidate: BorrowedFd) -> bool {
+    let own_pid = std::process::id();
+    fcntl_getfd(candidate).is_ok_and(|flags| !flags.contains(FdFlags::CLOEXEC))
+        && sockopt::socket_type(candidate) == Ok(SocketType::STREAM)
+        && sockopt::socket_domain(candidate) == Ok(rustix::net::AddressFamily::UNIX)
+        && rustix::net::getpeername(candidate).is_ok()
+        && peer_pid(candidate) != Some(own_pid)
+}
+
+/// Zero for a launcher outside our pid namespace, which rustix's credential type cannot hold.
+fn peer_pid(socket: BorrowedFd) -> Option<u32> {
+    let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+    let mut len = size_of_val(&peer) as libc::socklen_t;
+    // SAFETY: `peer` is writable for the `len` bytes that the call is told about.
+    let status = unsafe {
+        let peer = (&raw mut peer).cast();
+        libc::getsockopt(socket.as_raw_fd(), libc::SOL_SOCKET, libc::SO_PEERCRED, peer, &mut len)
+    };
+    (status == 0).then_some(peer.pid as u32)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::fd::AsFd;
+
+    use super::*;
+
+    fn read(variables: &str) -> Result<Option<Invitation>, String> {
+        invitation(|name| crate::line::field(variables, name).map(str::to_owned))
+            .map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_process_that_is_really_alone_has_no_launcher() {
+        for variables in [
+            "",
+            "SLURM_PROCID=0 SLURM_NTASKS=8",
+            "SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0",
+            "OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0",
+        ] {
+            assert_eq!(read(variables), Ok(None), "{variables}");
+        }
+    }
+
+    #[test]
+    fn a_socket_wins_over_the_marks_of_an_outer_launcher() {
+        let found = read("SLURM_STEP_NUM_TASKS=2 PMI_FD=5 PMI_RANK=2 PMI_SIZE=3");
+        assert_eq!(found, Ok(Some(Invitation { descriptor: 5, rank: 2, size: 3 })));
+    }
+
+    #[test]
+    fn foreign_launchers_and_bad_variables_are_named() {
+        for (variables, words) in [
+            ("OMPI_COMM_WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=1", "Open MPI"),
+            ("SLURM_STEP_NUM_TASKS=4 PMIX_RANK=0", "--mpi=pmi2"),
+            ("PMIX_RANK=0", "PMIx"),
+            ("PMI_PORT=node:1", "-pmi-port"),
+            ("PMI_RANK=0 PMI_SIZE=2", "PMI_RANK is set"),
+            ("PMI_FD=-1 PMI_RANK=0 PMI_SIZE=2", "PMI_FD is \"-1\""),
+            ("PMI_FD=5 PMI_RANK=2 PMI_SIZE=2", "PMI_RANK is \"2\""),
+            ("PMI_FD=5 PMI_RANK=0", "PMI_SIZE is not set"),
+        ] {
+            let error = read(variables).unwrap_err();
+            assert!(error.contains(words), "{variables}: {error}");
+        }
+    }
+
+    #[test]
+    fn a_socket_that_the_process_made_itself_is_not_the_launchers() {
+        let (own, _other) = UnixStream::pair().unwrap();
+        assert!(!is_inherited_socket(own.as_fd()));
+        fcntl_setfd(&own, FdFlags::empty()).unwrap();
+        assert!(!is_inherited_socket(own.as_fd()));
+    }
+}

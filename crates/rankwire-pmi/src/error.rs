@@ -1,0 +1,54 @@
+//! What can go wrong between a rank and its launcher.
+
+/// A failure to reach or understand the launcher.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The process is one of several, started by a launcher that offers no PMI-1 socket.
+    #[error("started by {launcher} ({variable} is set), which offers no PMI-1 socket; {cure}")]
+    ForeignLauncher {
+        /// The launcher's name.
+        launcher: &'static str,
+        /// The variable that gave it away.
+        variable: &'static str,
+        /// How to start the job instead.
+        cure: &'static str,
+    },
+    /// The launcher's variables were inherited, but its socket was not.
+    #[error(
+        "PMI_FD={0} is not a launcher's socket: this process is probably the child of a rank, or \
+         its wrapper closed the descriptor; keep it open, start the process with `rankwire run`, \
+         or unset PMI_FD, PMI_RANK and PMI_SIZE to run it alone"
+    )]
+    SocketNotInherited(i32),
+    /// The process has already taken the launcher's socket.
+    #[error("this process has already joined its job; initialise once and share the handle")]
+    AlreadyJoined,
+    /// One of the launcher's variables is missing or malformed.
+    #[error(
+        "{name} is {found}, but must be {expected}; leave it to the launcher, or unset PMI_FD, \
+         PMI_RANK and PMI_SIZE to run alone"
+    )]
+    BadVariable {
+        /// The variable.
+        name: &'static str,
+        /// Its quoted value, or "not set".
+        found: String,
+        /// What it should hold.
+        expected: &'static str,
+    },
+    /// The socket failed or was closed.
+    #[error("lost the launcher ({0}); the job is ending, and the launcher's output says why")]
+    LauncherLost(#[from] std::io::Error),
+    /// The launcher refused a request, or gave an answer that does not fit it.
+    #[error(
+        "the launcher answered `{request}` with `{reply}`; check that all ranks run the same \
+         version of rankwire, under a launcher that speaks PMI-1"
+    )]
+    BadReply {
+        /// What was asked.
+        request: String,
+        /// What came back.
+        reply: String,
+    },
+}
