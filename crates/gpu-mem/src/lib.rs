@@ -1,1 +1,21 @@
-//! GPU allocations, copies and IPC for rankwire (internal).
+//! GPU allocations, copies and IPC for rankwire, the same on CUDA and Level Zero.
+//!
+//! This crate is internal to rankwire and makes no promise of stability.
+//!
+//! Any thread may call, and finds its current CUDA context unchanged afterwards. No driver is
+//! loaded and no context made until a [`Device`] is opened or GPU memory is copied.
+
+mod allocation;
+mod backend;
+mod copies;
+mod cuda;
+mod device;
+mod ipc;
+mod level_zero;
+mod pages;
+
+pub use allocation::Allocation;
+pub use copies::{Copies, Counts};
+pub use cuda::Fence;
+pub use device::{Device, DeviceInfo, Uuid};
+pub use ipc::{Export, HANDLE_LEN, Handle, Mapping, Refusal, export};

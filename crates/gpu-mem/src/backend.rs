@@ -1,0 +1,146 @@
+//! What a GPU backend provides, and the list of backends.
+
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::Arc;
+
+use gpu_attr::{Attributes, Backend, MemoryKind};
+use rankwire_core::{Fault, Token};
+
+use crate::{Refusal, Uuid, cuda, level_zero};
+
+/// Every backend.
+pub(crate) const DRIVERS: [(Backend, &dyn Driver); 2] =
+    [(Backend::Cuda, &cuda::Cuda), (Backend::LevelZero, &level_zero::LevelZero)];
+
+/// The entry points of `backend`.
+pub(crate) fn driver(backend: Backend) -> Result<&'static dyn Driver, Fault> {
+    let found = DRIVERS.iter().find(|(listed, _)| *listed == backend);
+    found.map(|(_, driver)| *driver).ok_or_else(|| Fault::Gpu(format!("no {backend:?} backend")))
+}
+
+/// A backend's entry points.
+pub(crate) trait Driver: Sync {
+    /// The devices' names, by ordinal. Empty with no driver. Makes no context.
+    fn names(&self) -> Vec<String>;
+
+    /// A device in the backend's default context.
+    fn open(&self, ordinal: u32) -> Result<Arc<dyn Gpu>, Fault>;
+
+    /// The device and context that own some of this backend's memory.
+    fn owner(&self, memory: &Attributes) -> Result<Arc<dyn Gpu>, Fault>;
+}
+
+/// A backend's part of an IPC handle.
+pub(crate) type Ticket = [u8; 96];
+
+/// One device in one context. Any thread may call.
+pub(crate) trait Gpu: Send + Sync {
+    fn backend(&self) -> Backend;
+
+    /// As in [`Attributes::device`].
+    fn ordinal(&self) -> u32;
+
+    /// The raw context handle.
+    fn context(&self) -> usize;
+
+    /// The raw device handle.
+    fn handle(&self) -> usize;
+
+    fn uuid(&self) -> Uuid;
+
+    /// Waits for all the context's work on this device that the backend can see.
+    fn synchronize(&self) -> Result<(), Fault>;
+
+    /// Bytes of device memory not in use, if the backend can say.
+    fn free_memory(&self) -> Option<usize>;
+
+    /// Allocates `len > 0` bytes of one of this backend's kinds, and waits until they are zero.
+    fn allocate(self: Arc<Self>, kind: MemoryKind, len: usize) -> Result<Box<dyn Memory>, Fault>;
+
+    /// Copies `len > 0` bytes and waits. One range is this GPU's, the other any host memory.
+    ///
+    /// # Safety
+    /// Both ranges are allocated, and `to` may be written.
+    unsafe fn copy_now(&self, to: usize, from: usize, len: usize) -> Result<(), Fault>;
+
+    /// Makes a lane of its own for the caller.
+    fn lane(self: Arc<Self>) -> Result<Box<dyn Lane>, Fault>;
+
+    /// Describes the whole allocation around `memory` to another process.
+    fn export(&self, memory: &Attributes) -> Result<(Ticket, Option<OwnedFd>), Refusal>;
+
+    /// Maps the `len` bytes that another process exported. `fd` is this process's copy of the
+    /// export's descriptor, which the caller closes afterwards.
+    ///
+    /// # Safety
+    /// The allocation outlives the mapping.
+    unsafe fn map(
+        self: Arc<Self>,
+        ticket: &Ticket,
+        len: usize,
+        fd: Option<BorrowedFd<'_>>,
+    ) -> Result<Box<dyn Memory>, Refusal>;
+}
+
+/// An allocation or mapping, given back on drop. [`gpu_attr::query`] knows its address.
+pub(crate) trait Memory: Send + Sync {
+    fn address(&self) -> usize;
+}
+
+/// One end of a copy.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct End {
+    pub address: usize,
+    pub attributes: Attributes,
+    /// Whether this is plain host memory in a range that [`Lane::pin`] took.
+    pub pinned: bool,
+}
+
+/// A copy of `len > 0` bytes between ranges that do not overlap.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Job {
+    pub to: End,
+    pub from: End,
+    pub len: usize,
+    pub token: Token,
+}
+
+/// Jobs that have ended.
+pub(crate) type Ended = Vec<(Token, Result<(), Fault>)>;
+
+/// Runs copies on one GPU, apart from the user's work. No method but `unpin` waits for the GPU.
+/// Dropping a lane waits until the GPU has let go of every job, then unpins what is still pinned.
+pub(crate) trait Lane: Send {
+    /// Whether jobs may have this end. Must be true of the GPU's own memory and of pinned ends.
+    /// Copies with other ends are relayed through pinned host memory by the caller.
+    fn reaches(&self, end: &End) -> bool;
+
+    /// Starts jobs, in as few driver calls as it can. Each, failed or not, later comes out of
+    /// `poll` once. The slice may be reordered, and tokens need not differ.
+    ///
+    /// # Safety
+    /// The jobs' ranges stay allocated until they have come out of `poll` or the lane is dropped.
+    unsafe fn start(&mut self, jobs: &mut [Job]);
+
+    /// Appends the jobs that the GPU has let go of.
+    fn poll(&mut self, ended: &mut Ended);
+
+    /// How many driver calls have queued copies so far.
+    fn driver_calls(&self) -> u64;
+
+    /// Prepares whole pages of host memory for copies. Other lanes may pin the same range.
+    ///
+    /// # Safety
+    /// The range stays mapped until it is unpinned or the lane is dropped.
+    unsafe fn pin(&mut self, _address: usize, _len: usize) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    /// Undoes `pin`, if this lane took a range that starts at `address`. No job is using it.
+    fn unpin(&mut self, _address: usize) {}
+
+    /// Whether the user has destroyed the lane's context, so that the lane must be replaced.
+    fn is_lost(&self) -> bool {
+        false
+    }
+}

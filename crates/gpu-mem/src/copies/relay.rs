@@ -1,0 +1,189 @@
+//! Copies whose two ends no GPU reaches: pageable memory, other contexts and other backends.
+//!
+//! They go in pieces through a ring of pinned memory, each piece in two legs.
+
+use std::collections::VecDeque;
+
+use gpu_attr::Attributes;
+use rankwire_core::{Fault, Span, Token};
+use slab::Slab;
+
+use super::lanes::{Client, Lanes};
+use crate::backend::Ended;
+use crate::pages::Pages;
+
+const RING_LEN: usize = 4 << 20;
+/// Short enough that the legs of a 1 MiB copy overlap, long enough to hide a driver call.
+const PIECE_LEN: usize = 256 << 10;
+const PIECE_ALIGN: usize = 64;
+
+struct Transfer {
+    to: Span<Attributes>,
+    from: Span<Attributes>,
+    token: Token,
+    /// Bytes that have been cut into pieces.
+    cut: usize,
+    /// Bytes whose pieces have not ended.
+    left: usize,
+    result: Result<(), Fault>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Leg {
+    IntoRing,
+    OutOfRing,
+    Ended,
+}
+
+struct Piece {
+    transfer: usize,
+    to: Span<Attributes>,
+    slot: Span<Attributes>,
+    /// Where its slot ends, counted as `Relay::taken` is.
+    end: usize,
+    leg: Leg,
+}
+
+#[derive(Default)]
+pub(super) struct Relay {
+    ring: Option<(Pages, Span<Attributes>)>,
+    transfers: Slab<Transfer>,
+    /// Transfers with bytes still to cut.
+    waiting: VecDeque<usize>,
+    pieces: VecDeque<Piece>,
+    /// The number of the first of `pieces`.
+    first: u64,
+    /// Ring bytes taken and given back since it was last empty.
+    taken: usize,
+    freed: usize,
+}
+
+impl Relay {
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.transfers.is_empty()
+    }
+
+    /// `lanes` is the same in every call, and is dropped before `self`.
+    pub fn queue(
+        &mut self,
+        to: Span<Attributes>,
+        from: Span<Attributes>,
+        token: Token,
+        lanes: &mut Lanes,
+    ) -> Result<(), Fault> {
+        if self.ring.is_none() {
+            let pages = Pages::new(RING_LEN)?;
+            // SAFETY: the pages are fresh host memory, and we keep them beyond the lanes.
+            let span = unsafe {
+                lanes.add_range(pages.address(), RING_LEN)?;
+                Span::new(pages.address(), RING_LEN, false, Attributes::HOST)
+            };
+            self.ring = Some((pages, span));
+        }
+        let transfer = Transfer { to, from, token, cut: 0, left: to.len(), result: Ok(()) };
+        self.waiting.push_back(self.transfers.insert(transfer));
+        Ok(())
+    }
+
+    /// Starts every leg that can start, and appends the transfers that have ended.
+    pub fn advance(&mut self, lanes: &mut Lanes, ended: &mut Ended) {
+        let mut moved = false;
+        while let Some((number, result)) = lanes.relayed.pop() {
+            self.end_leg(number, result, lanes, ended);
+            moved = true;
+        }
+        while let Some(piece) = self.pieces.front().filter(|piece| piece.leg == Leg::Ended) {
+            self.freed = piece.end;
+            self.pieces.pop_front();
+            self.first += 1;
+        }
+        if self.pieces.is_empty() {
+            (self.taken, self.freed) = (0, 0);
+        }
+        while let Some((number, slot, from)) = self.cut_piece() {
+            self.start_leg(number, slot, from, lanes, ended);
+            moved = true;
+            // The GPU can work on a full piece while the CPU fills the next.
+            if slot.len() == PIECE_LEN && !from.is_device() {
+                lanes.flush();
+            }
+        }
+        if moved {
+            lanes.flush();
+        }
+    }
+
+    /// Gives the next bytes a slot if one is free. Returns their number, slot and source.
+    fn cut_piece(&mut self) -> Option<(u64, Span<Attributes>, Span<Attributes>)> {
+        let (&key, (_, ring)) = (self.waiting.front()?, self.ring.as_ref()?);
+        let transfer = &mut self.transfers[key];
+        let len = PIECE_LEN.min(transfer.to.len() - transfer.cut);
+        let wraps = self.taken % RING_LEN + len > RING_LEN;
+        let start = if wraps { self.taken.next_multiple_of(RING_LEN) } else { self.taken };
+        let end = (start + len).next_multiple_of(PIECE_ALIGN);
+        if end - self.freed > RING_LEN {
+            return None;
+        }
+        self.taken = end;
+        let slot = ring.part(start % RING_LEN, len);
+        let (to, from) =
+            (transfer.to.part(transfer.cut, len), transfer.from.part(transfer.cut, len));
+        transfer.cut += len;
+        if transfer.cut == transfer.to.len() {
+            self.waiting.pop_front();
+        }
+        self.pieces.push_back(Piece { transfer: key, to, slot, end, leg: Leg::IntoRing });
+        Some((self.first + self.pieces.len() as u64 - 1, slot, from))
+    }
+
+    fn start_leg(
+        &mut self,
+        number: u64,
+        to: Span<Attributes>,
+        from: Span<Attributes>,
+        lanes: &mut Lanes,
+        ended: &mut Ended,
+    ) {
+        let result = if to.is_device() || from.is_device() {
+            match lanes.queue(&to, &from, Client::Relay(number)) {
+                Ok(true) => return,
+                Ok(false) => Err(Fault::Gpu(
+                    "the GPU driver would pin no host memory to copy through; \
+                     free some memory or raise `ulimit -l`"
+                        .into(),
+                )),
+                Err(fault) => Err(fault),
+            }
+        } else {
+            to.write(from.bytes());
+            Ok(())
+        };
+        self.end_leg(number, result, lanes, ended);
+    }
+
+    fn end_leg(
+        &mut self,
+        number: u64,
+        result: Result<(), Fault>,
+        lanes: &mut Lanes,
+        ended: &mut Ended,
+    ) {
+        let piece = &mut self.pieces[(number - self.first) as usize];
+        if piece.leg == Leg::IntoRing && result.is_ok() {
+            piece.leg = Leg::OutOfRing;
+            let (to, slot) = (piece.to, piece.slot);
+            return self.start_leg(number, to, slot, lanes, ended);
+        }
+        piece.leg = Leg::Ended;
+        let transfer = &mut self.transfers[piece.transfer];
+        transfer.left -= piece.to.len();
+        if transfer.result.is_ok() {
+            transfer.result = result;
+        }
+        if transfer.left == 0 {
+            let transfer = self.transfers.remove(piece.transfer);
+            ended.push((transfer.token, transfer.result));
+        }
+    }
+}
