@@ -1,0 +1,115 @@
+//! Where things lie in a node's segment: a header, then an equal part for each member.
+//!
+//! All zeros is the starting state, so a member's part can be written before that member has come.
+
+use std::ops::Range;
+use std::sync::atomic::{AtomicU32, AtomicU64};
+
+use crate::region::{Apart, Shared};
+use crate::ring;
+
+/// The most ranks on one node.
+pub const MAX_MEMBERS: usize = 4096;
+/// The most single-producer rings in an inbox.
+const MAX_LANES: usize = 8;
+/// Parts start on a page, whatever its size.
+const ALIGNMENT: usize = 64 << 10;
+const OFFERS: usize = 512 << 10;
+
+/// What concerns the whole node.
+#[repr(C)]
+pub struct NodeHeader {
+    /// One more than a member that left in a panic, or 0.
+    pub lost: AtomicU32,
+}
+
+/// What others need to know of a member.
+#[repr(C)]
+pub struct MemberHeader {
+    /// Read at every packet and seldom written.
+    pub calm: Apart<Calm>,
+    /// A bit for each member that sleeps until this one's inbox has room.
+    pub waiting_for_room: [AtomicU64; MAX_MEMBERS / 64],
+}
+
+#[repr(C)]
+pub struct Calm {
+    /// Not 0 while the member wants its doorbell rung.
+    pub asleep: AtomicU32,
+    /// Not 0 once the member has left in order.
+    pub closed: AtomicU32,
+    /// How many of its lanes have a producer.
+    pub lanes_taken: AtomicU32,
+    /// Not 0 if `waiting_for_room` may have a bit set.
+    pub room_wanted: AtomicU32,
+}
+
+// SAFETY: only atomics.
+unsafe impl Shared for NodeHeader {}
+// SAFETY: only atomics.
+unsafe impl Shared for MemberHeader {}
+
+/// The offsets in a segment for some number of members.
+#[derive(Clone, Copy)]
+pub struct Layout {
+    members: usize,
+    /// Single-producer rings in each inbox.
+    pub lanes: usize,
+    /// Whether each inbox has one more ring, for the senders that got no lane.
+    pub has_common_ring: bool,
+    /// The size of each ring's byte ring.
+    pub capacity: usize,
+}
+
+impl Layout {
+    pub fn new(members: usize) -> Self {
+        Self {
+            members,
+            lanes: members.min(MAX_LANES),
+            has_common_ring: members > MAX_LANES,
+            capacity: if members <= 4 { 512 << 10 } else { 256 << 10 },
+        }
+    }
+
+    pub fn len(&self) -> usize {
+        self.part(self.members).start
+    }
+
+    pub fn node_header(&self) -> Range<usize> {
+        0..ALIGNMENT
+    }
+
+    /// All that belongs to a member. It starts with the member's header.
+    pub fn part(&self, member: usize) -> Range<usize> {
+        let rings = self.lanes + usize::from(self.has_common_ring);
+        let len = (4096 + OFFERS + rings * self.ring_len()).next_multiple_of(ALIGNMENT);
+        let start = self.node_header().end + member * len;
+        start..start + len
+    }
+
+    pub fn offers(&self, member: usize) -> Range<usize> {
+        let start = self.part(member).start + 4096;
+        start..start + OFFERS
+    }
+
+    /// The offset of a lane or, just after the last lane, of the common ring.
+    pub fn ring(&self, member: usize, index: usize) -> usize {
+        self.offers(member).end + index * self.ring_len()
+    }
+
+    pub fn ring_len(&self) -> usize {
+        ring::FRONT + self.capacity
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_member_needs_a_few_mebibytes_however_many_there_are() {
+        for members in 1..=MAX_MEMBERS {
+            assert!(Layout::new(members).len() <= members * (7 << 19), "{members} members");
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! A rank's inbox and its ways into the others': which ring a record takes, and who waits for room.
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use crate::node::Node;
+use crate::ring::{Consumer, Kind, Producer};
+
+/// Where lanes are scarce, the records that a sender must have sent before it takes one, so that
+/// they do not all go to the partners of the first barrier.
+const RECORDS_BEFORE_LANE: u32 = 64;
+
+#[derive(Default)]
+struct Outbox {
+    lane: Option<Producer>,
+    common: Option<Producer>,
+    records_in_common: u32,
+    was_full: bool,
+}
+
+pub struct Mail {
+    outboxes: Vec<Outbox>,
+    /// The members whose inbox was full.
+    full: Vec<usize>,
+    lanes: Vec<Consumer>,
+    common: Option<Consumer>,
+}
+
+impl Mail {
+    pub fn new(node: &Node) -> Self {
+        let layout = node.layout;
+        let ring =
+            |index| Consumer::new(&node.segment, layout.ring(node.me, index), layout.capacity);
+        Self {
+            outboxes: node.members.iter().map(|_| Outbox::default()).collect(),
+            full: Vec::new(),
+            lanes: (0..layout.lanes).map(ring).collect(),
+            common: layout.has_common_ring.then(|| ring(layout.lanes)),
+        }
+    }
+
+    /// Appends a record to a member's inbox, unless it is full.
+    #[inline]
+    pub fn send(
+        &mut self,
+        node: &Node,
+        to: usize,
+        kind: Kind,
+        head: &[u8],
+        payload: &[u8],
+    ) -> bool {
+        let outbox = &mut self.outboxes[to];
+        let producer = match &mut outbox.lane {
+            Some(lane) => lane,
+            None if node.is_joined => outbox.choose_ring(node, to),
+            None => return false,
+        };
+        if producer.push(kind, head, payload) {
+            node.wake(to);
+            return true;
+        }
+        if !std::mem::replace(&mut outbox.was_full, true) {
+            self.full.push(to);
+        }
+        // Nobody will make room in the inbox of a member that has left, or miss the record.
+        node.has_left(to)
+    }
+
+    /// Hands a bounded number of records to `take`. Returns whether any came.
+    #[inline]
+    pub fn receive(&mut self, node: &Node, mut take: impl FnMut(Kind, usize, &[u8])) -> bool {
+        let calm = node.calm(node.me);
+        let lanes = self.lanes.iter_mut().take(calm.lanes_taken.load(Relaxed) as usize);
+        let mut came = false;
+        for ring in lanes.chain(&mut self.common) {
+            came |= ring.drain(&mut take);
+        }
+        if came && calm.room_wanted.load(Relaxed) != 0 {
+            announce_room(node);
+        }
+        came
+    }
+
+    /// Asks to be woken by the full inboxes. Returns false if there is work already.
+    pub fn may_sleep(&mut self, node: &Node) -> bool {
+        let before = self.full.len();
+        self.full.retain(|&member| {
+            let header = &node.members[member].header;
+            header.waiting_for_room[node.me / 64].fetch_or(1 << (node.me % 64), SeqCst);
+            header.calm.0.room_wanted.store(1, SeqCst);
+            std::sync::atomic::fence(SeqCst);
+            let outbox = &mut self.outboxes[member];
+            let ring = outbox.lane.as_ref().or(outbox.common.as_ref());
+            outbox.was_full = !node.has_left(member)
+                && ring.is_some_and(|ring| ring.consumed() == ring.consumed_when_full());
+            outbox.was_full
+        });
+        // `receive` looks for waiters without a fence, and may have missed one.
+        if node.calm(node.me).room_wanted.load(SeqCst) != 0 {
+            announce_room(node);
+        }
+        self.full.len() == before && self.lanes.iter().chain(&self.common).all(Consumer::is_empty)
+    }
+}
+
+impl Outbox {
+    /// Moves to a lane when one is earned and free and nothing sent earlier can be overtaken.
+    #[inline(never)]
+    fn choose_ring(&mut self, node: &Node, to: usize) -> &mut Producer {
+        let layout = node.layout;
+        let open = |index, is_alone| {
+            let offset = layout.ring(to, index);
+            Producer::new(&node.segment, offset, layout.capacity, node.me as u16, is_alone)
+        };
+        self.records_in_common = self.records_in_common.saturating_add(1);
+        let taken = &node.calm(to).lanes_taken;
+        let next = |taken: u32| ((taken as usize) < layout.lanes).then_some(taken + 1);
+        let is_earned = !layout.has_common_ring || self.records_in_common > RECORDS_BEFORE_LANE;
+        if is_earned
+            && next(taken.load(Relaxed)).is_some()
+            && self.common.as_ref().is_none_or(Producer::is_drained)
+            && let Ok(index) = taken.fetch_update(SeqCst, Relaxed, next)
+        {
+            node.segment.prefault(layout.ring(to, index as usize), layout.ring_len());
+            return self.lane.insert(open(index as usize, true));
+        }
+        assert!(layout.has_common_ring, "every member has a lane");
+        self.common.get_or_insert_with(|| open(layout.lanes, false))
+    }
+}
+
+/// Wakes the members that wait for room in this one's inbox.
+#[cold]
+pub fn announce_room(node: &Node) {
+    let header = &node.members[node.me].header;
+    header.calm.0.room_wanted.store(0, SeqCst);
+    for (index, word) in
+        header.waiting_for_room[..node.members.len().div_ceil(64)].iter().enumerate()
+    {
+        let mut waiting = word.swap(0, SeqCst);
+        while waiting != 0 {
+            node.wake(index * 64 + waiting.trailing_zeros() as usize);
+            waiting &= waiting - 1;
+        }
+    }
+}

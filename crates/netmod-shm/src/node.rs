@@ -1,0 +1,294 @@
+//! The ranks of this node: how they come to share a segment, wake each other and leave.
+//!
+//! Members are numbered in the order of their ranks. Member 0 makes the segment and leaves it with
+//! the others' couriers. Until it comes, a member works on a placeholder and sends nothing.
+
+use std::hash::BuildHasher;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::time::{Duration, Instant};
+
+use rankwire_core::{Fault, Sleep};
+use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustix::io::Errno;
+use rustix::net::SocketAddrUnix;
+
+use crate::address::Address;
+use crate::courier::{Courier, Label};
+use crate::doorbell::Doorbell;
+use crate::layout::{Calm, Layout, MemberHeader, NodeHeader};
+use crate::os_fault;
+use crate::region::{self, Region, View};
+use crate::watch::Watch;
+
+/// How long a member that leaves at once waits for the segment to go round.
+const PARTING_WAIT: Duration = Duration::from_secs(2);
+
+pub struct Member {
+    pub rank: usize,
+    pub address: Address,
+    pub header: View<MemberHeader>,
+    bell: SocketAddrUnix,
+}
+
+pub struct Node {
+    pub me: usize,
+    pub members: Vec<Member>,
+    pub layout: Layout,
+    pub segment: Arc<Region>,
+    pub is_joined: bool,
+    /// The first failure, which the next poll reports.
+    pub fault: Option<Fault>,
+    header: View<NodeHeader>,
+    doorbell: Doorbell,
+    courier: Courier,
+    watch: Watch,
+    /// How many of the ended processes have been looked into.
+    ends_judged: usize,
+    digest: u64,
+    /// The segment's file, while some members have not been sent it.
+    undelivered: Option<(OwnedFd, Vec<usize>)>,
+    parcels: FxHashMap<(usize, Label), OwnedFd>,
+}
+
+impl Node {
+    pub fn new(
+        me: usize,
+        ranks: &[(usize, Address)],
+        doorbell: Doorbell,
+        courier: Courier,
+    ) -> Result<Self, Fault> {
+        let layout = Layout::new(ranks.len());
+        let segment = Region::placeholder(layout.len())
+            .map_err(|error| os_fault(&format!("map {} bytes", layout.len()), error))?;
+        let segment = Arc::new(segment);
+        let watching = |error| os_fault("watch the node's ranks", error);
+        let mut watch = Watch::new(doorbell.as_fd(), courier.as_fd()).map_err(watching)?;
+        for (_, address) in ranks.iter().filter(|(_, it)| it.pid != ranks[me].1.pid) {
+            watch.add_process(address.pid).map_err(watching)?;
+        }
+        let members = ranks.iter().enumerate().map(|(member, &(rank, address))| Member {
+            rank,
+            address,
+            header: segment.view(layout.part(member).start),
+            bell: Doorbell::name(&address),
+        });
+        let mut node = Self {
+            me,
+            members: members.collect(),
+            layout,
+            header: segment.view(0),
+            segment,
+            is_joined: false,
+            fault: None,
+            doorbell,
+            courier,
+            watch,
+            ends_judged: 0,
+            digest: FxBuildHasher.hash_one(ranks),
+            undelivered: None,
+            parcels: FxHashMap::default(),
+        };
+        if me == 0 {
+            node.found()?;
+        }
+        node.look();
+        // A lost peer is for `poll` to report, after the packets that it sent.
+        match node.fault {
+            Some(fault @ Fault::Transport(_)) => Err(fault),
+            _ => Ok(node),
+        }
+    }
+
+    fn found(&mut self) -> Result<(), Fault> {
+        let len = self.layout.len();
+        let making = |error| os_fault(&format!("make a segment of {len} bytes"), error);
+        let file = region::memory_file("rankwire").map_err(making)?;
+        rustix::fs::ftruncate(&file, len as u64).map_err(making)?;
+        region::reserve(file.as_fd(), 0, self.layout.node_header().end).map_err(making)?;
+        self.undelivered =
+            Some((file.try_clone().map_err(|_| making(Errno::MFILE))?, self.others()));
+        self.deliver_segment();
+        self.join(file.as_fd())
+    }
+
+    fn others(&self) -> Vec<usize> {
+        (0..self.members.len()).filter(|&member| member != self.me).collect()
+    }
+
+    fn deliver_segment(&mut self) {
+        let Some((file, mut waiting)) = self.undelivered.take() else { return };
+        waiting.retain(|&member| {
+            match self.send(member, Label::Segment(self.digest), file.as_fd()) {
+                Ok(()) => return false,
+                Err(Errno::AGAIN | Errno::TOOMANYREFS | Errno::INTR) => return true,
+                Err(Errno::CONNREFUSED | Errno::PIPE | Errno::CONNRESET) => self.lose(member),
+                Err(error) => self.fail(os_fault("pass the segment to a rank", error)),
+            }
+            false
+        });
+        self.undelivered = (!waiting.is_empty()).then_some((file, waiting));
+    }
+
+    /// Each member backs its own part, which so lies on its own NUMA node.
+    fn join(&mut self, file: BorrowedFd) -> Result<(), Fault> {
+        let part = self.layout.part(self.me);
+        let reserving = |error| os_fault(&format!("reserve {} bytes", part.len()), error);
+        region::reserve(file, part.start, part.len()).map_err(reserving)?;
+        self.segment.replace(file, self.layout.offers(self.me)).map_err(reserving)?;
+        self.segment.prefault(part.start, part.len());
+        self.is_joined = true;
+        Ok(())
+    }
+
+    pub fn fail(&mut self, fault: Fault) {
+        self.fault.get_or_insert(fault);
+    }
+
+    fn lose(&mut self, member: usize) {
+        self.fail(Fault::PeerLost(self.members[member].rank));
+    }
+
+    #[inline]
+    pub fn calm(&self, member: usize) -> &Calm {
+        &self.members[member].header.calm.0
+    }
+
+    /// Whether a member is a thread of this process.
+    #[inline]
+    pub fn shares_process(&self, member: usize) -> bool {
+        self.members[member].address.pid == self.members[self.me].address.pid
+    }
+
+    /// Whether a member's process is known to have ended.
+    pub fn has_ended(&self, member: usize) -> bool {
+        self.watch.ended.contains(&self.members[member].address.pid)
+    }
+
+    /// Whether a member will never again read its inbox.
+    pub fn has_left(&self, member: usize) -> bool {
+        self.calm(member).closed.load(Acquire) != 0
+    }
+
+    /// Rings a member's doorbell if it sleeps. The news must have been stored first.
+    #[inline]
+    pub fn wake(&self, member: usize) {
+        if self.calm(member).asleep.load(Relaxed) != 0 {
+            self.wake_sleeper(member);
+        }
+    }
+
+    #[cold]
+    fn wake_sleeper(&self, member: usize) {
+        if self.calm(member).asleep.swap(0, SeqCst) != 0 {
+            self.doorbell.ring(&self.members[member].bell);
+        }
+    }
+
+    /// Leaves a descriptor with a member.
+    pub fn send(&self, member: usize, label: Label, descriptor: BorrowedFd) -> Result<(), Errno> {
+        Courier::send(&self.members[member].address, self.me, label, descriptor)
+    }
+
+    /// Takes a descriptor that `sender` has left.
+    pub fn take_parcel(&mut self, sender: usize, label: Label) -> Option<OwnedFd> {
+        if !self.parcels.contains_key(&(sender, label)) {
+            self.collect();
+        }
+        self.parcels.remove(&(sender, label))
+    }
+
+    fn collect(&mut self) {
+        let members = &self.members;
+        let parcels = match self.courier.collect(|member| Some(members.get(member)?.address.pid)) {
+            Ok(parcels) => parcels,
+            Err(error) => return self.fail(os_fault("receive a descriptor", error)),
+        };
+        for parcel in parcels {
+            match parcel.label {
+                Label::Segment(digest) if digest != self.digest || self.is_joined => {
+                    self.fail(Fault::Transport(format!(
+                        "shared memory: ranks {} and {} disagree on which ranks share their node; \
+                         give every rank the same RANKWIRE_TRANSPORT",
+                        self.members[parcel.sender].rank, self.members[self.me].rank
+                    )));
+                }
+                Label::Segment(_) => {
+                    if let Err(fault) = self.join(parcel.descriptor.as_fd()) {
+                        self.fail(fault);
+                    }
+                }
+                label => drop(self.parcels.insert((parcel.sender, label), parcel.descriptor)),
+            }
+        }
+    }
+
+    /// Deals with whatever made the descriptor readable. Costs a system call.
+    pub fn look(&mut self) {
+        let ready = self.watch.look();
+        if ready.doorbell {
+            self.doorbell.silence();
+        }
+        // A founder that has ended may have left the segment just before.
+        if ready.courier || self.courier.is_expecting() || !self.is_joined {
+            self.collect();
+        }
+        self.deliver_segment();
+        if !self.is_joined {
+            if self.has_ended(0) {
+                self.lose(0);
+            }
+            return;
+        }
+        if let Some(member) = self.header.lost.load(Acquire).checked_sub(1) {
+            self.lose(member as usize);
+        }
+        if self.ends_judged < self.watch.ended.len() {
+            self.ends_judged = self.watch.ended.len();
+            let is_lost = |&member: &usize| !self.has_left(member) && self.has_ended(member);
+            if let Some(member) = (0..self.members.len()).find(is_lost) {
+                self.lose(member);
+            }
+        }
+    }
+
+    /// As `look`, and also finds the ends that no descriptor announces.
+    pub fn look_thoroughly(&mut self) {
+        self.watch.ask_after_unwatched();
+        self.look();
+    }
+
+    /// How to wait, once nothing is left to do.
+    pub fn sleep(&self) -> Sleep {
+        if self.undelivered.is_some() || self.courier.is_expecting() {
+            Sleep::Timed
+        } else {
+            Sleep::Descriptor(self.watch.descriptor())
+        }
+    }
+
+    /// Whether every member has been sent the segment.
+    pub fn is_drained(&self) -> bool {
+        self.undelivered.is_none()
+    }
+
+    /// Tells the others that this member has gone, in order or not.
+    pub fn leave(&mut self, in_order: bool) {
+        // The farewell is written in the segment, so even a member that never spoke needs it.
+        let deadline = Instant::now() + PARTING_WAIT;
+        while !(self.is_joined && self.is_drained()) && self.fault.is_none() {
+            self.look();
+            if Instant::now() > deadline || (!self.is_joined && self.shares_process(0)) {
+                break;
+            }
+            std::thread::sleep(Duration::from_micros(200));
+        }
+        if in_order {
+            self.calm(self.me).closed.store(1, SeqCst);
+        } else {
+            let _ = self.header.lost.compare_exchange(0, self.me as u32 + 1, Release, Relaxed);
+            self.others().into_iter().for_each(|member| self.wake_sleeper(member));
+        }
+    }
+}

@@ -1,0 +1,304 @@
+//! A queue of records in shared memory, with one consumer and one or many producers.
+//!
+//! Each record takes one slot, a cache line that holds its flag and, if they fit, its bytes.
+//! Longer records lie in a byte ring beside the slots. Flags are sequence numbers, so the consumer
+//! never writes a slot, and producers read the consumer's position only when they seem out of room.
+
+use std::cell::UnsafeCell;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use crate::region::{Apart, Region, Shared, View, prefetch, prefetch_for_write};
+
+const LINE: usize = 64;
+const SLOTS: usize = 512;
+const INLINE: usize = LINE - size_of::<u64>();
+/// How many slots ahead a producer takes ownership.
+const SLOTS_AHEAD: u32 = 6;
+/// The longest record after which a producer readies the bytes of the next.
+const READY_UP_TO: usize = 8448;
+/// The most records that one `drain` takes.
+const BATCH: usize = 128;
+
+/// The bytes that a ring needs before its byte ring.
+pub const FRONT: usize = size_of::<Front>().next_multiple_of(4096);
+
+/// What a record is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    Packet,
+    /// A part of a bulk piece. These leave a quarter of the ring to packets.
+    Fragment,
+}
+
+#[repr(C, align(64))]
+struct Slot {
+    header: AtomicU64,
+    body: UnsafeCell<[u8; INLINE]>,
+}
+
+#[repr(C)]
+struct Front {
+    slots: [Slot; SLOTS],
+    consumed: Apart<AtomicU64>,
+    /// Used only where producers are many.
+    reserved: Apart<AtomicU64>,
+}
+
+// SAFETY: a body is written only between its reservation and its header, and read only after.
+unsafe impl Sync for Front {}
+// SAFETY: atomics and cells of bytes.
+unsafe impl Shared for Front {}
+
+/// How far a ring has got. Both counts wrap.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    slots: u32,
+    bytes: u32,
+}
+
+impl Position {
+    #[inline]
+    fn from_word(word: u64) -> Self {
+        Self { slots: word as u32, bytes: (word >> 32) as u32 }
+    }
+
+    #[inline]
+    fn word(self) -> u64 {
+        u64::from(self.slots) | u64::from(self.bytes) << 32
+    }
+}
+
+struct Ring {
+    front: View<Front>,
+    bytes: NonNull<u8>,
+    capacity: u32,
+}
+
+// SAFETY: `bytes` lies in the region that `front` keeps mapped.
+unsafe impl Send for Ring {}
+
+impl Ring {
+    fn new(region: &Arc<Region>, offset: usize, capacity: usize) -> Self {
+        assert!(capacity.is_power_of_two());
+        let bytes = region.at(offset + FRONT, capacity);
+        Self { front: region.view(offset), bytes, capacity: capacity as u32 }
+    }
+
+    #[inline]
+    fn slot(&self, count: u32) -> &Slot {
+        &self.front.slots[count as usize % SLOTS]
+    }
+
+    /// The offset of the bytes of a record at `at`, and the position after it. Bytes never wrap.
+    #[inline]
+    fn place(&self, at: Position, len: usize) -> (usize, Position) {
+        let slots = at.slots.wrapping_add(1);
+        if len <= INLINE {
+            return (0, Position { slots, ..at });
+        }
+        let len = len.next_multiple_of(LINE) as u32;
+        assert!(len <= self.capacity / 2, "record too long for its ring");
+        let offset = at.bytes & (self.capacity - 1);
+        let (offset, skipped) =
+            if offset + len > self.capacity { (0, self.capacity - offset) } else { (offset, 0) };
+        (offset as usize, Position { slots, bytes: at.bytes.wrapping_add(skipped + len) })
+    }
+
+    /// The first byte of a record that `place` put at `offset`.
+    #[inline]
+    fn record(&self, slot: &Slot, offset: usize, len: usize) -> *mut u8 {
+        if len <= INLINE {
+            slot.body.get().cast()
+        } else {
+            self.bytes.as_ptr().wrapping_add(offset)
+        }
+    }
+}
+
+/// The writing end.
+pub struct Producer {
+    ring: Ring,
+    source: u16,
+    is_alone: bool,
+    /// Just after this producer's last record.
+    written: Position,
+    /// The consumer's position when last read.
+    consumed: Position,
+}
+
+impl Producer {
+    /// If `is_alone`, the ring is new and gets no other producer.
+    pub fn new(
+        region: &Arc<Region>,
+        offset: usize,
+        capacity: usize,
+        source: u16,
+        is_alone: bool,
+    ) -> Self {
+        let ring = Ring::new(region, offset, capacity);
+        let consumed = Position::from_word(ring.front.consumed.0.load(Acquire));
+        Self { ring, source, is_alone, written: consumed, consumed }
+    }
+
+    /// Appends `head` and `payload` as one record, unless there is no room.
+    #[inline]
+    pub fn push(&mut self, kind: Kind, head: &[u8], payload: &[u8]) -> bool {
+        // Long payloads start on a cache line, where copies run fastest.
+        let padding = if payload.len() < 1024 { 0 } else { head.len().wrapping_neg() % LINE };
+        let len = padding + head.len() + payload.len();
+        let Some((offset, end)) = self.reserve(kind, len) else { return false };
+        let slot = self.ring.slot(end.slots.wrapping_sub(1));
+        let start = self.ring.record(slot, offset, len);
+        // SAFETY: the `len` bytes at `start` are reserved for this record and were consumed.
+        unsafe {
+            copy_short(head, start.add(padding));
+            copy_short(payload, start.add(padding + head.len()));
+        }
+        let header = u64::from(end.slots as u16)
+            | u64::from(self.source) << 16
+            | (padding as u64) << 32
+            | (kind as u64) << 39
+            | (len as u64) << 40;
+        slot.header.store(header, Release);
+        self.written = end;
+        if self.is_alone {
+            prefetch_for_write(self.ring.slot(end.slots.wrapping_add(SLOTS_AHEAD)));
+            if len > INLINE && len <= READY_UP_TO {
+                self.ready_next(len);
+            }
+        }
+        true
+    }
+
+    /// Takes back from the consumer's cache the lines that another such record would need.
+    fn ready_next(&self, len: usize) {
+        let (offset, end) = self.ring.place(self.written, len);
+        if self.fits(Kind::Packet, end) {
+            for line in (offset..offset + len).step_by(LINE) {
+                prefetch_for_write(self.ring.bytes.as_ptr().wrapping_add(line));
+            }
+        }
+    }
+
+    #[inline]
+    fn reserve(&mut self, kind: Kind, len: usize) -> Option<(usize, Position)> {
+        if self.is_alone {
+            let (offset, end) = self.ring.place(self.written, len);
+            return (self.fits(kind, end) || self.fits_now(kind, end)).then_some((offset, end));
+        }
+        self.reserve_among_many(kind, len)
+    }
+
+    fn reserve_among_many(&mut self, kind: Kind, len: usize) -> Option<(usize, Position)> {
+        loop {
+            let at = self.ring.front.reserved.0.load(Acquire);
+            let (offset, end) = self.ring.place(Position::from_word(at), len);
+            // Others may have wrapped the counts since our last look, so an old one proves nothing.
+            let fits = self.fits_now(kind, end);
+            let reserved = &self.ring.front.reserved.0;
+            if !fits && reserved.load(Relaxed) == at {
+                return None;
+            }
+            if fits && reserved.compare_exchange(at, end.word(), Relaxed, Relaxed).is_ok() {
+                return Some((offset, end));
+            }
+        }
+    }
+
+    #[inline]
+    fn fits(&self, kind: Kind, end: Position) -> bool {
+        let quarters = if kind == Kind::Packet { 4 } else { 3 };
+        end.slots.wrapping_sub(self.consumed.slots) <= SLOTS as u32 / 4 * quarters
+            && end.bytes.wrapping_sub(self.consumed.bytes) <= self.ring.capacity / 4 * quarters
+    }
+
+    fn fits_now(&mut self, kind: Kind, end: Position) -> bool {
+        self.consumed = Position::from_word(self.ring.front.consumed.0.load(Acquire));
+        self.fits(kind, end)
+    }
+
+    /// The consumer's position, to be compared with another reading.
+    pub fn consumed(&self) -> u64 {
+        self.ring.front.consumed.0.load(Acquire)
+    }
+
+    /// What `consumed` was when a push last failed, or later.
+    pub fn consumed_when_full(&self) -> u64 {
+        self.consumed.word()
+    }
+
+    /// Whether the consumer is known to have taken all of this producer's records.
+    pub fn is_drained(&self) -> bool {
+        let pending = self.written.slots.wrapping_sub(Position::from_word(self.consumed()).slots);
+        pending == 0 || pending > SLOTS as u32
+    }
+}
+
+/// Copies `from`, without a call if it is as short as heads and tiny payloads are.
+///
+/// # Safety
+/// `to` is valid for writing `from.len()` bytes that lie outside `from`.
+#[inline]
+unsafe fn copy_short(from: &[u8], to: *mut u8) {
+    let (start, len) = (from.as_ptr(), from.len());
+    // SAFETY: every copy stays within the first `len` bytes of both ranges.
+    unsafe {
+        if (8..=16).contains(&len) {
+            to.copy_from_nonoverlapping(start, 8);
+            to.add(len - 8).copy_from_nonoverlapping(start.add(len - 8), 8);
+        } else if len != 0 {
+            to.copy_from_nonoverlapping(start, len);
+        }
+    }
+}
+
+/// The reading end, of which a ring has one.
+pub struct Consumer {
+    ring: Ring,
+    next: Position,
+}
+
+impl Consumer {
+    pub fn new(region: &Arc<Region>, offset: usize, capacity: usize) -> Self {
+        Self { ring: Ring::new(region, offset, capacity), next: Position::default() }
+    }
+
+    #[inline]
+    fn header(&self) -> Option<u64> {
+        let header = self.ring.slot(self.next.slots).header.load(Acquire);
+        (header as u16 == self.next.slots.wrapping_add(1) as u16).then_some(header)
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.header().is_none()
+    }
+
+    /// Hands a bounded number of records to `take`, each with its source. Returns whether any came.
+    #[inline]
+    pub fn drain(&mut self, mut take: impl FnMut(Kind, usize, &[u8])) -> bool {
+        let first = self.next;
+        for _ in 0..BATCH {
+            let Some(header) = self.header() else { break };
+            let (padding, len) = ((header >> 32) as usize % LINE, (header >> 40) as usize);
+            let kind = if header >> 39 & 1 == 0 { Kind::Packet } else { Kind::Fragment };
+            let (offset, end) = self.ring.place(self.next, len);
+            let start = self.ring.record(self.ring.slot(self.next.slots), offset, len);
+            // SAFETY: `place` keeps the record inside the ring. Its header says that it is written,
+            // and no producer touches it until `consumed` passes it.
+            let record = unsafe { std::slice::from_raw_parts(start, len) };
+            take(kind, usize::from((header >> 16) as u16), &record[padding..]);
+            self.next = end;
+            self.ring.front.consumed.0.store(end.word(), Release);
+            if end.bytes.wrapping_sub(first.bytes) >= self.ring.capacity {
+                break;
+            }
+        }
+        // The look past the next record should not cost its receiver a cache miss.
+        prefetch(self.ring.slot(self.next.slots.wrapping_add(1)));
+        self.next.slots != first.slots
+    }
+}

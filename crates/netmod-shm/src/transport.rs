@@ -1,0 +1,215 @@
+//! Joins rings, pieces and offers into a [`Transport`].
+
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use gpu_attr::Attributes;
+use rankwire_core::{
+    Fault, Limits, MAX_HEAD, Piece, Posted, Reason, Registration, Sink, Sleep, Transport,
+};
+
+use crate::mail::{self, Mail};
+use crate::node::Node;
+use crate::pieces::Pieces;
+use crate::ring::Kind;
+use crate::watch::coarse_now;
+use crate::{Config, Span};
+
+const EAGER: usize = 32 << 10;
+const OFFER_FROM: usize = 64 << 10;
+/// How often a rank that only polls looks for lost peers.
+const CHORES_EVERY: Duration = Duration::from_millis(20);
+const POLLS_PER_CLOCK: u32 = 16;
+const NOT_SERVED: u16 = u16::MAX;
+
+/// The transport between the ranks of one node.
+pub struct ShmTransport {
+    node: Node,
+    mail: Mail,
+    pieces: Pieces,
+    /// Each rank's number among the node's members.
+    member_of: Vec<u16>,
+    is_armed: bool,
+    polls: u32,
+    chores_due: Duration,
+}
+
+impl ShmTransport {
+    pub(crate) fn new(node: Node, size: usize, _config: &Config) -> Self {
+        let mut member_of = vec![NOT_SERVED; size];
+        for (index, member) in node.members.iter().enumerate() {
+            member_of[member.rank] = index as u16;
+        }
+        Self {
+            mail: Mail::new(&node),
+            pieces: Pieces::default(),
+            node,
+            member_of,
+            is_armed: false,
+            polls: 0,
+            chores_due: Duration::ZERO,
+        }
+    }
+
+    /// Whether the node's segment has come, which it does in a poll once the node's lowest rank
+    /// has connected. Until then every packet is [`Posted::Busy`].
+    pub fn is_joined(&self) -> bool {
+        self.node.is_joined
+    }
+
+    #[inline]
+    fn member(&self, rank: usize) -> Result<usize, Fault> {
+        match self.member_of.get(rank) {
+            Some(&member) if member != NOT_SERVED => Ok(usize::from(member)),
+            _ => Err(not_served(rank)),
+        }
+    }
+
+    #[inline(never)]
+    fn do_chores_if_due(&mut self) {
+        let now = coarse_now();
+        if now >= self.chores_due || !self.node.is_joined {
+            self.chores_due = now + CHORES_EVERY;
+            self.node.look_thoroughly();
+        }
+    }
+}
+
+#[cold]
+fn not_served(rank: usize) -> Fault {
+    Fault::Transport(format!(
+        "shared memory does not reach rank {rank}; set RANKWIRE_TRANSPORT=auto"
+    ))
+}
+
+#[cold]
+fn too_long(head: usize, payload: usize) -> Fault {
+    Fault::Transport(format!(
+        "shared memory: a packet of {head} + {payload} bytes exceeds {MAX_HEAD} + {EAGER}"
+    ))
+}
+
+const HOST_ONLY: Reason = Reason("shared-memory rings carry only host memory");
+
+fn require_host(span: &Span) -> Result<(), Fault> {
+    if span.is_device() && !span.is_empty() {
+        return Err(Fault::Transport(HOST_ONLY.0.to_owned()));
+    }
+    Ok(())
+}
+
+impl Transport<Attributes> for ShmTransport {
+    fn limits(&self) -> Limits {
+        Limits {
+            inject: EAGER,
+            eager: EAGER,
+            bulk: isize::MAX as usize,
+            hmem: false,
+            one_node: true,
+            offer_from: OFFER_FROM,
+            coalesces: false,
+        }
+    }
+
+    #[inline]
+    fn send_packet(&mut self, peer: usize, head: &[u8], payload: &[u8]) -> Result<Posted, Fault> {
+        let member = self.member(peer)?;
+        if head.len() > MAX_HEAD || payload.len() > EAGER {
+            return Err(too_long(head.len(), payload.len()));
+        }
+        let is_taken = self.mail.send(&self.node, member, Kind::Packet, head, payload);
+        Ok(if is_taken { Posted::Taken } else { Posted::Busy })
+    }
+
+    #[inline]
+    fn flush(&mut self) -> Result<(), Fault> {
+        if self.pieces.is_sending() {
+            self.pieces.advance(&self.node, &mut self.mail);
+        }
+        Ok(())
+    }
+
+    fn register(&mut self, span: Span, _writable: bool) -> Result<Registration, Reason> {
+        if span.is_device() { Err(HOST_ONLY) } else { Ok(Registration(0)) }
+    }
+
+    fn release(&mut self, _registration: Registration) {}
+
+    fn receive_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
+        self.member(piece.peer)?;
+        require_host(&piece.span)?;
+        self.pieces.receive(piece.lane, piece.span, piece.token);
+        Ok(Posted::Taken)
+    }
+
+    fn send_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
+        require_host(&piece.span)?;
+        self.pieces.send(self.member(piece.peer)?, piece.lane, piece.span, piece.token);
+        Ok(Posted::Taken)
+    }
+
+    #[inline]
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        if self.is_armed {
+            self.is_armed = false;
+            self.node.calm(self.node.me).asleep.store(0, Relaxed);
+        }
+        self.polls = self.polls.wrapping_add(1);
+        let was_joined = self.node.is_joined;
+        if self.polls.is_multiple_of(POLLS_PER_CLOCK) || !was_joined {
+            self.do_chores_if_due();
+        }
+        let (node, pieces) = (&self.node, &mut self.pieces);
+        let mut fault = None;
+        let mut moved = self.mail.receive(node, |kind, source, record| {
+            let peer = node.members[source].rank;
+            match kind {
+                Kind::Packet => sink.packet(peer, record),
+                Kind::Fragment => {
+                    if let Err(error) = pieces.land(peer, record, sink) {
+                        fault = Some(error);
+                    }
+                }
+            }
+        });
+        if let Some(fault) = fault {
+            return Err(fault);
+        }
+        if let Some(fault) = &self.node.fault {
+            return Err(fault.clone());
+        }
+        if self.pieces.is_sending() {
+            moved |= self.pieces.advance(&self.node, &mut self.mail);
+            moved |= self.pieces.report(sink);
+        }
+        Ok(moved || was_joined != self.node.is_joined)
+    }
+
+    fn is_drained(&self) -> bool {
+        self.node.is_drained()
+    }
+
+    fn arm(&mut self) -> Sleep {
+        let was_joined = self.node.is_joined;
+        self.is_armed = true;
+        // Senders read this flag without a fence. The system call in `look` gives a store that
+        // raced with it time to land, and the caller's time-out covers the rest.
+        self.node.calm(self.node.me).asleep.store(1, SeqCst);
+        self.node.look();
+        self.do_chores_if_due();
+        let may_sleep = self.mail.may_sleep(&self.node)
+            && !self.pieces.has_work()
+            && self.node.fault.is_none()
+            && was_joined == self.node.is_joined
+            // A ring that `look` has just swallowed also cleared the flag.
+            && self.node.calm(self.node.me).asleep.load(SeqCst) != 0;
+        if may_sleep { self.node.sleep() } else { Sleep::NotNow }
+    }
+}
+
+impl Drop for ShmTransport {
+    fn drop(&mut self) {
+        self.node.leave(!std::thread::panicking());
+        mail::announce_room(&self.node);
+    }
+}
