@@ -1,0 +1,106 @@
+"""Installs the peers from conda-forge and builds the yardstick for them."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass
+from pathlib import Path
+
+from . import CompareError
+
+YARDSTICK = Path(__file__).with_name("yardstick.c")
+PACKAGES = {
+    "mpich": ["mpich=5.0"],
+    "openmpi": ["openmpi=5.0", "ucx"],
+    "libfabric": ["libfabric=2"],
+}
+WITNESS = {"mpich": "bin/mpiexec", "openmpi": "bin/mpirun", "libfabric": "lib/libfabric.so.1"}
+
+
+@dataclass(frozen=True)
+class Mpi:
+    """An MPI installation and the yardstick built for it."""
+
+    prefix: Path
+    yardstick: Path
+
+
+class Peers:
+    """Finds each installation on first need, so that a suite installs only what it runs."""
+
+    def __init__(self, cache: Path, given: dict[str, str | None]) -> None:
+        self._cache = cache.resolve()
+        self._given = given
+        self._built: dict[str, Mpi] = {}
+
+    def prefix(self, name: str) -> Path | None:
+        """Where `name` is installed, or None if the user left it out."""
+        given = self._given[name]
+        if given == "none":
+            return None
+        prefix = Path(given).resolve() if given else self._cache / name
+        if not (prefix / WITNESS[name]).exists():
+            if given:
+                raise CompareError(f"--{name} {given}: that prefix has no {WITNESS[name]}")
+            _install(name, prefix)
+        return prefix
+
+    def mpi(self, name: str) -> Mpi | None:
+        """A prefix without `mpicc` must bring its own `bin/yardstick`."""
+        prefix = self.prefix(name)
+        if prefix is None:
+            return None
+        if name not in self._built:
+            self._built[name] = Mpi(prefix, self._yardstick(name, prefix))
+        return self._built[name]
+
+    def _yardstick(self, name: str, prefix: Path) -> Path:
+        compiler, prebuilt = prefix / "bin/mpicc", prefix / "bin/yardstick"
+        if not compiler.exists():
+            if prebuilt.exists():
+                return prebuilt
+            raise CompareError(f"{prefix} has neither bin/mpicc nor bin/yardstick")
+        program = self._cache / f"yardstick-{name}"
+        self._cache.mkdir(parents=True, exist_ok=True)
+        run_step(
+            [str(compiler), "-O2", str(YARDSTICK), "-o", str(program), "-ldl"]
+            + [f"-Wl,-rpath,{prefix}/lib"],
+            {"MPICH_CC": "gcc", "OMPI_CC": "gcc"},
+        )
+        return program
+
+
+def version(prefix: Path, package: str) -> str:
+    """The version of a conda package, from the name of its record."""
+    for record in prefix.glob(f"conda-meta/{package}-[0-9]*.json"):
+        return record.stem.rsplit("-", 2)[1]
+    return "(version unknown)"
+
+
+def run_step(command: list[str], environment: dict[str, str] | None = None) -> str:
+    """Runs a preparing command and returns what it printed."""
+    try:
+        done = subprocess.run(
+            command,
+            env=os.environ | (environment or {}),
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+    except OSError as error:
+        raise CompareError(f"cannot run {command[0]}: {error.strerror}") from error
+    if done.returncode != 0:
+        raise CompareError(f"`{' '.join(command)}` failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def _install(name: str, prefix: Path) -> None:
+    installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
+    if installer is None:
+        raise CompareError(
+            f"installing {name} needs micromamba, mamba or conda; "
+            f"or pass --{name} PREFIX, or --{name} none to leave it out"
+        )
+    print(f"installing {name} in {prefix}", flush=True)
+    channel = ["--override-channels", "-c", "conda-forge"]
+    run_step([installer, "create", "-y", "-p", str(prefix), *channel, *PACKAGES[name]])

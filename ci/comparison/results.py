@@ -1,0 +1,128 @@
+"""A suite's measurements, their ratios, and the CSV file that keeps them."""
+
+import csv
+import math
+import statistics
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from typing import NamedTuple
+
+from . import CompareError
+
+OURS = "rankwire"
+COLUMNS = ["test", "bytes", "unit", "contender", "role", "median", "rounds"]
+TEST_ORDER = ["latency", "rate", "bandwidth"]
+
+
+class Role(Enum):
+    """How a contender enters the ratios."""
+
+    OURS = "ours"
+    VARIANT = "variant"
+    """Ourselves on a workload that the peers do not run."""
+    PEER = "peer"
+
+
+class Row(NamedTuple):
+    """One figure of the yardstick."""
+
+    test: str
+    size: int
+    unit: str
+
+    def speed(self, value: float) -> float:
+        """Turns a value into one that is higher when faster."""
+        return value if self.unit.endswith("/s") else 1 / value
+
+
+@dataclass
+class Results:
+    """What one suite measured."""
+
+    facts: dict[str, str] = field(default_factory=dict)
+    """Hardware, versions and failures."""
+    roles: dict[str, Role] = field(default_factory=dict)
+    samples: dict[Row, dict[str, list[float]]] = field(default_factory=dict)
+
+    def add(self, row: Row, contender: str, value: float) -> None:
+        self.samples.setdefault(row, {}).setdefault(contender, []).append(value)
+
+    def rows(self) -> list[Row]:
+        def place(row: Row) -> tuple[int, Row]:
+            return [*TEST_ORDER, row.test].index(row.test), row
+
+        return sorted(self.samples, key=place)
+
+    def named(self, role: Role) -> list[str]:
+        return [name for name, its_role in self.roles.items() if its_role is role]
+
+    def median(self, row: Row, contender: str) -> float | None:
+        values = self.samples[row].get(contender)
+        return statistics.median(values) if values else None
+
+    def best_peer(self, row: Row) -> str | None:
+        speeds = {
+            name: row.speed(value)
+            for name in self.named(Role.PEER)
+            if (value := self.median(row, name))
+        }
+        return max(speeds, key=speeds.__getitem__, default=None)
+
+    def ratio(self, row: Row, other: str | None) -> float | None:
+        """Our speed over that of `other`: above 1 when we are faster."""
+        ours, theirs = self.median(row, OURS), self.median(row, other) if other else None
+        return row.speed(ours) / row.speed(theirs) if ours and theirs else None
+
+    def write(self, path: Path) -> None:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("w", newline="", encoding="utf-8") as file:
+            file.writelines(f"# {name}: {fact}\n" for name, fact in self.facts.items())
+            writer = csv.writer(file, lineterminator="\n")
+            writer.writerow(COLUMNS)
+            for name, role in self.roles.items():
+                for row in self.rows():
+                    if values := self.samples[row].get(name):
+                        rounds = " ".join(f"{value:g}" for value in values)
+                        median = f"{statistics.median(values):g}"
+                        writer.writerow([*row, name, role.value, median, rounds])
+
+    @classmethod
+    def read(cls, path: Path) -> "Results":
+        results = cls()
+        lines = path.read_text(encoding="utf-8").splitlines()
+        for line in lines:
+            if line.startswith("# "):
+                name, _, fact = line[2:].partition(": ")
+                results.facts[name] = fact
+        records = list(csv.reader(line for line in lines if line and not line.startswith("#")))
+        if records[:1] != [COLUMNS]:
+            raise CompareError(f"{path} was not written by `ci/compare measure`")
+        for record in records[1:]:
+            try:
+                test, size, unit, name, role, _, rounds = record
+                results.roles[name] = Role(role)
+                for value in rounds.split():
+                    results.add(Row(test, int(size), unit), name, _positive(value))
+            except ValueError as error:
+                raise CompareError(f"{path}: bad line `{','.join(record)}`: {error}") from error
+        return results
+
+
+def parse_output(output: str) -> dict[Row, float]:
+    """Picks the yardstick's lines out of a run's output, where libraries also log."""
+    figures = {}
+    for line in output.splitlines():
+        try:
+            test, _memory, size, value, unit = line.strip().split(",")
+            figures[Row(test, int(size), unit)] = _positive(value)
+        except ValueError:
+            continue
+    return figures
+
+
+def _positive(text: str) -> float:
+    value = float(text)
+    if not 0 < value < math.inf:
+        raise ValueError(f"{text} is not a positive number")
+    return value

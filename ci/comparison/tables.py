@@ -1,0 +1,77 @@
+"""Lays results out as tables, for the terminal and for the docs."""
+
+import math
+
+from .results import OURS, Results, Role, Row
+
+MISSING = "-"
+
+
+def size_label(size: int) -> str:
+    for shift, unit in [(20, "MiB"), (10, "KiB")]:
+        if size and size % (1 << shift) == 0:
+            return f"{size >> shift} {unit}"
+    return f"{size} B"
+
+
+def row_label(row: Row) -> str:
+    # For `match`, the size column counts pending receives.
+    size = f"{row.size:,}" if row.test == "match" else size_label(row.size)
+    return f"{row.test} {size}"
+
+
+def unit_label(unit: str) -> str:
+    return {"us": "µs", "Mmsg/s": "M messages/s"}.get(unit, unit)
+
+
+def figure(value: float | None) -> str:
+    """Three significant digits, without an exponent."""
+    if value is None:
+        return MISSING
+    return f"{value:,.{max(0, 2 - math.floor(math.log10(value)))}f}"
+
+
+def ratio_label(ratio: float | None) -> str:
+    """Rounded down, so that a narrow loss never reads as level."""
+    return MISSING if ratio is None else f"{math.floor(ratio * 100 + 1e-9) / 100:.2f}"
+
+
+def _ratios(results: Results, row: Row, reference: str | None) -> list[float | None]:
+    others = [results.best_peer(row)] + ([reference] if reference else [])
+    return [results.ratio(row, other) for other in others]
+
+
+def _ratio_heads(reference: str | None) -> list[str]:
+    return ["ratio"] + ([f"ratio to {reference}"] if reference else [])
+
+
+def compact(results: Results, reference: str | None) -> str:
+    """Ourselves beside the best peer of each row."""
+    variants = results.named(Role.VARIANT)
+    table = [["row", "unit", OURS, "peer", *_ratio_heads(reference), *variants, "best peer"]]
+    for row in results.rows():
+        best = results.best_peer(row)
+        table.append(
+            [row_label(row), row.unit, figure(results.median(row, OURS))]
+            + [figure(results.median(row, best) if best else None)]
+            + [ratio_label(ratio) for ratio in _ratios(results, row, reference)]
+            + [figure(results.median(row, name)) for name in variants]
+            + [best or MISSING]
+        )
+    widths = [max(map(len, column)) for column in zip(*table)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+
+
+def markdown(results: Results, reference: str | None) -> str:
+    """Every contender on every row. Ratios below 1 are in bold."""
+    others = results.named(Role.PEER) + results.named(Role.VARIANT)
+    head = ["row", *_ratio_heads(reference), OURS, *others]
+    table = [head, ["---"] + ["--:"] * (len(head) - 1)]
+    for row in results.rows():
+        ratios = [
+            f"**{ratio_label(ratio)}**" if ratio and ratio < 1 else ratio_label(ratio)
+            for ratio in _ratios(results, row, reference)
+        ]
+        figures = [figure(results.median(row, name)) for name in [OURS, *others]]
+        table.append([f"{row_label(row)}, {unit_label(row.unit)}", *ratios, *figures])
+    return "\n".join(f"| {' | '.join(line)} |" for line in table)

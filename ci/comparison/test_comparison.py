@@ -1,0 +1,76 @@
+"""Tests of `ci/compare` that need no peer. Run `python3 -B -m unittest discover -s ci`."""
+
+import contextlib
+import io
+import tempfile
+import unittest
+from pathlib import Path
+from xml.etree import ElementTree
+
+from . import CompareError, plot, tables
+from .measure import measure
+from .publish import replace_section
+from .results import OURS, Results, Role, Row, parse_output
+from .suites import Contender
+
+LATENCY, BANDWIDTH = Row("latency", 8, "us"), Row("bandwidth", 4096, "GB/s")
+
+
+def example() -> Results:
+    roles = {OURS: Role.OURS, "ours, pool": Role.VARIANT, "a": Role.PEER, "b": Role.PEER}
+    results = Results({"CPU": "a: b"}, roles)
+    results.samples[LATENCY] = {OURS: [1, 90, 2], "ours, pool": [0.1], "a": [4], "b": [8]}
+    results.samples[BANDWIDTH] = {OURS: [9.99], "a": [5], "b": [10]}
+    return results
+
+
+def measure_script(role: Role, script: str, timeout: float = 20) -> Results:
+    with contextlib.redirect_stderr(io.StringIO()):
+        return measure([Contender("it", role, ["sh", "-c", script])], 3, [], timeout)[0]
+
+
+class Ratios(unittest.TestCase):
+    def test_each_row_is_held_against_its_own_best_peer(self) -> None:
+        results = example()
+        self.assertEqual([results.best_peer(row) for row in results.rows()], ["a", "b"])
+        self.assertEqual(results.ratio(LATENCY, "a"), 2)
+
+    def test_a_narrow_loss_is_shown_as_a_loss(self) -> None:
+        self.assertIn("**0.99**", tables.markdown(example(), None))
+        picture = plot.draw("<title>", example())
+        strokes = [part.get("stroke") for part in ElementTree.fromstring(picture)]
+        self.assertEqual(strokes.count(plot.LOSS_COLOUR), 1)
+
+    def test_results_survive_their_file(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            example().write(Path(folder, "host.csv"))
+            self.assertEqual(Results.read(Path(folder, "host.csv")), example())
+
+    def test_only_figures_are_taken_from_the_output(self) -> None:
+        output = "test,memory,bytes,value,unit\nwarning\nlatency,host,8,2,us\nrate,host,8,nan,x\n"
+        self.assertEqual(parse_output(output), {LATENCY: 2})
+
+
+class Runs(unittest.TestCase):
+    def test_every_round_gives_a_sample(self) -> None:
+        results = measure_script(Role.OURS, "echo latency,host,8,2,us")
+        self.assertEqual(results.samples, {LATENCY: {"it": [2, 2, 2]}})
+
+    def test_a_failed_run_counts_for_a_peer_and_not_for_us(self) -> None:
+        script = "echo latency,host,8,2,us; exit 3"
+        self.assertEqual(measure_script(Role.PEER, script).median(LATENCY, "it"), 2)
+        self.assertIsNone(measure_script(Role.OURS, script).median(LATENCY, "it"))
+
+    def test_a_run_that_hangs_is_ended_and_recorded(self) -> None:
+        results = measure_script(Role.PEER, "sleep 60", timeout=0.1)
+        self.assertEqual(results.facts, {"it failed": "no end within 0.1 s in round 1"})
+
+
+class Page(unittest.TestCase):
+    def test_only_the_marked_part_changes(self) -> None:
+        page = replace_section("intro\n", "host", "old") + "outro\n"
+        self.assertEqual(replace_section(page, "host", "new"), page.replace("old", "new"))
+
+    def test_a_lone_marker_is_an_error(self) -> None:
+        with self.assertRaises(CompareError):
+            replace_section("<!-- compare:host -->\ntext", "host", "new")
