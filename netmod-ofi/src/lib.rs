@@ -1,1 +1,29 @@
-//! The libfabric transport of rankwire (internal).
+//! The libfabric transport: packets and bulk pieces over one reliable endpoint.
+//!
+//! This crate is internal to rankwire and promises no stable interface.
+//!
+//! Packets for one peer are gathered into untagged messages, in buffers that are registered once.
+//! Bulk pieces are tagged messages between the callers' own buffers. Their receives are posted
+//! first, so the provider never holds or truncates one.
+
+mod address;
+mod cache;
+mod choice;
+mod config;
+mod cuda;
+mod describe;
+mod endpoint;
+mod fabric;
+mod inbox;
+mod link;
+mod message;
+mod outbox;
+mod pieces;
+mod registry;
+mod transport;
+mod watch;
+
+pub use config::Config;
+pub use describe::{Description, Provider, describe};
+pub use endpoint::Endpoint;
+pub use transport::OfiTransport;

@@ -1,0 +1,37 @@
+//! The transport's settings.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+/// The transport's settings. libfabric's own variables, such as `FI_PROVIDER`, apply as well.
+#[derive(Clone, Debug)]
+pub struct Config {
+    /// The libfabric file, or the folder that holds it. By default the loader looks for it.
+    pub library: Option<PathBuf>,
+    /// The provider to use, among those that `FI_PROVIDER` allows. By default the best one.
+    pub provider: Option<String>,
+    /// Whether all ranks are on one node. TCP then uses loopback, unless `FI_TCP_IFACE` is set.
+    pub one_node: bool,
+    /// Whether to hand GPU buffers to a provider that takes them. Ranks need not agree.
+    pub hmem: bool,
+    /// The most bytes that stay registered while unused.
+    pub cache_bytes: usize,
+    /// The most allocations that stay registered while unused.
+    pub cache_entries: usize,
+    /// How long a peer's address may stay unreachable. A peer that is merely busy has no limit.
+    pub connect_timeout: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            library: None,
+            provider: None,
+            one_node: false,
+            hmem: true,
+            cache_bytes: 2 << 30,
+            cache_entries: 256,
+            connect_timeout: Duration::from_secs(20),
+        }
+    }
+}

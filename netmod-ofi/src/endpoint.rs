@@ -1,0 +1,120 @@
+//! Starts the transport in two steps, with an exchange of addresses between them.
+
+use ofi_sys::FI_HMEM_SYSTEM;
+use rankwire_core::Fault;
+
+use crate::choice::{self, Candidate};
+use crate::fabric::{Arena, Descriptor, Fabric, RegionRequest};
+use crate::inbox::Inbox;
+use crate::link::{Link, Peer};
+use crate::outbox::Outbox;
+use crate::pieces::Pieces;
+use crate::watch::Watch;
+use crate::{Config, OfiTransport, Provider, address};
+
+const ARENA_BYTES: usize = Outbox::BYTES + Inbox::BYTES;
+const _: () = assert!(ARENA_BYTES < 11 << 20);
+
+/// An open endpoint that knows no peers yet.
+pub struct Endpoint {
+    fabric: Fabric,
+    provider: Provider,
+    name: Vec<u8>,
+    rank: u32,
+    size: usize,
+    config: Config,
+}
+
+impl Endpoint {
+    /// Loads libfabric and opens the best provider that works, for `rank` of `size`.
+    pub fn open(rank: usize, size: usize, config: &Config) -> Result<Self, Fault> {
+        let rank = u32::try_from(rank)
+            .ok()
+            .filter(|_| rank < size)
+            .ok_or_else(|| Fault::Transport(format!("a job of {size} has no rank {rank}")))?;
+        let mut first_fault = None;
+        for candidate in choice::candidates(choice::load(config)?, config)? {
+            let provider = Provider::of(&candidate);
+            match open_candidate(candidate, size, config.hmem) {
+                Ok(mut fabric) => {
+                    tracing::debug!("using libfabric provider {provider:?}");
+                    let name = fabric.name()?;
+                    return Ok(Self { fabric, provider, name, rank, size, config: config.clone() });
+                }
+                Err(fault) => {
+                    tracing::warn!("{fault}");
+                    first_fault.get_or_insert(fault);
+                }
+            }
+        }
+        Err(first_fault.expect("there is at least one candidate"))
+    }
+
+    /// The provider that was opened.
+    pub fn provider(&self) -> &Provider {
+        &self.provider
+    }
+
+    /// What the other ranks need to reach this one.
+    pub fn address(&self) -> Vec<u8> {
+        address::encode(&self.fabric.offering, &self.name)
+    }
+
+    /// Takes the ranks' addresses, with `None` for those that this transport does not serve.
+    /// It waits for nobody: connections are made by the first sends.
+    pub fn connect(self, addresses: &[Option<Vec<u8>>]) -> Result<OfiTransport, Fault> {
+        if addresses.len() != self.size {
+            let (given, size) = (addresses.len(), self.size);
+            return Err(Fault::Transport(format!("{given} addresses were given for {size} ranks")));
+        }
+        // Declared before the fabric, so that an early return closes the fabric first.
+        let arena = Arena::new(ARENA_BYTES)?;
+        let mut fabric = self.fabric;
+        let arena_descriptor = register(&mut fabric, &arena)?;
+        let (mut peers, mut listeners) = (Vec::new(), Vec::new());
+        for (rank, address) in addresses.iter().enumerate() {
+            let name = address.as_ref().map(|it| address::decode(&fabric.offering, rank, it));
+            let name = name.transpose()?;
+            peers.push(name.map(|name| insert(&mut fabric, rank, name)).transpose()?);
+            listeners
+                .push(name.filter(|_| fabric.offering.is_tcp()).and_then(address::socket_address));
+        }
+        let watch = Watch::new(self.config.connect_timeout, listeners);
+        let link = Link { fabric, arena, arena_descriptor, rank: self.rank, peers, watch };
+        OfiTransport::new(link, self.provider, &self.config)
+    }
+}
+
+fn open_candidate(candidate: Candidate, size: usize, hmem: bool) -> Result<Fabric, Fault> {
+    let operations = Pieces::FIRST_OPERATION + Pieces::OPERATIONS;
+    if let Some(info) = candidate.with_hmem.filter(|_| hmem) {
+        match Fabric::open(info, size, operations) {
+            Ok(fabric) => return Ok(fabric),
+            Err(fault) => tracing::info!("trying again without HMEM: {fault}"),
+        }
+    }
+    Fabric::open(candidate.plain, size, operations)
+}
+
+fn register(fabric: &mut Fabric, arena: &Arena) -> Result<Descriptor, Fault> {
+    if !fabric.registers_host_memory() {
+        return Ok(Descriptor::NONE);
+    }
+    let (address, len) = (arena.address(), arena.len());
+    let request =
+        RegionRequest { address, len, writable: true, interface: FI_HMEM_SYSTEM, device: 0 };
+    fabric.register(request).map(|region| region.descriptor).map_err(|code| {
+        let what = format!("register {len} bytes of packet buffers (is ulimit -l lower?)");
+        fabric.fault(&what, code)
+    })
+}
+
+fn insert(fabric: &mut Fabric, rank: usize, name: &[u8]) -> Result<Peer, Fault> {
+    fabric.insert(name).map(Peer::new).ok_or_else(|| {
+        Fault::Transport(format!(
+            "libfabric provider {} does not accept the address of rank {rank}; set FI_PROVIDER to \
+             a provider that reaches all ranks",
+            fabric.offering.provider
+        ))
+    })
+}

@@ -1,0 +1,170 @@
+//! Asks libfabric which providers can carry this transport.
+
+use std::ffi::{CStr, c_char};
+use std::ptr::{NonNull, null, null_mut};
+
+use ofi_sys::*;
+use rankwire_core::{Fault, LANE_BITS};
+
+/// Every operation has a context and a vector of its own, and none carries remote data.
+const MODES: u64 = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA;
+
+/// The bits about keys and remote addresses cost nothing, since we do no RMA.
+const MR_MODES: i32 = FI_MR_LOCAL
+    | FI_MR_RAW
+    | FI_MR_VIRT_ADDR
+    | FI_MR_ALLOCATED
+    | FI_MR_PROV_KEY
+    | FI_MR_RMA_EVENT
+    | FI_MR_ENDPOINT
+    | FI_MR_HMEM;
+
+/// What one provider offers on one domain.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Offering {
+    pub provider: String,
+    pub fabric: String,
+    /// For TCP, the network interface.
+    pub domain: String,
+    pub address_format: u32,
+    pub protocol: (u32, u32),
+    pub hmem: bool,
+    pub mr_mode: i32,
+    pub inject_size: usize,
+    pub max_message: usize,
+    pub send_depth: usize,
+    pub receive_depth: usize,
+}
+
+impl Offering {
+    /// The provider's name without the layers on top of it.
+    pub fn core(&self) -> &str {
+        self.provider.split(';').next().unwrap_or_default()
+    }
+
+    /// Whether endpoints are TCP sockets that listen on their names.
+    pub fn is_tcp(&self) -> bool {
+        matches!(self.core(), "tcp" | "net")
+    }
+}
+
+/// An `fi_info` tree of the library's making.
+struct Tree {
+    library: Library,
+    root: NonNull<fi_info>,
+}
+
+impl Tree {
+    /// # Safety
+    /// `original` is null or a live tree from `library`.
+    unsafe fn copy(library: Library, original: *const fi_info) -> Result<Self, Fault> {
+        // SAFETY: as the caller promises.
+        let root = NonNull::new(unsafe { (library.dupinfo)(original) });
+        let root = root.ok_or_else(|| Fault::Transport("libfabric is out of memory".into()))?;
+        Ok(Self { library, root })
+    }
+}
+
+impl Drop for Tree {
+    fn drop(&mut self) {
+        // SAFETY: the tree is ours, and all of it was allocated by the library.
+        unsafe { (self.library.freeinfo)(self.root.as_ptr()) }
+    }
+}
+
+/// An offering, with what is needed to open it.
+pub(crate) struct Info {
+    tree: Tree,
+    pub offering: Offering,
+}
+
+impl Info {
+    /// All that can carry this transport, in libfabric's order.
+    pub fn list(library: Library, hmem: bool) -> Result<Vec<Self>, Fault> {
+        let hints = hints(library, hmem)?;
+        let mut found = null_mut();
+        // SAFETY: the hints are a whole tree, and node and service may be null.
+        let code = keeping_signal_handlers(|| unsafe {
+            (library.getinfo)(API_VERSION, null(), null(), 0, hints.root.as_ptr(), &mut found)
+        });
+        if code != 0 && code != -FI_ENODATA {
+            return Err(Fault::Transport(format!(
+                "libfabric cannot list its providers: {}; FI_LOG_LEVEL=warn shows why",
+                library.error_text(code)
+            )));
+        }
+        let Some(root) = NonNull::new(found).filter(|_| code == 0) else { return Ok(Vec::new()) };
+        let all = Tree { library, root };
+        let mut list = Vec::new();
+        let mut entry = all.root.as_ptr();
+        while !entry.is_null() {
+            // SAFETY: `entry` is in the list that `all` keeps alive.
+            unsafe {
+                if let Some(offering) = offering(&*entry) {
+                    list.push(Self { tree: Tree::copy(library, entry)?, offering });
+                }
+                entry = (*entry).next;
+            }
+        }
+        Ok(list)
+    }
+
+    pub(super) fn library(&self) -> Library {
+        self.tree.library
+    }
+
+    pub(super) fn raw(&self) -> *mut fi_info {
+        self.tree.root.as_ptr()
+    }
+}
+
+fn hints(library: Library, hmem: bool) -> Result<Tree, Fault> {
+    // SAFETY: null asks for an empty tree, in which every attribute struct is present.
+    unsafe {
+        let tree = Tree::copy(library, null())?;
+        let hints = &mut *tree.root.as_ptr();
+        hints.caps = FI_MSG | FI_TAGGED | if hmem { FI_HMEM } else { 0 };
+        hints.mode = MODES;
+        (*hints.ep_attr).type_ = FI_EP_RDM;
+        (*hints.tx_attr).msg_order = FI_ORDER_SAS;
+        (*hints.rx_attr).msg_order = FI_ORDER_SAS;
+        let domain = &mut *hints.domain_attr;
+        domain.threading = FI_THREAD_DOMAIN;
+        domain.data_progress = FI_PROGRESS_MANUAL;
+        domain.resource_mgmt = FI_RM_ENABLED;
+        domain.mr_mode = MR_MODES;
+        Ok(tree)
+    }
+}
+
+/// `None` if the entry falls short in a way that hints cannot express.
+///
+/// # Safety
+/// `info` came from `fi_getinfo`.
+unsafe fn offering(info: &fi_info) -> Option<Offering> {
+    // SAFETY: each pointer of such a tree is null or valid, and its strings are terminated.
+    unsafe {
+        let text = |start: *const c_char| {
+            start
+                .as_ref()
+                .map_or_else(String::new, |_| CStr::from_ptr(start).to_string_lossy().into())
+        };
+        let (fabric, domain) = (info.fabric_attr.as_ref()?, info.domain_attr.as_ref()?);
+        let (endpoint, send) = (info.ep_attr.as_ref()?, info.tx_attr.as_ref()?);
+        let tags_fit =
+            endpoint.mem_tag_format == 0 || endpoint.mem_tag_format >> (LANE_BITS - 1) != 0;
+        (tags_fit && endpoint.max_msg_size >= crate::message::CAPACITY).then_some(Offering {
+            provider: text(fabric.prov_name),
+            fabric: text(fabric.name),
+            domain: text(domain.name),
+            address_format: info.addr_format,
+            protocol: (endpoint.protocol, endpoint.protocol_version),
+            hmem: info.caps & FI_HMEM != 0,
+            mr_mode: domain.mr_mode,
+            inject_size: send.inject_size,
+            max_message: endpoint.max_msg_size,
+            send_depth: send.size,
+            receive_depth: info.rx_attr.as_ref()?.size,
+        })
+    }
+}

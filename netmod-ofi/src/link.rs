@@ -1,0 +1,163 @@
+//! The open endpoint with its peers, and the rule for when a send can be trusted to have left.
+//!
+//! When a socket is full, the TCP providers keep a small message in a buffer of their own and
+//! report it sent, though it moves only if we poll again. So we count the bytes that each peer is
+//! not known to have received. While they are too few to fill a socket, nothing can be kept back.
+//! Beyond that, a small message asks for confirmation and is pending until the peer has it.
+//! Every message reports what its sender has received, so two-way traffic seldom has to ask.
+
+use std::ffi::c_int;
+
+use ofi_sys::fi_addr_t;
+use rankwire_core::{Fault, Posted};
+
+use crate::fabric::{Arena, Buffer, Descriptor, Fabric};
+use crate::watch::Watch;
+
+/// Fewer bytes than the buffers at the two ends of a new TCP connection hold.
+const FITS_A_SOCKET: u64 = 32 << 10;
+
+/// Longer than what a provider keeps back (9000 bytes by default).
+const NEVER_KEPT_BACK: usize = 16 << 10;
+
+/// At least what a provider adds to a message.
+const OVERHEAD: u64 = 64;
+
+/// The traffic with one peer, in bytes with overhead.
+pub(crate) struct Peer {
+    address: fi_addr_t,
+    sent: u64,
+    arrived: u64,
+    pub received: u64,
+}
+
+impl Peer {
+    pub fn new(address: fi_addr_t) -> Self {
+        Self { address, sent: 0, arrived: 0, received: 0 }
+    }
+
+    /// Notes that the peer has received this much in all.
+    #[inline]
+    pub fn note_arrived(&mut self, total: u64) {
+        self.arrived = self.arrived.max(total.min(self.sent));
+    }
+
+    /// Notes a message or a piece from the peer.
+    #[inline]
+    pub fn note_received(&mut self, len: usize) {
+        self.received += len as u64 + OVERHEAD;
+    }
+
+    #[inline]
+    fn needs_confirmation(&self, len: usize) -> bool {
+        len < NEVER_KEPT_BACK && self.sent - self.arrived > FITS_A_SOCKET
+    }
+}
+
+/// A send that is pending.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Sent {
+    pub peer: usize,
+    /// How much the peer is known to have received once this send completes.
+    pub proves: u64,
+}
+
+/// What packets and pieces share.
+pub(crate) struct Link {
+    /// Dropped before the arena, which it may write until then.
+    pub fabric: Fabric,
+    pub arena: Arena,
+    pub arena_descriptor: Descriptor,
+    pub rank: u32,
+    pub peers: Vec<Option<Peer>>,
+    pub watch: Watch,
+}
+
+impl Link {
+    #[inline]
+    pub fn peer(&mut self, rank: usize) -> Result<&mut Peer, Fault> {
+        self.peers.get_mut(rank).and_then(Option::as_mut).ok_or_else(|| not_served(rank))
+    }
+
+    /// The `len` bytes at `offset` in the arena.
+    #[inline]
+    pub fn buffer(&self, offset: usize, len: usize) -> Buffer {
+        Buffer { address: self.arena.address() + offset, len, descriptor: self.arena_descriptor }
+    }
+
+    /// Whether a message for `rank` may go by [`Link::inject`].
+    #[inline]
+    pub fn can_inject(&mut self, rank: usize, len: usize) -> Result<bool, Fault> {
+        Ok(len <= self.fabric.offering.inject_size && !self.peer(rank)?.needs_confirmation(len))
+    }
+
+    /// Sends bytes of the arena with no completion.
+    ///
+    /// # Safety
+    /// No receive is posted for them.
+    #[inline]
+    pub unsafe fn inject(
+        &mut self,
+        rank: usize,
+        offset: usize,
+        len: usize,
+    ) -> Result<Posted, Fault> {
+        let to = self.peer(rank)?.address;
+        // SAFETY: as the caller promises.
+        let outcome = self.fabric.inject(to, unsafe { self.arena.bytes(offset..offset + len) });
+        self.account(rank, len, outcome)
+    }
+
+    /// Posts a send; `None` if the provider is busy.
+    ///
+    /// # Safety
+    /// As for [`Fabric::send`].
+    #[inline]
+    pub unsafe fn send(
+        &mut self,
+        operation: usize,
+        buffer: Buffer,
+        rank: usize,
+        tag: Option<u64>,
+    ) -> Result<Option<Sent>, Fault> {
+        let peer = self.peer(rank)?;
+        let (to, confirmed) = (peer.address, peer.needs_confirmation(buffer.len));
+        // SAFETY: as the caller promises.
+        let outcome = unsafe { self.fabric.send(operation, buffer, to, tag, confirmed) };
+        if self.account(rank, buffer.len, outcome)? == Posted::Busy {
+            return Ok(None);
+        }
+        let proves = if confirmed { self.peer(rank)?.sent } else { 0 };
+        Ok(Some(Sent { peer: rank, proves }))
+    }
+
+    /// Notes that a send has completed.
+    #[inline]
+    pub fn finish(&mut self, sent: Sent) -> Result<(), Fault> {
+        self.peer(sent.peer).map(|peer| peer.note_arrived(sent.proves))
+    }
+
+    #[inline]
+    fn account(
+        &mut self,
+        rank: usize,
+        len: usize,
+        outcome: Result<Posted, c_int>,
+    ) -> Result<Posted, Fault> {
+        let posted =
+            outcome.map_err(|code| self.fabric.fault(&format!("send to rank {rank}"), code))?;
+        match posted {
+            Posted::Taken => {
+                self.peer(rank)?.sent += len as u64 + OVERHEAD;
+                self.watch.taken(rank);
+            }
+            Posted::Busy => self.watch.refused(rank, &self.fabric.offering)?,
+        }
+        Ok(posted)
+    }
+}
+
+#[cold]
+fn not_served(rank: usize) -> Fault {
+    Fault::Transport(format!("the libfabric transport was given no address for rank {rank}"))
+}

@@ -1,0 +1,222 @@
+//! Gathers each peer's packets into messages, in a fixed set of buffers, and sends them in order.
+
+use std::collections::VecDeque;
+
+use rankwire_core::{Fault, Posted};
+
+use crate::link::{Link, Sent};
+use crate::message::{self, CAPACITY, Header, PREFIX};
+
+/// Many small buffers let a rank talk to many peers at once. One holds a 4 KiB payload.
+const SMALL: usize = 4096 + 256;
+const SMALL_SLOTS: usize = 192;
+const LARGE_SLOTS: usize = 32;
+
+/// A buffer. Its number is also that of its operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Slot(usize);
+
+impl Slot {
+    fn is_large(self) -> bool {
+        self.0 < LARGE_SLOTS
+    }
+
+    fn capacity(self) -> usize {
+        if self.is_large() { CAPACITY } else { SMALL }
+    }
+
+    fn offset(self) -> usize {
+        self.0.min(LARGE_SLOTS) * CAPACITY + self.0.saturating_sub(LARGE_SLOTS) * SMALL
+    }
+}
+
+/// A message that the provider has not taken yet.
+#[derive(Clone, Copy)]
+struct Message {
+    slot: Slot,
+    len: usize,
+}
+
+#[derive(Default)]
+struct Queue {
+    messages: VecDeque<Message>,
+    sequence: u32,
+    /// The slots that are queued or pending.
+    held: usize,
+    is_listed: bool,
+}
+
+/// The sending half of the packet path. It has the first operations and bytes of the arena.
+pub(crate) struct Outbox {
+    queues: Vec<Queue>,
+    /// The peers that may have messages queued.
+    listed: Vec<usize>,
+    /// Stacks, so that the buffer used next is still in the cache.
+    free_small: Vec<Slot>,
+    free_large: Vec<Slot>,
+    pending: [Sent; Self::OPERATIONS],
+}
+
+impl Outbox {
+    pub const OPERATIONS: usize = LARGE_SLOTS + SMALL_SLOTS;
+    pub const BYTES: usize = LARGE_SLOTS * CAPACITY + SMALL_SLOTS * SMALL;
+
+    pub fn new(peers: usize) -> Self {
+        Self {
+            queues: (0..peers).map(|_| Queue::default()).collect(),
+            listed: Vec::new(),
+            free_small: (LARGE_SLOTS..Self::OPERATIONS).rev().map(Slot).collect(),
+            free_large: (0..LARGE_SLOTS).rev().map(Slot).collect(),
+            pending: [Sent::default(); Self::OPERATIONS],
+        }
+    }
+
+    pub fn is_drained(&self) -> bool {
+        self.free_small.len() + self.free_large.len() == Self::OPERATIONS
+    }
+
+    /// Whether packets wait for a flush or for the provider.
+    pub fn has_queued(&self) -> bool {
+        !self.listed.is_empty()
+    }
+
+    /// Copies in a packet that is within the limits.
+    #[inline]
+    pub fn push(
+        &mut self,
+        link: &mut Link,
+        peer: usize,
+        head: &[u8],
+        payload: &[u8],
+    ) -> Result<Posted, Fault> {
+        link.peer(peer)?;
+        let needed = PREFIX + head.len() + payload.len();
+        if !self.make_room(link, peer, needed)? {
+            return Ok(Posted::Busy);
+        }
+        let last = self.queues[peer].messages.back_mut().expect("room was made");
+        let start = last.slot.offset() + last.len;
+        // SAFETY: a queued message has not been posted.
+        message::write_packet(
+            unsafe { link.arena.bytes_mut(start..start + needed) },
+            head,
+            payload,
+        );
+        last.len += needed;
+        if last.len + needed > CAPACITY {
+            // Another such packet would not fit, so the peer may as well start on these.
+            self.flush_peer(link, peer)?;
+        }
+        Ok(Posted::Taken)
+    }
+
+    /// Sees to it that the peer's last message has room for `needed` more bytes, if it can.
+    #[inline]
+    fn make_room(&mut self, link: &mut Link, peer: usize, needed: usize) -> Result<bool, Fault> {
+        if let Some(&Message { slot, len }) = self.queues[peer].messages.back() {
+            if len + needed <= slot.capacity() {
+                return Ok(true);
+            }
+            if len + needed <= CAPACITY
+                && let Some(large) = self.take(peer, len + needed)
+            {
+                // SAFETY: one slot is queued and the other was free.
+                unsafe { link.arena.copy(slot.offset()..slot.offset() + len, large.offset()) };
+                self.queues[peer].messages.back_mut().expect("seen above").slot = large;
+                self.give_back(peer, slot);
+                return Ok(true);
+            }
+            self.flush_peer(link, peer)?;
+        }
+        let Some(slot) = self.take(peer, Header::LEN + needed) else { return Ok(false) };
+        let queue = &mut self.queues[peer];
+        queue.messages.push_back(Message { slot, len: Header::LEN });
+        if !queue.is_listed {
+            queue.is_listed = true;
+            self.listed.push(peer);
+        }
+        Ok(true)
+    }
+
+    /// The last half of the slots go one to a peer, so that slow peers cannot starve the others.
+    #[inline]
+    fn take(&mut self, peer: usize, len: usize) -> Option<Slot> {
+        let (free, all) = match len {
+            ..=SMALL => (&mut self.free_small, SMALL_SLOTS),
+            _ => (&mut self.free_large, LARGE_SLOTS),
+        };
+        let held = &mut self.queues[peer].held;
+        let reserved = if *held == 0 { 0 } else { all / 2 };
+        if free.len() <= reserved {
+            return None;
+        }
+        *held += 1;
+        free.pop()
+    }
+
+    #[inline]
+    fn give_back(&mut self, peer: usize, slot: Slot) {
+        self.queues[peer].held -= 1;
+        if slot.is_large() { &mut self.free_large } else { &mut self.free_small }.push(slot);
+    }
+
+    /// Offers the provider all that is queued. Returns whether it took anything.
+    #[inline]
+    pub fn flush(&mut self, link: &mut Link) -> Result<bool, Fault> {
+        let (mut moved, mut kept) = (false, 0);
+        for index in 0..self.listed.len() {
+            let peer = self.listed[index];
+            moved |= self.flush_peer(link, peer)?;
+            let queue = &mut self.queues[peer];
+            queue.is_listed = !queue.messages.is_empty();
+            if queue.is_listed {
+                self.listed[kept] = peer;
+                kept += 1;
+            }
+        }
+        self.listed.truncate(kept);
+        Ok(moved)
+    }
+
+    /// Offers the provider what is queued for one peer. Returns whether it took anything.
+    pub fn flush_peer(&mut self, link: &mut Link, peer: usize) -> Result<bool, Fault> {
+        let (sender, received) = (link.rank, link.peer(peer)?.received);
+        let mut moved = false;
+        while let Some(&Message { slot, len }) = self.queues[peer].messages.front() {
+            let (offset, sequence) = (slot.offset(), self.queues[peer].sequence);
+            // SAFETY: a queued message has not been posted.
+            let room = unsafe { link.arena.bytes_mut(offset..offset + Header::LEN) };
+            Header { sender, sequence, received }.write(room);
+            if link.can_inject(peer, len)? {
+                // SAFETY: no receive is ever posted for these slots.
+                if unsafe { link.inject(peer, offset, len) }? == Posted::Busy {
+                    break;
+                }
+                self.give_back(peer, slot);
+            } else {
+                // SAFETY: the slot is in no queue and on no stack until `complete`.
+                match unsafe { link.send(slot.0, link.buffer(offset, len), peer, None) }? {
+                    Some(sent) => self.pending[slot.0] = sent,
+                    None => break,
+                }
+            }
+            let queue = &mut self.queues[peer];
+            queue.messages.pop_front();
+            queue.sequence = sequence.wrapping_add(1);
+            moved = true;
+        }
+        Ok(moved)
+    }
+
+    /// The peer of a pending operation.
+    pub fn peer_of(&self, operation: usize) -> usize {
+        self.pending[operation].peer
+    }
+
+    #[inline]
+    pub fn complete(&mut self, link: &mut Link, operation: usize) -> Result<(), Fault> {
+        let sent = self.pending[operation];
+        self.give_back(sent.peer, Slot(operation));
+        link.finish(sent)
+    }
+}

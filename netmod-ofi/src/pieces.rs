@@ -1,0 +1,127 @@
+//! Moves bulk pieces as tagged messages, with the lane as the tag.
+
+use gpu_attr::Attributes;
+use rankwire_core::{Fault, Piece, Posted, Sink, Token};
+use slab::Slab;
+
+use crate::fabric::{Buffer, Descriptor};
+use crate::inbox::Inbox;
+use crate::link::{Link, Sent};
+
+/// The most pieces pending in each direction.
+const DEPTH: usize = 1024;
+
+enum Direction {
+    Send(Sent),
+    Receive { peer: usize },
+}
+
+/// The pending pieces. Their operations follow those of the inbox.
+pub(crate) struct Pieces {
+    pending: Slab<(Token, Direction)>,
+    /// Counted apart, so that receives that wait for a peer cannot keep our own sends out.
+    send_room: usize,
+    receive_room: usize,
+    was_receive_refused: bool,
+}
+
+impl Pieces {
+    pub const OPERATIONS: usize = 2 * DEPTH;
+    pub const FIRST_OPERATION: usize = Inbox::FIRST_OPERATION + Inbox::OPERATIONS;
+
+    /// Takes the shares of the provider's queues that packets can spare.
+    pub fn new(sends: usize, receives: usize) -> Self {
+        Self {
+            pending: Slab::new(),
+            send_room: sends.clamp(1, DEPTH),
+            receive_room: receives.clamp(1, DEPTH),
+            was_receive_refused: false,
+        }
+    }
+
+    /// Whether a receive awaits a retry, which no descriptor announces.
+    pub fn was_receive_refused(&self) -> bool {
+        self.was_receive_refused
+    }
+
+    pub fn send(
+        &mut self,
+        link: &mut Link,
+        piece: &Piece<Attributes>,
+        descriptor: Descriptor,
+    ) -> Result<Posted, Fault> {
+        if self.send_room == 0 {
+            return Ok(Posted::Busy);
+        }
+        let operation = Self::FIRST_OPERATION + self.pending.vacant_key();
+        let buffer = buffer(link, piece, descriptor);
+        // SAFETY: the operation is vacant, and the span is lent until its piece is reported done.
+        let sent = unsafe { link.send(operation, buffer, piece.peer, Some(piece.lane)) }?;
+        let Some(sent) = sent else { return Ok(Posted::Busy) };
+        self.pending.insert((piece.token, Direction::Send(sent)));
+        self.send_room -= 1;
+        Ok(Posted::Taken)
+    }
+
+    pub fn receive(
+        &mut self,
+        link: &mut Link,
+        piece: &Piece<Attributes>,
+        descriptor: Descriptor,
+    ) -> Result<Posted, Fault> {
+        link.peer(piece.peer)?;
+        if self.receive_room == 0 {
+            return Ok(Posted::Busy);
+        }
+        let operation = Self::FIRST_OPERATION + self.pending.vacant_key();
+        let buffer = buffer(link, piece, descriptor);
+        // SAFETY: the operation is vacant, and the span is lent until its piece is reported done.
+        let posted = unsafe { link.fabric.receive(operation, buffer, Some(piece.lane)) }.map_err(
+            |code| link.fabric.fault(&format!("receive from rank {}", piece.peer), code),
+        )?;
+        self.was_receive_refused = posted == Posted::Busy;
+        if posted == Posted::Taken {
+            self.pending.insert((piece.token, Direction::Receive { peer: piece.peer }));
+            self.receive_room -= 1;
+        }
+        Ok(posted)
+    }
+
+    pub fn complete(
+        &mut self,
+        link: &mut Link,
+        operation: usize,
+        len: usize,
+        sink: &mut dyn Sink,
+    ) -> Result<(), Fault> {
+        let (token, direction) = self.pending.remove(operation - Self::FIRST_OPERATION);
+        match direction {
+            Direction::Send(sent) => {
+                self.send_room += 1;
+                link.finish(sent)?;
+            }
+            Direction::Receive { peer } => {
+                self.receive_room += 1;
+                link.peer(peer)?.note_received(len);
+            }
+        }
+        sink.piece_done(token, len);
+        Ok(())
+    }
+
+    /// What a pending operation is for, as a verb phrase.
+    pub fn purpose(&self, operation: usize) -> Option<String> {
+        Some(match self.pending.get(operation - Self::FIRST_OPERATION)?.1 {
+            Direction::Send(Sent { peer, .. }) => format!("send to rank {peer}"),
+            Direction::Receive { peer } => format!("receive from rank {peer}"),
+        })
+    }
+}
+
+/// An empty span may point anywhere, so the provider is shown the arena in its place.
+fn buffer(link: &Link, piece: &Piece<Attributes>, descriptor: Descriptor) -> Buffer {
+    match piece.span.len() {
+        0 => link.buffer(0, 0),
+        len => Buffer { address: piece.span.address(), len, descriptor },
+    }
+}

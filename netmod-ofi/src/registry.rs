@@ -1,0 +1,225 @@
+//! Registers callers' memory with the provider, and remembers what it refuses.
+
+use std::ffi::c_int;
+use std::ops::Range;
+
+use gpu_attr::{Attributes, Backend, MemoryKind};
+use ofi_sys::{FI_ENOMEM, FI_ENOSPC, FI_ENOSYS, FI_HMEM_CUDA, FI_HMEM_SYSTEM, FI_HMEM_ZE};
+use rankwire_core::{Reason, Registration, Span};
+use rustc_hash::FxHashSet;
+
+use crate::Config;
+use crate::cache::{Cache, Key};
+use crate::cuda::{Context, Cuda, Entered};
+use crate::fabric::{Descriptor, Fabric, Region, RegionRequest};
+
+const NO_HMEM: Reason = Reason("the provider is not taking GPU memory");
+const KIND_REFUSED: Reason = Reason("the provider cannot register this kind of memory");
+const REFUSED: Reason = Reason("the provider refused to register the buffer");
+
+/// For host memory, where the provider needs no registration.
+const UNREGISTERED: Registration = Registration(0);
+
+/// The most refused allocations that are remembered; then the memory starts afresh.
+const MAX_REFUSALS: usize = 4096;
+
+#[derive(Clone, Copy)]
+struct Registered {
+    region: Region,
+    context: Option<Context>,
+}
+
+/// The registrations of one transport.
+pub(crate) struct Registry {
+    hmem: bool,
+    cache: Cache<Registered>,
+    /// Holds `None` once memory without an id has been refused, to log that only once.
+    refused: FxHashSet<Option<Key>>,
+    refused_kinds: Vec<MemoryKind>,
+    cuda: Cuda,
+    /// The uses of CUDA registrations that have not been released, and the latest one's context.
+    cuda_users: usize,
+    cuda_context: Option<Context>,
+}
+
+impl Registry {
+    pub fn new(config: &Config, hmem: bool) -> Self {
+        Self {
+            hmem,
+            cache: Cache::new(config.cache_bytes, config.cache_entries),
+            refused: FxHashSet::default(),
+            refused_kinds: Vec::new(),
+            cuda: Cuda::default(),
+            cuda_users: 0,
+            cuda_context: None,
+        }
+    }
+
+    /// While CUDA buffers are in use, any call may make the provider copy them, with the thread's
+    /// current context. Addresses are unified, so one buffer's context serves for all.
+    #[inline]
+    pub fn enter(&self) -> Option<Entered> {
+        self.cuda_context?.enter()
+    }
+
+    /// The descriptor of a registration, and its own context made current.
+    pub fn enter_for(&self, registration: Registration) -> (Descriptor, Option<Entered>) {
+        match handle(registration).and_then(|handle| self.cache.region(handle)) {
+            Some(Registered { region, context }) => {
+                (region.descriptor, context.or(self.cuda_context).and_then(Context::enter))
+            }
+            None => (Descriptor::NONE, self.enter()),
+        }
+    }
+
+    pub fn register(
+        &mut self,
+        fabric: &mut Fabric,
+        span: Span<Attributes>,
+        writable: bool,
+    ) -> Result<Registration, Reason> {
+        let (attributes, is_device) = (span.attributes(), span.is_device());
+        if !is_device && !fabric.registers_host_memory() {
+            return Ok(UNREGISTERED);
+        }
+        if is_device && !self.hmem {
+            return Err(NO_HMEM);
+        }
+        let key = attributes.id().map(|id| Key { kind: attributes.kind(), id, is_device });
+        let range = span.address()..span.address() + span.len();
+        let handle = match key.and_then(|key| self.cache.acquire(key, &range)) {
+            Some(handle) => handle,
+            None if is_device && self.refused_kinds.contains(&attributes.kind()) => {
+                return Err(KIND_REFUSED);
+            }
+            None if key.is_some() && self.refused.contains(&key) => return Err(REFUSED),
+            None => self.register_anew(fabric, span, writable, key)?,
+        };
+        if let Some(context) = self.cache.region(handle).and_then(|it| it.context) {
+            self.cuda_users += 1;
+            self.cuda_context = Some(context);
+        }
+        Ok(Registration(handle as u64 + 1))
+    }
+
+    pub fn release(&mut self, fabric: &mut Fabric, registration: Registration) {
+        let Some(handle) = handle(registration) else { return };
+        if self.cache.region(handle).is_some_and(|it| it.context.is_some()) {
+            self.cuda_users -= 1;
+            self.cuda_context = self.cuda_context.filter(|_| self.cuda_users > 0);
+        }
+        self.cache.release(handle);
+        self.close_retired(fabric);
+    }
+
+    fn register_anew(
+        &mut self,
+        fabric: &mut Fabric,
+        span: Span<Attributes>,
+        writable: bool,
+        key: Option<Key>,
+    ) -> Result<usize, Reason> {
+        let attributes = span.attributes();
+        let whole =
+            whole_allocation(&span).filter(|it| key.is_some() && self.cache.can_keep(it.len()));
+        let kept_as = whole.as_ref().and(key);
+        let range = whole.unwrap_or(span.address()..span.address() + span.len());
+        // The provider must not find a dead registration when it looks the address up.
+        self.cache.forget(&range);
+        self.close_retired(fabric);
+
+        let (interface, context) = match attributes.backend() {
+            _ if !span.is_device() => (FI_HMEM_SYSTEM, None),
+            Some(Backend::LevelZero) => (FI_HMEM_ZE, None),
+            Some(Backend::Cuda) => match self.cuda.prepare(attributes, span.address()) {
+                Ok(context) => (FI_HMEM_CUDA, Some(context)),
+                Err(cause) => return Err(self.refuse(fabric, &span, key, &cause)),
+            },
+            _ => return Err(KIND_REFUSED),
+        };
+        let request = RegionRequest {
+            address: range.start,
+            len: range.len(),
+            writable: writable || kept_as.is_some(),
+            interface,
+            device: attributes.device().filter(|_| span.is_device()).unwrap_or(0),
+        };
+        let _entered = context.and_then(Context::enter);
+        let mut outcome = fabric.register(request);
+        if matches!(outcome, Err(FI_ENOMEM | FI_ENOSPC)) {
+            self.cache.trim(0, 0);
+            self.close_retired(fabric);
+            outcome = fabric.register(request);
+        }
+        let region = outcome.map_err(|code| self.refuse_for_code(fabric, &span, key, code))?;
+        let handle = self.cache.insert(Registered { region, context }, range, kept_as);
+        self.close_retired(fabric);
+        Ok(handle)
+    }
+
+    fn close_retired(&mut self, fabric: &mut Fabric) {
+        while let Some(Registered { region, .. }) = self.cache.pop_retired() {
+            // Its own context may have been destroyed since, so only a live buffer's is entered.
+            let _entered = self.enter();
+            // SAFETY: every use has been released, which happens after its last piece.
+            unsafe { fabric.deregister(region) };
+        }
+    }
+
+    fn refuse_for_code(
+        &mut self,
+        fabric: &Fabric,
+        span: &Span<Attributes>,
+        key: Option<Key>,
+        code: c_int,
+    ) -> Reason {
+        let cause = fabric.error_text(code);
+        if code != FI_ENOSYS || !span.is_device() {
+            return self.refuse(fabric, span, key, &cause);
+        }
+        let (provider, kind) = (&fabric.offering.provider, span.attributes().kind());
+        tracing::info!(
+            "libfabric provider {provider} cannot register {kind} memory ({cause}), so all such \
+             buffers are staged"
+        );
+        self.refused_kinds.push(kind);
+        KIND_REFUSED
+    }
+
+    fn refuse(
+        &mut self,
+        fabric: &Fabric,
+        span: &Span<Attributes>,
+        key: Option<Key>,
+        cause: &str,
+    ) -> Reason {
+        if self.refused.len() >= MAX_REFUSALS {
+            self.refused.clear();
+        }
+        if self.refused.insert(key) {
+            tracing::info!(
+                "libfabric provider {} refused to register {} bytes of {} memory at {:#x} \
+                 ({cause}), so the buffer is staged",
+                fabric.offering.provider,
+                span.len(),
+                span.attributes().kind(),
+                span.address()
+            );
+        }
+        REFUSED
+    }
+}
+
+fn handle(registration: Registration) -> Option<usize> {
+    (registration.0 as usize).checked_sub(1)
+}
+
+/// The allocation around a span, if all of it is known to be backed by memory.
+fn whole_allocation(span: &Span<Attributes>) -> Option<Range<usize>> {
+    let attributes = span.attributes();
+    let whole = attributes.base()..attributes.base() + attributes.size();
+    // The range of virtual memory is a reservation, whose mappings can change under one id.
+    let is_backed = attributes.kind() != MemoryKind::CudaVirtual;
+    (is_backed && whole.start <= span.address() && span.address() + span.len() <= whole.end)
+        .then_some(whole)
+}

@@ -1,0 +1,161 @@
+//! Joins packets, pieces and registrations into a [`Transport`].
+
+use gpu_attr::Attributes;
+use rankwire_core::{
+    Fault, Limits, MAX_HEAD, Piece, Posted, Reason, Registration, Sink, Sleep, Span, Transport,
+};
+
+use crate::fabric::{Completion, Failure, Offering};
+use crate::inbox::Inbox;
+use crate::link::Link;
+use crate::message::{EAGER, Header, PREFIX};
+use crate::outbox::Outbox;
+use crate::pieces::Pieces;
+use crate::registry::Registry;
+use crate::{Config, Provider};
+
+/// Providers claim more, but some count bytes in 32 bits, and the kernel's copies stop near 2 GiB.
+const MAX_PIECE: usize = 1 << 30;
+
+/// The libfabric transport of one rank.
+pub struct OfiTransport {
+    /// Dropped first: closing the endpoint is what makes the provider let go of all memory.
+    link: Link,
+    outbox: Outbox,
+    inbox: Inbox,
+    pieces: Pieces,
+    registry: Registry,
+    completions: Vec<Completion>,
+    limits: Limits,
+    provider: Provider,
+}
+
+impl OfiTransport {
+    pub(crate) fn new(link: Link, provider: Provider, config: &Config) -> Result<Self, Fault> {
+        let offering = &link.fabric.offering;
+        let limits = Limits {
+            inject: offering.inject_size.saturating_sub(Header::LEN + PREFIX + MAX_HEAD).min(EAGER),
+            eager: EAGER,
+            bulk: offering.max_message.min(MAX_PIECE),
+            hmem: config.hmem && offering.hmem,
+            one_node: false,
+            offer_from: usize::MAX,
+            coalesces: true,
+        };
+        // Packets and pieces each get a share of the provider's queues that the other cannot take.
+        let slots = (offering.receive_depth / 2).clamp(1, Inbox::OPERATIONS);
+        let mut transport = Self {
+            outbox: Outbox::new(link.peers.len()),
+            inbox: Inbox::new(link.peers.len(), slots),
+            pieces: Pieces::new(
+                offering.send_depth / 2,
+                offering.receive_depth.saturating_sub(slots),
+            ),
+            registry: Registry::new(config, limits.hmem),
+            completions: Vec::new(),
+            limits,
+            provider,
+            link,
+        };
+        transport.inbox.post(&mut transport.link)?;
+        Ok(transport)
+    }
+
+    /// The provider in use.
+    pub fn provider(&self) -> &Provider {
+        &self.provider
+    }
+
+    #[cold]
+    fn fault(&self, Failure { operation, text }: Failure) -> Fault {
+        let purpose = operation.and_then(|operation| match operation {
+            ..Inbox::FIRST_OPERATION => {
+                Some(format!("send to rank {}", self.outbox.peer_of(operation)))
+            }
+            Pieces::FIRST_OPERATION.. => self.pieces.purpose(operation),
+            _ => Some("receive a message".into()),
+        });
+        let Offering { provider, domain, .. } = &self.link.fabric.offering;
+        Fault::Transport(format!(
+            "libfabric provider {provider} on {domain} failed to {}: {text}; if a rank has ended, \
+             its own output says why, and otherwise FI_LOG_LEVEL=warn shows more",
+            purpose.as_deref().unwrap_or("move a message")
+        ))
+    }
+}
+
+impl Transport<Attributes> for OfiTransport {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn send_packet(&mut self, peer: usize, head: &[u8], payload: &[u8]) -> Result<Posted, Fault> {
+        assert!(head.len() <= MAX_HEAD && payload.len() <= EAGER, "packet beyond the limits");
+        let _entered = self.registry.enter();
+        self.outbox.push(&mut self.link, peer, head, payload)
+    }
+
+    fn flush(&mut self) -> Result<(), Fault> {
+        if self.outbox.has_queued() {
+            let _entered = self.registry.enter();
+            self.outbox.flush(&mut self.link)?;
+        }
+        Ok(())
+    }
+
+    fn register(&mut self, span: Span<Attributes>, writable: bool) -> Result<Registration, Reason> {
+        self.registry.register(&mut self.link.fabric, span, writable)
+    }
+
+    fn release(&mut self, registration: Registration) {
+        self.registry.release(&mut self.link.fabric, registration);
+    }
+
+    fn receive_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
+        let (descriptor, _entered) = self.registry.enter_for(piece.registration);
+        self.pieces.receive(&mut self.link, &piece, descriptor)
+    }
+
+    fn send_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
+        let (descriptor, _entered) = self.registry.enter_for(piece.registration);
+        // On a single connection, packets that were left behind would wait for the whole piece.
+        self.outbox.flush_peer(&mut self.link, piece.peer)?;
+        self.pieces.send(&mut self.link, &piece, descriptor)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let _entered = self.registry.enter();
+        let flushed = self.outbox.flush(&mut self.link)?;
+        self.completions.clear();
+        self.link.fabric.read(&mut self.completions).map_err(|failure| self.fault(failure))?;
+        for &Completion { operation, len } in &self.completions {
+            match operation {
+                ..Inbox::FIRST_OPERATION => self.outbox.complete(&mut self.link, operation),
+                Pieces::FIRST_OPERATION.. => {
+                    self.pieces.complete(&mut self.link, operation, len, sink)
+                }
+                _ => self.inbox.complete(&mut self.link, operation, len, sink),
+            }?;
+        }
+        self.inbox.post(&mut self.link)?;
+        Ok(flushed || !self.completions.is_empty())
+    }
+
+    fn is_drained(&self) -> bool {
+        self.outbox.is_drained()
+    }
+
+    fn arm(&mut self) -> Sleep {
+        let is_retrying = self.link.watch.has_stalls()
+            || self.inbox.has_unposted()
+            || self.pieces.was_receive_refused();
+        if is_retrying {
+            return Sleep::Timed;
+        }
+        if self.outbox.has_queued() {
+            return Sleep::NotNow;
+        }
+        let _entered = self.registry.enter();
+        self.link.fabric.try_wait()
+    }
+}
