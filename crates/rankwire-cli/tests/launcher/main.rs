@@ -1,0 +1,43 @@
+//! `rankwire run`, used as a user would. Started with the word `rank`, this program is the rank.
+
+mod failures;
+mod harness;
+mod rank;
+mod shell;
+mod streams;
+mod terminal;
+
+use std::process::Command;
+
+use libtest_mimic::{Arguments, Trial};
+
+/// Pairs each test function with its name.
+#[macro_export]
+macro_rules! tests {
+    ($($name:ident),* $(,)?) => {
+        pub const TESTS: &[(&str, fn())] = &[$((stringify!($name), $name)),*];
+    };
+}
+
+fn main() {
+    let words: Vec<String> = std::env::args().collect();
+    if words.get(1).is_some_and(|word| word == "rank") {
+        return rank::main(&words[2]);
+    }
+    let trial = |&(name, test): &(&str, fn())| {
+        Trial::test(name, move || {
+            test();
+            Ok(())
+        })
+    };
+    let all = [shell::TESTS, streams::TESTS, failures::TESTS, terminal::TESTS].concat();
+    let mut trials: Vec<_> = all.iter().map(trial).collect();
+    let has_mpich = Command::new("mpichversion").output().is_ok();
+    for test in shell::MPICH_TESTS {
+        trials.push(trial(test).with_ignored_flag(!has_mpich));
+    }
+    let mut arguments = Arguments::from_args();
+    // These tests mostly wait.
+    arguments.test_threads.get_or_insert(4);
+    libtest_mimic::run(&arguments, trials).exit();
+}
