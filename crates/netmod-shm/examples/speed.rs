@@ -12,7 +12,7 @@ use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
-use netmod_shm::{Config, Endpoint, ShmTransport};
+use netmod_shm::{Config, Endpoint, SharedBuffer, ShmTransport};
 use rankwire_core::{Offer, Piece, Posted, Reason, Registration, Route, Sink, Token, Transport};
 
 type Span = rankwire_core::Span<Attributes>;
@@ -189,7 +189,8 @@ fn main() {
     socket.read_exact(&mut address).unwrap();
     let transport = endpoint.connect(&[Some(address.clone()), Some(address)]).unwrap();
     let plain = [(); 2].map(|()| lend(vec![0; ARENA + 4096].leak()));
-    let shared = plain; //SHARED
+    let shared = [(); 2]
+        .map(|()| lend(&mut Box::leak(Box::new(SharedBuffer::new(ARENA + 4096).unwrap()))[..]));
     let events = Events { incoming: plain[1], size: 0, ended: 0, notes: Vec::new() };
     let transport = Mutex::new(transport);
     let (peer, way, outgoing) = (1 - rank, Way::Packet, plain[0]);
@@ -198,7 +199,7 @@ fn main() {
     let large = [32 << 10, 64 << 10, 256 << 10, 1 << 20, 16 << 20];
     let wanted: Vec<String> = std::env::args().skip(1).collect();
     for (name, way, sizes, buffers) in [
-        ("packet", Way::Packet, [8, 256, 4096, 32 << 10, 32 << 10], plain),
+        ("packet", Way::Packet, [8, 256, 4096, 16 << 10, 32 << 10], plain),
         ("piece", Way::Piece, large, plain),
         ("offer", Way::Offer, large, plain),
         ("shared", Way::Offer, large, shared),

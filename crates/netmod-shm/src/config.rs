@@ -14,10 +14,14 @@ pub struct Config {
     pub ipc: bool,
     /// The most allocations of peers that stay mapped while not in use.
     pub ipc_cache_entries: usize,
-    /// The most bytes of peers' allocations that stay mapped while not in use.
+    /// The most bytes of them. The latest allocation stays even if it alone is larger.
     pub ipc_cache_bytes: usize,
     /// How long a mapping of a peer's GPU memory outlives its last use.
     pub ipc_idle: Duration,
+    /// How long a rank waits for the peer whose turn it is to make a GPU copy before making it.
+    pub ipc_takeover: Duration,
+    /// The smallest message that goes through the bounce buffer, and is not left to staging.
+    pub bounce_from: usize,
     /// The size of the device bounce buffer, which is made on first need. 0 turns it off.
     pub bounce_bytes: usize,
 }
@@ -31,7 +35,9 @@ impl Default for Config {
             ipc_cache_entries: 256,
             ipc_cache_bytes: 4 << 30,
             ipc_idle: Duration::from_millis(500),
-            bounce_bytes: 128 << 20,
+            ipc_takeover: Duration::from_micros(500),
+            bounce_from: 256 << 10,
+            bounce_bytes: 64 << 20,
         }
     }
 }

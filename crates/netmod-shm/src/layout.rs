@@ -14,12 +14,13 @@ pub const MAX_MEMBERS: usize = 4096;
 const MAX_LANES: usize = 8;
 /// Parts start on a page, whatever its size.
 const ALIGNMENT: usize = 64 << 10;
-const OFFERS: usize = 512 << 10;
+const HEADER: usize = size_of::<MemberHeader>().next_multiple_of(4096);
+const OFFERS: usize = size_of::<crate::offers::Table>().next_multiple_of(4096);
 
 /// What concerns the whole node.
 #[repr(C)]
 pub struct NodeHeader {
-    /// One more than a member that left in a panic, or 0.
+    /// One more than a member that left in a panic or after a failure, or 0.
     pub lost: AtomicU32,
 }
 
@@ -30,6 +31,19 @@ pub struct MemberHeader {
     pub calm: Apart<Calm>,
     /// A bit for each member that sleeps until this one's inbox has room.
     pub waiting_for_room: [AtomicU64; MAX_MEMBERS / 64],
+    /// A bit for each higher member that made its pair's last copy on a GPU that they share.
+    pub higher_has_turn: [AtomicU64; MAX_MEMBERS / 64],
+    pub unmapping: Apart<Unmapping>,
+}
+
+/// How others reach the thread that unmaps their GPU memory for a member.
+#[repr(C)]
+pub struct Unmapping {
+    /// A futex that counts the reasons to wake.
+    pub bell: AtomicU32,
+    pub holds_mappings: AtomicU32,
+    /// An allocation to unmap, until that is done. Otherwise 0.
+    pub request: AtomicU64,
 }
 
 #[repr(C)]
@@ -82,13 +96,13 @@ impl Layout {
     /// All that belongs to a member. It starts with the member's header.
     pub fn part(&self, member: usize) -> Range<usize> {
         let rings = self.lanes + usize::from(self.has_common_ring);
-        let len = (4096 + OFFERS + rings * self.ring_len()).next_multiple_of(ALIGNMENT);
+        let len = (HEADER + OFFERS + rings * self.ring_len()).next_multiple_of(ALIGNMENT);
         let start = self.node_header().end + member * len;
         start..start + len
     }
 
     pub fn offers(&self, member: usize) -> Range<usize> {
-        let start = self.part(member).start + 4096;
+        let start = self.part(member).start + HEADER;
         start..start + OFFERS
     }
 

@@ -12,17 +12,29 @@ mod endpoint;
 mod layout;
 mod mail;
 mod node;
+mod offers;
 mod pieces;
 mod region;
 mod ring;
+mod shared_buffer;
 mod transport;
 mod watch;
 
 pub use config::Config;
 pub use endpoint::Endpoint;
+pub use offers::{IpcCounts, take_back};
+pub use shared_buffer::SharedBuffer;
 pub use transport::ShmTransport;
 
+/// The largest payload of a packet.
+const EAGER: usize = 32 << 10;
+
 type Span = rankwire_core::Span<gpu_attr::Attributes>;
+
+/// Locks a mutex whose contents stay sound if a holder panics.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
 
 /// Words the failure of a system call that the transport cannot do without.
 fn os_fault(action: &str, error: rustix::io::Errno) -> rankwire_core::Fault {

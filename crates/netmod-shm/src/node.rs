@@ -105,7 +105,7 @@ impl Node {
         let len = self.layout.len();
         let making = |error| os_fault(&format!("make a segment of {len} bytes"), error);
         let file = region::memory_file("rankwire").map_err(making)?;
-        rustix::fs::ftruncate(&file, len as u64).map_err(making)?;
+        region::resize(file.as_fd(), len).map_err(making)?;
         region::reserve(file.as_fd(), 0, self.layout.node_header().end).map_err(making)?;
         self.undelivered =
             Some((file.try_clone().map_err(|_| making(Errno::MFILE))?, self.others()));
@@ -197,6 +197,14 @@ impl Node {
             self.collect();
         }
         self.parcels.remove(&(sender, label))
+    }
+
+    /// The file of a member's shared buffers, if it has been sent.
+    pub fn arena(&mut self, owner: usize) -> Option<BorrowedFd<'_>> {
+        if !self.parcels.contains_key(&(owner, Label::Arena)) {
+            self.collect();
+        }
+        self.parcels.get(&(owner, Label::Arena)).map(AsFd::as_fd)
     }
 
     fn collect(&mut self) {

@@ -16,6 +16,15 @@ pub fn memory_file(label: &str) -> Result<OwnedFd> {
     rustix::fs::memfd_create(label, MemfdFlags::CLOEXEC)
 }
 
+/// Sets a memory file's length, with an error where the kernel would send `SIGXFSZ`.
+pub fn resize(file: BorrowedFd, len: usize) -> Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    if limit.is_some_and(|limit| len as u64 > limit) {
+        return Err(Errno::FBIG);
+    }
+    rustix::fs::ftruncate(file, len as u64)
+}
+
 /// Backs a range of a memory file now, so that a shortage is an error and not a later bus error.
 pub fn reserve(file: BorrowedFd, offset: usize, len: usize) -> Result<()> {
     // A signal undoes the whole call, so a frequent timer would starve one large call.
@@ -79,6 +88,11 @@ impl Region {
         let _ = unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateWrite) };
     }
 
+    /// The address of the first byte, with its provenance exposed.
+    pub fn address(&self) -> usize {
+        self.start.as_ptr().expose_provenance()
+    }
+
     /// The start of a range, which must lie inside the region.
     pub fn at(&self, offset: usize, len: usize) -> NonNull<u8> {
         assert!(offset <= self.len && len <= self.len - offset, "range outside its region");
@@ -115,6 +129,15 @@ pub struct View<T> {
 
 // SAFETY: a view is a shared reference to a `Sync` type.
 unsafe impl<T: Shared> Send for View<T> {}
+
+// SAFETY: as above.
+unsafe impl<T: Shared> Sync for View<T> {}
+
+impl<T> Clone for View<T> {
+    fn clone(&self) -> Self {
+        Self { target: self.target, _region: Arc::clone(&self._region) }
+    }
+}
 
 impl<T> Deref for View<T> {
     type Target = T;

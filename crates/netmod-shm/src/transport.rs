@@ -5,18 +5,19 @@ use std::time::Duration;
 
 use gpu_attr::Attributes;
 use rankwire_core::{
-    Fault, Limits, MAX_HEAD, Piece, Posted, Reason, Registration, Sink, Sleep, Transport,
+    Fault, Limits, MAX_HEAD, Offer, Piece, Posted, Reason, Registration, Sink, Sleep, Token,
+    Transport,
 };
 
 use crate::mail::{self, Mail};
 use crate::node::Node;
+use crate::offers::{Offers, Wait};
 use crate::pieces::Pieces;
 use crate::ring::Kind;
 use crate::watch::coarse_now;
-use crate::{Config, Span};
+use crate::{Config, EAGER, IpcCounts, Span};
 
-const EAGER: usize = 32 << 10;
-const OFFER_FROM: usize = 64 << 10;
+const OFFER_FROM: usize = EAGER + 1;
 /// How often a rank that only polls looks for lost peers.
 const CHORES_EVERY: Duration = Duration::from_millis(20);
 const POLLS_PER_CLOCK: u32 = 16;
@@ -27,6 +28,7 @@ pub struct ShmTransport {
     node: Node,
     mail: Mail,
     pieces: Pieces,
+    offers: Offers,
     /// Each rank's number among the node's members.
     member_of: Vec<u16>,
     is_armed: bool,
@@ -35,7 +37,7 @@ pub struct ShmTransport {
 }
 
 impl ShmTransport {
-    pub(crate) fn new(node: Node, size: usize, _config: &Config) -> Self {
+    pub(crate) fn new(node: Node, size: usize, config: &Config) -> Self {
         let mut member_of = vec![NOT_SERVED; size];
         for (index, member) in node.members.iter().enumerate() {
             member_of[member.rank] = index as u16;
@@ -43,6 +45,7 @@ impl ShmTransport {
         Self {
             mail: Mail::new(&node),
             pieces: Pieces::default(),
+            offers: Offers::new(&node, config),
             node,
             member_of,
             is_armed: false,
@@ -55,6 +58,11 @@ impl ShmTransport {
     /// has connected. Until then every packet is [`Posted::Busy`].
     pub fn is_joined(&self) -> bool {
         self.node.is_joined
+    }
+
+    /// What has been done with GPU memory so far.
+    pub fn ipc_counts(&self) -> IpcCounts {
+        self.offers.counts()
     }
 
     #[inline]
@@ -89,6 +97,7 @@ fn too_long(head: usize, payload: usize) -> Fault {
     ))
 }
 
+const OTHER_NODE: Reason = Reason("the peer is not on this node");
 const HOST_ONLY: Reason = Reason("shared-memory rings carry only host memory");
 
 fn require_host(span: &Span) -> Result<(), Fault> {
@@ -126,6 +135,9 @@ impl Transport<Attributes> for ShmTransport {
         if self.pieces.is_sending() {
             self.pieces.advance(&self.node, &mut self.mail);
         }
+        if !self.offers.is_idle() {
+            self.offers.flush(&mut self.node);
+        }
         Ok(())
     }
 
@@ -148,6 +160,32 @@ impl Transport<Attributes> for ShmTransport {
         Ok(Posted::Taken)
     }
 
+    fn offer(&mut self, peer: usize, span: Span, token: Token) -> Result<Offer, Reason> {
+        let member = self.member(peer).map_err(|_| OTHER_NODE)?;
+        self.offers.offer(&self.node, member, span, token)
+    }
+
+    fn withdraw(&mut self, offer: Offer) -> bool {
+        self.offers.withdraw(offer)
+    }
+
+    fn accept(
+        &mut self,
+        peer: usize,
+        offer: Offer,
+        into: Span,
+        token: Token,
+    ) -> Result<(), Reason> {
+        let member = self.member(peer).map_err(|_| OTHER_NODE)?;
+        self.offers.accept(&self.node, member, offer, into, token)
+    }
+
+    fn decline(&mut self, peer: usize, offer: Offer) {
+        if let Ok(member) = self.member(peer) {
+            self.offers.decline(&self.node, member, offer);
+        }
+    }
+
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         if self.is_armed {
@@ -156,7 +194,9 @@ impl Transport<Attributes> for ShmTransport {
         }
         self.polls = self.polls.wrapping_add(1);
         let was_joined = self.node.is_joined;
-        if self.polls.is_multiple_of(POLLS_PER_CLOCK) || !was_joined {
+        // Offers name a process by its id, so they need fresh news of its end.
+        let has_offers = !self.offers.is_idle();
+        if self.polls.is_multiple_of(POLLS_PER_CLOCK) || !was_joined || has_offers {
             self.do_chores_if_due();
         }
         let (node, pieces) = (&self.node, &mut self.pieces);
@@ -182,6 +222,9 @@ impl Transport<Attributes> for ShmTransport {
             moved |= self.pieces.advance(&self.node, &mut self.mail);
             moved |= self.pieces.report(sink);
         }
+        if has_offers {
+            moved |= self.offers.poll(&mut self.node, sink);
+        }
         Ok(moved || was_joined != self.node.is_joined)
     }
 
@@ -203,13 +246,19 @@ impl Transport<Attributes> for ShmTransport {
             && was_joined == self.node.is_joined
             // A ring that `look` has just swallowed also cleared the flag.
             && self.node.calm(self.node.me).asleep.load(SeqCst) != 0;
-        if may_sleep { self.node.sleep() } else { Sleep::NotNow }
+        match self.offers.wait() {
+            Wait::Change if may_sleep => self.node.sleep(),
+            Wait::Time if may_sleep => Sleep::Timed,
+            _ => Sleep::NotNow,
+        }
     }
 }
 
 impl Drop for ShmTransport {
     fn drop(&mut self) {
-        self.node.leave(!std::thread::panicking());
+        self.offers.close(&mut self.node);
+        let has_failed = matches!(self.node.fault, Some(Fault::Transport(_)));
+        self.node.leave(!has_failed && !std::thread::panicking());
         mail::announce_room(&self.node);
     }
 }

@@ -1,0 +1,133 @@
+//! Hands out a rank's slots, and finds those that peers have answered.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rankwire_core::{Offer, Token};
+
+use super::slot::{SLOTS, Slot, Table};
+use crate::Span;
+use crate::node::Node;
+use crate::region::View;
+
+/// An offer that waits for its answer.
+pub struct Unanswered {
+    pub peer: usize,
+    pub span: Span,
+    pub token: Token,
+    pub offer: Offer,
+}
+
+/// An offer's slot and generation.
+pub fn split(offer: Offer) -> (usize, u64) {
+    (offer.0 as usize % SLOTS, offer.0 / SLOTS as u64)
+}
+
+pub struct Board {
+    me: usize,
+    tables: Vec<View<Table>>,
+    /// By slot, as far as slots have been used.
+    unanswered: Vec<Option<Unanswered>>,
+    unanswered_count: usize,
+    /// Slots that never had a receiver.
+    free: Vec<usize>,
+    /// Slots that are free once their receiver has read the verdict, oldest first.
+    ended: VecDeque<usize>,
+    generation: u64,
+}
+
+impl Board {
+    pub fn new(node: &Node) -> Self {
+        let table = |member| node.segment.view(node.layout.offers(member).start);
+        Self {
+            me: node.me,
+            tables: (0..node.members.len()).map(table).collect(),
+            unanswered: Vec::new(),
+            unanswered_count: 0,
+            free: Vec::new(),
+            ended: VecDeque::new(),
+            generation: 0,
+        }
+    }
+
+    #[inline]
+    pub fn slot(&self, owner: usize, index: usize) -> &Slot {
+        &self.tables[owner].slots[index]
+    }
+
+    /// A slot for [`Self::post`], unless all are in use.
+    pub fn vacant(&mut self) -> Option<usize> {
+        let slots = &self.tables[self.me].slots;
+        let is_vacated = |&index: &usize| slots[index].work().is_vacated();
+        if let Some(index) = self.free.pop() {
+            Some(index)
+        } else if self.ended.front().is_some_and(is_vacated) {
+            self.ended.pop_front()
+        } else if self.unanswered.len() < SLOTS {
+            self.unanswered.push(None);
+            Some(self.unanswered.len() - 1)
+        } else {
+            self.ended.remove(self.ended.iter().position(is_vacated)?)
+        }
+    }
+
+    pub fn post(&mut self, index: usize, peer: usize, span: Span, token: Token) -> Offer {
+        self.generation += 1;
+        let offer = Offer(self.generation * SLOTS as u64 + index as u64);
+        self.slot(self.me, index).open(self.generation);
+        self.unanswered[index] = Some(Unanswered { peer, span, token, offer });
+        self.unanswered_count += 1;
+        offer
+    }
+
+    pub fn withdraw(&mut self, offer: Offer) -> bool {
+        let (index, generation) = split(offer);
+        let is_withdrawn = self.slot(self.me, index).take(generation);
+        if is_withdrawn {
+            self.unanswered[index] = None;
+            self.unanswered_count -= 1;
+            self.free.push(index);
+        }
+        is_withdrawn
+    }
+
+    /// Gives back a slot whose verdict its owner has read.
+    pub fn retire(&mut self, index: usize) {
+        self.ended.push_back(index);
+    }
+
+    pub fn mark_answered(&self, owner: usize, index: usize) {
+        self.tables[owner].answered.0[index / 64].fetch_or(1 << (index % 64), SeqCst);
+    }
+
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        self.unanswered_count != 0
+    }
+
+    pub fn has_answers(&self) -> bool {
+        self.tables[self.me].answered.0.iter().any(|word| word.load(SeqCst) != 0)
+    }
+
+    pub fn take_answers(&mut self, mut each: impl FnMut(usize, &Slot, Unanswered)) {
+        let table = &self.tables[self.me];
+        let words = &table.answered.0[..self.unanswered.len().div_ceil(64)];
+        for (number, word) in words.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
+            let mut bits = word.swap(0, SeqCst);
+            while bits != 0 {
+                let index = number * 64 + bits.trailing_zeros() as usize;
+                bits &= bits - 1;
+                let offer = self.unanswered[index].take().expect("an offer is answered once");
+                self.unanswered_count -= 1;
+                each(index, &table.slots[index], offer);
+            }
+        }
+    }
+
+    /// Withdraws what can be, and returns the slot and peer of the rest.
+    pub fn withdraw_all(&mut self) -> Vec<(usize, usize)> {
+        let all: Vec<_> = self.unanswered.iter().flatten().map(|it| (it.offer, it.peer)).collect();
+        let answered = all.into_iter().filter(|&(offer, _)| !self.withdraw(offer));
+        answered.map(|(offer, peer)| (split(offer).0, peer)).collect()
+    }
+}

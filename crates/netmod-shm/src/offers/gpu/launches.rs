@@ -1,0 +1,80 @@
+//! Gathers the copies of a round into one launch.
+
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use gpu_mem::Copies;
+use rankwire_core::{Copier, Fault, Token};
+
+use crate::{Span, lock};
+
+/// After a launch, further copies gather until it ends or for this long.
+const GATHERING: Duration = Duration::from_micros(20);
+/// So many launches may overlap before copies gather. Two serve an exchange without delay.
+const FREE_LAUNCHES: u32 = 2;
+
+#[derive(Default)]
+pub struct Launches {
+    copies: Copies,
+    /// For peers' shared host buffers. The unmapping thread needs it too, to unpin them.
+    pub pinning: Arc<Mutex<Copies>>,
+    running: usize,
+    running_pinned: usize,
+    has_queued: bool,
+    /// The launches since the GPUs were last idle, and the time of the latest.
+    overlapping: u32,
+    latest: Option<Instant>,
+    pub total: u64,
+}
+
+impl Launches {
+    #[inline]
+    pub fn is_running(&self) -> bool {
+        self.running + self.running_pinned != 0
+    }
+
+    /// Whether a copy should wait for company.
+    #[inline]
+    pub fn is_gathering(&self, now: Instant) -> bool {
+        self.overlapping >= FREE_LAUNCHES && self.latest.is_some_and(|at| now - at < GATHERING)
+    }
+
+    #[inline]
+    pub fn queue(&mut self, to: Span, from: Span, key: usize) {
+        self.copies.copy(to, from, Token(key as u64));
+        self.running += 1;
+        self.has_queued = true;
+    }
+
+    /// Counts a copy that the caller has queued with `pinning`.
+    pub fn note_pinned(&mut self) {
+        self.running_pinned += 1;
+        self.has_queued = true;
+    }
+
+    #[inline]
+    pub fn flush(&mut self) {
+        if std::mem::take(&mut self.has_queued) {
+            self.copies.flush();
+            if self.running_pinned != 0 {
+                lock(&self.pinning).flush();
+            }
+            (self.overlapping, self.latest) = (self.overlapping + 1, Some(Instant::now()));
+            self.total += 1;
+        }
+    }
+
+    /// Fills the empty `ended`.
+    pub fn poll(&mut self, ended: &mut Vec<(Token, Result<(), Fault>)>) {
+        self.copies.poll(ended);
+        let unpinned = ended.len();
+        self.running -= unpinned;
+        if self.running_pinned != 0 {
+            lock(&self.pinning).poll(ended);
+            self.running_pinned -= ended.len() - unpinned;
+        }
+        if !self.is_running() {
+            self.overlapping = 0;
+        }
+    }
+}

@@ -1,0 +1,388 @@
+//! Copies that have a GPU end: which rank makes each, and when.
+//!
+//! Two processes on one GPU pay about 140 µs whenever its compute engine passes between them. So
+//! the end that made a pair's last copy makes the next, and a rank tells of its bounce copies only
+//! when all have ended, so that a whole window of messages passes the engine on once.
+
+mod bounce;
+mod exports;
+mod launches;
+mod mappings;
+mod reach;
+mod recall;
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use gpu_attr::MemoryKind;
+use gpu_mem::Handle;
+use rankwire_core::{Copier, Fault, Reason, Token};
+use slab::Slab;
+
+use self::bounce::{Bounce, Room};
+use self::exports::Exports;
+use self::launches::Launches;
+use self::mappings::Mapped;
+use self::reach::Reach;
+pub use self::recall::take_back;
+use super::board::Board;
+use super::side::Side;
+use super::slot::{End, Slot, Work};
+use super::transfer::{Transfer, Wait};
+use super::why::Why;
+use crate::node::Node;
+use crate::{Config, Span};
+
+/// What a transport has done with GPU memory so far.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct IpcCounts {
+    /// Copies that this rank made.
+    pub copies: u64,
+    /// The batches that it made them in.
+    pub launches: u64,
+    /// Buffers of peers that it has mapped.
+    pub mapped: u64,
+    /// Those still mapped.
+    pub held: usize,
+    /// Their bytes.
+    pub held_bytes: usize,
+}
+
+/// A copy that this end has started and not yet told the other of.
+struct Flight {
+    len: usize,
+    is_bounce: bool,
+    mapped: Option<Arc<Mapped>>,
+}
+
+/// The part of a transfer's state that concerns GPUs.
+pub struct Progress {
+    shares_gpu: bool,
+    waiting_since: Option<Instant>,
+    /// The allocation whose descriptor this transfer has asked for.
+    asked_for: Option<u64>,
+    flight: Option<Flight>,
+    room: Option<Room>,
+}
+
+impl Progress {
+    #[inline]
+    pub fn new(own: &Side, theirs: &Side) -> Self {
+        let shares_gpu =
+            own.is(Side::EXPORTED) && theirs.is(Side::EXPORTED) && own.gpu == theirs.gpu;
+        Self { shares_gpu, waiting_since: None, asked_for: None, flight: None, room: None }
+    }
+
+    #[inline]
+    pub fn is_copying(&self) -> bool {
+        self.flight.is_some()
+    }
+
+    fn waited(&mut self, now: Instant) -> Duration {
+        now - *self.waiting_since.get_or_insert(now)
+    }
+}
+
+pub struct Gpu {
+    config: Config,
+    is_in_use: bool,
+    exports: Exports,
+    reach: Reach,
+    launches: Launches,
+    bounce: Bounce,
+    bounces_running: usize,
+    /// The transfers whose bounce copy has ended, untold.
+    bounced: Vec<usize>,
+    ended: Vec<(Token, Result<(), Fault>)>,
+    /// The time of this round, read on first need.
+    now: Option<Instant>,
+    copies: u64,
+}
+
+impl Gpu {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            config: config.clone(),
+            is_in_use: false,
+            exports: Exports::default(),
+            reach: Reach::new(config),
+            launches: Launches::default(),
+            bounce: Bounce::new(config.bounce_bytes),
+            bounces_running: 0,
+            bounced: Vec::new(),
+            ended: Vec::new(),
+            now: None,
+            copies: 0,
+        }
+    }
+
+    pub fn counts(&self) -> IpcCounts {
+        let (held, held_bytes) = self.reach.mappings.held();
+        let (copies, launches, mapped) = (self.copies, self.launches.total, self.reach.opened);
+        IpcCounts { copies, launches, mapped, held, held_bytes }
+    }
+
+    /// Whether this rank has ever offered, or accepted into, memory of a GPU backend.
+    pub fn is_in_use(&self) -> bool {
+        self.is_in_use
+    }
+
+    pub fn is_copying(&self) -> bool {
+        self.launches.is_running()
+    }
+
+    /// Adds what a peer needs to know of a span's GPU, and returns the handle for it.
+    #[inline]
+    pub fn describe(
+        &mut self,
+        node: &Node,
+        peer: usize,
+        span: &Span,
+        side: &mut Side,
+    ) -> Result<Handle, Reason> {
+        let memory = span.attributes();
+        side.traits |= if span.is_device() { Side::DEVICE } else { 0 };
+        if !self.config.ipc {
+            side.traits |= Side::IPC_OFF;
+            return Err(Why::IpcOff.reason());
+        }
+        (side.backend, side.key) = (exports::backend_number(memory), exports::key(memory));
+        (side.base, side.size) = (memory.base(), memory.size());
+        self.is_in_use |= side.backend != 0;
+        if !span.is_device() || node.shares_process(peer) {
+            return Err(Why::NotExported.reason());
+        }
+        let lies_on_gpu = memory.kind() != MemoryKind::LevelZeroHost && memory.device().is_some();
+        if lies_on_gpu && self.config.bounce_bytes > 0 && span.len() >= self.config.bounce_from {
+            side.traits |= Side::BOUNCES;
+        }
+        let (handle, gpu) = self.exports.get(node, memory)?;
+        side.traits |= Side::EXPORTED;
+        side.gpu = gpu;
+        Ok(handle)
+    }
+
+    /// Deals with the copies that have ended. Returns whether there were any.
+    #[inline]
+    pub fn begin_round(
+        &mut self,
+        node: &Node,
+        board: &Board,
+        transfers: &mut Slab<Transfer>,
+    ) -> bool {
+        self.now = None;
+        if !self.launches.is_running() {
+            return false;
+        }
+        self.launches.poll(&mut self.ended);
+        let any = !self.ended.is_empty();
+        for (Token(key), outcome) in self.ended.drain(..) {
+            let transfer = &mut transfers[key as usize];
+            let slot = board.slot(transfer.owner, transfer.index);
+            let flight = transfer.gpu.flight.as_mut().expect("a copy belongs to a transfer");
+            let (len, is_bounce) = (flight.len, flight.is_bounce);
+            // The peer may recall its buffer as soon as it hears that the copy has ended.
+            flight.mapped = None;
+            self.bounces_running -= usize::from(is_bounce);
+            match outcome {
+                Ok(()) if is_bounce => {
+                    self.bounced.push(key as usize);
+                    continue;
+                }
+                Ok(()) => slot.finish(transfer.end),
+                Err(fault) => {
+                    let rank = node.members[transfer.peer].rank;
+                    tracing::info!("a GPU copy to or from rank {rank} failed: {fault}");
+                    let is_fill = is_bounce && transfer.end == End::Sender;
+                    slot.give_up(transfer.end, if is_fill { 0 } else { len }, Why::CopyFailed);
+                }
+            }
+            (transfer.gpu.flight, transfer.wait) = (None, Wait::Nothing);
+            node.wake(transfer.peer);
+        }
+        any
+    }
+
+    /// Launches the round's copies, and tells of the bounce copies once none is left running.
+    #[inline]
+    pub fn end_round(&mut self, node: &Node, board: &Board, transfers: &mut Slab<Transfer>) {
+        self.launches.flush();
+        if self.bounces_running != 0 {
+            return;
+        }
+        for key in self.bounced.drain(..) {
+            let transfer = &mut transfers[key];
+            let slot = board.slot(transfer.owner, transfer.index);
+            transfer.done += transfer.gpu.flight.take().map_or(0, |flight| flight.len);
+            transfer.wait = Wait::Nothing;
+            match transfer.end {
+                End::Sender => slot.mark_filled(),
+                End::Receiver => slot.finish(End::Receiver),
+            }
+            node.wake(transfer.peer);
+        }
+    }
+
+    /// Queues this end's next copy, if one is due.
+    pub fn step(
+        &mut self,
+        node: &mut Node,
+        slot: &Slot,
+        work: Work,
+        key: usize,
+        transfer: &mut Transfer,
+    ) -> Wait {
+        let (end, other) = (transfer.end, transfer.end.other());
+        if work.wants_descriptor(other) {
+            let lent = transfer.gpu.room.map_or(transfer.span, |room| room.span);
+            reach::send_descriptor(node, slot, transfer.peer, other, lent.attributes());
+        }
+        if transfer.gpu.is_copying() || work.is_busy(other) {
+            return Wait::Change;
+        }
+        let now = *self.now.get_or_insert_with(Instant::now);
+        match (work.is_bouncing(), end) {
+            (true, End::Sender) if !work.is_filled() => self.fill(node, slot, key, transfer, now),
+            (true, End::Receiver) if work.is_filled() => {
+                transfer.theirs = slot.side(End::Sender);
+                self.copy(node, slot, work, key, transfer, now)
+            }
+            _ if work.is_unable(end) => Wait::Change,
+            _ if work.is_unable(other)
+                || has_turn(node, transfer)
+                || transfer.gpu.waited(now) >= self.config.ipc_takeover =>
+            {
+                self.copy(node, slot, work, key, transfer, now)
+            }
+            _ => Wait::Time,
+        }
+    }
+
+    /// Copies between this end's span and the other's buffer or bounce buffer.
+    fn copy(
+        &mut self,
+        node: &mut Node,
+        slot: &Slot,
+        work: Work,
+        key: usize,
+        transfer: &mut Transfer,
+        now: Instant,
+    ) -> Wait {
+        if self.launches.is_gathering(now) {
+            return Wait::Nothing;
+        }
+        let (end, is_bounce) = (transfer.end, work.is_bouncing());
+        let owner = transfer.theirs.is(Side::SHARED).then(|| Arc::clone(&self.launches.pinning));
+        let mut pinning = owner.as_ref().and_then(|copies| copies.try_lock().ok());
+        if owner.is_some() && pinning.is_none() {
+            if transfer.gpu.waited(now) < reach::UNMAPPING_WAIT {
+                return Wait::Time;
+            }
+            return give_up(node, slot, transfer, 0, Why::NotMapped);
+        }
+        let way = match self.reach.prepare(node, slot, work, transfer, now) {
+            Ok(way) => way,
+            Err(wait) => return wait,
+        };
+        let Some(len) = slot.claim(end, transfer.len, transfer.theirs.len) else {
+            return Wait::Change;
+        };
+        let pins = pinning.as_deref_mut().zip(owner.as_ref());
+        let Some((theirs, mapped)) = self.reach.open(node, slot, transfer, way, pins) else {
+            return give_up(node, slot, transfer, len, Why::NotMapped);
+        };
+        let (own, theirs) = (transfer.span.part(transfer.done, len), theirs.part(0, len));
+        let (to, from) = if end == End::Sender { (theirs, own) } else { (own, theirs) };
+        if let Some(mut copies) = pinning {
+            copies.copy(to, from, Token(key as u64));
+            self.launches.note_pinned();
+        } else {
+            self.launches.queue(to, from, key);
+        }
+        if transfer.gpu.shares_gpu && !has_turn(node, transfer) {
+            take_turn(node, transfer.peer);
+        }
+        self.note_flight(transfer, Flight { len, is_bounce, mapped })
+    }
+
+    /// Copies the sender's next bytes into its bounce buffer, whose last have been taken.
+    fn fill(
+        &mut self,
+        node: &Node,
+        slot: &Slot,
+        key: usize,
+        transfer: &mut Transfer,
+        now: Instant,
+    ) -> Wait {
+        if let Some(room) = transfer.gpu.room.take() {
+            self.bounce.give_back(room);
+        }
+        if self.launches.is_gathering(now) {
+            return Wait::Nothing;
+        }
+        let rest = transfer.span.part(transfer.done, transfer.len - transfer.done);
+        let room = match self.bounce.take(&rest) {
+            Ok(Some(room)) => *transfer.gpu.room.insert(room),
+            Ok(None) => return Wait::Time,
+            Err(bounce::Refused) => return give_up(node, slot, transfer, 0, Why::NoBounce),
+        };
+        let len = room.span.len();
+        let mut side = Side { address: room.span.address(), len, ..Side::default() };
+        let Ok(handle) = self.describe(node, transfer.peer, &room.span, &mut side) else {
+            return give_up(node, slot, transfer, 0, Why::NoBounce);
+        };
+        slot.describe(End::Sender, &side, Some(&handle));
+        self.launches.queue(room.span, rest.part(0, len), key);
+        self.note_flight(transfer, Flight { len, is_bounce: true, mapped: None })
+    }
+
+    fn note_flight(&mut self, transfer: &mut Transfer, flight: Flight) -> Wait {
+        self.copies += 1;
+        self.bounces_running += usize::from(flight.is_bounce);
+        (transfer.gpu.flight, transfer.gpu.waiting_since) = (Some(flight), None);
+        Wait::Change
+    }
+
+    /// Gives back what an ended transfer held.
+    #[inline]
+    pub fn forget(&mut self, node: &mut Node, transfer: &mut Transfer) {
+        self.reach.end_request(node, transfer);
+        if let Some(room) = transfer.gpu.room.take() {
+            self.bounce.give_back(room);
+        }
+    }
+
+    /// Unmaps and frees everything. No copy is in flight, here or at a peer.
+    pub fn close(&mut self) {
+        self.reach.mappings.close();
+        self.bounce.close();
+    }
+}
+
+fn give_up(node: &Node, slot: &Slot, transfer: &Transfer, share: usize, why: Why) -> Wait {
+    slot.give_up(transfer.end, share, why);
+    node.wake(transfer.peer);
+    Wait::Nothing
+}
+
+/// Whether this end should copy when both can.
+fn has_turn(node: &Node, transfer: &Transfer) -> bool {
+    if !transfer.gpu.shares_gpu {
+        return transfer.end == End::Receiver;
+    }
+    let (low, high) = (node.me.min(transfer.peer), node.me.max(transfer.peer));
+    let word = node.members[low].header.higher_has_turn[high / 64].load(Relaxed);
+    (word >> (high % 64) & 1 == 1) == (node.me == high)
+}
+
+fn take_turn(node: &Node, peer: usize) {
+    let (low, high) = (node.me.min(peer), node.me.max(peer));
+    let (word, bit) = (&node.members[low].header.higher_has_turn[high / 64], 1 << (high % 64));
+    if node.me == high {
+        word.fetch_or(bit, Relaxed);
+    } else {
+        word.fetch_and(!bit, Relaxed);
+    }
+}

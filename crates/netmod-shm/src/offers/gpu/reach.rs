@@ -1,0 +1,193 @@
+//! Makes a peer's buffer reachable by this rank's GPU.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use gpu_attr::Attributes;
+use gpu_mem::{Copies, Device, Mapping};
+use rustc_hash::FxHashSet;
+
+use super::exports;
+use super::mappings::{Key, Mapped, Mappings};
+use crate::courier::Label;
+use crate::node::Node;
+use crate::offers::side::Side;
+use crate::offers::slot::{End, Slot, Work};
+use crate::offers::transfer::{Transfer, Wait};
+use crate::region::Region;
+use crate::{Config, Span};
+
+/// How long a copy waits for the unmapping thread, which may be held up by the user's kernels.
+pub const UNMAPPING_WAIT: Duration = Duration::from_millis(100);
+/// The most refused mappings remembered.
+const REMEMBERED: usize = 4096;
+
+/// How a peer's buffer will be reached, once its bytes are claimed.
+pub enum Way {
+    InProcess,
+    Cached(Arc<Mapped>),
+    ToMap(Option<OwnedFd>),
+    Refused,
+}
+
+pub struct Reach {
+    pub mappings: Mappings,
+    pub opened: u64,
+    refused: FxHashSet<Key>,
+    /// The members and allocations whose descriptor some transfer has asked for.
+    asked: Vec<(usize, u64)>,
+    /// The allocation that a rank of this process last offered.
+    neighbour: Attributes,
+}
+
+impl Reach {
+    pub fn new(config: &Config) -> Self {
+        Self {
+            mappings: Mappings::new(config),
+            opened: 0,
+            refused: FxHashSet::default(),
+            asked: Vec::new(),
+            neighbour: Attributes::HOST,
+        }
+    }
+
+    /// Does all that may need a wait, so that a claim is never held across one.
+    pub fn prepare(
+        &mut self,
+        node: &mut Node,
+        slot: &Slot,
+        work: Work,
+        transfer: &mut Transfer,
+        now: Instant,
+    ) -> Result<Way, Wait> {
+        let (peer, theirs) = (transfer.peer, transfer.theirs);
+        if node.shares_process(peer) {
+            return Ok(Way::InProcess);
+        }
+        let key = Key::new(peer, &theirs, transfer.span.attributes());
+        if let Some(mapped) = self.mappings.find(&key) {
+            return Ok(Way::Cached(mapped));
+        }
+        if self.refused.contains(&key) {
+            return Ok(Way::Refused);
+        }
+        if !self.mappings.make_way(&key, &theirs) && transfer.gpu.waited(now) < UNMAPPING_WAIT {
+            return Err(Wait::Time);
+        }
+        if theirs.is(Side::SHARED) || !slot.handle(transfer.end.other()).needs_fd() {
+            return Ok(Way::ToMap(None));
+        }
+        if transfer.gpu.asked_for == Some(theirs.key) {
+            if work.wants_descriptor(transfer.end) {
+                return Err(Wait::Time);
+            }
+            return Ok(Way::ToMap(self.end_request(node, transfer)));
+        }
+        if !self.asked.contains(&(peer, theirs.key)) {
+            self.end_request(node, transfer);
+            self.asked.push((peer, theirs.key));
+            transfer.gpu.asked_for = Some(theirs.key);
+            slot.ask_for_descriptor(transfer.end);
+            node.wake(peer);
+        }
+        Err(Wait::Time)
+    }
+
+    /// The descriptor that the transfer asked for, if it did and one came.
+    #[inline]
+    pub fn end_request(&mut self, node: &mut Node, transfer: &mut Transfer) -> Option<OwnedFd> {
+        let key = transfer.gpu.asked_for.take()?;
+        self.asked.retain(|&request| request != (transfer.peer, key));
+        node.take_parcel(transfer.peer, Label::Allocation(key))
+    }
+
+    /// The peer's span in this process, and what keeps it mapped. The caller holds a claim, so the
+    /// peer keeps its buffer. `pinning` is given for a shared host buffer.
+    pub fn open(
+        &mut self,
+        node: &mut Node,
+        slot: &Slot,
+        transfer: &Transfer,
+        way: Way,
+        pinning: Option<(&mut Copies, &Arc<std::sync::Mutex<Copies>>)>,
+    ) -> Option<(Span, Option<Arc<Mapped>>)> {
+        let theirs = &transfer.theirs;
+        let mapped = match way {
+            Way::InProcess => return Some((self.span_in_process(theirs)?, None)),
+            Way::Refused => return None,
+            Way::Cached(mapped) => mapped,
+            Way::ToMap(descriptor) => {
+                let key = Key::new(transfer.peer, theirs, transfer.span.attributes());
+                let started = self.mappings.start(node).map_err(|error| error.to_string());
+                let mapped = started.and_then(|()| match pinning {
+                    Some((copies, owner)) => map_host(node, transfer, copies, owner),
+                    None => map_device(slot, transfer, descriptor),
+                });
+                let mapped = mapped.map_err(|text| self.refuse(node, key, transfer, &text)).ok()?;
+                self.opened += 1;
+                self.mappings.insert(key, theirs, mapped, slot.work().is_bouncing())
+            }
+        };
+        let (start, attributes) = mapped.start();
+        let address = start + (theirs.address - theirs.base);
+        // SAFETY: the peer lent this part of what `mapped` maps, and the caller keeps that.
+        let span = unsafe { Span::new(address, theirs.len, theirs.is(Side::DEVICE), attributes) };
+        Some((span, Some(mapped)))
+    }
+
+    fn refuse(&mut self, node: &Node, key: Key, transfer: &Transfer, text: &str) {
+        let (rank, base) = (node.members[transfer.peer].rank, transfer.theirs.base);
+        tracing::info!("cannot map the buffer of rank {rank} at {base:#x}: {text}");
+        if self.refused.len() >= REMEMBERED {
+            self.refused.clear();
+        }
+        self.refused.insert(key);
+    }
+
+    fn span_in_process(&mut self, theirs: &Side) -> Option<Span> {
+        if theirs.backend == 0 {
+            self.neighbour = Attributes::HOST;
+        } else if theirs.key == 0 || theirs.key != exports::key(&self.neighbour) {
+            let start = std::ptr::with_exposed_provenance(theirs.address);
+            self.neighbour = gpu_attr::query(start, theirs.len).ok()?;
+        }
+        let is_device = theirs.is(Side::DEVICE);
+        // SAFETY: a rank of this process lent exactly this span.
+        let span = unsafe { Span::new(theirs.address, theirs.len, is_device, self.neighbour) };
+        (self.neighbour.is_device() == is_device).then_some(span)
+    }
+}
+
+fn map_device(slot: &Slot, transfer: &Transfer, fd: Option<OwnedFd>) -> Result<Mapped, String> {
+    let device = Device::of(transfer.span.attributes()).map_err(|fault| fault.to_string())?;
+    let handle = slot.handle(transfer.end.other());
+    // SAFETY: the peer exported the handle. The mapping is used only for offers that name its
+    // allocation by a key that is never reused, so only while the allocation lives.
+    let mapping = unsafe { Mapping::open(&device, &handle, fd.as_ref().map(AsFd::as_fd)) };
+    mapping.map(Mapped::Device).map_err(|refusal| refusal.to_string())
+}
+
+fn map_host(
+    node: &mut Node,
+    transfer: &Transfer,
+    copies: &mut Copies,
+    owner: &Arc<std::sync::Mutex<Copies>>,
+) -> Result<Mapped, String> {
+    let arena = node.arena(transfer.peer).ok_or("its file descriptor did not arrive")?;
+    let (offset, size) = (transfer.theirs.key, transfer.theirs.size);
+    let region = Region::map(arena, offset, size).map_err(|error| error.to_string())?;
+    // SAFETY: `Mapped` unpins the region before it unmaps it.
+    unsafe { copies.pin(region.address(), size) }.map_err(|fault| fault.to_string())?;
+    Ok(Mapped::Host(region, Arc::clone(owner)))
+}
+
+/// Answers the other end's request for the descriptor of `memory`. If none can be sent, the other
+/// end finds none and gives up.
+pub fn send_descriptor(node: &Node, slot: &Slot, peer: usize, asker: End, memory: &Attributes) {
+    if let Some(descriptor) = gpu_mem::export(memory).ok().and_then(|export| export.fd) {
+        let _ = node.send(peer, Label::Allocation(exports::key(memory)), descriptor.as_fd());
+    }
+    slot.mark_descriptor_sent(asker);
+    node.wake(peer);
+}

@@ -1,0 +1,330 @@
+//! Offers: takes each from its making to its verdict, and leaves the copying to `host` or `gpu`.
+
+mod board;
+mod gpu;
+mod host;
+mod side;
+mod slot;
+mod transfer;
+mod why;
+
+use std::time::{Duration, Instant};
+
+use gpu_mem::Handle;
+use rankwire_core::{Offer, Reason, Route, Sink, Token};
+use slab::Slab;
+
+use self::board::Board;
+use self::gpu::Gpu;
+pub use self::gpu::{IpcCounts, take_back};
+use self::host::Host;
+use self::side::Side;
+use self::slot::End;
+pub use self::slot::Table;
+use self::transfer::Transfer;
+pub use self::transfer::Wait;
+use self::why::Why;
+use crate::node::Node;
+use crate::{Config, EAGER, Span};
+
+const WITHDRAWN: Reason = Reason("the sender withdrew its offer");
+const NO_SLOT: Reason = Reason("too many offers are open at once");
+const BAD_LENGTH: Reason = Reason("the buffer is empty or too long to offer");
+const LATELY_REFUSED: Reason = Reason("the peer lately took small GPU messages by staging");
+/// How many small GPU messages go unoffered after one was refused.
+const SHY_FOR: u16 = 256;
+/// How long a closing rank waits for a live peer to end a copy.
+const LETTING_GO: Duration = Duration::from_secs(30);
+
+pub struct Offers {
+    board: Board,
+    transfers: Slab<Transfer>,
+    /// The keys of `transfers`, oldest first.
+    order: Vec<usize>,
+    host: Host,
+    gpu: Gpu,
+    /// By member: the small GPU messages still to go unoffered.
+    shyness: Vec<u16>,
+}
+
+impl Offers {
+    pub fn new(node: &Node, config: &Config) -> Self {
+        Self {
+            board: Board::new(node),
+            transfers: Slab::new(),
+            order: Vec::new(),
+            host: Host::new(node, config),
+            gpu: Gpu::new(config),
+            shyness: vec![0; node.members.len()],
+        }
+    }
+
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.order.is_empty() && !self.board.is_waiting()
+    }
+
+    pub fn counts(&self) -> IpcCounts {
+        self.gpu.counts()
+    }
+
+    /// The span's description, and its handle or the reason that it has none.
+    fn describe(
+        &mut self,
+        node: &Node,
+        peer: usize,
+        span: &Span,
+    ) -> (Side, Result<Handle, Reason>) {
+        let mut side = Side { address: span.address(), len: span.len(), ..Side::default() };
+        let handle = self.gpu.describe(node, peer, span, &mut side);
+        if !span.is_device() {
+            self.host.describe(node, peer, span, &mut side);
+        }
+        (side, handle)
+    }
+
+    pub fn offer(
+        &mut self,
+        node: &Node,
+        peer: usize,
+        span: Span,
+        token: Token,
+    ) -> Result<Offer, Reason> {
+        if !(1..=slot::MAX_LEN).contains(&span.len()) {
+            return Err(BAD_LENGTH);
+        }
+        let is_small_on_gpu = span.is_device() && span.len() <= EAGER;
+        if is_small_on_gpu && self.shyness[peer] > 0 {
+            self.shyness[peer] -= 1;
+            return Err(LATELY_REFUSED);
+        }
+        let (side, handle) = self.describe(node, peer, &span);
+        if span.is_device() && side.is(Side::IPC_OFF) {
+            return Err(Why::IpcOff.reason());
+        }
+        if side.is(Side::COPIES_OFF) && !side.is(Side::SHARED) && side.backend == 0 {
+            return Err(Why::CopiesOff.reason());
+        }
+        if is_small_on_gpu && !node.shares_process(peer) {
+            handle?;
+        }
+        let index = self.board.vacant().ok_or(NO_SLOT)?;
+        self.board.slot(node.me, index).describe(End::Sender, &side, handle.as_ref().ok());
+        Ok(self.board.post(index, peer, span, token))
+    }
+
+    pub fn withdraw(&mut self, offer: Offer) -> bool {
+        self.board.withdraw(offer)
+    }
+
+    pub fn accept(
+        &mut self,
+        node: &Node,
+        peer: usize,
+        offer: Offer,
+        span: Span,
+        token: Token,
+    ) -> Result<(), Reason> {
+        let (index, generation) = board::split(offer);
+        if !self.board.slot(peer, index).take(generation) {
+            return Err(WITHDRAWN);
+        }
+        let theirs = self.board.slot(peer, index).side(End::Sender);
+        let (side, handle) = self.describe(node, peer, &span);
+        let terms = side::terms(&theirs, &side, node.shares_process(peer));
+        let terms =
+            match terms.and_then(|it| if side.len == 0 { Err(Why::Declined) } else { Ok(it) }) {
+                Ok(terms) => terms,
+                Err(why) => {
+                    self.refuse(node, peer, index, why);
+                    return Err(why.reason());
+                }
+            };
+        let slot = self.board.slot(peer, index);
+        slot.describe(End::Receiver, &side, handle.as_ref().ok());
+        slot.agree(terms);
+        self.board.mark_answered(peer, index);
+        node.wake(peer);
+        if theirs.is(Side::DEVICE) && span.is_device() {
+            self.shyness[peer] = 0;
+        }
+        self.order.push(self.transfers.insert(Transfer {
+            end: End::Receiver,
+            peer,
+            owner: peer,
+            index,
+            span,
+            token,
+            theirs,
+            len: span.len(),
+            done: 0,
+            seen: None,
+            wait: Wait::Nothing,
+            gpu: gpu::Progress::new(&side, &theirs),
+        }));
+        Ok(())
+    }
+
+    pub fn decline(&mut self, node: &Node, peer: usize, offer: Offer) {
+        let (index, generation) = board::split(offer);
+        if self.board.slot(peer, index).take(generation) {
+            self.refuse(node, peer, index, Why::Declined);
+        }
+    }
+
+    fn refuse(&self, node: &Node, peer: usize, index: usize, why: Why) {
+        let slot = self.board.slot(peer, index);
+        // Any length but 0 keeps the sender from reading "all bytes copied".
+        slot.describe(End::Receiver, &Side { len: 1, ..Side::default() }, None);
+        slot.cancel(why);
+        slot.vacate();
+        self.board.mark_answered(peer, index);
+        node.wake(peer);
+    }
+
+    fn take_answers(&mut self, me: usize) {
+        self.board.take_answers(|index, slot, offer| {
+            let theirs = slot.side(End::Receiver);
+            self.order.push(self.transfers.insert(Transfer {
+                end: End::Sender,
+                peer: offer.peer,
+                owner: me,
+                index,
+                span: offer.span,
+                token: offer.token,
+                theirs,
+                len: theirs.len,
+                done: 0,
+                seen: None,
+                wait: Wait::Nothing,
+                gpu: gpu::Progress::new(&slot.side(End::Sender), &theirs),
+            }));
+        });
+    }
+
+    /// Starts the GPU copies that are ready, unless others run: a poll must come for those anyway.
+    pub fn flush(&mut self, node: &mut Node) {
+        if self.gpu.is_in_use() && !self.gpu.is_copying() {
+            self.advance(node, 0);
+        }
+    }
+
+    /// Gives each transfer a turn, copying about `budget` bytes by CPU. Returns whether any moved.
+    fn advance(&mut self, node: &mut Node, mut budget: usize) -> bool {
+        if self.board.is_waiting() {
+            self.take_answers(node.me);
+        }
+        let mut moved = self.gpu.begin_round(node, &self.board, &mut self.transfers);
+        let is_crowded = self.order.len() > 2;
+        for &key in &self.order {
+            let transfer = &mut self.transfers[key];
+            let slot = self.board.slot(transfer.owner, transfer.index);
+            let work = slot.work();
+            let is_news = transfer.seen.replace(work) != Some(work);
+            moved |= is_news;
+            if (!is_news && transfer.wait == Wait::Change) || work.verdict(transfer.len).is_some() {
+                continue;
+            }
+            transfer.wait = if transfer.uses_gpu() {
+                self.gpu.step(node, slot, work, key, transfer)
+            } else {
+                self.host.step(node, slot, work, transfer, &mut budget, is_crowded)
+            };
+            if transfer.wait == Wait::Nothing {
+                let now = slot.work();
+                moved |= now != work;
+                transfer.seen = Some(now);
+            }
+        }
+        self.gpu.end_round(node, &self.board, &mut self.transfers);
+        moved
+    }
+
+    pub fn poll(&mut self, node: &mut Node, sink: &mut dyn Sink) -> bool {
+        let moved = self.advance(node, host::CHUNK);
+        let before = self.order.len();
+        self.order.retain(|&key| {
+            let transfer = &self.transfers[key];
+            let Some((work, verdict)) = ending(transfer) else { return true };
+            let mut transfer = self.transfers.remove(key);
+            let route = match (transfer.uses_gpu(), work.is_bouncing()) {
+                (false, _) => Route::Cooperative,
+                (true, false) => Route::Ipc,
+                (true, true) => Route::Bounce,
+            };
+            self.gpu.forget(node, &mut transfer);
+            if transfer.end == End::Receiver {
+                self.board.slot(transfer.owner, transfer.index).vacate();
+            } else {
+                self.board.retire(transfer.index);
+                if transfer.span.is_device() && verdict.is_ok() && transfer.theirs.is(Side::DEVICE)
+                {
+                    self.shyness[transfer.peer] = 0;
+                } else if transfer.span.is_device() && transfer.span.len() <= EAGER {
+                    let is_lasting = verdict != Err(Why::Declined.reason());
+                    self.shyness[transfer.peer] = if is_lasting { SHY_FOR } else { 0 };
+                }
+            }
+            sink.offer_done(transfer.token, verdict.map(|()| route));
+            false
+        });
+        moved || self.order.len() != before
+    }
+
+    /// What the most urgent transfer waits for.
+    pub fn wait(&self) -> Wait {
+        if self.gpu.is_copying() || self.board.has_answers() {
+            return Wait::Nothing;
+        }
+        let waits = self.transfers.iter().map(|(_, transfer)| {
+            let work = self.board.slot(transfer.owner, transfer.index).work();
+            let is_settled = transfer.seen == Some(work) && ending(transfer).is_none();
+            if is_settled { transfer.wait } else { Wait::Nothing }
+        });
+        waits.max().unwrap_or(Wait::Change)
+    }
+
+    /// Ends every offer, and returns once no GPU or peer touches a span of ours.
+    pub fn close(&mut self, node: &mut Node) {
+        let answered = self.board.withdraw_all().into_iter();
+        let mut open: Vec<_> =
+            answered.map(|(index, to)| (node.me, index, to, End::Sender)).collect();
+        open.extend(self.transfers.iter().map(|(_, it)| (it.owner, it.index, it.peer, it.end)));
+        for &(owner, index, peer, _) in &open {
+            self.board.slot(owner, index).cancel(Why::Closed);
+            node.wake(peer);
+        }
+        while self.gpu.is_copying() {
+            self.gpu.begin_round(node, &self.board, &mut self.transfers);
+            self.gpu.end_round(node, &self.board, &mut self.transfers);
+            std::thread::yield_now();
+        }
+        let deadline = Instant::now() + LETTING_GO;
+        for (owner, index, peer, end) in open {
+            let slot = self.board.slot(owner, index);
+            while slot.work().is_busy(end.other()) && !node.has_ended(peer) {
+                if Instant::now() > deadline {
+                    let (rank, peer) = (node.members[node.me].rank, node.members[peer].rank);
+                    eprintln!(
+                        "rankwire: rank {rank} aborts: rank {peer} will not let go of a buffer"
+                    );
+                    std::process::abort();
+                }
+                std::thread::sleep(Duration::from_micros(100));
+                node.look_thoroughly();
+            }
+            if end == End::Receiver {
+                slot.vacate();
+            }
+        }
+        self.transfers.clear();
+        self.gpu.close();
+    }
+}
+
+/// The verdict, once it has been seen and no copy of this end's runs.
+#[inline]
+fn ending(transfer: &Transfer) -> Option<(slot::Work, Result<(), Reason>)> {
+    let work = transfer.seen.filter(|_| !transfer.gpu.is_copying())?;
+    Some((work, work.verdict(transfer.len)?))
+}

@@ -1,0 +1,131 @@
+//! What each end says of its buffer, and what follows from the two statements.
+
+use super::why::Why;
+
+/// One end's buffer, as the other end needs to know it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Side {
+    pub address: usize,
+    pub len: usize,
+    /// The GPU allocation or shared buffer around it.
+    pub base: usize,
+    pub size: usize,
+    /// Never reused by its process: a GPU allocation's key, or a shared buffer's arena offset.
+    pub key: u64,
+    /// A digest of the GPU's UUID, if exported.
+    pub gpu: u32,
+    /// 0 for memory of no GPU backend.
+    pub backend: u8,
+    pub traits: u8,
+}
+
+impl Side {
+    pub const DEVICE: u8 = 1;
+    /// The slot holds an IPC handle for it.
+    pub const EXPORTED: u8 = 2;
+    /// It lies in an arena that the peer has been sent.
+    pub const SHARED: u8 = 4;
+    /// This end would use a bounce buffer.
+    pub const BOUNCES: u8 = 8;
+    /// The kernel has refused this end a copy to or from the peer.
+    pub const DENIED: u8 = 16;
+    pub const COPIES_OFF: u8 = 32;
+    pub const IPC_OFF: u8 = 64;
+
+    #[inline]
+    pub fn is(&self, any_of: u8) -> bool {
+        self.traits & any_of != 0
+    }
+
+    #[inline]
+    pub fn to_words(self) -> [u64; 6] {
+        let rest =
+            u64::from(self.gpu) | u64::from(self.backend) << 32 | u64::from(self.traits) << 40;
+        [self.address as u64, self.len as u64, self.base as u64, self.size as u64, self.key, rest]
+    }
+
+    #[inline]
+    pub fn from_words([address, len, base, size, key, rest]: [u64; 6]) -> Self {
+        let [address, len, base, size] = [address, len, base, size].map(|word| word as usize);
+        let (gpu, backend, traits) = (rest as u32, (rest >> 32) as u8, (rest >> 40) as u8);
+        Self { address, len, base, size, key, gpu, backend, traits }
+    }
+}
+
+/// Who may copy an accepted offer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Terms {
+    pub sender_can: bool,
+    pub receiver_can: bool,
+    /// Whether a bounce buffer steps in if neither can.
+    pub may_bounce: bool,
+}
+
+/// Settles the terms, or says why the bytes must go another way.
+pub fn terms(sender: &Side, receiver: &Side, one_process: bool) -> Result<Terms, Why> {
+    let either = |traits| sender.is(traits) || receiver.is(traits);
+    let both = |traits| sender.is(traits) && receiver.is(traits);
+    let one_backend = sender.backend == receiver.backend;
+    if receiver.len > sender.len {
+        return Err(Why::TooShort);
+    }
+    if either(Side::DEVICE) && either(Side::IPC_OFF) {
+        return Err(Why::IpcOff);
+    }
+    if sender.is(Side::DEVICE) && !receiver.is(Side::DEVICE) && sender.len <= crate::EAGER {
+        return Err(Why::SmallIntoHost);
+    }
+    let can = |own: &Side, other: &Side| match (either(Side::DEVICE), one_process) {
+        (false, true) => true,
+        (false, false) => {
+            other.is(Side::SHARED) || !(own.is(Side::DENIED) || either(Side::COPIES_OFF))
+        }
+        (true, true) => own.is(Side::DEVICE),
+        // An end with memory of a backend, if only pinned, has a context already.
+        (true, false) => other.is(Side::SHARED) || (other.is(Side::EXPORTED) && one_backend),
+    };
+    let (sender_can, receiver_can) = (can(sender, receiver), can(receiver, sender));
+    let may_bounce = both(Side::BOUNCES) && one_backend && !one_process;
+    if sender_can || receiver_can || may_bounce {
+        return Ok(Terms { sender_can, receiver_can, may_bounce });
+    }
+    Err(match () {
+        () if !either(Side::DEVICE) && either(Side::COPIES_OFF) => Why::CopiesOff,
+        () if !either(Side::DEVICE) => Why::KernelDenies,
+        () if sender.backend == 0 || receiver.backend == 0 => Why::PlainHost,
+        () if !one_backend => Why::OtherBackend,
+        () => Why::NotExported,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn side(backend: u8, traits: u8) -> Side {
+        Side { len: 1 << 20, backend, traits, ..Side::default() }
+    }
+
+    fn who(sender: Side, receiver: Side) -> Result<(bool, bool, bool), Why> {
+        terms(&sender, &receiver, false).map(|it| (it.sender_can, it.receiver_can, it.may_bounce))
+    }
+
+    #[test]
+    fn an_end_with_plain_host_memory_is_never_asked_to_use_a_gpu() {
+        let device = side(1, Side::DEVICE | Side::EXPORTED | Side::BOUNCES);
+        assert_eq!(who(side(0, 0), device), Err(Why::PlainHost));
+        assert_eq!(who(device, side(0, 0)), Err(Why::PlainHost));
+        assert_eq!(who(side(0, Side::SHARED), device), Ok((false, true, false)));
+        assert_eq!(who(device, side(0, Side::SHARED)), Ok((true, false, false)));
+    }
+
+    #[test]
+    fn the_end_that_can_map_the_other_copies() {
+        let (exported, opaque) = (side(1, Side::DEVICE | Side::EXPORTED), side(1, Side::DEVICE));
+        assert_eq!(who(exported, exported), Ok((true, true, false)));
+        assert_eq!(who(exported, opaque), Ok((false, true, false)));
+        assert_eq!(who(side(1, 0), exported), Ok((true, false, false)));
+        assert_eq!(who(opaque, opaque), Err(Why::NotExported));
+        assert_eq!(who(exported, side(2, exported.traits)), Err(Why::OtherBackend));
+    }
+}

@@ -1,0 +1,233 @@
+//! The shared state of an offer, and every way in which it can change.
+//!
+//! `state` decides between withdrawal and answer. After an answer all else is in `work`, one word,
+//! so that both ends always come to the same verdict.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+
+use gpu_mem::{HANDLE_LEN, Handle};
+use rankwire_core::Reason;
+
+use super::side::{Side, Terms};
+use super::why::Why;
+use crate::region::{Apart, Shared};
+
+/// The most offers that a rank has open.
+pub const SLOTS: usize = 1024;
+/// The longest offer.
+pub const MAX_LEN: usize = CLAIMED as usize;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum End {
+    Sender,
+    Receiver,
+}
+
+impl End {
+    pub fn other(self) -> Self {
+        if self == Self::Sender { Self::Receiver } else { Self::Sender }
+    }
+}
+
+/// Bytes copied or being copied.
+const CLAIMED: u64 = (1 << 48) - 1;
+// These three have a bit for each end.
+const BUSY: u64 = 1 << 48;
+const UNABLE: u64 = 1 << 50;
+const WANTS_DESCRIPTOR: u64 = 1 << 52;
+const MAY_BOUNCE: u64 = 1 << 54;
+/// The sender's side now describes bytes in its bounce buffer.
+const FILLED: u64 = 1 << 55;
+const CANCELLED: u64 = 1 << 56;
+const RECEIVER_GONE: u64 = 1 << 57;
+const WHY_SHIFT: u32 = 60;
+
+const fn of(end: End, flag: u64) -> u64 {
+    flag << end as u32
+}
+
+const fn both(flag: u64) -> u64 {
+    flag | flag << 1
+}
+
+/// A reading of an offer's progress.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Work(u64);
+
+impl Work {
+    pub fn claimed(self) -> usize {
+        (self.0 & CLAIMED) as usize
+    }
+
+    /// Whether `end` is touching the other's memory.
+    pub fn is_busy(self, end: End) -> bool {
+        self.0 & of(end, BUSY) != 0
+    }
+
+    pub fn is_unable(self, end: End) -> bool {
+        self.0 & of(end, UNABLE) != 0
+    }
+
+    pub fn wants_descriptor(self, end: End) -> bool {
+        self.0 & of(end, WANTS_DESCRIPTOR) != 0
+    }
+
+    pub fn is_bouncing(self) -> bool {
+        self.0 & (both(UNABLE) | MAY_BOUNCE) == both(UNABLE) | MAY_BOUNCE
+    }
+
+    pub fn is_filled(self) -> bool {
+        self.0 & FILLED != 0
+    }
+
+    /// Whether the receiver has read the verdict, so that the slot can be used again.
+    pub fn is_vacated(self) -> bool {
+        self.0 & RECEIVER_GONE != 0
+    }
+
+    fn is_doomed(self) -> bool {
+        self.0 & CANCELLED != 0 || self.0 & (both(UNABLE) | MAY_BOUNCE) == both(UNABLE)
+    }
+
+    /// How a transfer of `len` bytes has ended, if it has. This never changes afterwards.
+    #[inline]
+    pub fn verdict(self, len: usize) -> Option<Result<(), Reason>> {
+        if self.0 & both(BUSY) != 0 {
+            None
+        } else if self.claimed() == len {
+            Some(Ok(()))
+        } else {
+            self.is_doomed().then(|| Err(Why::reason_of((self.0 >> WHY_SHIFT) as usize)))
+        }
+    }
+
+    fn with(self, flags: u64, why: Why) -> u64 {
+        if self.is_doomed() {
+            return self.0 | flags;
+        }
+        self.0 & !(u64::MAX << WHY_SHIFT) | flags | (why as u64) << WHY_SHIFT
+    }
+}
+
+#[repr(C, align(128))]
+pub struct Slot {
+    /// The offer's generation while it is unanswered, else 0.
+    state: AtomicU64,
+    work: AtomicU64,
+    sides: [[AtomicU64; 6]; 2],
+    _rest_of_line: [AtomicU64; 2],
+    handles: [[AtomicU64; HANDLE_LEN / 8]; 2],
+}
+
+/// A rank's offers.
+#[repr(C)]
+pub struct Table {
+    /// A bit for each slot that has been answered since its owner last looked.
+    pub answered: Apart<[AtomicU64; SLOTS / 64]>,
+    pub slots: [Slot; SLOTS],
+}
+
+// SAFETY: only atomics.
+unsafe impl Shared for Table {}
+
+impl Slot {
+    #[inline]
+    pub fn side(&self, end: End) -> Side {
+        Side::from_words(self.sides[end as usize].each_ref().map(|word| word.load(Relaxed)))
+    }
+
+    pub fn handle(&self, end: End) -> Handle {
+        let words = self.handles[end as usize].each_ref().map(|it| it.load(Relaxed).to_ne_bytes());
+        Handle(words.as_flattened().try_into().expect("a handle is whole words"))
+    }
+
+    /// Writes what the next change of `state` or `work` publishes.
+    #[inline]
+    pub fn describe(&self, end: End, side: &Side, handle: Option<&Handle>) {
+        for (word, value) in self.sides[end as usize].iter().zip(side.to_words()) {
+            word.store(value, Relaxed);
+        }
+        let Some(handle) = handle else { return };
+        for (word, bytes) in self.handles[end as usize].iter().zip(handle.0.as_chunks().0) {
+            word.store(u64::from_ne_bytes(*bytes), Relaxed);
+        }
+    }
+
+    pub fn open(&self, generation: u64) {
+        self.work.store(0, Relaxed);
+        self.state.store(generation, Release);
+    }
+
+    /// Wins the right to answer or withdraw. Only one caller does for each generation.
+    pub fn take(&self, generation: u64) -> bool {
+        generation != 0 && self.state.compare_exchange(generation, 0, AcqRel, Relaxed).is_ok()
+    }
+
+    #[inline]
+    pub fn work(&self) -> Work {
+        Work(self.work.load(Acquire))
+    }
+
+    #[inline]
+    fn update(&self, mut change: impl FnMut(Work) -> u64) {
+        let _ = self.work.fetch_update(AcqRel, Acquire, |word| Some(change(Work(word))));
+    }
+
+    pub fn agree(&self, terms: Terms) {
+        let flags = (u64::from(!terms.sender_can) * of(End::Sender, UNABLE))
+            | (u64::from(!terms.receiver_can) * of(End::Receiver, UNABLE))
+            | (u64::from(terms.may_bounce) * MAY_BOUNCE);
+        if flags != 0 {
+            self.work.fetch_or(flags, AcqRel);
+        }
+    }
+
+    /// Lets no further copy start.
+    pub fn cancel(&self, why: Why) {
+        self.update(|work| work.with(CANCELLED, why));
+    }
+
+    /// The receiver's last touch.
+    pub fn vacate(&self) {
+        self.work.fetch_or(RECEIVER_GONE, Release);
+    }
+
+    /// Takes on up to `most` of the `len` bytes. The receiver's claims run from the front and the
+    /// sender's from the back, so a count is enough and a claim can be given back.
+    #[inline]
+    pub fn claim(&self, end: End, len: usize, most: usize) -> Option<usize> {
+        let mut share = 0;
+        let claim = |word| {
+            share = most.min(len - Work(word).claimed());
+            (share != 0 && !Work(word).is_doomed()).then(|| (word + share as u64) | of(end, BUSY))
+        };
+        self.work.fetch_update(AcqRel, Acquire, claim).ok().map(|_| share)
+    }
+
+    /// Ends a claim whose bytes have arrived.
+    #[inline]
+    pub fn finish(&self, end: End) {
+        self.work.fetch_and(!(of(end, BUSY) | FILLED), AcqRel);
+    }
+
+    /// Gives back a claim of `share` bytes, which may be 0, and makes no more.
+    pub fn give_up(&self, end: End, share: usize, why: Why) {
+        self.update(|work| {
+            let flag = if work.is_bouncing() { CANCELLED } else { of(end, UNABLE) };
+            (work.with(flag, why) - share as u64) & !of(end, BUSY)
+        });
+    }
+
+    pub fn mark_filled(&self) {
+        self.work.fetch_or(FILLED, AcqRel);
+    }
+
+    pub fn ask_for_descriptor(&self, asker: End) {
+        self.work.fetch_or(of(asker, WANTS_DESCRIPTOR), AcqRel);
+    }
+
+    pub fn mark_descriptor_sent(&self, asker: End) {
+        self.work.fetch_and(!of(asker, WANTS_DESCRIPTOR), AcqRel);
+    }
+}

@@ -1,0 +1,43 @@
+//! One end's private state of an answered offer.
+
+use rankwire_core::Token;
+
+use super::gpu::Progress;
+use super::side::Side;
+use super::slot::{End, Work};
+use crate::Span;
+
+/// What a transfer waits for, from the least urgent to the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Wait {
+    /// A change in its slot, for which the peer rings.
+    Change,
+    /// Something that nobody announces.
+    Time,
+    /// Only its next turn.
+    Nothing,
+}
+
+pub struct Transfer {
+    pub end: End,
+    pub peer: usize,
+    /// The member that made the offer, and the slot in its table.
+    pub owner: usize,
+    pub index: usize,
+    pub span: Span,
+    pub token: Token,
+    pub theirs: Side,
+    /// The bytes accepted.
+    pub len: usize,
+    /// The bytes that this end has copied.
+    pub done: usize,
+    pub seen: Option<Work>,
+    pub wait: Wait,
+    pub gpu: Progress,
+}
+
+impl Transfer {
+    pub fn uses_gpu(&self) -> bool {
+        self.span.is_device() || self.theirs.is(Side::DEVICE)
+    }
+}

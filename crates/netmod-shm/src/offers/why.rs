@@ -1,0 +1,49 @@
+//! Why an offer failed, in a form that fits the word that both ends read.
+
+use rankwire_core::Reason;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Why {
+    Declined,
+    TooShort,
+    Closed,
+    CopiesOff,
+    KernelDenies,
+    KernelCannotReach,
+    IpcOff,
+    PlainHost,
+    SmallIntoHost,
+    NotExported,
+    OtherBackend,
+    NotMapped,
+    CopyFailed,
+    NoBounce,
+}
+
+/// In the order of [`Why`].
+const REASONS: [&str; 14] = [
+    "the receiver turned the offer down",
+    "the offer is shorter than what was asked of it",
+    "the peer has closed its transport",
+    "cross-process copies are switched off",
+    "the kernel forbids copies between processes",
+    "the kernel cannot copy this memory between processes",
+    "GPU IPC is switched off",
+    "the GPU cannot reach the peer's ordinary host memory",
+    "small messages into host memory are faster staged",
+    "neither buffer can be exported to another process",
+    "the two buffers belong to different GPU backends",
+    "the driver refused to map the peer's buffer",
+    "the GPU failed to copy between the two buffers",
+    "no device bounce buffer could be had",
+];
+
+impl Why {
+    pub fn reason(self) -> Reason {
+        Self::reason_of(self as usize)
+    }
+
+    pub fn reason_of(code: usize) -> Reason {
+        Reason(REASONS[code])
+    }
+}
