@@ -108,7 +108,7 @@ pub(crate) struct Job {
 /// Jobs that have ended.
 pub(crate) type Ended = Vec<(Token, Result<(), Fault>)>;
 
-/// Runs copies on one GPU, apart from the user's work. No method but `unpin` waits for the GPU.
+/// Runs copies on one GPU, apart from the user's work. Only `prepare` and `unpin` may wait for it.
 /// Dropping a lane waits until the GPU has let go of every job, then unpins what is still pinned.
 pub(crate) trait Lane: Send {
     /// Whether jobs may have this end. Must be true of the GPU's own memory and of pinned ends.
@@ -127,6 +127,9 @@ pub(crate) trait Lane: Send {
 
     /// How many driver calls have queued copies so far.
     fn driver_calls(&self) -> u64;
+
+    /// Does now, waiting if need be, the set-up that `start` would put off.
+    fn prepare(&mut self) {}
 
     /// Prepares whole pages of host memory for copies. Other lanes may pin the same range.
     ///

@@ -134,12 +134,15 @@ impl Mapping {
         let len = handle.size();
         // SAFETY: the caller does not use the mapping beyond the allocation's life.
         let memory = unsafe { device.0.clone().map(&handle.field(Handle::TICKET), len, fd) }?;
-        let unknown = "the driver does not know the mapping that it made";
-        let attributes = gpu_attr::query(ptr::with_exposed_provenance(memory.address()), 1)
+        let (address, unknown) = (memory.address(), "the driver does not know its own mapping");
+        let found = gpu_attr::query(ptr::with_exposed_provenance(address), 1)
             .map_err(|error| Refusal::new(unknown, error))?;
-        if attributes.backend().is_none() {
+        if found.backend().is_none() {
             return Err(Refusal::new(unknown, ""));
         }
+        // The driver names the exporter's GPU, on which this process may have no context.
+        let (ordinal, context) = (Some(device.ordinal()), device.context());
+        let attributes = Attributes::new(found.kind(), ordinal, address, len, found.id(), context);
         Ok(Self { memory, len, attributes })
     }
 
@@ -153,7 +156,7 @@ impl Mapping {
         self.len
     }
 
-    /// What [`gpu_attr::query`] says of the mapping.
+    /// Describes the mapping as memory of the device that opened it.
     pub fn attributes(&self) -> &Attributes {
         &self.attributes
     }

@@ -88,6 +88,17 @@ impl Lanes {
         }
     }
 
+    /// Makes the device's lane ready, with every range pinned.
+    pub fn prepare(&mut self, device: &Device) -> Result<(), Fault> {
+        self.drop_lost_lanes();
+        let lane = self.lane_on(device)?;
+        for index in 0..self.ranges.len() {
+            self.pin(lane, self.ranges[index].address, 1);
+        }
+        self.entries[lane].lane.prepare();
+        Ok(())
+    }
+
     /// Queues a copy that has a GPU end. False if its lane does not reach the other end.
     pub fn queue(
         &mut self,
@@ -152,14 +163,18 @@ impl Lanes {
         if let Some(index) = self.entries.iter().position(|entry| entry.owners.contains(&owner)) {
             return Ok(index);
         }
-        let device = Device::of(memory)?;
+        let index = self.lane_on(&Device::of(memory)?)?;
+        self.entries[index].owners.push(owner);
+        Ok(index)
+    }
+
+    fn lane_on(&mut self, device: &Device) -> Result<usize, Fault> {
         let name = |device: &Device| (device.backend(), device.context(), device.ordinal());
-        if let Some(index) = self.entries.iter().position(|e| name(&e.device) == name(&device)) {
-            self.entries[index].owners.push(owner);
+        if let Some(index) = self.entries.iter().position(|e| name(&e.device) == name(device)) {
             return Ok(index);
         }
-        let lane = device.0.clone().lane()?;
-        self.entries.push(Entry { lane, device, owners: vec![owner], queued: vec![], running: 0 });
+        let (lane, device) = (device.0.clone().lane()?, device.clone());
+        self.entries.push(Entry { lane, device, owners: vec![], queued: vec![], running: 0 });
         Ok(self.entries.len() - 1)
     }
 
@@ -183,6 +198,17 @@ impl Lanes {
             let pinned = unsafe { self.entries[lane].lane.pin(range.address, range.len) };
             pinned.inspect_err(|fault| tracing::warn!("GPU copies will be slower: {fault}")).is_ok()
         })
+    }
+}
+
+impl Drop for Lanes {
+    /// One lane's jobs may rest on another's pin, so all end before any lane goes.
+    fn drop(&mut self) {
+        self.drop_lost_lanes();
+        while self.entries.iter().any(|entry| entry.running > 0) {
+            self.poll(&mut Vec::new());
+            std::thread::yield_now();
+        }
     }
 }
 

@@ -8,6 +8,7 @@ use rankwire_core::{Copier, Fault, Span, Token};
 
 use self::lanes::{Client, Lanes};
 use self::relay::Relay;
+use crate::Device;
 use crate::backend::Ended;
 use crate::pages::Pages;
 
@@ -61,6 +62,12 @@ impl Copies {
     /// Every copy to or from the range has ended.
     pub unsafe fn unpin(&mut self, address: usize) {
         self.lanes.remove_range(address);
+    }
+
+    /// Does now what first copies on `device` would: makes streams, pins the ranges given so far
+    /// and loads kernels. Unlike a copy, this may wait for the GPU's other work.
+    pub fn prepare(&mut self, device: &Device) -> Result<(), Fault> {
+        self.lanes.prepare(device)
     }
 
     /// Whether every copy has come out of [`Copier::poll`].

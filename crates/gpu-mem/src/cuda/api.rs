@@ -19,7 +19,9 @@ pub(super) struct Status(c_int);
 impl Status {
     pub const SUCCESS: Self = Self(0);
     const OUT_OF_MEMORY: Self = Self(2);
+    pub const DEINITIALIZED: Self = Self(4);
     pub const NOT_READY: Self = Self(600);
+    pub const CONTEXT_DESTROYED: Self = Self(709);
     pub const ALREADY_REGISTERED: Self = Self(712);
     const NOT_SUPPORTED: Self = Self(801);
 
@@ -73,13 +75,13 @@ pub(super) struct Opaque(pub [u8; 64]);
 /// A `CUmemLocation`.
 #[derive(Clone, Copy, Default)]
 #[repr(C)]
-pub(super) struct Location {
+struct Location {
     kind: c_uint,
     id: c_int,
 }
 
 impl Location {
-    pub fn device(device: c_int) -> Self {
+    fn device(device: c_int) -> Self {
         Self { kind: 1, id: device }
     }
 }
@@ -158,6 +160,17 @@ impl BatchAttributes {
     }
 }
 
+/// A `CUpointer_attribute`.
+#[derive(Clone, Copy)]
+pub(super) enum PointerAttribute {
+    Context = 1,
+    MemoryType = 2,
+    Id = 7,
+    Pool = 17,
+}
+
+pub(super) const EVENT_WITHOUT_TIMING: c_uint = 2;
+pub(super) const PORTABLE_AND_MAPPED: c_uint = 3;
 pub(super) const POSIX_DESCRIPTOR: c_uint = 1;
 
 /// Declares the table. A function that the driver lacks answers `NOT_SUPPORTED`.
@@ -169,14 +182,10 @@ macro_rules! functions {
 
         #[allow(clippy::too_many_arguments)]
         impl Api {
-            /// # Safety
-            /// `is_culib_present` has said yes.
-            unsafe fn load() -> Self {
-                // SAFETY: the library loads, and each type below is the one in cuda.h.
-                unsafe {
-                    let library = cudarc::driver::sys::culib();
-                    Self { $($name: library.get($symbol.as_bytes()).ok().map(|found| *found),)* }
-                }
+            fn load() -> Option<Self> {
+                let library = gpu_attr::cuda::library()?;
+                // SAFETY: each type below is the one in cuda.h, and the library is never unloaded.
+                unsafe { Some(Self { $($name: library.get($symbol).ok().map(|found| *found),)* }) }
             }
 
             $(#[inline]
@@ -260,7 +269,6 @@ functions! {
     virtual_unmap = "cuMemUnmap"(address: usize, len: usize);
     virtual_set_access = "cuMemSetAccess"(
         address: usize, len: usize, access: *const Access, count: usize);
-    virtual_get_access = "cuMemGetAccess"(flags: *mut u64, location: *const Location, at: usize);
 
     ipc_export = "cuIpcGetMemHandle"(handle: *mut Opaque, address: usize);
     ipc_open = "cuIpcOpenMemHandle_v2"(address: *mut usize, handle: Opaque, flags: c_uint);
@@ -287,12 +295,22 @@ functions! {
         parameters: *const *const c_void, extra: *const *const c_void);
 }
 
+impl Api {
+    /// Asks about any address, with or without a current context. Unknown memory gives 0.
+    #[inline]
+    pub fn pointer(&self, which: PointerAttribute, address: usize) -> Result<u64, Status> {
+        let mut value = 0u64;
+        let output = (&raw mut value).cast();
+        // SAFETY: each of these attributes fits the output, and the address is only looked up.
+        let status = unsafe { self.pointer_attributes(1, &(which as c_uint), &output, address) };
+        if status.is_ok() { Ok(value) } else { Err(status) }
+    }
+}
+
 /// The driver's functions. Loading them does not start the driver.
 pub(super) fn api() -> Result<&'static Api, Fault> {
     static API: OnceLock<Option<Api>> = OnceLock::new();
-    // SAFETY: loading libcuda runs only its own initialisers, and `load` follows the check.
-    let load = || unsafe { cudarc::driver::sys::is_culib_present().then(|| Api::load()) };
-    API.get_or_init(load).as_ref().ok_or_else(|| {
+    API.get_or_init(Api::load).as_ref().ok_or_else(|| {
         Fault::Gpu("libcuda.so.1 was not found; install NVIDIA's driver to use CUDA".into())
     })
 }

@@ -2,9 +2,7 @@
 
 use rankwire_core::Fault;
 
-use super::api::{Api, Current, api};
-
-pub(super) const EVENT_WITHOUT_TIMING: u32 = 2;
+use super::api::{Api, Current, EVENT_WITHOUT_TIMING, api};
 
 /// Work that was queued on a user's CUDA stream or event and had not yet finished.
 pub struct Fence {
