@@ -9,6 +9,7 @@ use crate::inbox::Inbox;
 use crate::link::{Link, Peer};
 use crate::outbox::Outbox;
 use crate::pieces::Pieces;
+use crate::siblings::{self, OwnedLink};
 use crate::watch::Watch;
 use crate::{Config, OfiTransport, Provider, address};
 
@@ -72,15 +73,24 @@ impl Endpoint {
         let mut fabric = self.fabric;
         let arena_descriptor = register(&mut fabric, &arena)?;
         let (mut peers, mut listeners) = (Vec::new(), Vec::new());
+        let mut in_process = Vec::new();
         for (rank, address) in addresses.iter().enumerate() {
-            let name = address.as_ref().map(|it| address::decode(&fabric.offering, rank, it));
-            let name = name.transpose()?;
-            peers.push(name.map(|name| insert(&mut fabric, rank, name)).transpose()?);
-            listeners
-                .push(name.filter(|_| fabric.offering.is_tcp()).and_then(address::socket_address));
+            let Some(address) = address else {
+                peers.push(None);
+                listeners.push(None);
+                continue;
+            };
+            let name = address::decode(&fabric.offering, rank, address)?;
+            let is_sibling = name != self.name && siblings::share_a_process(name, &self.name);
+            let spelling = if is_sibling { siblings::alias(name) } else { name.to_vec() };
+            peers.push(Some(insert(&mut fabric, rank, &spelling)?));
+            listeners.push(address::socket_address(name).filter(|_| fabric.offering.is_tcp()));
+            in_process.extend(is_sibling.then_some(name));
         }
+        let first_sibling = in_process.into_iter().min().map(|name| name.min(&self.name));
         let watch = Watch::new(self.config.connect_timeout, listeners);
         let link = Link { fabric, arena, arena_descriptor, rank: self.rank, peers, watch };
+        let link = OwnedLink::new(link, first_sibling);
         OfiTransport::new(link, self.provider, &self.config)
     }
 }

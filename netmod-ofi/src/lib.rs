@@ -20,6 +20,8 @@ mod message;
 mod outbox;
 mod pieces;
 mod registry;
+mod share;
+mod siblings;
 mod transport;
 mod watch;
 

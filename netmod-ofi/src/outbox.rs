@@ -6,6 +6,7 @@ use rankwire_core::{Fault, Posted};
 
 use crate::link::{Link, Sent};
 use crate::message::{self, CAPACITY, Header, PREFIX};
+use crate::share::Share;
 
 /// Many small buffers let a rank talk to many peers at once. One holds a 4 KiB payload.
 const SMALL: usize = 4096 + 256;
@@ -55,14 +56,20 @@ pub(crate) struct Outbox {
     free_small: Vec<Slot>,
     free_large: Vec<Slot>,
     pending: [Sent; Self::OPERATIONS],
+    places: Share,
+    /// Whether anything has changed since the last flush.
+    is_stale: bool,
 }
 
 impl Outbox {
     pub const OPERATIONS: usize = LARGE_SLOTS + SMALL_SLOTS;
     pub const BYTES: usize = LARGE_SLOTS * CAPACITY + SMALL_SLOTS * SMALL;
 
-    pub fn new(peers: usize) -> Self {
+    /// An outbox with at most `places` sends pending.
+    pub fn new(peers: usize, places: usize) -> Self {
         Self {
+            places: Share::new(places, peers),
+            is_stale: false,
             queues: (0..peers).map(|_| Queue::default()).collect(),
             listed: Vec::new(),
             free_small: (LARGE_SLOTS..Self::OPERATIONS).rev().map(Slot).collect(),
@@ -78,6 +85,11 @@ impl Outbox {
     /// Whether packets wait for a flush or for the provider.
     pub fn has_queued(&self) -> bool {
         !self.listed.is_empty()
+    }
+
+    /// Whether a flush could send something that the last one did not.
+    pub fn needs_flush(&self) -> bool {
+        self.is_stale && self.has_queued()
     }
 
     /// Copies in a packet that is within the limits.
@@ -103,6 +115,7 @@ impl Outbox {
             payload,
         );
         last.len += needed;
+        self.is_stale = true;
         if last.len + needed > CAPACITY {
             // Another such packet would not fit, so the peer may as well start on these.
             self.flush_peer(link, peer)?;
@@ -175,6 +188,7 @@ impl Outbox {
             }
         }
         self.listed.truncate(kept);
+        self.is_stale = false;
         Ok(moved)
     }
 
@@ -193,12 +207,15 @@ impl Outbox {
                     break;
                 }
                 self.give_back(peer, slot);
+            } else if !self.places.admits(peer) {
+                break;
             } else {
                 // SAFETY: the slot is in no queue and on no stack until `complete`.
                 match unsafe { link.send(slot.0, link.buffer(offset, len), peer, None) }? {
                     Some(sent) => self.pending[slot.0] = sent,
                     None => break,
                 }
+                self.places.take(peer);
             }
             let queue = &mut self.queues[peer];
             queue.messages.pop_front();
@@ -217,6 +234,8 @@ impl Outbox {
     pub fn complete(&mut self, link: &mut Link, operation: usize) -> Result<(), Fault> {
         let sent = self.pending[operation];
         self.give_back(sent.peer, Slot(operation));
+        self.places.give_back(sent.peer);
+        self.is_stale = true;
         link.finish(sent)
     }
 }

@@ -7,6 +7,7 @@ use slab::Slab;
 use crate::fabric::{Buffer, Descriptor};
 use crate::inbox::Inbox;
 use crate::link::{Link, Sent};
+use crate::share::Share;
 
 /// The most pieces pending in each direction.
 const DEPTH: usize = 1024;
@@ -20,7 +21,7 @@ enum Direction {
 pub(crate) struct Pieces {
     pending: Slab<(Token, Direction)>,
     /// Counted apart, so that receives that wait for a peer cannot keep our own sends out.
-    send_room: usize,
+    send_places: Share,
     receive_room: usize,
     was_receive_refused: bool,
 }
@@ -30,10 +31,10 @@ impl Pieces {
     pub const FIRST_OPERATION: usize = Inbox::FIRST_OPERATION + Inbox::OPERATIONS;
 
     /// Takes the shares of the provider's queues that packets can spare.
-    pub fn new(sends: usize, receives: usize) -> Self {
+    pub fn new(peers: usize, sends: usize, receives: usize) -> Self {
         Self {
             pending: Slab::new(),
-            send_room: sends.clamp(1, DEPTH),
+            send_places: Share::new(sends.min(DEPTH), peers),
             receive_room: receives.clamp(1, DEPTH),
             was_receive_refused: false,
         }
@@ -50,7 +51,8 @@ impl Pieces {
         piece: &Piece<Attributes>,
         descriptor: Descriptor,
     ) -> Result<Posted, Fault> {
-        if self.send_room == 0 {
+        link.peer(piece.peer)?;
+        if !self.send_places.admits(piece.peer) {
             return Ok(Posted::Busy);
         }
         let operation = Self::FIRST_OPERATION + self.pending.vacant_key();
@@ -59,7 +61,7 @@ impl Pieces {
         let sent = unsafe { link.send(operation, buffer, piece.peer, Some(piece.lane)) }?;
         let Some(sent) = sent else { return Ok(Posted::Busy) };
         self.pending.insert((piece.token, Direction::Send(sent)));
-        self.send_room -= 1;
+        self.send_places.take(piece.peer);
         Ok(Posted::Taken)
     }
 
@@ -97,7 +99,7 @@ impl Pieces {
         let (token, direction) = self.pending.remove(operation - Self::FIRST_OPERATION);
         match direction {
             Direction::Send(sent) => {
-                self.send_room += 1;
+                self.send_places.give_back(sent.peer);
                 link.finish(sent)?;
             }
             Direction::Receive { peer } => {

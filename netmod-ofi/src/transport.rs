@@ -7,11 +7,11 @@ use rankwire_core::{
 
 use crate::fabric::{Completion, Failure, Offering};
 use crate::inbox::Inbox;
-use crate::link::Link;
 use crate::message::{EAGER, Header, PREFIX};
 use crate::outbox::Outbox;
 use crate::pieces::Pieces;
 use crate::registry::Registry;
+use crate::siblings::OwnedLink;
 use crate::{Config, Provider};
 
 /// Providers claim more, but some count bytes in 32 bits, and the kernel's copies stop near 2 GiB.
@@ -20,7 +20,7 @@ const MAX_PIECE: usize = 1 << 30;
 /// The libfabric transport of one rank.
 pub struct OfiTransport {
     /// Dropped first: closing the endpoint is what makes the provider let go of all memory.
-    link: Link,
+    link: OwnedLink,
     outbox: Outbox,
     inbox: Inbox,
     pieces: Pieces,
@@ -31,7 +31,7 @@ pub struct OfiTransport {
 }
 
 impl OfiTransport {
-    pub(crate) fn new(link: Link, provider: Provider, config: &Config) -> Result<Self, Fault> {
+    pub(crate) fn new(link: OwnedLink, provider: Provider, config: &Config) -> Result<Self, Fault> {
         let offering = &link.fabric.offering;
         let limits = Limits {
             inject: offering.inject_size.saturating_sub(Header::LEN + PREFIX + MAX_HEAD).min(EAGER),
@@ -45,9 +45,10 @@ impl OfiTransport {
         // Packets and pieces each get a share of the provider's queues that the other cannot take.
         let slots = (offering.receive_depth / 2).clamp(1, Inbox::OPERATIONS);
         let mut transport = Self {
-            outbox: Outbox::new(link.peers.len()),
+            outbox: Outbox::new(link.peers.len(), offering.send_depth / 2),
             inbox: Inbox::new(link.peers.len(), slots),
             pieces: Pieces::new(
+                link.peers.len(),
                 offering.send_depth / 2,
                 offering.receive_depth.saturating_sub(slots),
             ),
@@ -152,7 +153,7 @@ impl Transport<Attributes> for OfiTransport {
         if is_retrying {
             return Sleep::Timed;
         }
-        if self.outbox.has_queued() {
+        if self.outbox.needs_flush() {
             return Sleep::NotNow;
         }
         let _entered = self.registry.enter();

@@ -1,0 +1,117 @@
+//! Choosing a provider, reaching peers, and what goes wrong on the way.
+
+use std::time::{Duration, Instant};
+
+use netmod_ofi::{Config, Endpoint};
+use rankwire_core::{Posted, Transport};
+use transport_conformance::{Events, Job, pattern};
+
+use super::{connect, open};
+
+/// Lists test functions under their own names.
+macro_rules! tests {
+    ($($test:ident),* $(,)?) => {
+        pub const TESTS: &[(&str, fn(&Config))] = &[$((stringify!($test), $test)),*];
+    };
+}
+
+tests![
+    native_tcp_on_loopback_is_chosen_over_rxm,
+    a_missing_provider_is_an_error_that_says_what_to_install,
+    ranks_with_different_providers_are_told_so,
+    a_rank_without_an_address_is_an_error,
+    ranks_with_different_hmem_settings_talk,
+    signal_handlers_stay_as_they_were,
+    a_peer_that_is_gone_becomes_a_fault,
+    a_peer_that_is_computing_is_no_fault,
+];
+
+fn on(provider: &str, config: &Config) -> Config {
+    Config { provider: Some(provider.into()), ..config.clone() }
+}
+
+fn impatient(config: &Config) -> Config {
+    Config { connect_timeout: Duration::from_millis(200), ..config.clone() }
+}
+
+fn native_tcp_on_loopback_is_chosen_over_rxm(config: &Config) {
+    let providers = netmod_ofi::describe(config).unwrap().providers.unwrap();
+    let first =
+        providers.iter().find(|it| it.name.starts_with("tcp") || it.name.starts_with("net"));
+    let first = first.unwrap();
+    assert!(matches!(&*first.name, "tcp" | "net") && first.domain == "lo", "{providers:?}");
+    assert_eq!(Endpoint::open(0, 1, config).unwrap().provider(), &providers[0]);
+}
+
+fn a_missing_provider_is_an_error_that_says_what_to_install(config: &Config) {
+    let text = Endpoint::open(0, 1, &on("pigeon", config)).err().unwrap().to_string();
+    assert!(text.contains("pigeon") && text.contains("libfabric1"), "{text}");
+}
+
+fn ranks_with_different_providers_are_told_so(config: &Config) {
+    let (mut endpoints, addresses) = open(&[on("tcp", config), on("shm", config)]);
+    let text = endpoints.remove(0).connect(&addresses).err().unwrap().to_string();
+    for part in ["rank 1 uses libfabric provider shm", "this rank uses tcp", "FI_PROVIDER"] {
+        assert!(text.contains(part), "{text}");
+    }
+}
+
+fn a_rank_without_an_address_is_an_error(config: &Config) {
+    let endpoint = Endpoint::open(0, 2, config).unwrap();
+    let addresses = [Some(endpoint.address()), None];
+    let mut transport = endpoint.connect(&addresses).unwrap();
+    for rank in [1, 2] {
+        let text = transport.send_packet(rank, b"head", b"").unwrap_err().to_string();
+        assert!(text.contains(&format!("no address for rank {rank}")), "{text}");
+    }
+}
+
+fn ranks_with_different_hmem_settings_talk(config: &Config) {
+    let transports = connect(&[true, false].map(|hmem| Config { hmem, ..on("shm", config) }));
+    assert_eq!(transports[0].limits().hmem, transports[0].provider().claims_hmem);
+    assert!(!transports[1].limits().hmem);
+    let mut job = Job::new(transports);
+    for (from, to, len) in [(0, 1, 8), (1, 0, 8), (0, 1, 60_000), (1, 0, 60_000)] {
+        job.send(from, to, &pattern(1, len));
+        job.expect_packets(from, to, &[pattern(1, len)]);
+    }
+}
+
+fn a_peer_that_is_gone_becomes_a_fault(config: &Config) {
+    let mut transports = connect(&[impatient(config), impatient(config)]);
+    transports.truncate(1);
+    assert_eq!(transports[0].send_packet(1, b"head", b""), Ok(Posted::Taken));
+    let start = Instant::now();
+    let text = loop {
+        match transports[0].poll(&mut Events::default()) {
+            Ok(_) => assert!(start.elapsed() < Duration::from_secs(10), "no fault came"),
+            Err(fault) => break fault.to_string(),
+        }
+        std::thread::sleep(Duration::from_millis(5));
+    };
+    assert!(text.contains("rank 1 at 127.0.0.1") && text.contains("FI_TCP_IFACE"), "{text}");
+}
+
+fn a_peer_that_is_computing_is_no_fault(config: &Config) {
+    let config = impatient(config);
+    let mut job = Job::new(connect(&[config.clone(), config.clone()]));
+    job.send(0, 1, b"patience");
+    let start = Instant::now();
+    while start.elapsed() < config.connect_timeout * 3 {
+        job.poll(0);
+        std::thread::sleep(Duration::from_millis(5));
+    }
+    job.expect_packets(0, 1, &[b"patience".to_vec()]);
+}
+
+fn signal_handlers_stay_as_they_were(config: &Config) {
+    let _open = ["tcp", "shm"].map(|provider| connect(&[on(provider, config)]));
+    // Another test may be in the middle of opening an endpoint.
+    let status = ofi_sys::keeping_signal_handlers(|| std::fs::read_to_string("/proc/self/status"));
+    let status = status.unwrap();
+    let caught = status.lines().find_map(|line| line.strip_prefix("SigCgt:")).unwrap();
+    let caught = u64::from_str_radix(caught.trim(), 16).unwrap();
+    for (name, number) in [("SIGINT", 2), ("SIGILL", 4), ("SIGABRT", 6), ("SIGTERM", 15)] {
+        assert_eq!(caught >> (number - 1) & 1, 0, "{name} has a handler");
+    }
+}
