@@ -1,14 +1,14 @@
-//! Says what a pointer is: host, CUDA or Level Zero memory.
+#![doc = include_str!("../README.md")]
 
 mod attributes;
+#[doc(hidden)]
+pub mod cuda;
 mod error;
 mod kind;
+pub mod level_zero;
+mod query;
 
 pub use attributes::Attributes;
 pub use error::Error;
 pub use kind::{Backend, MemoryKind};
-
-/// Classifies the `len` bytes at `start`. No backend is asked yet.
-pub fn query(_start: *const u8, _len: usize) -> Result<Attributes, Error> {
-    Ok(Attributes::HOST)
-}
+pub use query::query;

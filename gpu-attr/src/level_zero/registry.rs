@@ -1,0 +1,160 @@
+//! The contexts that are asked about pointers.
+
+use std::any::Any;
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr::null_mut;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+
+use level_zero_sys::*;
+
+use super::ids::Ids;
+use super::platform::{Platform, platform, started_by_application};
+use super::unavailable;
+use crate::Error;
+
+/// A context that is asked about pointers.
+pub struct Context {
+    pub(super) platform: &'static Platform,
+    pub(super) handle: ze_context_handle_t,
+    pub(super) device: ze_device_handle_t,
+    pub(super) ids: Ids,
+    attachment: OnceLock<Box<dyn Any + Send + Sync>>,
+}
+
+// SAFETY: the calls that we make on a context may come from any threads at once.
+unsafe impl Send for Context {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Context {}
+
+impl Context {
+    fn new(
+        platform: &'static Platform,
+        handle: ze_context_handle_t,
+        device: ze_device_handle_t,
+    ) -> Arc<Self> {
+        static SERIAL: AtomicU64 = AtomicU64::new(1);
+        let ids = Ids::new(SERIAL.fetch_add(1, Ordering::Relaxed));
+        Arc::new(Self { platform, handle, device, ids, attachment: OnceLock::new() })
+    }
+
+    /// The raw handle.
+    pub fn handle(&self) -> ze_context_handle_t {
+        self.handle
+    }
+
+    /// State that is dropped when the context is taken back, and so before it is destroyed:
+    /// the place for queues and events made in it. `None` if another type was attached first.
+    pub fn attachment<T: Any + Default + Send + Sync>(&self) -> Option<&T> {
+        self.attachment.get_or_init(|| Box::new(T::default())).downcast_ref()
+    }
+}
+
+/// Each context, with the number of its guards.
+static REGISTERED: RwLock<Vec<(Arc<Context>, usize)>> = RwLock::new(Vec::new());
+/// The loader, once it has been seen in the process.
+static WATCHED: OnceLock<&'static Loader> = OnceLock::new();
+/// One context of our own per driver, for an application that hands nothing over.
+static STAND_INS: OnceLock<Vec<Arc<Context>>> = OnceLock::new();
+
+/// Keeps a context known to [`query`](crate::query). Drop it before destroying the context.
+#[must_use = "the context is forgotten when this is dropped"]
+pub struct Registration(Arc<Context>);
+
+impl fmt::Debug for Registration {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Registration").field(&self.0.handle).finish()
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let mut registered = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
+        registered.retain_mut(|(context, guards)| {
+            *guards -= usize::from(Arc::ptr_eq(context, &self.0));
+            *guards > 0
+        });
+    }
+}
+
+/// Makes the memory of a `ze_context_handle_t` known until the guard is dropped.
+///
+/// `device` is any `ze_device_handle_t` of that context; it serves memory that belongs to no
+/// device. Memory on the context's other devices is recognised too. A context may be registered
+/// more than once.
+///
+/// # Errors
+/// [`Error::Unavailable`] if Level Zero does not run, `context` is null or `device` is unknown.
+///
+/// # Safety
+/// `context` is a live context that includes `device`. It is not destroyed until the guard has
+/// been dropped and all transfers of its memory have ended.
+pub unsafe fn register(context: *mut c_void, device: *mut c_void) -> Result<Registration, Error> {
+    let platform = platform()?;
+    if context.is_null() || platform.ordinal(device.cast()).is_none() {
+        return Err(unavailable(format!(
+            "{context:p} and {device:p} are not a context and a device; pass the handles from \
+             zeContextCreate and zeDeviceGet, in that order"
+        )));
+    }
+    let mut registered = REGISTERED.write().unwrap_or_else(PoisonError::into_inner);
+    let known = registered.iter().position(|(known, _)| known.handle == context.cast());
+    let index = known.unwrap_or_else(|| {
+        registered.push((Context::new(platform, context.cast(), device.cast()), 0));
+        registered.len() - 1
+    });
+    registered[index].1 += 1;
+    crate::query::include_level_zero();
+    Ok(Registration(registered[index].0.clone()))
+}
+
+/// Looks for a Level Zero loader that the application has loaded, and says whether there is one.
+///
+/// If so, then once the application has initialised it, queries ask through a context of our own
+/// as well. Intel's driver answers for all its contexts that way, although the specification does
+/// not promise it: prefer [`register`]. The first query calls this; call it again if the loader
+/// may have been opened with `dlopen` since. It never loads or initialises Level Zero.
+pub fn discover() -> bool {
+    let Some(ze) = already_loaded() else { return false };
+    WATCHED.get_or_init(|| ze);
+    crate::query::include_level_zero();
+    true
+}
+
+/// The first answer that `ask` gets from a context. None is taken back while it is asked.
+pub(super) fn find<T>(
+    mut ask: impl FnMut(&Arc<Context>) -> Result<Option<T>, Error>,
+) -> Result<Option<T>, Error> {
+    let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
+    let contexts = registered.iter().map(|(context, _)| context).chain(stand_ins());
+    contexts.map(&mut ask).find_map(Result::transpose).transpose()
+}
+
+fn stand_ins() -> &'static [Arc<Context>] {
+    // Held so that no thread answers "host" while another is making the contexts.
+    static MAKING: Mutex<()> = Mutex::new(());
+    if STAND_INS.get().is_none()
+        && let Some(ze) = WATCHED.get()
+    {
+        let _making = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(platform) = started_by_application(ze) {
+            STAND_INS.get_or_init(|| one_context_per_driver(platform));
+        }
+    }
+    STAND_INS.get().map_or(&[], Vec::as_slice)
+}
+
+fn one_context_per_driver(platform: &'static Platform) -> Vec<Arc<Context>> {
+    let description =
+        ze_context_desc_t { stype: ZE_STRUCTURE_TYPE_CONTEXT_DESC, ..Default::default() };
+    let drivers = platform.devices.chunk_by(|a, b| a.driver == b.driver);
+    let contexts = drivers.filter_map(|devices| {
+        let mut handle = null_mut();
+        // SAFETY: the driver is the loader's. The context lives as long as the process.
+        let code =
+            unsafe { (platform.ze.zeContextCreate)(devices[0].driver, &description, &mut handle) };
+        (code == ZE_RESULT_SUCCESS).then(|| Context::new(platform, handle, devices[0].handle))
+    });
+    contexts.collect()
+}

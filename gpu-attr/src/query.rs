@@ -1,0 +1,66 @@
+//! Asks the backends that are present about a pointer.
+
+use std::sync::Once;
+use std::sync::atomic::{AtomicU8, Ordering};
+
+use crate::{Attributes, Error, cuda, level_zero};
+
+const UNSEARCHED: u8 = 1;
+const CUDA: u8 = 2;
+const LEVEL_ZERO: u8 = 4;
+
+/// Who must be asked. It is zero on a machine without drivers, so one load answers there.
+static ASK: AtomicU8 = AtomicU8::new(UNSEARCHED);
+
+/// Classifies the `len` bytes at `start`, which may lie anywhere inside an allocation.
+///
+/// The memory is never touched and no driver is started. An empty range, and memory that no
+/// running driver knows, is [`Attributes::HOST`]. Any thread may call.
+///
+/// # Errors
+/// [`Error::OutOfBounds`] if the range starts in a driver's allocation and runs past its end;
+/// [`Error::Driver`] if a driver fails.
+#[inline]
+pub fn query(start: *const u8, len: usize) -> Result<Attributes, Error> {
+    if ASK.load(Ordering::Acquire) == 0 || len == 0 {
+        return Ok(Attributes::HOST);
+    }
+    ask_backends(start.addr(), len)
+}
+
+#[inline(never)]
+fn ask_backends(start: usize, len: usize) -> Result<Attributes, Error> {
+    let mut ask = ASK.load(Ordering::Acquire);
+    if ask & UNSEARCHED != 0 {
+        ask = search();
+    }
+    if ask & CUDA != 0
+        && let Some(attributes) = cuda::query(start, len)?
+    {
+        return Ok(attributes);
+    }
+    if ask & LEVEL_ZERO != 0
+        && let Some(attributes) = level_zero::query(start, len)?
+    {
+        return Ok(attributes);
+    }
+    Ok(Attributes::HOST)
+}
+
+#[cold]
+fn search() -> u8 {
+    static SEARCH: Once = Once::new();
+    SEARCH.call_once(|| {
+        if cuda::is_present() {
+            ASK.fetch_or(CUDA, Ordering::Release);
+        }
+        level_zero::discover();
+        ASK.fetch_and(!UNSEARCHED, Ordering::Release);
+    });
+    ASK.load(Ordering::Acquire)
+}
+
+/// Makes later queries ask Level Zero too.
+pub(crate) fn include_level_zero() {
+    ASK.fetch_or(LEVEL_ZERO, Ordering::Release);
+}
