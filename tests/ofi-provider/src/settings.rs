@@ -1,0 +1,58 @@
+//! Reads the `FI_STRICT_*` variables.
+
+use std::path::PathBuf;
+
+use crate::memory::Kind;
+use crate::{require, violation};
+
+pub const HMEM: &str = "FI_STRICT_HMEM";
+pub const REFUSE: &str = "FI_STRICT_REFUSE";
+pub const MAX_REGIONS: &str = "FI_STRICT_MAX_REGIONS";
+pub const MAX_DEVICE_REGIONS: &str = "FI_STRICT_MAX_DEVICE_REGIONS";
+pub const QUEUE: &str = "FI_STRICT_QUEUE";
+pub const SEED: &str = "FI_STRICT_SEED";
+pub const REPORT: &str = "FI_STRICT_REPORT";
+
+pub const INJECT_SIZE: usize = 128;
+
+#[derive(Clone)]
+pub struct Settings {
+    pub hmem: bool,
+    pub refused: Vec<Kind>,
+    pub max_regions: u64,
+    pub max_device_regions: u64,
+    pub send_queue: usize,
+    pub receive_queue: usize,
+    pub seed: u64,
+    pub report: Option<PathBuf>,
+}
+
+impl Settings {
+    pub fn from_environment() -> Self {
+        let queue = number(QUEUE, 8) as usize;
+        require!(queue > 0, "{QUEUE} must be at least 1");
+        let refused = std::env::var(REFUSE).unwrap_or_default();
+        Self {
+            hmem: number(HMEM, 1) != 0,
+            refused: refused.split_terminator(',').map(kind).collect(),
+            max_regions: number(MAX_REGIONS, u64::MAX),
+            max_device_regions: number(MAX_DEVICE_REGIONS, u64::MAX),
+            send_queue: queue,
+            receive_queue: queue.saturating_mul(4),
+            seed: number(SEED, 1),
+            report: std::env::var_os(REPORT).map(PathBuf::from),
+        }
+    }
+}
+
+fn number(variable: &str, default: u64) -> u64 {
+    std::env::var(variable).map_or(default, |text| {
+        text.parse().unwrap_or_else(|_| violation(format!("{variable}={text} is not a number")))
+    })
+}
+
+fn kind(name: &str) -> Kind {
+    Kind::ALL.into_iter().find(|kind| kind.name() == name).unwrap_or_else(|| {
+        violation(format!("{REFUSE} has `{name}`; choose from {:?}", Kind::ALL.map(Kind::name)))
+    })
+}
