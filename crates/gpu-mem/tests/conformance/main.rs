@@ -1,0 +1,74 @@
+//! One suite for every backend, and the trials that only CUDA needs.
+//!
+//! A backend without a device is skipped. Level Zero runs on the project's test driver.
+
+mod allocations;
+mod copies;
+mod cuda;
+mod host;
+mod ipc;
+mod rig;
+
+use std::process::ExitCode;
+
+use gpu_attr::Backend;
+use gpu_mem::Device;
+use libtest_mimic::{Arguments, Trial};
+
+/// Pairs each function with its name.
+#[macro_export]
+macro_rules! named {
+    ($($trial:ident),* $(,)?) => { &[$((stringify!($trial), $trial)),*] };
+}
+
+type Trials = &'static [(&'static str, fn(&Device))];
+
+const BACKENDS: [(&str, Backend); 2] =
+    [("cuda", Backend::Cuda), ("level_zero", Backend::LevelZero)];
+
+fn main() -> ExitCode {
+    let words: Vec<String> = std::env::args().skip(1).collect();
+    match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
+        [rig::CHILD, "map", ref arguments @ ..] => ipc::child(arguments),
+        [rig::CHILD, "spin", ref arguments @ ..] => cuda::child(arguments),
+        _ => {
+            let mut arguments = Arguments::from_args();
+            // Some trials fill the GPU, or measure its free memory.
+            arguments.test_threads = Some(1);
+            return libtest_mimic::run(&arguments, trials()).exit_code();
+        }
+    }
+    ExitCode::SUCCESS
+}
+
+fn trials() -> Vec<Trial> {
+    let present: Vec<_> = Device::list().iter().map(|device| device.backend).collect();
+    let open = |backend| Device::open(backend, 0).unwrap();
+    let mut trials: Vec<_> =
+        host::TRIALS.iter().map(|&(name, run)| trial(format!("host::{name}"), run)).collect();
+    for (prefix, backend) in BACKENDS {
+        let own = if backend == Backend::Cuda { cuda::TRIALS } else { &[] };
+        for (name, run) in [allocations::TRIALS, copies::TRIALS, ipc::TRIALS, own].concat() {
+            let trial = trial(format!("{prefix}::{name}"), move || run(&open(backend)));
+            trials.push(trial.with_ignored_flag(!present.contains(&backend)));
+        }
+    }
+    let across = move || copies::between(&open(Backend::Cuda), &open(Backend::LevelZero));
+    let both = BACKENDS.iter().all(|(_, backend)| present.contains(backend));
+    trials.push(trial("bytes_cross_between_backends".into(), across).with_ignored_flag(!both));
+    for (prefix, backend) in BACKENDS {
+        let across = move || copies::between(&open(backend), &Device::open(backend, 1).unwrap());
+        let several = present.iter().filter(|&&found| found == backend).count() > 1;
+        let name = format!("{prefix}::bytes_cross_between_devices");
+        trials.push(trial(name, across).with_ignored_flag(!several));
+    }
+    trials
+}
+
+fn trial(name: String, run: impl FnOnce() + Send + 'static) -> Trial {
+    Trial::test(name.clone(), move || {
+        let _watchdog = rig::watchdog(name);
+        run();
+        Ok(())
+    })
+}
