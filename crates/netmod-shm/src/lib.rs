@@ -17,6 +17,7 @@ mod pieces;
 mod region;
 mod ring;
 mod shared_buffer;
+mod streaming;
 mod transport;
 mod watch;
 

@@ -11,6 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::region::{Apart, Region, Shared, View, prefetch, prefetch_for_write};
+use crate::streaming::Stores;
 
 const LINE: usize = 64;
 const SLOTS: usize = 512;
@@ -127,6 +128,7 @@ pub struct Producer {
     written: Position,
     /// The consumer's position when last read.
     consumed: Position,
+    stores: Stores,
 }
 
 impl Producer {
@@ -140,7 +142,7 @@ impl Producer {
     ) -> Self {
         let ring = Ring::new(region, offset, capacity);
         let consumed = Position::from_word(ring.front.consumed.0.load(Acquire));
-        Self { ring, source, is_alone, written: consumed, consumed }
+        Self { ring, source, is_alone, written: consumed, consumed, stores: Stores::default() }
     }
 
     /// Appends `head` and `payload` as one record, unless there is no room.
@@ -155,7 +157,10 @@ impl Producer {
         // SAFETY: the `len` bytes at `start` are reserved for this record and were consumed.
         unsafe {
             copy_short(head, start.add(padding));
-            copy_short(payload, start.add(padding + head.len()));
+            match kind {
+                Kind::Packet => copy_short(payload, start.add(padding + head.len())),
+                Kind::Fragment => self.stores.copy(payload, start.add(padding + head.len())),
+            }
         }
         let header = u64::from(end.slots as u16)
             | u64::from(self.source) << 16

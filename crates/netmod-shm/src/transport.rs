@@ -21,6 +21,8 @@ const OFFER_FROM: usize = EAGER + 1;
 /// How often a rank that only polls looks for lost peers.
 const CHORES_EVERY: Duration = Duration::from_millis(20);
 const POLLS_PER_CLOCK: u32 = 16;
+/// Enough to empty a ring.
+const POLLS_AFTER_FAULT: u32 = 8;
 const NOT_SERVED: u16 = u16::MAX;
 
 /// The transport between the ranks of one node.
@@ -33,6 +35,7 @@ pub struct ShmTransport {
     member_of: Vec<u16>,
     is_armed: bool,
     polls: u32,
+    polls_since_fault: u32,
     chores_due: Duration,
 }
 
@@ -50,6 +53,7 @@ impl ShmTransport {
             member_of,
             is_armed: false,
             polls: 0,
+            polls_since_fault: 0,
             chores_due: Duration::ZERO,
         }
     }
@@ -216,7 +220,10 @@ impl Transport<Attributes> for ShmTransport {
             return Err(fault);
         }
         if let Some(fault) = &self.node.fault {
-            return Err(fault.clone());
+            // What a lost peer sent is delivered first, unless others keep the inbox busy.
+            self.polls_since_fault += 1;
+            let may_wait = moved && self.polls_since_fault < POLLS_AFTER_FAULT;
+            return if may_wait { Ok(true) } else { Err(fault.clone()) };
         }
         if self.pieces.is_sending() {
             moved |= self.pieces.advance(&self.node, &mut self.mail);

@@ -14,10 +14,12 @@ use super::why::Why;
 use crate::courier::Label;
 use crate::node::Node;
 use crate::region::Region;
-use crate::{Config, Span, shared_buffer};
+use crate::{Config, Span, shared_buffer, streaming};
 
 /// The most bytes in one claim, and about the most in one poll.
 pub const CHUNK: usize = 512 << 10;
+/// So many bytes in hand would only flush the caches, and are copied twice as fast past them.
+const STREAM_FROM: usize = 8 << 20;
 /// The most shared buffers of peers that stay mapped. A mapping holds no memory of its own.
 const MAPPINGS: usize = 512;
 
@@ -76,7 +78,7 @@ impl Host {
         work: Work,
         transfer: &mut Transfer,
         budget: &mut usize,
-        is_crowded: bool,
+        in_hand: usize,
     ) -> Wait {
         let (end, len) = (transfer.end, transfer.len);
         if work.is_unable(end) || work.claimed() == len {
@@ -85,12 +87,12 @@ impl Host {
         if *budget == 0 {
             return Wait::Nothing;
         }
-        let is_whole = is_crowded || work.is_unable(end.other()) || transfer.peer == node.me;
+        let is_whole = in_hand > 2 || work.is_unable(end.other()) || transfer.peer == node.me;
         let most = if is_whole { len } else { len.div_ceil(2).next_multiple_of(4096) };
         let Some(share) = slot.claim(end, len, most.min(CHUNK)) else { return Wait::Change };
         *budget = budget.saturating_sub(share);
         let offset = if end == End::Receiver { transfer.done } else { len - transfer.done - share };
-        match self.copy(node, transfer, offset, share) {
+        match self.copy(node, transfer, offset, share, len.saturating_mul(in_hand) >= STREAM_FROM) {
             Ok(()) => {
                 transfer.done += share;
                 slot.finish(end);
@@ -107,6 +109,7 @@ impl Host {
         transfer: &Transfer,
         offset: usize,
         len: usize,
+        streams: bool,
     ) -> Result<(), Why> {
         let (peer, theirs) = (transfer.peer, &transfer.theirs);
         let own = transfer.span.part(offset, len).address();
@@ -118,7 +121,13 @@ impl Host {
             let (to, from) =
                 (with_exposed_provenance_mut::<u8>(to), with_exposed_provenance_mut(from));
             // SAFETY: both spans are host memory, lent until the verdict, which our claim holds off.
-            unsafe { to.copy_from(from, len) };
+            unsafe {
+                if streams && near.abs_diff(transfer.span.address()) >= transfer.len {
+                    streaming::stream(from, to, len);
+                } else {
+                    to.copy_from(from, len);
+                }
+            }
             return Ok(());
         }
         if !self.is_on || theirs.is(Side::COPIES_OFF) {

@@ -215,7 +215,7 @@ impl Offers {
             self.take_answers(node.me);
         }
         let mut moved = self.gpu.begin_round(node, &self.board, &mut self.transfers);
-        let is_crowded = self.order.len() > 2;
+
         for &key in &self.order {
             let transfer = &mut self.transfers[key];
             let slot = self.board.slot(transfer.owner, transfer.index);
@@ -228,7 +228,7 @@ impl Offers {
             transfer.wait = if transfer.uses_gpu() {
                 self.gpu.step(node, slot, work, key, transfer)
             } else {
-                self.host.step(node, slot, work, transfer, &mut budget, is_crowded)
+                self.host.step(node, slot, work, transfer, &mut budget, self.order.len())
             };
             if transfer.wait == Wait::Nothing {
                 let now = slot.work();
