@@ -8,9 +8,16 @@ pub(crate) const EAGER: usize = 64 << 10;
 /// The bytes before each packet.
 pub(crate) const PREFIX: usize = 4;
 
-/// The longest message: two of the largest packets, rounded up to whole cache lines.
+/// Buffers have sizes that are multiples of this, and start half of it off a multiple.
+///
+/// AMD Zen 3 copies 14 times slower when the target lies 1 to 31 bytes further into its page than
+/// the source. Large allocations and the kernel's socket buffers begin at the start of a page, so
+/// ours keep away from there.
+pub(crate) const GRID: usize = 256;
+
+/// The longest message: two of the largest packets, rounded up to the buffers' grid.
 pub(crate) const CAPACITY: usize =
-    (Header::LEN + 2 * (PREFIX + MAX_HEAD + EAGER)).next_multiple_of(64);
+    (Header::LEN + 2 * (PREFIX + MAX_HEAD + EAGER)).next_multiple_of(GRID);
 
 /// The start of every message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

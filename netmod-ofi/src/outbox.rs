@@ -5,11 +5,11 @@ use std::collections::VecDeque;
 use rankwire_core::{Fault, Posted};
 
 use crate::link::{Link, Sent};
-use crate::message::{self, CAPACITY, Header, PREFIX};
+use crate::message::{self, CAPACITY, GRID, Header, PREFIX};
 use crate::share::Share;
 
 /// Many small buffers let a rank talk to many peers at once. One holds a 4 KiB payload.
-const SMALL: usize = 4096 + 256;
+const SMALL: usize = 4096 + GRID;
 const SMALL_SLOTS: usize = 192;
 const LARGE_SLOTS: usize = 32;
 
@@ -27,7 +27,7 @@ impl Slot {
     }
 
     fn offset(self) -> usize {
-        self.0.min(LARGE_SLOTS) * CAPACITY + self.0.saturating_sub(LARGE_SLOTS) * SMALL
+        GRID / 2 + self.0.min(LARGE_SLOTS) * CAPACITY + self.0.saturating_sub(LARGE_SLOTS) * SMALL
     }
 }
 
@@ -63,7 +63,7 @@ pub(crate) struct Outbox {
 
 impl Outbox {
     pub const OPERATIONS: usize = LARGE_SLOTS + SMALL_SLOTS;
-    pub const BYTES: usize = LARGE_SLOTS * CAPACITY + SMALL_SLOTS * SMALL;
+    pub const BYTES: usize = GRID / 2 + LARGE_SLOTS * CAPACITY + SMALL_SLOTS * SMALL;
 
     /// An outbox with at most `places` sends pending.
     pub fn new(peers: usize, places: usize) -> Self {

@@ -42,8 +42,11 @@ impl OfiTransport {
             offer_from: usize::MAX,
             coalesces: true,
         };
+        // Buffers are used in turn, so fewer are warmer; over plain TCP the rest waits in sockets.
+        let is_plain_tcp = offering.is_tcp() && offering.provider == offering.core();
+        let wanted = if is_plain_tcp { 4 + 2 * link.peers.len() } else { usize::MAX };
         // Packets and pieces each get a share of the provider's queues that the other cannot take.
-        let slots = (offering.receive_depth / 2).clamp(1, Inbox::OPERATIONS);
+        let slots = wanted.min(offering.receive_depth / 2).clamp(1, Inbox::OPERATIONS);
         let mut transport = Self {
             outbox: Outbox::new(link.peers.len(), offering.send_depth / 2),
             inbox: Inbox::new(link.peers.len(), slots),
