@@ -2,8 +2,9 @@
 
 use std::time::{Duration, Instant};
 
+use gpu_attr::{Attributes, MemoryKind};
 use netmod_ofi::{Config, Endpoint};
-use rankwire_core::{Posted, Transport};
+use rankwire_core::{Posted, Span, Transport};
 use transport_conformance::{Events, Job, pattern};
 
 use super::{connect, open};
@@ -21,6 +22,7 @@ tests![
     ranks_with_different_providers_are_told_so,
     a_rank_without_an_address_is_an_error,
     ranks_with_different_hmem_settings_talk,
+    device_memory_that_no_driver_backs_is_refused,
     signal_handlers_stay_as_they_were,
     a_peer_that_is_gone_becomes_a_fault,
     a_peer_that_is_computing_is_no_fault,
@@ -113,5 +115,19 @@ fn signal_handlers_stay_as_they_were(config: &Config) {
     let caught = u64::from_str_radix(caught.trim(), 16).unwrap();
     for (name, number) in [("SIGINT", 2), ("SIGILL", 4), ("SIGABRT", 6), ("SIGTERM", 15)] {
         assert_eq!(caught >> (number - 1) & 1, 0, "{name} has a handler");
+    }
+}
+
+/// shm claims HMEM whether or not it can reach any GPU.
+fn device_memory_that_no_driver_backs_is_refused(config: &Config) {
+    let bytes = [0_u8; 64];
+    let address = bytes.as_ptr().expose_provenance();
+    let attributes = Attributes::new(MemoryKind::LevelZeroDevice, Some(0), address, 64, Some(1), 0);
+    // SAFETY: the bytes outlive the transports, and none are moved.
+    let span = unsafe { Span::new(address, bytes.len(), true, attributes) };
+    for provider in ["tcp", "shm"] {
+        let mut job = Job::new(connect(&[on(provider, config)]));
+        assert!(job.rank(0).register(span, false).is_err(), "{provider} took it");
+        job.greet(0, 0);
     }
 }
