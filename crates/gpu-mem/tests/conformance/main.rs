@@ -27,6 +27,12 @@ const BACKENDS: [(&str, Backend); 2] =
     [("cuda", Backend::Cuda), ("level_zero", Backend::LevelZero)];
 
 fn main() -> ExitCode {
+    // A copy of this program that travels to a real GPU may leave the test driver behind.
+    let program = std::env::current_exe().unwrap();
+    if program.with_file_name("libze_test_driver.so").exists() {
+        // SAFETY: no other thread has started.
+        unsafe { ze_test_driver::install() };
+    }
     let words: Vec<String> = std::env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [rig::CHILD, "map", ref arguments @ ..] => ipc::child(arguments),
