@@ -66,11 +66,18 @@ impl Provider {
 
     /// The variables that load the provider, choose it and set it up.
     ///
+    /// They do not load the Level Zero test driver, but turn on its `global-pointers` switch.
+    /// Keep that on: without it the provider takes all memory for host memory.
+    ///
     /// # Panics
     /// If the shared library is not beside the running program. Cargo puts it there for every
     /// crate that depends on this one.
     pub fn environment(&self) -> Vec<(&'static str, OsString)> {
-        let loading = [("FI_PROVIDER_PATH", folder().into()), ("FI_PROVIDER", NAME.into())];
+        let loading = [
+            ("FI_PROVIDER_PATH", folder().into()),
+            ("FI_PROVIDER", NAME.into()),
+            ("ZE_TEST_DRIVER", "global-pointers".into()),
+        ];
         loading.into_iter().chain(self.variables.iter().cloned()).collect()
     }
 
