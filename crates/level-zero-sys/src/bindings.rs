@@ -715,18 +715,7 @@ pub type ze_pfnCommandListAppendMemoryFill_t = ::std::option::Option<
     ) -> ze_result_t,
 >;
 pub type ze_pfnCommandListAppendMemoryCopyRegion_t = u64;
-pub type ze_pfnCommandListAppendMemoryCopyFromContext_t = ::std::option::Option<
-    unsafe extern "C" fn(
-        arg1: ze_command_list_handle_t,
-        arg2: *mut ::std::os::raw::c_void,
-        arg3: ze_context_handle_t,
-        arg4: *const ::std::os::raw::c_void,
-        arg5: usize,
-        arg6: ze_event_handle_t,
-        arg7: u32,
-        arg8: *mut ze_event_handle_t,
-    ) -> ze_result_t,
->;
+pub type ze_pfnCommandListAppendMemoryCopyFromContext_t = u64;
 pub type ze_pfnCommandListAppendImageCopy_t = u64;
 pub type ze_pfnCommandListAppendImageCopyRegion_t = u64;
 pub type ze_pfnCommandListAppendImageCopyToMemory_t = u64;

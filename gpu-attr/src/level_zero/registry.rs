@@ -62,6 +62,13 @@ static STAND_INS: OnceLock<Vec<Arc<Context>>> = OnceLock::new();
 #[must_use = "the context is forgotten when this is dropped"]
 pub struct Registration(Arc<Context>);
 
+impl Registration {
+    #[doc(hidden)]
+    pub fn context(&self) -> &Arc<Context> {
+        &self.0
+    }
+}
+
 impl fmt::Debug for Registration {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("Registration").field(&self.0.handle).finish()

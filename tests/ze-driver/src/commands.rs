@@ -1,0 +1,273 @@
+//! The entry points for queues, command lists, events and fences.
+
+use std::sync::{Arc, Mutex};
+
+use level_zero_sys::*;
+
+use crate::Switch;
+use crate::engine::{Command, Engine, Flag, Work};
+use crate::memory::Place;
+use crate::objects::{Context, Handle, get, insert, ordinal};
+use crate::state::{Array, Out, Outcome, count, is_on, require, status};
+
+const INVALID: ze_result_t = ZE_RESULT_ERROR_INVALID_ARGUMENT;
+
+/// The context, device and queue group, which a list must share with its queue.
+#[derive(Clone, Copy, PartialEq)]
+struct Home {
+    context: Handle,
+    device: usize,
+    group: u32,
+}
+
+impl Home {
+    fn new(context: Handle, device: Handle, group: u32) -> Outcome<Self> {
+        get::<Context>(context)?;
+        require(group < 2, INVALID)?;
+        Ok(Self { context, device: ordinal(device)?, group })
+    }
+}
+
+pub struct Queue {
+    home: Home,
+    engine: Engine,
+}
+
+pub struct List {
+    home: Home,
+    immediate: Option<Engine>,
+    recording: Mutex<Recording>,
+}
+
+#[derive(Default)]
+struct Recording {
+    commands: Vec<Command>,
+    is_closed: bool,
+}
+
+pub struct EventPool {
+    context: Handle,
+    len: u32,
+}
+
+/// An event or a fence.
+pub struct Signal {
+    context: Handle,
+    flag: Arc<Flag>,
+}
+
+fn engine(wanted: &ze_command_queue_desc_t) -> Engine {
+    Engine::new(wanted.mode == ZE_COMMAND_QUEUE_MODE_SYNCHRONOUS)
+}
+
+/// The flag of a handle that may be null.
+fn flag(context: Handle, signal: Handle) -> Outcome<Option<Arc<Flag>>> {
+    if signal == 0 {
+        return Ok(None);
+    }
+    let signal = get::<Signal>(signal)?;
+    require(signal.context == context, ZE_RESULT_ERROR_INVALID_SYNCHRONIZATION_OBJECT)?;
+    Ok(Some(signal.flag.clone()))
+}
+
+pub extern "C" fn create_queue(
+    context: Handle,
+    device: Handle,
+    wanted: &ze_command_queue_desc_t,
+    out: Out<Handle>,
+) -> ze_result_t {
+    status(|| {
+        let home = Home::new(context, device, wanted.ordinal)?;
+        out.put(insert(Queue { home, engine: engine(wanted) }))
+    })
+}
+
+pub extern "C" fn execute(
+    queue: Handle,
+    len: u32,
+    lists: Array<Handle>,
+    fence: Handle,
+) -> ze_result_t {
+    status(|| {
+        let (queue, mut commands) = (get::<Queue>(queue)?, Vec::new());
+        get::<Context>(queue.home.context)?;
+        // SAFETY: `len` belongs to `lists`.
+        for list in unsafe { lists.read(len as usize) } {
+            let list = get::<List>(list)?;
+            let recording = list.recording.lock().unwrap();
+            require(list.home == queue.home && recording.is_closed, INVALID)?;
+            commands.extend_from_slice(&recording.commands);
+        }
+        commands.extend(flag(queue.home.context, fence)?.map(Command::signal));
+        queue.engine.submit(commands);
+        Ok(())
+    })
+}
+
+pub extern "C" fn synchronize_queue(queue: Handle, nanoseconds: u64) -> ze_result_t {
+    status(|| require(get::<Queue>(queue)?.engine.drain(nanoseconds), ZE_RESULT_NOT_READY))
+}
+
+pub extern "C" fn create_list(
+    context: Handle,
+    device: Handle,
+    wanted: &ze_command_list_desc_t,
+    out: Out<Handle>,
+) -> ze_result_t {
+    status(|| {
+        let home = Home::new(context, device, wanted.commandQueueGroupOrdinal)?;
+        out.put(insert(List { home, immediate: None, recording: Mutex::default() }))
+    })
+}
+
+pub extern "C" fn create_immediate_list(
+    context: Handle,
+    device: Handle,
+    wanted: &ze_command_queue_desc_t,
+    out: Out<Handle>,
+) -> ze_result_t {
+    status(|| {
+        let home = Home::new(context, device, wanted.ordinal)?;
+        out.put(insert(List { home, immediate: Some(engine(wanted)), recording: Mutex::default() }))
+    })
+}
+
+pub extern "C" fn close_list(list: Handle) -> ze_result_t {
+    status(|| get::<List>(list).map(|list| list.recording.lock().unwrap().is_closed = true))
+}
+
+pub extern "C" fn reset_list(list: Handle) -> ze_result_t {
+    status(|| get::<List>(list).map(|list| *list.recording.lock().unwrap() = Recording::default()))
+}
+
+/// `work` is given the list's context.
+fn append(
+    list: Handle,
+    signal: Handle,
+    waits: Vec<Handle>,
+    work: impl FnOnce(Handle) -> Outcome<Work>,
+) -> ze_result_t {
+    status(|| {
+        let list = get::<List>(list)?;
+        let context = list.home.context;
+        get::<Context>(context)?;
+        let waits = waits.into_iter().map(|event| flag(context, event)?.ok_or(INVALID));
+        let waits = waits.collect::<Outcome<_>>()?;
+        let command = Command { waits, work: work(context)?, signal: flag(context, signal)? };
+        let mut recording =
+            list.recording.try_lock().map_err(|_| ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)?;
+        require(!recording.is_closed, INVALID)?;
+        match &list.immediate {
+            Some(engine) => engine.submit(vec![command]),
+            None => recording.commands.push(command),
+        }
+        Ok(())
+    })
+}
+
+pub extern "C" fn append_copy(
+    list: Handle,
+    to: usize,
+    from: usize,
+    len: usize,
+    signal: Handle,
+    wait_count: u32,
+    waits: Array<Handle>,
+) -> ze_result_t {
+    // SAFETY: `wait_count` belongs to `waits`.
+    append(list, signal, unsafe { waits.read(wait_count as usize) }, |context| {
+        require(!is_on(Switch::RefuseCopy), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)?;
+        require(to.abs_diff(from) >= len, ZE_RESULT_ERROR_OVERLAPPING_REGIONS)?;
+        let (to, from) = (Place::find(context, to, len)?, Place::find(context, from, len)?);
+        count().copy_calls += 1;
+        Ok(Work::Copy { to, from, len })
+    })
+}
+
+pub extern "C" fn append_fill(
+    list: Handle,
+    to: usize,
+    pattern: &u8,
+    pattern_len: usize,
+    len: usize,
+    signal: Handle,
+    wait_count: u32,
+    waits: Array<Handle>,
+) -> ze_result_t {
+    // SAFETY: `wait_count` belongs to `waits`.
+    append(list, signal, unsafe { waits.read(wait_count as usize) }, |context| {
+        require(pattern_len == 1, ZE_RESULT_ERROR_INVALID_SIZE)?;
+        Ok(Work::Fill { to: Place::find(context, to, len)?, byte: *pattern, len })
+    })
+}
+
+pub extern "C" fn append_barrier(
+    list: Handle,
+    signal: Handle,
+    wait_count: u32,
+    waits: Array<Handle>,
+) -> ze_result_t {
+    // SAFETY: `wait_count` belongs to `waits`.
+    append(list, signal, unsafe { waits.read(wait_count as usize) }, |_| Ok(Work::Barrier))
+}
+
+pub extern "C" fn append_signal(list: Handle, signal: Handle) -> ze_result_t {
+    append(list, signal, Vec::new(), |_| Ok(Work::Barrier))
+}
+
+pub extern "C" fn append_wait(list: Handle, wait_count: u32, waits: Array<Handle>) -> ze_result_t {
+    append_barrier(list, 0, wait_count, waits)
+}
+
+pub extern "C" fn create_event_pool(
+    context: Handle,
+    wanted: &ze_event_pool_desc_t,
+    _device_count: u32,
+    _devices: Array<Handle>,
+    out: Out<Handle>,
+) -> ze_result_t {
+    status(|| {
+        get::<Context>(context)?;
+        out.put(insert(EventPool { context, len: wanted.count }))
+    })
+}
+
+pub extern "C" fn create_event(
+    pool: Handle,
+    wanted: &ze_event_desc_t,
+    out: Out<Handle>,
+) -> ze_result_t {
+    status(|| {
+        let pool = get::<EventPool>(pool)?;
+        require(wanted.index < pool.len, INVALID)?;
+        out.put(insert(Signal { context: pool.context, flag: Arc::default() }))
+    })
+}
+
+pub extern "C" fn create_fence(
+    queue: Handle,
+    _: &ze_fence_desc_t,
+    out: Out<Handle>,
+) -> ze_result_t {
+    status(|| {
+        let context = get::<Queue>(queue)?.home.context;
+        out.put(insert(Signal { context, flag: Arc::default() }))
+    })
+}
+
+pub extern "C" fn set_signal<const VALUE: bool>(signal: Handle) -> ze_result_t {
+    status(|| get::<Signal>(signal).map(|signal| signal.flag.set(VALUE)))
+}
+
+pub extern "C" fn wait_for_signal(signal: Handle, nanoseconds: u64) -> ze_result_t {
+    status(|| require(get::<Signal>(signal)?.flag.wait(nanoseconds), ZE_RESULT_NOT_READY))
+}
+
+pub extern "C" fn query_signal(signal: Handle) -> ze_result_t {
+    let code = wait_for_signal(signal, 0);
+    // Our "GPU" is a thread, which may need the core that the caller is polling on.
+    if code == ZE_RESULT_NOT_READY {
+        std::thread::yield_now();
+    }
+    code
+}
