@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use rustix::event::{Timespec, epoll};
 use rustix::io::{Errno, Result};
-use rustix::process::{Pid, PidfdFlags};
+use rustix::process::{Pid, PidfdFlags, Resource};
 use rustix::time::ClockId;
 
 const DOORBELL: u64 = 1 << 32;
@@ -28,7 +28,7 @@ pub struct Ready {
 
 pub struct Watch {
     epoll: OwnedFd,
-    /// Live processes. Old kernels and some sandboxes give no pidfd; those are asked in turn.
+    /// Live processes. Those without a pidfd, as on old kernels, are asked after in turn.
     processes: Vec<(i32, Option<OwnedFd>)>,
     next_to_ask: usize,
     /// Processes that have ended.
@@ -50,6 +50,12 @@ impl Watch {
 
     pub fn add_process(&mut self, pid: i32) -> Result<()> {
         if self.processes.iter().any(|&(known, _)| known == pid) {
+            return Ok(());
+        }
+        // Most descriptors are left to the application.
+        let limit = rustix::process::getrlimit(Resource::Nofile).current;
+        if limit.is_some_and(|limit| self.processes.len() as u64 >= limit / 4) {
+            self.processes.push((pid, None));
             return Ok(());
         }
         let id = Pid::from_raw(pid).ok_or(Errno::INVAL)?;

@@ -8,7 +8,7 @@ use rankwire_core::{Offer, Token};
 use super::slot::{SLOTS, Slot, Table};
 use crate::Span;
 use crate::node::Node;
-use crate::region::View;
+use crate::region::{View, prefetch_for_write};
 
 /// An offer that waits for its answer.
 pub struct Unanswered {
@@ -62,6 +62,9 @@ impl Board {
         if let Some(index) = self.free.pop() {
             Some(index)
         } else if self.ended.front().is_some_and(is_vacated) {
+            if let Some(&next) = self.ended.get(1) {
+                prefetch_for_write(&slots[next]);
+            }
             self.ended.pop_front()
         } else if self.unanswered.len() < SLOTS {
             self.unanswered.push(None);
@@ -94,6 +97,13 @@ impl Board {
     /// Gives back a slot whose verdict its owner has read.
     pub fn retire(&mut self, index: usize) {
         self.ended.push_back(index);
+    }
+
+    /// Fetches together the cache lines that an answer writes one after another.
+    #[inline]
+    pub fn ready_answer(&self, owner: usize, index: usize) {
+        self.slot(owner, index).ready_receiver_side();
+        prefetch_for_write(&self.tables[owner].answered.0[index / 64]);
     }
 
     pub fn mark_answered(&self, owner: usize, index: usize) {

@@ -33,6 +33,7 @@ const BAD_LENGTH: Reason = Reason("the buffer is empty or too long to offer");
 const LATELY_REFUSED: Reason = Reason("the peer lately took small GPU messages by staging");
 /// How many small GPU messages go unoffered after one was refused.
 const SHY_FOR: u16 = 256;
+const FULL_LOOK_EVERY: Duration = Duration::from_micros(20);
 /// How long a closing rank waits for a live peer to end a copy.
 const LETTING_GO: Duration = Duration::from_secs(30);
 
@@ -45,6 +46,7 @@ pub struct Offers {
     gpu: Gpu,
     /// By member: the small GPU messages still to go unoffered.
     shyness: Vec<u16>,
+    next_full_look: Instant,
 }
 
 impl Offers {
@@ -56,6 +58,7 @@ impl Offers {
             host: Host::new(node, config),
             gpu: Gpu::new(config),
             shyness: vec![0; node.members.len()],
+            next_full_look: Instant::now(),
         }
     }
 
@@ -126,6 +129,7 @@ impl Offers {
         token: Token,
     ) -> Result<(), Reason> {
         let (index, generation) = board::split(offer);
+        self.board.ready_answer(peer, index);
         if !self.board.slot(peer, index).take(generation) {
             return Err(WITHDRAWN);
         }
@@ -216,12 +220,25 @@ impl Offers {
         }
         let mut moved = self.gpu.begin_round(node, &self.board, &mut self.transfers);
 
+        // Each look at a slot costs the copying end a cache miss, and a peer's copies mostly end in
+        // order. So behind one that has not moved, the others are looked at only now and then.
+        let (mut stalled_peer, mut looks_at_all) = (None, None);
         for &key in &self.order {
             let transfer = &mut self.transfers[key];
+            if stalled_peer == Some(transfer.peer)
+                && transfer.is_watching()
+                && !*looks_at_all.get_or_insert_with(|| is_due(&mut self.next_full_look))
+            {
+                continue;
+            }
+
             let slot = self.board.slot(transfer.owner, transfer.index);
             let work = slot.work();
             let is_news = transfer.seen.replace(work) != Some(work);
             moved |= is_news;
+            if !is_news && transfer.is_watching() {
+                stalled_peer = Some(transfer.peer);
+            }
             if (!is_news && transfer.wait == Wait::Change) || work.verdict(transfer.len).is_some() {
                 continue;
             }
@@ -320,6 +337,15 @@ impl Offers {
         self.transfers.clear();
         self.gpu.close();
     }
+}
+
+fn is_due(next_full_look: &mut Instant) -> bool {
+    let now = Instant::now();
+    let is_due = now >= *next_full_look;
+    if is_due {
+        *next_full_look = now + FULL_LOOK_EVERY;
+    }
+    is_due
 }
 
 /// The verdict, once it has been seen and no copy of this end's runs.

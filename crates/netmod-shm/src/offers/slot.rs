@@ -11,7 +11,7 @@ use rankwire_core::Reason;
 
 use super::side::{Side, Terms};
 use super::why::Why;
-use crate::region::{Apart, Shared};
+use crate::region::{Apart, Shared, prefetch_for_write};
 
 /// The most offers that a rank has open.
 pub const SLOTS: usize = 1024;
@@ -135,6 +135,11 @@ impl Slot {
     #[inline]
     pub fn side(&self, end: End) -> Side {
         Side::from_words(self.sides[end as usize].each_ref().map(|word| word.load(Relaxed)))
+    }
+
+    #[inline]
+    pub fn ready_receiver_side(&self) {
+        prefetch_for_write(&self.sides[End::Receiver as usize]);
     }
 
     pub fn handle(&self, end: End) -> Handle {

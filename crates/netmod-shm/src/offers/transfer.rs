@@ -37,6 +37,11 @@ pub struct Transfer {
 }
 
 impl Transfer {
+    /// Whether this end only waits to see what the other's GPU does.
+    pub fn is_watching(&self) -> bool {
+        self.wait != Wait::Nothing && self.uses_gpu() && !self.gpu.is_copying()
+    }
+
     pub fn uses_gpu(&self) -> bool {
         self.span.is_device() || self.theirs.is(Side::DEVICE)
     }

@@ -11,7 +11,7 @@ use transport_conformance::pattern;
 use crate::job::{Case, Rank, Span, cases, lend};
 
 const BACKEND: &str = "SHM_TEST_BACKEND";
-const MIB: usize = 1 << 20;
+pub const MIB: usize = 1 << 20;
 
 /// Only the test itself, and no rank, may `probe` for drivers.
 pub fn cases(probe: bool) -> Vec<Case> {
@@ -37,36 +37,45 @@ pub fn cases(probe: bool) -> Vec<Case> {
         cases![2; threads_copy_between_host_and_device].into_iter().chain(anywhere.clone());
     let all: Vec<_> =
         anywhere.into_iter().chain(processes).chain(threads.map(Case::threads)).collect();
-    let on = |backend: &str, environment: Vec<_>, is_skipped| {
+    let on = |backend: &str, own: Vec<Case>, environment: Vec<_>, is_skipped| {
         let environment = [vec![(BACKEND, backend.to_owned())], environment].concat();
         let place = |case: &Case| Case {
-            name: case.name.replacen("gpu", backend, 1),
+            name: format!("{backend}::{}", case.name.trim_start_matches("gpu::")),
             environment: environment.clone(),
             is_skipped,
             ..case.clone()
         };
-        all.iter().map(place).collect::<Vec<_>>()
+        all.iter().chain(&own).map(place).collect::<Vec<_>>()
     };
     let has_cuda = probe && Device::list().iter().any(|device| device.backend == Backend::Cuda);
     let driver = probe.then(test_driver).flatten();
-    let environment = Vec::from_iter(driver.clone().map(|path| ("ZE_ENABLE_ALT_DRIVERS", path)));
-    [on("level_zero", environment, driver.is_none()), on("cuda", Vec::new(), !has_cuda)].concat()
+    let environment =
+        Vec::from_iter(driver.clone().map(|path| (ze_test_driver::LOADER_VARIABLE, path)));
+    [
+        on("level_zero", crate::refusals::cases(), environment, driver.is_none()),
+        on("cuda", Vec::new(), Vec::new(), !has_cuda),
+    ]
+    .concat()
 }
 
+/// A copy of this program that travels to a real GPU may lack the test driver or the loader.
 fn test_driver() -> Option<String> {
-    None //DRIVER
+    // SAFETY: the name is a C string, and the loader starts nothing when it is opened.
+    let loader = unsafe { libc::dlopen(c"libze_loader.so.1".as_ptr(), libc::RTLD_LAZY) };
+    let driver = std::env::current_exe().ok()?.with_file_name("libze_test_driver.so");
+    (!loader.is_null() && driver.exists()).then(|| driver.display().to_string())
 }
 
-struct Gpu {
-    device: Device,
-    plain: MemoryKind,
+pub struct Gpu {
+    pub device: Device,
+    pub plain: MemoryKind,
     /// A kind that no other process can map.
-    opaque: MemoryKind,
+    pub opaque: MemoryKind,
     host: MemoryKind,
 }
 
 impl Gpu {
-    fn open() -> Self {
+    pub fn open() -> Self {
         use MemoryKind::*;
         let (backend, plain, opaque, host) = match std::env::var(BACKEND).unwrap().as_str() {
             "cuda" => (Backend::Cuda, CudaDevice, CudaManaged, CudaPinned),
@@ -76,7 +85,7 @@ impl Gpu {
     }
 
     /// Holds the pattern of `seed` if `is_source`, else zeros.
-    fn buffer(&self, kind: MemoryKind, len: usize, seed: u64, is_source: bool) -> Buffer {
+    pub fn buffer(&self, kind: MemoryKind, len: usize, seed: u64, is_source: bool) -> Buffer {
         let (memory, expected) =
             (Allocation::new(&self.device, kind, len).unwrap(), pattern(seed, len));
         if is_source {
@@ -86,13 +95,13 @@ impl Gpu {
     }
 }
 
-struct Buffer {
+pub struct Buffer {
     memory: Allocation,
     expected: Vec<u8>,
 }
 
 impl Buffer {
-    fn span(&self) -> Span {
+    pub fn span(&self) -> Span {
         // SAFETY: tests keep a buffer until its offers have ended.
         unsafe { self.memory.span() }
     }
@@ -103,7 +112,7 @@ impl Buffer {
     }
 
     #[track_caller]
-    fn check(&self) {
+    pub fn check(&self) {
         let mut bytes = vec![0; self.expected.len()];
         self.memory.read(0, &mut bytes).unwrap();
         if bytes != self.expected {
@@ -114,13 +123,13 @@ impl Buffer {
 }
 
 /// Settings under which nothing depends on how fast the machine is.
-fn patient() -> Config {
+pub fn patient() -> Config {
     let hour = Duration::from_secs(3600);
     Config { ipc_takeover: hour, ipc_idle: hour, ..Config::default() }
 }
 
 #[track_caller]
-fn expect_route(rank: &mut Rank, from: usize, spans: &[Span], route: Route) {
+pub fn expect_route(rank: &mut Rank, from: usize, spans: &[Span], route: Route) {
     let (kind, len) = (spans[0].attributes().kind(), spans[0].len());
     let verdicts = rank.transfer(from, spans);
     assert_eq!(verdicts, vec![Ok(route); spans.len()], "{len} bytes of {kind} from rank {from}");
@@ -128,7 +137,7 @@ fn expect_route(rank: &mut Rank, from: usize, spans: &[Span], route: Route) {
 
 /// Moves a new buffer of plain device memory, and keeps it.
 #[track_caller]
-fn pass(rank: &mut Rank, gpu: &Gpu, from: usize, len: usize, seed: u64) -> Buffer {
+pub fn pass(rank: &mut Rank, gpu: &Gpu, from: usize, len: usize, seed: u64) -> Buffer {
     let buffer = gpu.buffer(gpu.plain, len, seed, rank.rank == from);
     expect_route(rank, from, &[buffer.span()], Route::Ipc);
     buffer.check();

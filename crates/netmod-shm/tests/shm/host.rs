@@ -6,6 +6,7 @@ use netmod_shm::{Config, SharedBuffer};
 use rankwire_core::{Fault, Offer, Route, Token, Transport};
 use transport_conformance::pattern;
 
+use crate::filter::{self, DENY};
 use crate::job::{Case, Rank, Span, cases, lend};
 
 const LONG: usize = (5 << 20) + 1;
@@ -45,25 +46,9 @@ fn kernel_allows_copies() -> bool {
     status == 0 && !yama.starts_with(['2', '3'])
 }
 
-/// Answers this thread's cross-process copies with `action`, as a container's filter does.
 fn filter_copies(action: u32) {
-    let statement = |code: u32, k, jt| libc::sock_filter { code: code as u16, jt, jf: 0, k };
-    let equals = libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K;
-    let mut filter = [
-        statement(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
-        statement(equals, libc::SYS_process_vm_readv as u32, 2),
-        statement(equals, libc::SYS_process_vm_writev as u32, 1),
-        statement(libc::BPF_RET, libc::SECCOMP_RET_ALLOW, 0),
-        statement(libc::BPF_RET, action, 0),
-    ];
-    let program = libc::sock_fprog { len: filter.len() as u16, filter: filter.as_mut_ptr() };
-    rustix::thread::set_no_new_privs(true).unwrap();
-    // SAFETY: the program is valid and outlives the call.
-    let status = unsafe { libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) };
-    assert_eq!(status, 0, "the filter is installed");
+    filter::install([libc::SYS_process_vm_readv, libc::SYS_process_vm_writev], action);
 }
-
-const DENY: u32 = libc::SECCOMP_RET_ERRNO | libc::EPERM as u32;
 
 /// The pattern at the sender and zeros at the receiver.
 fn buffer(rank: &Rank, from: usize, len: usize) -> Span {

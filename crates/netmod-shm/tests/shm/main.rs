@@ -1,9 +1,11 @@
 //! The transport's tests: the suite that all transports pass, then those with real processes.
 
+mod filter;
 mod gpu;
 mod host;
 mod job;
 mod node;
+mod refusals;
 
 use libtest_mimic::{Arguments, Trial};
 use netmod_shm::{Config, Endpoint, ShmTransport};

@@ -7,6 +7,7 @@ use rankwire_core::{Fault, Posted, Transport};
 use rustix::process::{Resource, Rlimit};
 use transport_conformance::pattern;
 
+use crate::filter;
 use crate::job::{Case, Events, Rank, cases};
 
 pub fn cases() -> Vec<Case> {
@@ -20,6 +21,7 @@ pub fn cases() -> Vec<Case> {
     let pairs = cases![2;
         a_dead_peer_is_noticed_by_polling_after_its_packets,
         a_dead_peer_wakes_a_sleeper,
+        a_dead_peer_is_noticed_without_a_pidfd,
         a_founder_that_dies_before_connecting_is_lost,
         a_peer_that_closes_in_order_is_not_lost,
         a_peer_that_closes_before_the_founder_connects_is_not_lost,
@@ -125,6 +127,17 @@ fn a_dead_peer_wakes_a_sleeper(rank: &mut Rank) {
         die();
     }
     assert_eq!(await_fault(rank, true), Fault::PeerLost(0));
+}
+
+fn a_dead_peer_is_noticed_without_a_pidfd(rank: &mut Rank) {
+    filter::install([libc::SYS_pidfd_open, libc::SYS_pidfd_getfd], filter::DENY);
+    rank.connect(&Config::default());
+    poll_for_a_while(rank);
+    rank.barrier();
+    if rank.rank == 1 {
+        die();
+    }
+    assert_eq!(await_fault(rank, false), Fault::PeerLost(1));
 }
 
 fn a_founder_that_dies_before_connecting_is_lost(rank: &mut Rank) {
