@@ -30,7 +30,7 @@ macro_rules! functions {
             $(pub $name: <$pointer as Nullable>::Function,)*
             /// Missing from loaders older than API 1.6.
             pub zeMemPutIpcHandle: Option<PutIpcHandle>,
-            _library: Library,
+            library: Library,
         }
 
         impl Loader {
@@ -43,7 +43,7 @@ macro_rules! functions {
                             format!("{FILE} lacks {}; install a newer one", stringify!($name))
                         })?,)*
                         zeMemPutIpcHandle: library.get("zeMemPutIpcHandle").ok().map(|f| *f),
-                        _library: library,
+                        library,
                     })
                 }
             }
@@ -97,6 +97,33 @@ functions! {
     zeMemGetIpcHandle: ze_pfnMemGetIpcHandle_t,
     zeMemOpenIpcHandle: ze_pfnMemOpenIpcHandle_t,
     zeMemCloseIpcHandle: ze_pfnMemCloseIpcHandle_t,
+}
+
+impl Loader {
+    /// Whether Level Zero has been initialised and has a driver. It never initialises it.
+    pub fn is_running(&self) -> bool {
+        let mut drivers = 0;
+        // SAFETY: with no driver unloaded under it, the loader at worst returns an error.
+        let mut ask = || unsafe { (self.zeDriverGet)(&mut drivers, std::ptr::null_mut()) };
+        self.is_safe_to_ask() && ask() == ZE_RESULT_SUCCESS && drivers > 0
+    }
+
+    /// When `zeInit` fails, older loaders unload the driver but keep its function pointers, and
+    /// any later call crashes. Only their table getters notice that no driver is left.
+    fn is_safe_to_ask(&self) -> bool {
+        type GetTable = unsafe extern "C" fn(ze_api_version_t, *mut [usize; 64]) -> ze_result_t;
+        static GETTER: OnceLock<Option<GetTable>> = OnceLock::new();
+        // SAFETY: this is the getter's type, and its table is far smaller than the room given.
+        unsafe {
+            let getter = GETTER.get_or_init(|| {
+                let is_old = self.library.get::<*const ()>("zeInitDrivers").is_err();
+                self.library.get("zeGetSamplerProcAddrTable").ok().filter(|_| is_old).map(|f| *f)
+            });
+            getter.is_none_or(|get| {
+                get(ZE_API_VERSION_1_0, &mut [0; 64]) != ZE_RESULT_ERROR_UNINITIALIZED
+            })
+        }
+    }
 }
 
 /// Loads the library, once, without calling `zeInit`. The error says what to install.

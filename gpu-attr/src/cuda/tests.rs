@@ -1,1 +1,82 @@
-//! Tests.
+//! Walks virtual memory on a model of the driver, since holes are rare on a real one.
+
+use super::*;
+
+const STEP: usize = 2 << 20;
+const BASE: usize = 64 * STEP;
+
+/// Two reservations of four steps touch each other. The third step of the first is unmapped.
+fn answer(name: u32, address: usize) -> u64 {
+    let step = address.wrapping_sub(BASE) / STEP;
+    let value = match name {
+        _ if step >= 8 => 0,
+        MEMORY_TYPE => 2,
+        MAPPED => usize::from(step != 2),
+        BUFFER_ID => 10 + step,
+        RANGE_START_ADDR => BASE + step / 4 * 4 * STEP,
+        RANGE_SIZE => 4 * STEP,
+        MAPPING_BASE_ADDR => BASE + step * STEP,
+        MAPPING_SIZE => STEP,
+        _ => 0,
+    };
+    value as u64
+}
+
+unsafe extern "C" fn one(out: *mut c_void, name: u32, address: u64) -> u32 {
+    let value = answer(name, address as usize);
+    // SAFETY: the caller gives room for the attribute.
+    unsafe {
+        match name {
+            MEMORY_TYPE | IS_MANAGED | MAPPED | DEVICE_ORDINAL => *out.cast() = value as u32,
+            _ => *out.cast() = value,
+        }
+    }
+    SUCCESS
+}
+
+unsafe extern "C" fn many(count: u32, names: *const u32, out: *mut *mut c_void, at: u64) -> u32 {
+    for index in 0..count as usize {
+        // SAFETY: both arrays have `count` items.
+        unsafe { one(*out.add(index), *names.add(index), at) };
+    }
+    SUCCESS
+}
+
+extern "C" fn refuse_one(_: *mut c_void, _: u32, _: u64) -> u32 {
+    INVALID_VALUE
+}
+
+extern "C" fn fail<const CODE: u32>(_: u32, _: *const u32, _: *mut *mut c_void, _: u64) -> u32 {
+    CODE
+}
+
+#[test]
+fn a_range_crosses_mappings_but_neither_holes_nor_reservations() {
+    for get_attribute in [one as GetAttribute, refuse_one] {
+        let driver = Driver { get_attributes: many, get_attribute };
+        let available = |start, len| match driver.query(start, len) {
+            Err(Error::OutOfBounds { available, .. }) => available,
+            other => panic!("{other:?}"),
+        };
+        let both = driver.query(BASE + 1, 2 * STEP - 1).unwrap().unwrap();
+        assert_eq!((both.base(), both.size(), both.id()), (BASE, 2 * STEP, None));
+        assert_eq!(available(BASE + 1, 2 * STEP), 2 * STEP - 1);
+        assert_eq!(available(BASE, usize::MAX), 2 * STEP);
+        assert_eq!(available(BASE + 2 * STEP, 1), 0);
+        assert_eq!(available(BASE + 3 * STEP, STEP + 1), STEP);
+    }
+}
+
+#[test]
+fn a_range_inside_one_mapping_has_that_mappings_id() {
+    let driver = Driver { get_attributes: many, get_attribute: one };
+    let found = driver.query(BASE + STEP + 5, 9).unwrap().unwrap();
+    assert_eq!((found.base(), found.size(), found.id()), (BASE + STEP, STEP, Some(11)));
+}
+
+#[test]
+fn a_driver_that_is_not_initialised_means_host_but_a_failed_one_is_an_error() {
+    let query = |get_attributes| Driver { get_attributes, get_attribute: one }.query(BASE, 1);
+    assert_eq!(query(fail::<3>), Ok(None));
+    assert!(matches!(query(fail::<700>), Err(Error::Driver { code: 700, .. })));
+}

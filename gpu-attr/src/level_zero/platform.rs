@@ -14,6 +14,7 @@ pub struct Platform {
     pub ze: &'static Loader,
     /// The root devices of all drivers, by ordinal. Never empty.
     pub devices: Vec<Device>,
+    was_running: bool,
 }
 
 /// A root device.
@@ -46,16 +47,17 @@ pub fn platform() -> Result<&'static Platform, Error> {
     PLATFORM.get_or_init(start).as_ref().map_err(Clone::clone)
 }
 
-/// The platform, if somebody else has initialised Level Zero and we have not used it yet.
+/// The platform, if somebody else initialised Level Zero.
 pub(super) fn started_by_application(ze: &Loader) -> Option<&'static Platform> {
-    let mut drivers = 0;
-    // SAFETY: before `zeInit` the loader only returns an error.
-    let mut running = || unsafe { (ze.zeDriverGet)(&mut drivers, null_mut()) } == ZE_RESULT_SUCCESS;
-    if PLATFORM.get().is_none() && running() && drivers > 0 { platform().ok() } else { None }
+    if PLATFORM.get().is_none() && !ze.is_running() {
+        return None;
+    }
+    platform().ok().filter(|platform| platform.was_running)
 }
 
 fn start() -> Result<Platform, Error> {
     let ze = load().map_err(unavailable)?;
+    let was_running = ze.is_running();
     // SAFETY: `zeInit` may be called at any time, from any thread.
     let code = unsafe { (ze.zeInit)(0) };
     if code != ZE_RESULT_SUCCESS {
@@ -82,7 +84,7 @@ fn start() -> Result<Platform, Error> {
     if devices.is_empty() {
         return Err(unavailable("its drivers have no device; check ZE_AFFINITY_MASK"));
     }
-    Ok(Platform { ze, devices })
+    Ok(Platform { ze, devices, was_running })
 }
 
 /// Calls `get` for the count, then for the handles.

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, OnceLock, PoisonError, RwLock};
+use std::sync::{Arc, OnceLock, PoisonError, RwLock};
 
 use level_zero_sys::*;
 
@@ -134,22 +134,21 @@ pub(super) fn find<T>(
     mut ask: impl FnMut(&Arc<Context>) -> Result<Option<T>, Error>,
 ) -> Result<Option<T>, Error> {
     let registered = REGISTERED.read().unwrap_or_else(PoisonError::into_inner);
-    let contexts = registered.iter().map(|(context, _)| context).chain(stand_ins());
+    // On a driver where stand-ins work, a registered context sees as much as a new one would.
+    if registered.is_empty() {
+        make_stand_ins();
+    }
+    let stand_ins = STAND_INS.get().into_iter().flatten();
+    let contexts = registered.iter().map(|(context, _)| context).chain(stand_ins);
     contexts.map(&mut ask).find_map(Result::transpose).transpose()
 }
 
-fn stand_ins() -> &'static [Arc<Context>] {
-    // Held so that no thread answers "host" while another is making the contexts.
-    static MAKING: Mutex<()> = Mutex::new(());
+fn make_stand_ins() {
     if STAND_INS.get().is_none()
-        && let Some(ze) = WATCHED.get()
+        && let Some(platform) = WATCHED.get().and_then(|ze| started_by_application(ze))
     {
-        let _making = MAKING.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some(platform) = started_by_application(ze) {
-            STAND_INS.get_or_init(|| one_context_per_driver(platform));
-        }
+        STAND_INS.get_or_init(|| one_context_per_driver(platform));
     }
-    STAND_INS.get().map_or(&[], Vec::as_slice)
 }
 
 fn one_context_per_driver(platform: &'static Platform) -> Vec<Arc<Context>> {

@@ -30,10 +30,12 @@ pub enum Switch {
     AddressIds,
     /// Submitted work waits until this is turned off.
     HoldCopies,
+    /// `zeInit` fails, as a real driver's does on a machine without its GPU.
+    RefuseInit,
 }
 
 impl Switch {
-    pub(crate) const ALL: [Self; 8] = [
+    pub(crate) const ALL: [Self; 9] = [
         Self::RefuseAllocation,
         Self::RefuseCopy,
         Self::RefuseIpcExport,
@@ -42,6 +44,7 @@ impl Switch {
         Self::GlobalPointers,
         Self::AddressIds,
         Self::HoldCopies,
+        Self::RefuseInit,
     ];
 
     /// Its name in [`SWITCHES_VARIABLE`].
@@ -55,6 +58,7 @@ impl Switch {
             Self::GlobalPointers => "global-pointers",
             Self::AddressIds => "address-ids",
             Self::HoldCopies => "hold-copies",
+            Self::RefuseInit => "refuse-init",
         }
     }
 }

@@ -49,7 +49,7 @@ pub fn ordinal(device: Handle) -> Outcome<usize> {
 }
 
 pub extern "C" fn init(_flags: u32) -> ze_result_t {
-    ZE_RESULT_SUCCESS
+    status(|| require(!is_on(Switch::RefuseInit), ZE_RESULT_ERROR_UNINITIALIZED))
 }
 
 pub extern "C" fn get_drivers(room: &mut u32, out: Array<Handle>) -> ze_result_t {
