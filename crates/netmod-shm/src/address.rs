@@ -66,10 +66,13 @@ fn node_identity() -> u64 {
         Ok(boot) => digest.write(&boot),
         Err(_) => digest.write(rustix::system::uname().nodename().to_bytes()),
     }
-    for namespace in ["net", "pid", "user"] {
-        let status = rustix::fs::stat(format!("/proc/self/ns/{namespace}"));
-        digest.write_u64(status.map_or(0, |status| status.st_ino));
+    let inode = |path: &str| rustix::fs::stat(path).map_or(0, |status| status.st_ino);
+    // A sandbox that only mimics namespaces gives each view of one a number of its own.
+    if inode("/proc/self/ns/pid") == inode("/proc/thread-self/ns/pid") {
+        digest.write_u64(inode("/proc/thread-self/ns/pid"));
+        digest.write_u64(inode("/proc/thread-self/ns/net"));
     }
+    digest.write(&std::fs::read("/proc/self/uid_map").unwrap_or_default());
     digest.write_u32(rustix::process::geteuid().as_raw());
     digest.finish()
 }

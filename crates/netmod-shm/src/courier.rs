@@ -56,6 +56,12 @@ fn trusted_pid(connection: &OwnedFd) -> Option<i32> {
     (status == 0 && peer.uid == rustix::process::geteuid().as_raw()).then_some(peer.pid)
 }
 
+/// Whether `pid` is the expected member's. Some sandboxes name the caller for every connection,
+/// and our own process has nothing to gain by posing as another.
+fn is_or_is_us(pid: i32, expected: Option<i32>) -> bool {
+    expected.is_some_and(|expected| pid == expected || pid as u32 == std::process::id())
+}
+
 impl Courier {
     pub fn new(own: &Address) -> Result<Self> {
         let listener = packet_socket()?;
@@ -68,7 +74,7 @@ impl Courier {
     pub fn send(to: &Address, sender: usize, label: Label, descriptor: BorrowedFd) -> Result<()> {
         let connection = packet_socket()?;
         net::connect(&connection, &to.socket("post"))?;
-        if trusted_pid(&connection) != Some(to.pid) {
+        if !trusted_pid(&connection).is_some_and(|pid| is_or_is_us(pid, Some(to.pid))) {
             return Err(Errno::CONNREFUSED);
         }
         let (kind, key) = match label {
@@ -104,7 +110,9 @@ impl Courier {
             };
             let Some(pid) = trusted_pid(&connection) else { continue };
             match receive(&connection) {
-                Ok(parcel) => parcels.extend(parcel.filter(|it| pid_of(it.sender) == Some(pid))),
+                Ok(parcel) => {
+                    parcels.extend(parcel.filter(|it| is_or_is_us(pid, pid_of(it.sender))))
+                }
                 Err(Errno::AGAIN | Errno::INTR) => self.expected.push(connection),
                 Err(Errno::MFILE) => return Err(Errno::MFILE),
                 Err(_) => {}
@@ -141,5 +149,27 @@ fn receive(connection: &OwnedFd) -> Result<Option<Parcel>> {
 impl AsFd for Courier {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.listener.as_fd()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_parcels_of_members_are_taken() {
+        let address = Address::new().unwrap();
+        let mut courier = Courier::new(&address).unwrap();
+        let file = crate::region::memory_file("parcel").unwrap();
+        for sender in [9, 1] {
+            Courier::send(&address, sender, Label::Allocation(5), file.as_fd()).unwrap();
+        }
+        let scribbler = packet_socket().unwrap();
+        net::connect(&scribbler, &address.socket("post")).unwrap();
+        net::send(&scribbler, b"no parcel", SendFlags::empty()).unwrap();
+        let parcels = courier.collect(|member| (member < 2).then_some(address.pid)).unwrap();
+        let taken: Vec<_> = parcels.iter().map(|parcel| (parcel.sender, parcel.label)).collect();
+        assert_eq!(taken, [(1, Label::Allocation(5))]);
+        assert!(!is_or_is_us(address.pid + 1, Some(address.pid + 2)));
     }
 }

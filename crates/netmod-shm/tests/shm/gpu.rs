@@ -19,6 +19,7 @@ pub fn cases(probe: bool) -> Vec<Case> {
         every_pair_of_device_kinds_arrives_whole,
         a_window_of_small_offers_takes_one_launch,
         a_rank_can_close_with_copies_in_flight,
+        random_windows_arrive_whole_under_the_tightest_settings,
     ];
     let processes = cases![2;
         the_end_that_made_the_last_copy_makes_the_next,
@@ -207,6 +208,35 @@ fn a_rank_can_close_with_copies_in_flight(rank: &mut Rank) {
         buffer.memory.read(0, &mut reads[1]).unwrap();
         assert!(reads[0] == reads[1], "{kind} memory changed after the drop");
         rank.events.verdicts.clear();
+    }
+}
+
+/// Both ends race for each copy, mappings are evicted at once, and the bounce buffer is short.
+fn random_windows_arrive_whole_under_the_tightest_settings(rank: &mut Rank) {
+    let gpu = Gpu::open();
+    rank.connect(&Config {
+        ipc_cache_entries: 1,
+        ipc_idle: Duration::ZERO,
+        ipc_takeover: Duration::ZERO,
+        bounce_from: 1,
+        bounce_bytes: 100_000,
+        ..Config::default()
+    });
+    for seed in 0..30 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let from = random.usize(..2);
+        let make = |_| {
+            let kinds = [(); 2].map(|()| if random.bool() { gpu.plain } else { gpu.opaque });
+            let len = random.usize(40_000..200_000);
+            gpu.buffer(kinds[rank.rank], len, random.u64(..), rank.rank == from)
+        };
+        let buffers: Vec<_> = (0..8).map(make).collect();
+        let verdicts = rank.transfer(from, &buffers.iter().map(Buffer::span).collect::<Vec<_>>());
+        assert!(verdicts.iter().all(Result::is_ok), "seed {seed}: {verdicts:?}");
+        for buffer in buffers {
+            buffer.check();
+            netmod_shm::take_back(buffer.memory.attributes());
+        }
     }
 }
 
