@@ -3,16 +3,32 @@
 //! This crate is internal to rankwire and makes no promise of stability.
 #![deny(unsafe_code)]
 
+mod collective;
 mod copier;
+mod engine;
+mod envelope;
 mod fault;
+mod matcher;
+mod plan;
+mod report;
 mod route;
 mod span;
+mod staging;
+mod stats;
 mod transport;
+mod wire;
 
+pub use collective::barrier_rounds;
 pub use copier::Copier;
+pub use engine::{Claimed, Config, Engine, Operation, SendMode, Started};
+pub use envelope::{Envelope, Pattern};
 pub use fault::Fault;
+pub use plan::{Path, Plan, plan};
+pub use report::{Failure, Report};
 pub use route::{Reason, Route};
 pub use span::Span;
+pub use stats::{Stats, Tally, Traffic};
 pub use transport::{
     LANE_BITS, Limits, MAX_HEAD, Offer, Piece, Posted, Registration, Sink, Sleep, Token, Transport,
 };
+pub use wire::WIRE_VERSION;

@@ -22,6 +22,12 @@ impl<A: Copy> Span<A> {
         Self { address, len, is_device, attributes }
     }
 
+    /// A span of no bytes.
+    #[inline]
+    pub fn empty(attributes: A) -> Self {
+        Self { address: 0, len: 0, is_device: false, attributes }
+    }
+
     /// The address of the first byte.
     #[inline]
     pub fn address(&self) -> usize {

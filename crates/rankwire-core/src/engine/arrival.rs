@@ -1,0 +1,165 @@
+//! Takes a transport's events. The transport is busy polling, so answers are queued, not sent.
+
+use super::receiving::{Announcement, Body, Message};
+use super::{Engine, Job, credit_for};
+use crate::wire::{Announce, Grant, Header, Ready, flag, kind, split};
+use crate::{Envelope, Fault, Reason, Route, Sink, Token};
+
+/// Messages that may wait for a receive. Credit keeps eager ones far below this.
+const MAX_UNEXPECTED: usize = 1 << 24;
+
+impl<A: Copy> Sink for Engine<A> {
+    #[inline]
+    fn packet(&mut self, peer: usize, bytes: &[u8]) {
+        if self.fault.is_none() && self.read_frame(peer as u32, bytes).is_none() {
+            self.fault = Some(Fault::Transport(format!(
+                "a frame of {} bytes from rank {peer} is damaged or out of order; try another \
+                 provider with FI_PROVIDER, and report this",
+                bytes.len()
+            )));
+        }
+    }
+
+    fn piece_done(&mut self, token: Token, len: usize) {
+        if let Job::Piece(id) = Job::of(token) {
+            self.piece_crossed(id, len);
+        }
+    }
+
+    fn offer_done(&mut self, token: Token, verdict: Result<Route, Reason>) {
+        match Job::of(token) {
+            Job::Offer(id) => self.offer_ended(id, verdict),
+            Job::Accept(message) => self.acceptance_ended(message, verdict),
+            _ => unreachable!("the token is not an offer's"),
+        }
+    }
+}
+
+impl<A: Copy> Engine<A> {
+    /// `None` if the frame makes no sense.
+    #[inline]
+    fn read_frame(&mut self, peer: u32, bytes: &[u8]) -> Option<()> {
+        let (header, rest) = split::<Header>(bytes)?;
+        self.peers.get_mut(peer as usize)?.credit += header.credit as usize;
+        if header.kind == kind::EAGER && header.flags == 0 {
+            let (envelope, _) = self.next_envelope(peer, header)?;
+            self.eager_arrived(envelope, rest);
+            return Some(());
+        }
+        self.read_control_frame(peer, header, rest)
+    }
+
+    fn read_control_frame(&mut self, peer: u32, header: Header, rest: &[u8]) -> Option<()> {
+        match header.kind {
+            kind::EAGER => {
+                let (envelope, _) = self.next_envelope(peer, header)?;
+                let receive = self.posted.take(envelope);
+                self.admit(
+                    Message::new(envelope, split::<u64>(rest)?.0 as usize, Body::Lost),
+                    receive,
+                );
+            }
+            kind::ANNOUNCE => {
+                let (envelope, serial) = self.next_envelope(peer, header)?;
+                let (Announce { len, send, terms }, _) = split(rest)?;
+                let (gated, follows) =
+                    (header.flags & flag::GATED != 0, header.flags & flag::FOLLOWS != 0);
+                let body = Body::Announced(Announcement {
+                    serial,
+                    send: send as u32,
+                    terms,
+                    gated,
+                    follows,
+                });
+                let receive = self.posted.take(envelope);
+                let id = self.admit(Message::new(envelope, len as usize, body), receive);
+                if gated || follows {
+                    self.awaited.insert((peer, serial), id);
+                }
+            }
+            kind::READY => {
+                let (Ready { serial, terms }, _) = split(rest)?;
+                let id = *self.awaited.get(&(peer, serial))?;
+                let Body::Announced(announcement) = &mut self.messages[id as usize].body else {
+                    return None;
+                };
+                (announcement.terms, announcement.gated) = (terms, false);
+                if !announcement.follows {
+                    self.awaited.remove(&(peer, serial));
+                }
+                self.reconsider(id);
+            }
+            kind::PAYLOAD => {
+                let (serial, payload) = split::<u64>(rest)?;
+                let id = self.awaited.remove(&(peer, serial))?;
+                self.payload_arrived(id, (header.flags & flag::FAILED == 0).then_some(payload));
+            }
+            kind::GRANT => {
+                let (grant, _) = split::<Grant>(rest)?;
+                self.sends.get(grant.send as usize)?;
+                self.granted(grant.send, grant, header.flags);
+            }
+            kind::CREDIT => {}
+            kind::GOODBYE => self.peer_finalized(peer),
+            _ => return None,
+        }
+        Some(())
+    }
+
+    #[inline]
+    fn next_envelope(&mut self, peer: u32, header: Header) -> Option<(Envelope, u64)> {
+        let received = &mut self.peers[peer as usize].envelopes_received;
+        let serial = *received;
+        *received += 1;
+        let envelope = Envelope { communicator: header.communicator, peer, tag: header.tag };
+        (header.serial == serial as u16).then_some((envelope, serial))
+    }
+
+    #[inline]
+    fn eager_arrived(&mut self, envelope: Envelope, payload: &[u8]) {
+        let receive = self.posted.take(envelope);
+        if let Some(id) = receive
+            && !self.receives[id as usize].transfer.gated
+        {
+            self.fit(id, envelope, payload.len());
+            if self.land(id, payload) {
+                return self.owe_credit(envelope.peer, credit_for(payload.len()));
+            }
+        }
+        let body = self.keep(payload);
+        self.admit(Message::new(envelope, payload.len(), body), receive);
+    }
+
+    fn payload_arrived(&mut self, id: u32, payload: Option<&[u8]>) {
+        let message = &self.messages[id as usize];
+        if let (Some(receive), Some(payload)) = (message.receive, payload)
+            && !message.is_queued
+            && !message.is_accepted
+            && !self.receives[receive as usize].transfer.gated
+            && self.land(receive, payload)
+        {
+            return self.retire(id);
+        }
+        self.messages[id as usize].body = payload.map_or(Body::Lost, |payload| self.keep(payload));
+        self.reconsider(id);
+    }
+
+    /// Files a message under the receive that it matched, or as unexpected.
+    fn admit(&mut self, message: Message, receive: Option<u32>) -> u32 {
+        let envelope = message.envelope;
+        let id = self.messages.insert(message) as u32;
+        match receive {
+            Some(receive) => self.pair(receive, id),
+            None if self.is_closing => self.turn_away(id),
+            None => self.unexpected.push(envelope, id),
+        }
+        if self.messages.len() > MAX_UNEXPECTED {
+            self.fault = Some(Fault::Transport(format!(
+                "more than {MAX_UNEXPECTED} messages wait for a receive, the last from rank {} \
+                 with tag {}; receive them, or have the senders wait",
+                envelope.peer, envelope.tag
+            )));
+        }
+        id
+    }
+}

@@ -1,0 +1,419 @@
+//! One rank's protocol state. The shell posts operations and calls [`Engine::progress`].
+//!
+//! Frames to a peer leave through one queue in the order they were posted, so a small host message
+//! cannot overtake a GPU message that is still being packed.
+
+mod arrival;
+mod closing;
+mod outbox;
+mod pieces;
+mod progress;
+mod receiving;
+mod sending;
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+pub use sending::{SendMode, Started};
+
+use crate::matcher::{PostedReceives, UnexpectedMessages};
+use crate::staging::Staging;
+use crate::{
+    Copier, Envelope, Failure, Fault, Limits, Offer, Piece, Plan, Registration, Report, Span,
+    Stats, Token, Transport, plan,
+};
+use outbox::Outgoing;
+use pieces::PieceState;
+use receiving::{Message, Receive};
+use sending::Send;
+
+/// The sizes and limits of an engine.
+#[derive(Clone, Copy, Debug)]
+pub struct Config {
+    /// The bytes of a staging chunk.
+    pub chunk: usize,
+    /// Staging chunks in each direction.
+    pub chunks: usize,
+    /// Staging bytes for small messages in each direction; raised to hold two of the largest.
+    pub arena: usize,
+    /// The unreceived eager bytes that one peer may be sent. The same on every rank.
+    pub credit: usize,
+    /// The most sends, and the most receives, that may be pending. At most `1 << 23`.
+    pub max_pending: usize,
+    /// Whether GPU memory may go to a provider that takes it.
+    pub hmem_allowed: bool,
+}
+
+impl Config {
+    /// The defaults for a job of `size` ranks.
+    pub fn for_job(size: usize) -> Self {
+        Self {
+            chunk: 1 << 20,
+            chunks: 8,
+            arena: 4 << 20,
+            credit: ((24 << 20) / size.max(1)).clamp(256 << 10, 8 << 20),
+            max_pending: 1 << 22,
+            hmem_allowed: true,
+        }
+    }
+}
+
+/// Names a send or a receive until its report is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// A send.
+    Send(u32),
+    /// A receive.
+    Receive(u32),
+}
+
+/// A message that a matched probe took out of matching.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Claimed(u32);
+
+/// Who wants to know that an operation has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Audience {
+    Poller,
+    Watcher,
+    Nobody,
+}
+
+/// What sends and receives have in common.
+struct Transfer<A> {
+    span: Span<A>,
+    report: Report,
+    /// Reasons why it cannot end yet: its own protocol, and each token that is out.
+    holds: u32,
+    /// A GPU is still using the buffer.
+    gated: bool,
+    audience: Audience,
+    registration: Option<Registration>,
+}
+
+impl<A> Transfer<A> {
+    #[inline]
+    fn new(span: Span<A>, report: Report, gated: bool) -> Self {
+        Self { span, report, holds: 1, gated, audience: Audience::Poller, registration: None }
+    }
+}
+
+/// What a [`Token`] stands for.
+#[derive(Clone, Copy)]
+enum Job {
+    Pack(u32),
+    Unpack(u32),
+    Offer(u32),
+    Accept(u32),
+    Piece(u32),
+}
+
+impl Job {
+    fn token(self) -> Token {
+        let (kind, id) = match self {
+            Self::Pack(id) => (0, id),
+            Self::Unpack(id) => (1, id),
+            Self::Offer(id) => (2, id),
+            Self::Accept(id) => (3, id),
+            Self::Piece(id) => (4, id),
+        };
+        Token(kind << 32 | u64::from(id))
+    }
+
+    fn of(token: Token) -> Self {
+        [Self::Pack, Self::Unpack, Self::Offer, Self::Accept, Self::Piece][(token.0 >> 32) as usize](
+            token.0 as u32,
+        )
+    }
+}
+
+struct Link {
+    limits: Limits,
+    staging: Option<Registration>,
+}
+
+struct Peer<A> {
+    link: usize,
+    credit: usize,
+    credit_owed: usize,
+    envelopes_sent: u64,
+    envelopes_received: u64,
+    outbox: VecDeque<Outgoing>,
+    pieces_out: VecDeque<Piece<A>>,
+    is_backlogged: bool,
+    /// The last round in which a post to this peer was flushed at once.
+    flushed_in: u64,
+    has_finalized: bool,
+}
+
+/// One rank's matcher, flow control and transfers.
+pub struct Engine<A> {
+    // Dropped before the copier, whose staging memory they may still use.
+    transports: Vec<Box<dyn Transport<A>>>,
+    copier: Option<Box<dyn Copier<A>>>,
+    links: Vec<Link>,
+    peers: Vec<Peer<A>>,
+    config: Config,
+    /// Stands in for the buffer of a message that is discarded.
+    nowhere: Span<A>,
+
+    sends: Slab<Send<A>>,
+    receives: Slab<Receive<A>>,
+    messages: Slab<Message>,
+    pieces: Slab<PieceState<A>>,
+    unfinished: usize,
+    posted: PostedReceives,
+    unexpected: UnexpectedMessages,
+    /// Announced messages that expect another frame, by sender and serial.
+    awaited: FxHashMap<(u32, u64), u32>,
+    spare_buffers: Vec<Vec<u8>>,
+
+    staging: Option<Staging<A>>,
+    copies_in_flight: usize,
+    ended_copies: Vec<(Token, Result<(), Fault>)>,
+
+    // Work that waits for its turn or for a resource, oldest first.
+    backlogged_peers: Vec<u32>,
+    deliverable: VecDeque<u32>,
+    to_pack: VecDeque<u32>,
+    to_unpack: VecDeque<u32>,
+    to_stage: VecDeque<u32>,
+    to_post_direct: VecDeque<u32>,
+    to_post_staged: VecDeque<u32>,
+    to_release: Vec<(usize, Registration)>,
+    /// Small offers with the tick at which each was made.
+    impatient: VecDeque<(u32, Offer, u64)>,
+
+    round: u64,
+    ticks: u64,
+    copies_flushed_in: u64,
+    has_unflushed: bool,
+    finished: Vec<Operation>,
+    stats: Stats,
+    is_closing: bool,
+    finalized_peers: usize,
+    /// Set where it is met; the engine breaks down when that call ends.
+    fault: Option<Fault>,
+}
+
+impl<A: Copy> Engine<A> {
+    /// `links` gives, for each rank including this one, the index of the transport that serves it.
+    /// `host` is the attributes of plain host memory.
+    pub fn new(
+        transports: Vec<Box<dyn Transport<A>>>,
+        links: &[usize],
+        copier: Box<dyn Copier<A>>,
+        host: A,
+        mut config: Config,
+    ) -> Self {
+        let peer = |&link| Peer {
+            link,
+            credit: config.credit,
+            credit_owed: 0,
+            envelopes_sent: 0,
+            envelopes_received: 0,
+            outbox: VecDeque::new(),
+            pieces_out: VecDeque::new(),
+            is_backlogged: false,
+            flushed_in: 0,
+            has_finalized: false,
+        };
+        let peers = links.iter().map(peer).collect();
+        let links: Vec<Link> =
+            transports.iter().map(|t| Link { limits: t.limits(), staging: None }).collect();
+        for link in &links {
+            config.arena = config.arena.max(2 * link.limits.eager.next_multiple_of(64));
+        }
+        Self {
+            transports,
+            copier: Some(copier),
+            links,
+            peers,
+            config,
+            nowhere: Span::empty(host),
+            sends: Slab::new(),
+            receives: Slab::new(),
+            messages: Slab::new(),
+            pieces: Slab::new(),
+            unfinished: 0,
+            posted: PostedReceives::default(),
+            unexpected: UnexpectedMessages::default(),
+            awaited: FxHashMap::default(),
+            spare_buffers: Vec::new(),
+            staging: None,
+            copies_in_flight: 0,
+            ended_copies: Vec::new(),
+            backlogged_peers: Vec::new(),
+            deliverable: VecDeque::new(),
+            to_pack: VecDeque::new(),
+            to_unpack: VecDeque::new(),
+            to_stage: VecDeque::new(),
+            to_post_direct: VecDeque::new(),
+            to_post_staged: VecDeque::new(),
+            to_release: Vec::new(),
+            impatient: VecDeque::new(),
+            round: 1,
+            ticks: 0,
+            copies_flushed_in: 0,
+            has_unflushed: false,
+            finished: Vec::new(),
+            stats: Stats::default(),
+            is_closing: false,
+            finalized_peers: 0,
+            fault: None,
+        }
+    }
+
+    /// Whether an operation has ended, so that its buffer is free.
+    #[inline]
+    pub fn has_ended(&self, operation: Operation) -> bool {
+        match operation {
+            Operation::Send(id) => self.sends[id as usize].transfer.holds == 0,
+            Operation::Receive(id) => self.receives[id as usize].transfer.holds == 0,
+        }
+    }
+
+    /// Takes the report of an operation that has ended. Its name is then free for another.
+    #[inline]
+    pub fn take_report(&mut self, operation: Operation) -> Option<Report> {
+        self.has_ended(operation).then(|| match operation {
+            Operation::Send(id) => self.sends.remove(id as usize).transfer.report,
+            Operation::Receive(id) => self.receives.remove(id as usize).transfer.report,
+        })
+    }
+
+    /// Asks for an operation that has not ended to be listed by [`Self::next_watched`] when it does.
+    pub fn watch(&mut self, operation: Operation) {
+        self.transfer(operation).audience = Audience::Watcher;
+    }
+
+    /// A watched operation that has ended. Drain these before taking any report.
+    #[inline]
+    pub fn next_watched(&mut self) -> Option<Operation> {
+        self.finished.pop()
+    }
+
+    /// Says that the GPU has finished with the buffer of an operation that was posted gated and has
+    /// not ended. With a fault, the buffer is not touched and the operation fails.
+    pub fn open_gate(&mut self, operation: Operation, verdict: Result<(), Fault>) {
+        let transfer = self.transfer(operation);
+        transfer.gated = false;
+        if let Err(fault) = verdict {
+            transfer.report.fail(Failure::Fault(fault));
+        }
+        match operation {
+            Operation::Send(id) => self.ungate_send(id),
+            Operation::Receive(id) => self.ungate_receive(id),
+        }
+        self.flush();
+    }
+
+    /// What has been moved so far.
+    pub fn stats(&self) -> &Stats {
+        &self.stats
+    }
+
+    /// The limits of the transport that serves a rank.
+    #[inline]
+    pub fn limits_for(&self, peer: u32) -> &Limits {
+        &self.links[self.peers[peer as usize].link].limits
+    }
+
+    #[inline]
+    fn plan_for(&self, peer: u32, len: usize, is_device: bool) -> Plan {
+        plan(len, is_device, self.limits_for(peer), self.config.hmem_allowed)
+    }
+
+    #[inline]
+    fn transport_for(&mut self, peer: u32) -> &mut dyn Transport<A> {
+        &mut *self.transports[self.peers[peer as usize].link]
+    }
+
+    #[inline]
+    fn transfer(&mut self, operation: Operation) -> &mut Transfer<A> {
+        match operation {
+            Operation::Send(id) => &mut self.sends[id as usize].transfer,
+            Operation::Receive(id) => &mut self.receives[id as usize].transfer,
+        }
+    }
+
+    /// Drops one hold on an operation, which ends with the last.
+    #[inline]
+    fn let_go(&mut self, operation: Operation) {
+        let (transfer, tally) = match operation {
+            Operation::Send(id) => (&mut self.sends[id as usize].transfer, &mut self.stats.sent),
+            Operation::Receive(id) => {
+                (&mut self.receives[id as usize].transfer, &mut self.stats.received)
+            }
+        };
+        transfer.holds -= 1;
+        if transfer.holds > 0 {
+            return;
+        }
+        self.unfinished -= 1;
+        if let Some(registration) = transfer.registration.take() {
+            self.to_release
+                .push((self.peers[transfer.report.envelope.peer as usize].link, registration));
+        }
+        match transfer.audience {
+            Audience::Poller => tally.count(&transfer.report),
+            Audience::Watcher => {
+                tally.count(&transfer.report);
+                self.finished.push(operation);
+            }
+            Audience::Nobody => drop(self.take_report(operation)),
+        }
+    }
+
+    /// Why no operation can be posted beside `pending` others, if so.
+    #[inline]
+    fn obstacle(&self, pending: usize) -> Option<Failure> {
+        if let Some(fault) = &self.fault {
+            Some(Failure::Fault(fault.clone()))
+        } else if self.is_closing {
+            Some(Failure::Finalized)
+        } else {
+            (pending >= self.config.max_pending)
+                .then_some(Failure::TooMany(self.config.max_pending))
+        }
+    }
+
+    /// The report of an operation that moved nothing.
+    #[inline]
+    fn blank_report(&self, envelope: Envelope) -> Report {
+        Report::new(envelope, 0, self.plan_for(envelope.peer, 0, false).path)
+    }
+
+    /// Keeps the first fault and gives `None` in its place.
+    #[inline]
+    fn checked<T>(&mut self, result: Result<T, Fault>) -> Option<T> {
+        result.map_err(|fault| self.fault.get_or_insert(fault)).ok()
+    }
+
+    /// The staging memory, allocated on first need.
+    fn staging(&mut self) -> Option<&mut Staging<A>> {
+        if self.staging.is_none() {
+            let Config { chunk, chunks, arena, .. } = self.config;
+            let memory =
+                self.copier.as_mut()?.staging(Staging::<A>::bytes_needed(chunk, chunks, arena));
+            self.staging = Some(Staging::new(self.checked(memory)?, chunk, chunks, arena));
+        }
+        self.staging.as_mut()
+    }
+
+    fn copy(&mut self, to: Span<A>, from: Span<A>, job: Job) {
+        if let Some(copier) = &mut self.copier {
+            copier.copy(to, from, job.token());
+            self.copies_in_flight += 1;
+            self.has_unflushed = true;
+        }
+    }
+}
+
+/// The credit that a message uses: its bytes, and what an unexpected one costs to keep.
+#[inline]
+fn credit_for(len: usize) -> usize {
+    len + 192
+}

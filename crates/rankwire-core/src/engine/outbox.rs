@@ -1,0 +1,176 @@
+//! Hands each peer's frames to its transport, in order, as room and packing allow.
+
+use bytemuck::Pod;
+
+use super::Engine;
+use super::sending::Payload;
+use crate::wire::{Announce, Grant, Head, Header, Ready, flag, kind};
+use crate::{Envelope, Posted};
+
+/// A frame that has not left yet. Those of a send are built as they leave.
+#[derive(Clone, Copy)]
+pub(super) enum Outgoing {
+    Eager(u32),
+    Announce(u32),
+    Ready(u32),
+    Payload(u32),
+    Grant(Grant, u8),
+    Credit,
+    Goodbye,
+}
+
+fn header(kind: u8, flags: u8) -> Header {
+    Header { kind, flags, ..Header::default() }
+}
+
+impl<A: Copy> Engine<A> {
+    pub(super) fn enqueue(&mut self, peer: u32, frame: Outgoing) {
+        self.peers[peer as usize].outbox.push_back(frame);
+        self.mark_backlogged(peer);
+    }
+
+    pub(super) fn mark_backlogged(&mut self, peer: u32) {
+        if !std::mem::replace(&mut self.peers[peer as usize].is_backlogged, true) {
+            self.backlogged_peers.push(peer);
+        }
+    }
+
+    /// Gives credit back: with the next frame, or in one of its own once enough is owed.
+    #[inline]
+    pub(super) fn owe_credit(&mut self, peer: u32, credit: usize) {
+        let (owed, enough) = (&mut self.peers[peer as usize].credit_owed, self.config.credit / 4);
+        let was_enough = *owed >= enough;
+        *owed += credit;
+        if *owed >= enough && !was_enough && !self.is_closing {
+            self.enqueue(peer, Outgoing::Credit);
+        }
+    }
+
+    /// Returns whether the transport took the frame.
+    #[inline]
+    pub(super) fn send_eager(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
+        self.send_envelope(envelope, header(kind::EAGER, 0), (), payload)
+    }
+
+    #[inline]
+    fn send_envelope<B: Pod>(
+        &mut self,
+        envelope: Envelope,
+        header: Header,
+        body: B,
+        payload: &[u8],
+    ) -> bool {
+        let Envelope { communicator, peer, tag } = envelope;
+        let serial = self.peers[peer as usize].envelopes_sent as u16;
+        let taken =
+            self.send_frame(peer, Header { serial, communicator, tag, ..header }, body, payload);
+        self.peers[peer as usize].envelopes_sent += u64::from(taken);
+        taken
+    }
+
+    #[inline]
+    fn send_frame<B: Pod>(&mut self, peer: u32, header: Header, body: B, payload: &[u8]) -> bool {
+        let credit = self.peers[peer as usize].credit_owed as u32;
+        let head = Head::new(Header { credit, ..header }, body);
+        let posted = self.transport_for(peer).send_packet(peer as usize, head.as_bytes(), payload);
+        let taken = self.checked(posted) == Some(Posted::Taken);
+        if taken {
+            self.peers[peer as usize].credit_owed = 0;
+            self.has_unflushed |= self.limits_for(peer).coalesces;
+        }
+        taken
+    }
+
+    /// Returns whether anything left.
+    pub(super) fn drain_outboxes(&mut self) -> bool {
+        let (mut moved, mut place) = (false, 0);
+        while let Some(&peer) = self.backlogged_peers.get(place) {
+            while let Some(&frame) = self.peers[peer as usize].outbox.front()
+                && self.try_frame(peer, frame)
+            {
+                self.peers[peer as usize].outbox.pop_front();
+                moved = true;
+            }
+            while let Some(&piece) = self.peers[peer as usize].pieces_out.front() {
+                let posted = self.transport_for(peer).send_piece(piece);
+                if self.checked(posted) != Some(Posted::Taken) {
+                    break;
+                }
+                self.peers[peer as usize].pieces_out.pop_front();
+                moved = true;
+            }
+            let peer = &mut self.peers[peer as usize];
+            peer.is_backlogged = !peer.outbox.is_empty() || !peer.pieces_out.is_empty();
+            if peer.is_backlogged {
+                place += 1;
+            } else {
+                self.backlogged_peers.swap_remove(place);
+            }
+        }
+        moved
+    }
+
+    fn try_frame(&mut self, peer: u32, frame: Outgoing) -> bool {
+        match frame {
+            Outgoing::Eager(id) => self.try_payload(id, true),
+            Outgoing::Payload(id) => self.try_payload(id, false),
+            Outgoing::Announce(id) => {
+                let send = &mut self.sends[id as usize];
+                send.serial = self.peers[peer as usize].envelopes_sent;
+                let flags = (u8::from(send.announced_gated) * flag::GATED)
+                    | (u8::from(send.follows) * flag::FOLLOWS);
+                let body = Announce {
+                    len: send.transfer.span.len() as u64,
+                    send: id.into(),
+                    terms: send.terms,
+                };
+                let envelope = send.transfer.report.envelope;
+                self.send_envelope(envelope, header(kind::ANNOUNCE, flags), body, &[])
+            }
+            Outgoing::Ready(id) => {
+                let send = &self.sends[id as usize];
+                let body = Ready { serial: send.serial, terms: send.terms };
+                self.send_frame(peer, header(kind::READY, 0), body, &[])
+            }
+            Outgoing::Grant(grant, flags) => {
+                self.send_frame(peer, header(kind::GRANT, flags), grant, &[])
+            }
+            Outgoing::Credit => {
+                self.is_closing
+                    || self.peers[peer as usize].credit_owed == 0
+                    || self.send_frame(peer, header(kind::CREDIT, 0), (), &[])
+            }
+            Outgoing::Goodbye => self.send_frame(peer, header(kind::GOODBYE, 0), (), &[]),
+        }
+    }
+
+    fn try_payload(&mut self, id: u32, is_eager: bool) -> bool {
+        let send = &self.sends[id as usize];
+        let span = match send.payload {
+            Payload::InPlace => send.transfer.span,
+            Payload::Packed(lease) => lease.span,
+            Payload::WaitingForArena | Payload::Packing(_) => return false,
+        };
+        let (envelope, serial) = (send.transfer.report.envelope, send.serial);
+        // A send that could not be read still reaches its receive, which would otherwise wait for ever.
+        let taken = match (send.transfer.report.failure.is_some(), is_eager) {
+            (false, true) => self.send_eager(envelope, span.bytes()),
+            (false, false) => {
+                self.send_frame(envelope.peer, header(kind::PAYLOAD, 0), serial, span.bytes())
+            }
+            (true, true) => self.send_envelope(
+                envelope,
+                header(kind::EAGER, flag::FAILED),
+                span.len() as u64,
+                &[],
+            ),
+            (true, false) => {
+                self.send_frame(envelope.peer, header(kind::PAYLOAD, flag::FAILED), serial, &[])
+            }
+        };
+        if taken {
+            self.payload_left(id);
+        }
+        taken
+    }
+}

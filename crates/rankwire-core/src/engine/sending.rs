@@ -1,0 +1,280 @@
+//! The life of a send: eager, or announced and then offered, granted or sent unasked.
+
+use super::outbox::Outgoing;
+use super::{Engine, Job, Operation, Transfer, credit_for};
+use crate::staging::Lease;
+use crate::wire::{Grant, Terms, flag};
+use crate::{Envelope, Failure, Fault, Offer, Path, Plan, Reason, Report, Route, Span};
+
+/// Ticks after which a small offer is taken back and its payload sent, so that small sends
+/// complete without a receive whatever memory they are in.
+const PATIENCE: u64 = 2;
+
+/// How a send is posted.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct SendMode {
+    /// It ends only after a receive has matched it.
+    pub synchronous: bool,
+    /// Its buffer is not read before [`Engine::open_gate`].
+    pub gated: bool,
+    /// More posts may follow at once, so it may be held back to share a call with them.
+    pub batchable: bool,
+}
+
+/// What became of a post.
+#[derive(Debug)]
+pub enum Started {
+    /// It has ended already.
+    Ended(Report),
+    /// It is under way.
+    Pending(Operation),
+}
+
+/// Where the payload of a send that fits a packet is.
+#[derive(Clone, Copy)]
+pub(super) enum Payload<A> {
+    InPlace,
+    WaitingForArena,
+    Packing(Lease<A>),
+    Packed(Lease<A>),
+}
+
+pub(super) struct Send<A> {
+    pub transfer: Transfer<A>,
+    pub payload: Payload<A>,
+    /// Credit has paid for the payload, so no grant comes.
+    pub follows: bool,
+    /// It was gated when it was posted, and said so.
+    pub announced_gated: bool,
+    /// Its place among the envelopes to its peer, known once the envelope has left.
+    pub serial: u64,
+    pub terms: Terms,
+    pub grant: Grant,
+    pub pieces_started: u64,
+    pub pieces_ended: u64,
+}
+
+impl<A: Copy> Engine<A> {
+    /// Posts a send to `envelope.peer`, which must be a rank of the job.
+    #[inline]
+    pub fn send(&mut self, envelope: Envelope, span: Span<A>, mode: SendMode) -> Started {
+        let plan = self.plan_for(envelope.peer, span.len(), span.is_device());
+        let mut report = Report::new(envelope, span.len(), plan.path);
+        let peer = &self.peers[envelope.peer as usize];
+        let obstacle = self.obstacle(self.sends.len());
+        if let Some(failure) =
+            obstacle.or_else(|| peer.has_finalized.then_some(Failure::PeerFinalized))
+        {
+            report.fail(failure);
+            return Started::Ended(report);
+        }
+        let is_small = span.len() <= self.links[peer.link].limits.eager && !mode.synchronous;
+        if is_small && peer.credit < credit_for(span.len()) {
+            // A rank that only sends has not yet read the credit that came back.
+            self.progress();
+            if let Some(failure) = self.obstacle(0) {
+                report.fail(failure);
+                return Started::Ended(report);
+            }
+        }
+        let peer = &mut self.peers[envelope.peer as usize];
+        let follows = is_small && peer.credit >= credit_for(span.len());
+        if follows {
+            peer.credit -= credit_for(span.len());
+            let is_plain = !plan.path.staged && plan.offer.is_none() && !mode.gated;
+            if is_plain && peer.outbox.is_empty() && self.send_eager(envelope, span.bytes()) {
+                self.after_post(envelope.peer, mode.batchable);
+                match &self.fault {
+                    Some(fault) => report.fail(Failure::Fault(fault.clone())),
+                    None => self.stats.sent.count(&report),
+                }
+                return Started::Ended(report);
+            }
+        }
+        self.queue_send(Transfer::new(span, report, mode.gated), plan, follows, mode.batchable)
+    }
+
+    fn queue_send(
+        &mut self,
+        transfer: Transfer<A>,
+        plan: Plan,
+        follows: bool,
+        batchable: bool,
+    ) -> Started {
+        let (peer, gated) = (transfer.report.envelope.peer, transfer.gated);
+        let id = self.sends.insert(Send {
+            transfer,
+            payload: Payload::InPlace,
+            follows,
+            announced_gated: gated,
+            serial: 0,
+            terms: Terms::default(),
+            grant: Grant::default(),
+            pieces_started: 0,
+            pieces_ended: 0,
+        }) as u32;
+        self.unfinished += 1;
+        if !gated {
+            self.prepare_terms(id, plan);
+        }
+        if follows && !gated && self.sends[id as usize].terms.offer == 0 {
+            self.queue_payload(id, Outgoing::Eager(id));
+        } else {
+            self.enqueue(peer, Outgoing::Announce(id));
+        }
+        self.pump();
+        self.after_post(peer, batchable);
+        let operation = Operation::Send(id);
+        self.take_report(operation).map_or(Started::Pending(operation), Started::Ended)
+    }
+
+    /// Makes the offer, and readies the route that is taken without it.
+    fn prepare_terms(&mut self, id: u32, plan: Plan) {
+        let send = &self.sends[id as usize];
+        let (span, peer, follows) =
+            (send.transfer.span, send.transfer.report.envelope.peer, send.follows);
+        let limits = *self.limits_for(peer);
+        let mut terms = Terms { chunk: limits.bulk as u64, offer: 0 };
+        if span.len() > limits.eager {
+            terms.chunk = self.prepare_pieces(Operation::Send(id), span) as u64;
+        }
+        if plan.offer.is_some() && self.sends[id as usize].transfer.report.failure.is_none() {
+            match self.transport_for(peer).offer(peer as usize, span, Job::Offer(id).token()) {
+                Ok(offer) => {
+                    terms.offer = offer.0;
+                    self.sends[id as usize].transfer.holds += 1;
+                    if follows {
+                        self.impatient.push_back((id, offer, self.ticks));
+                    }
+                }
+                Err(reason) => {
+                    self.sends[id as usize].transfer.report.path.reason = self.stats.refused(reason)
+                }
+            }
+        }
+        self.sends[id as usize].terms = terms;
+    }
+
+    pub(super) fn ungate_send(&mut self, id: u32) {
+        let transfer = &self.sends[id as usize].transfer;
+        let peer = transfer.report.envelope.peer;
+        self.prepare_terms(id, self.plan_for(peer, transfer.span.len(), transfer.span.is_device()));
+        self.enqueue(peer, Outgoing::Ready(id));
+        let send = &self.sends[id as usize];
+        if send.follows && send.terms.offer == 0 {
+            self.queue_payload(id, Outgoing::Payload(id));
+        }
+    }
+
+    /// Queues a frame that carries the send's bytes, packing them first if they are on a GPU.
+    fn queue_payload(&mut self, id: u32, frame: Outgoing) {
+        let send = &mut self.sends[id as usize];
+        let report = &send.transfer.report;
+        if report.path.staged && report.failure.is_none() {
+            send.payload = Payload::WaitingForArena;
+            self.to_pack.push_back(id);
+        }
+        let peer = report.envelope.peer;
+        self.enqueue(peer, frame);
+    }
+
+    pub(super) fn start_packing(&mut self) {
+        while let Some(&id) = self.to_pack.front() {
+            let from = self.sends[id as usize].transfer.span;
+            let Some(lease) =
+                self.staging().and_then(|staging| staging.outward.arena.lease(from.len()))
+            else {
+                return;
+            };
+            self.to_pack.pop_front();
+            self.sends[id as usize].payload = Payload::Packing(lease);
+            self.copy(lease.span, from, Job::Pack(id));
+        }
+    }
+
+    pub(super) fn packed(&mut self, id: u32, verdict: Result<(), Fault>) {
+        let send = &mut self.sends[id as usize];
+        if let Payload::Packing(lease) = send.payload {
+            send.payload = Payload::Packed(lease);
+        }
+        if let Err(fault) = verdict {
+            send.transfer.report.fail(Failure::Fault(fault));
+        }
+    }
+
+    /// Ends a send whose payload has left.
+    pub(super) fn payload_left(&mut self, id: u32) {
+        if let (Payload::Packed(lease), Some(staging)) =
+            (self.sends[id as usize].payload, &mut self.staging)
+        {
+            staging.outward.arena.give_back(lease);
+        }
+        self.let_go(Operation::Send(id));
+    }
+
+    pub(super) fn offer_ended(&mut self, id: u32, verdict: Result<Route, Reason>) {
+        let send = &mut self.sends[id as usize];
+        send.terms.offer = 0;
+        match verdict {
+            Ok(route) => {
+                send.transfer.report.path = Path::offered(route);
+                self.let_go(Operation::Send(id));
+            }
+            Err(reason) => {
+                send.transfer.report.path.reason = self.stats.refused(reason);
+                if send.follows {
+                    self.queue_payload(id, Outgoing::Payload(id));
+                }
+            }
+        }
+        self.let_go(Operation::Send(id));
+    }
+
+    pub(super) fn granted(&mut self, id: u32, grant: Grant, flags: u8) {
+        let transfer = &self.sends[id as usize].transfer;
+        let (peer, accepted) = (transfer.report.envelope.peer, grant.accepted as usize);
+        if accepted > self.limits_for(peer).eager {
+            return self.start_pieces(id, grant);
+        }
+        let small = self.plan_for(peer, accepted, transfer.span.is_device()).path;
+        let transfer = &mut self.sends[id as usize].transfer;
+        if accepted < transfer.span.len() {
+            (transfer.span, transfer.report.path) = (transfer.span.part(0, accepted), small);
+        }
+        if flags & flag::UNWANTED != 0 {
+            transfer.report.fail(Failure::PeerFinalized);
+        }
+        match accepted {
+            0 => self.let_go(Operation::Send(id)),
+            _ => self.queue_payload(id, Outgoing::Payload(id)),
+        }
+    }
+
+    /// Whether [`Self::tick`] has anything to time.
+    #[inline]
+    pub fn wants_ticks(&self) -> bool {
+        !self.impatient.is_empty()
+    }
+
+    /// Says that some tens of microseconds have passed.
+    pub fn tick(&mut self) {
+        self.ticks += 1;
+        while let Some(&(id, offer, made)) = self.impatient.front() {
+            let send = self
+                .sends
+                .get(id as usize)
+                .filter(|send| send.follows && Offer(send.terms.offer) == offer);
+            let peer = send.map(|send| send.transfer.report.envelope.peer);
+            if peer.is_some() && self.ticks < made + PATIENCE {
+                break;
+            }
+            self.impatient.pop_front();
+            if peer.is_some_and(|peer| self.transport_for(peer).withdraw(offer)) {
+                self.offer_ended(
+                    id,
+                    Err(Reason("the receive was not posted yet, so the message was buffered")),
+                );
+            }
+        }
+    }
+}

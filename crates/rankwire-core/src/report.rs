@@ -1,0 +1,48 @@
+//! How an operation ended.
+
+use crate::{Envelope, Fault, Path};
+
+/// Why an operation did not move its whole message.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Failure {
+    /// The message is longer than the receive, which holds its first bytes.
+    Truncated,
+    /// The receive was cancelled before it matched.
+    Cancelled,
+    /// The peer finalized without sending, or without receiving, this message.
+    PeerFinalized,
+    /// The sender could not read its buffer.
+    SenderFailed,
+    /// This many operations are pending already.
+    TooMany(usize),
+    /// This rank has finalized.
+    Finalized,
+    /// A transport, a GPU or a peer has failed.
+    Fault(Fault),
+}
+
+/// The end of a send or a receive.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Report {
+    /// The message's envelope. Meaningless for a receive that never matched.
+    pub envelope: Envelope,
+    /// The length of the message as it was sent.
+    pub len: usize,
+    /// The route at this end.
+    pub path: Path,
+    /// Boxed to keep the report of a success small.
+    pub failure: Option<Box<Failure>>,
+}
+
+impl Report {
+    #[inline]
+    pub(crate) fn new(envelope: Envelope, len: usize, path: Path) -> Self {
+        Self { envelope, len, path, failure: None }
+    }
+
+    /// Records a failure, unless there is an earlier one.
+    #[cold]
+    pub(crate) fn fail(&mut self, failure: Failure) {
+        self.failure.get_or_insert_with(|| Box::new(failure));
+    }
+}

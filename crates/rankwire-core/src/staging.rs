@@ -1,0 +1,85 @@
+//! Shares out the bounded host memory that GPU data passes through.
+
+use std::collections::VecDeque;
+
+use crate::Span;
+
+const ALIGNMENT: usize = 64;
+
+/// A range lent by an [`Arena`].
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Lease<A> {
+    pub span: Span<A>,
+    ticket: u64,
+}
+
+/// Lends small ranges in ring order. They may come back in any order.
+pub(crate) struct Arena<A> {
+    memory: Span<A>,
+    /// The start of each lease still in the ring, oldest first, and whether it is back.
+    leases: VecDeque<(usize, bool)>,
+    first_ticket: u64,
+    end: usize,
+}
+
+impl<A: Copy> Arena<A> {
+    fn new(memory: Span<A>) -> Self {
+        Self { memory, leases: VecDeque::new(), first_ticket: 0, end: 0 }
+    }
+
+    pub fn lease(&mut self, len: usize) -> Option<Lease<A>> {
+        let size = len.next_multiple_of(ALIGNMENT);
+        let start = match self.leases.front() {
+            None => 0,
+            Some(&(oldest, _)) if self.end <= oldest => {
+                (self.end + size <= oldest).then_some(self.end)?
+            }
+            Some(_) if self.end + size <= self.memory.len() => self.end,
+            Some(&(oldest, _)) => (size <= oldest).then_some(0)?,
+        };
+        let ticket = self.first_ticket + self.leases.len() as u64;
+        self.leases.push_back((start, false));
+        self.end = start + size;
+        Some(Lease { span: self.memory.part(start, len), ticket })
+    }
+
+    pub fn give_back(&mut self, lease: Lease<A>) {
+        self.leases[(lease.ticket - self.first_ticket) as usize].1 = true;
+        while self.leases.front().is_some_and(|&(_, is_back)| is_back) {
+            self.leases.pop_front();
+            self.first_ticket += 1;
+        }
+    }
+}
+
+/// The staging memory of one direction.
+pub(crate) struct Pool<A> {
+    /// For messages that fit a packet.
+    pub arena: Arena<A>,
+    /// Free chunks for pieces. The last one is the likeliest to be in cache.
+    pub chunks: Vec<Span<A>>,
+}
+
+/// Sending and receiving never share memory, so neither can starve the other.
+pub(crate) struct Staging<A> {
+    pub memory: Span<A>,
+    pub outward: Pool<A>,
+    pub inward: Pool<A>,
+}
+
+impl<A: Copy> Staging<A> {
+    pub fn bytes_needed(chunk: usize, chunks: usize, arena: usize) -> usize {
+        2 * (chunk * chunks + arena).next_multiple_of(ALIGNMENT)
+    }
+
+    pub fn new(memory: Span<A>, chunk: usize, chunks: usize, arena: usize) -> Self {
+        let pool = |start: usize| Pool {
+            arena: Arena::new(memory.part(start, arena)),
+            chunks: (0..chunks)
+                .rev()
+                .map(|n| memory.part(start + arena + n * chunk, chunk))
+                .collect(),
+        };
+        Self { memory, outward: pool(0), inward: pool(memory.len() / 2) }
+    }
+}

@@ -1,0 +1,54 @@
+//! Counts of messages and bytes per route.
+
+use std::collections::BTreeMap;
+
+use crate::{Reason, Report, Route};
+
+/// Messages and their bytes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Traffic {
+    /// Messages.
+    pub messages: u64,
+    /// Their bytes.
+    pub bytes: u64,
+}
+
+/// Traffic in one direction.
+#[derive(Clone, Debug, Default)]
+pub struct Tally([[Traffic; 2]; Route::ALL.len()]);
+
+impl Tally {
+    #[inline]
+    pub(crate) fn count(&mut self, report: &Report) {
+        if report.failure.is_none() {
+            let traffic = &mut self.0[report.path.route as usize][usize::from(report.path.staged)];
+            traffic.messages += 1;
+            traffic.bytes += report.len as u64;
+        }
+    }
+
+    /// The traffic of a route that did, or did not, pass through host staging.
+    pub fn of(&self, route: Route, staged: bool) -> Traffic {
+        self.0[route as usize][usize::from(staged)]
+    }
+}
+
+/// What one rank has moved.
+#[derive(Clone, Debug, Default)]
+pub struct Stats {
+    /// Completed sends.
+    pub sent: Tally,
+    /// Completed receives.
+    pub received: Tally,
+    /// How often each reason pushed a buffer to a slower route.
+    pub refusals: BTreeMap<&'static str, u64>,
+    /// Messages that were still unreceived when this rank finalized.
+    pub unreceived: u64,
+}
+
+impl Stats {
+    pub(crate) fn refused(&mut self, reason: Reason) -> Reason {
+        *self.refusals.entry(reason.0).or_default() += 1;
+        reason
+    }
+}

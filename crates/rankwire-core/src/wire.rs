@@ -1,0 +1,137 @@
+//! The frames that engines exchange, one to a packet. All ranks have one byte order.
+
+use std::mem::size_of;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::MAX_HEAD;
+
+/// Changes with every change to the frames; ranks compare it at start-up.
+pub const WIRE_VERSION: u32 = 1;
+
+/// What a frame is, and so what follows its [`Header`].
+pub(crate) mod kind {
+    /// An envelope and its payload.
+    pub const EAGER: u8 = 1;
+    /// An envelope and an [`Announce`](super::Announce).
+    pub const ANNOUNCE: u8 = 2;
+    /// A [`Ready`](super::Ready).
+    pub const READY: u8 = 3;
+    /// A [`Grant`](super::Grant).
+    pub const GRANT: u8 = 4;
+    /// The serial of an announced message, and its payload.
+    pub const PAYLOAD: u8 = 5;
+    /// Nothing: the header's credit is the news.
+    pub const CREDIT: u8 = 6;
+    /// Nothing: the sender has finalized, and no envelope follows.
+    pub const GOODBYE: u8 = 7;
+}
+
+pub(crate) mod flag {
+    /// Announce: a GPU is still producing the bytes. A `READY` frame follows.
+    pub const GATED: u8 = 1;
+    /// Announce: credit has paid for the payload, which comes unasked unless the offer moves it.
+    pub const FOLLOWS: u8 = 2;
+    /// Grant: the receiver finalized without receiving the message.
+    pub const UNWANTED: u8 = 4;
+    /// Eager, payload: the sender could not read its buffer. An eager frame holds only the length.
+    pub const FAILED: u8 = 8;
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Header {
+    pub kind: u8,
+    pub flags: u8,
+    /// The low bits of an envelope's serial, which both ends count: a check on the transport.
+    pub serial: u16,
+    pub communicator: u32,
+    pub tag: u32,
+    /// Eager credit that the frame's sender gives back.
+    pub credit: u32,
+}
+
+/// How a sender can deliver the bytes of a message.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Terms {
+    /// The largest piece that it can send.
+    pub chunk: u64,
+    /// Its transport's offer, or 0.
+    pub offer: u64,
+}
+
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Announce {
+    pub len: u64,
+    pub send: u64,
+    pub terms: Terms,
+}
+
+/// The bytes of a gated message now exist.
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Ready {
+    pub serial: u64,
+    pub terms: Terms,
+}
+
+/// The receiver's answer to an announcement, repeated as it posts more pieces.
+#[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Grant {
+    pub send: u32,
+    pub receive: u32,
+    /// The bytes wanted. If they fit a packet they come in a `PAYLOAD` frame, else in pieces.
+    pub accepted: u64,
+    pub chunk: u64,
+    /// Pieces posted so far.
+    pub posted: u64,
+}
+
+impl Grant {
+    pub fn pieces(&self) -> u64 {
+        self.accepted.div_ceil(self.chunk)
+    }
+
+    /// The offset and length of a piece.
+    pub fn extent(&self, piece: u64) -> (usize, usize) {
+        let offset = piece * self.chunk;
+        (offset as usize, self.chunk.min(self.accepted - offset) as usize)
+    }
+
+    /// Lanes repeat every 65,536 pieces of a transfer, far more than it has posted at once.
+    pub fn lane(&self, piece: u64) -> u64 {
+        u64::from(self.receive) << 16 | piece & 0xffff
+    }
+}
+
+/// A header and its body, laid out for the transport.
+pub(crate) struct Head {
+    bytes: [u8; MAX_HEAD],
+    len: usize,
+}
+
+impl Head {
+    #[inline]
+    pub fn new<B: Pod>(header: Header, body: B) -> Self {
+        let (mut bytes, start) = ([0; MAX_HEAD], size_of::<Header>());
+        let len = start + size_of::<B>();
+        bytes[..start].copy_from_slice(bytemuck::bytes_of(&header));
+        bytes[start..len].copy_from_slice(bytemuck::bytes_of(&body));
+        Self { bytes, len }
+    }
+
+    #[inline]
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.bytes[..self.len]
+    }
+}
+
+/// Reads a `T` off the front of `bytes`.
+#[inline]
+pub(crate) fn split<T: Pod>(bytes: &[u8]) -> Option<(T, &[u8])> {
+    let (front, rest) = bytes.split_at_checked(size_of::<T>())?;
+    Some((bytemuck::pod_read_unaligned(front), rest))
+}
