@@ -3,7 +3,7 @@
 //! This crate is internal to rankwire and makes no promise of stability.
 #![deny(unsafe_code)]
 
-mod collective;
+pub mod collective;
 mod copier;
 mod engine;
 mod envelope;
@@ -18,7 +18,6 @@ mod stats;
 mod transport;
 mod wire;
 
-pub use collective::barrier_rounds;
 pub use copier::Copier;
 pub use engine::{Claimed, Config, Engine, Operation, SendMode, Started};
 pub use envelope::{Envelope, Pattern};
