@@ -44,7 +44,7 @@ fn driver() -> Option<&'static Driver> {
     if let Some(driver) = DRIVER.get() {
         return Some(driver);
     }
-    let (ze, mut driver) = (already_loaded()?, null_mut());
+    let (ze, mut driver) = (already_loaded().filter(|ze| ze.is_running())?, null_mut());
     // SAFETY: there is room for one handle.
     let _ = unsafe { (ze.zeDriverGet)(&mut 1, &mut driver) };
     (!driver.is_null()).then(|| {
