@@ -15,7 +15,7 @@ from .measure import isolation, measure
 from .peers import PACKAGES, Peers, run_step
 from .publish import publish
 from .results import TEST_ORDER, Role
-from .suites import SUITES, Contender, contenders
+from .suites import SUITES, Contender, contenders, select
 
 ROOT = Path(__file__).resolve().parents[2]
 DESCRIPTION = """Compares rankwire with MPICH and Open MPI on ci/comparison/yardstick.c.
@@ -45,7 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     add("step", nargs="?", choices=["measure", "publish"])
     add("--suites", type=_list_of(SUITES), help=f"of {','.join(SUITES)} (default: all that can)")
     add("--tests", type=_list_of(TEST_ORDER), default=TEST_ORDER, help="default: all three")
-    add("--rankwire", type=Path, metavar="PROGRAM", help="default: build it with cargo")
+    add("--rankwire", metavar="PROGRAM", help="or `none` (default: build it with cargo)")
+    add("--only", metavar="NAMES", help="contenders to run, such as rankwire,open-mpi-ucx,ours-*")
     add("--rounds", type=_count, default=3, help="runs of each contender (default: 3)")
     add("--timeout", type=_count, default=90, help="seconds for one run (default: 90)")
     add("--no-variants", action="store_true", help="skip the columns that only we have")
@@ -68,16 +69,25 @@ def _build() -> Path:
     raise CompareError("cargo built no `rankwire` program; pass one with --rankwire")
 
 
-def _facts(binary: Path, entrants: list[Contender], rounds: int, gpu: str | None) -> dict[str, str]:
+def _binary(given: str | None) -> Path | None:
+    if given is None:
+        return _build()
+    return None if given == "none" else Path(given).resolve()
+
+
+def _facts(
+    binary: Path | None, entrants: list[Contender], rounds: int, gpu: str | None
+) -> dict[str, str]:
     facts = {"CPU": machine.cpu()} | ({"GPU": gpu} if gpu else {})
     facts["kernel"] = platform.release()
-    facts["rankwire"] = run_step([str(binary), "--version"]).strip().removeprefix("rankwire ")
+    if binary:
+        facts["rankwire"] = run_step([str(binary), "--version"]).strip().removeprefix("rankwire ")
     for contender in entrants:
         facts |= contender.versions
     tuning = ("RANKWIRE_", "FI_", "UCX_", "OMPI_MCA_", "MPIR_CVAR_")
     if inherited := [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(tuning)]:
         facts["environment"] = " ".join(inherited)
-    today = datetime.datetime.now(datetime.timezone.utc).date()
+    today = datetime.datetime.now(datetime.UTC).date()
     return facts | {"rounds": str(rounds), "date": today.isoformat()}
 
 
@@ -88,17 +98,22 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
     names: list[str] = options.suites or possible
     if impossible := [name for name in names if name not in possible]:
         raise CompareError(f"found no CUDA device, which is needed for: {', '.join(impossible)}")
-    binary = options.rankwire.resolve() if options.rankwire else _build()
+    binary = _binary(options.rankwire)
     peers = Peers(options.cache, {name: getattr(options, name) for name in PACKAGES})
     prefix = [] if options.no_namespace else isolation()
+    tests = ",".join(options.tests)
+    lineups = {name: contenders(SUITES[name], binary, peers, tests) for name in names}
+    if options.only is not None:
+        lineups = select(lineups, options.only.split(","))
     succeeded = True
-    for name in names:
+    for name, entrants in lineups.items():
         suite, started = SUITES[name], time.monotonic()
-        entrants = contenders(suite, binary, peers, ",".join(options.tests))
         if options.no_variants:
             entrants = [
                 c for c in entrants if c.role is not Role.VARIANT or c.name == suite.reference
             ]
+        if not entrants:
+            raise CompareError(f"these options leave nobody to run in the suite {name}")
         facts = _facts(binary, entrants, options.rounds, gpu if suite.needs_gpu else None)
         results, failed = measure(entrants, options.rounds, prefix, options.timeout)
         results.facts = facts | results.facts

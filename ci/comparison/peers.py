@@ -38,10 +38,17 @@ class Peers:
         given = self._given[name]
         if given == "none":
             return None
-        prefix = Path(given).resolve() if given else self._cache / name
+        if not given:
+            return self.installed(name)
+        prefix = Path(given).resolve()
         if not (prefix / WITNESS[name]).exists():
-            if given:
-                raise CompareError(f"--{name} {given}: that prefix has no {WITNESS[name]}")
+            raise CompareError(f"--{name} {given}: that prefix has no {WITNESS[name]}")
+        return prefix
+
+    def installed(self, name: str) -> Path:
+        """The cache's own installation of `name`."""
+        prefix = self._cache / name
+        if not (prefix / WITNESS[name]).exists():
             _install(name, prefix)
         return prefix
 

@@ -1,9 +1,12 @@
 """Says who runs in each suite, and with which command."""
 
 import os
+import re
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from pathlib import Path
 
+from . import CompareError
 from .peers import Mpi, Peers, version
 from .results import OURS, Role
 
@@ -45,17 +48,34 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
 
+    @property
+    def key(self) -> str:
+        """The name as `--only` takes it."""
+        return "-".join(re.findall(r"\w+", self.name.lower()))
 
-def contenders(suite: Suite, binary: Path, peers: Peers, tests: str) -> list[Contender]:
+
+def contenders(suite: Suite, binary: Path | None, peers: Peers, tests: str) -> list[Contender]:
     """Everybody in `suite`, ourselves first."""
     libfabric = peers.prefix("libfabric") if suite.tcp else None
-    entrants = _ours(suite, str(binary), libfabric, tests)
+    entrants = _ours(suite, str(binary), libfabric, tests) if binary else []
     # conda-forge's MPICH has no CUDA.
     if not suite.needs_gpu and (mpich := peers.mpi("mpich")):
         entrants.append(_mpich(suite, mpich, libfabric, tests))
     if openmpi := peers.mpi("openmpi"):
         entrants += _openmpi(suite, openmpi, tests)
     return entrants
+
+
+def select(lineups: dict[str, list[Contender]], patterns: list[str]) -> dict[str, list[Contender]]:
+    """Keeps each suite's contenders whose keys match. A pattern must match in some suite."""
+    keys = sorted({contender.key for lineup in lineups.values() for contender in lineup})
+    wanted: set[str] = set()
+    for pattern in patterns:
+        matches = [key for key in keys if fnmatchcase(key, pattern.strip().lower())]
+        if not matches:
+            raise CompareError(f"--only: `{pattern}` is not one of {', '.join(keys)}")
+        wanted.update(matches)
+    return {name: [c for c in lineup if c.key in wanted] for name, lineup in lineups.items()}
 
 
 def _ranks(programs: list[list[str]]) -> list[str]:

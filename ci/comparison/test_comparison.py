@@ -11,7 +11,7 @@ from . import CompareError, plot, tables
 from .measure import measure
 from .publish import replace_section
 from .results import OURS, Results, Role, Row, parse_output
-from .suites import Contender
+from .suites import Contender, select
 
 LATENCY, BANDWIDTH = Row("latency", 8, "us"), Row("bandwidth", 4096, "GB/s")
 
@@ -27,6 +27,21 @@ def example() -> Results:
 def measure_script(role: Role, script: str, timeout: float = 20) -> Results:
     with contextlib.redirect_stderr(io.StringIO()):
         return measure([Contender("it", role, ["sh", "-c", script])], 3, [], timeout)[0]
+
+
+class Selection(unittest.TestCase):
+    def chosen(self, *patterns: str) -> list[str]:
+        names = [OURS, "Open MPI UCX", "Open MPI UCX, no IPC"]
+        lineups = {"suite": [Contender(name, Role.PEER, []) for name in names]}
+        return [contender.name for contender in select(lineups, list(patterns))["suite"]]
+
+    def test_a_key_picks_one_contender_and_a_star_several(self) -> None:
+        self.assertEqual(self.chosen("open-mpi-ucx", OURS), [OURS, "Open MPI UCX"])
+        self.assertEqual(self.chosen("*UCX*"), ["Open MPI UCX", "Open MPI UCX, no IPC"])
+
+    def test_an_unknown_key_is_refused_with_the_known_ones(self) -> None:
+        with self.assertRaisesRegex(CompareError, "open-mpi-ucx-no-ipc"):
+            self.chosen(OURS, "ucx")
 
 
 class Ratios(unittest.TestCase):
