@@ -1,0 +1,1 @@
+"""The parts of `ci/gpu-bundle`, and of the `run` that it leaves in a bundle."""

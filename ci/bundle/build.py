@@ -1,0 +1,153 @@
+"""Builds the parts with cargo and packs them."""
+
+import argparse
+import json
+import lzma
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from comparison import CompareError
+from comparison.peers import Peers, run_step
+
+from .parts import MANIFEST, PACKED, PARTS, Part
+
+ROOT = Path(__file__).resolve().parents[2]
+MAX_BYTES = 30_000_000
+# Link-time optimisation would compile the whole library again for every test program.
+TEST_PROFILE = ["inherits='release'", "lto='off'", "incremental=true"]
+RUNNER_FILES = [f"bundle/{name}.py" for name in ("__init__", "parts", "runner")]
+RUNNER_FILES += [f"comparison/{name}.py" for name in ("__init__", "machine")]
+
+Json = dict[str, Any]
+
+
+def _cargo(*arguments: str) -> list[Json]:
+    done = subprocess.run(["cargo", *arguments], cwd=ROOT, stdout=subprocess.PIPE, check=True)
+    return [json.loads(line) for line in done.stdout.splitlines()]
+
+
+def _artifacts(*arguments: str) -> list[Json]:
+    messages = _cargo("build", "--message-format=json-render-diagnostics", *arguments)
+    return [message for message in messages if message["reason"] == "compiler-artifact"]
+
+
+def _is_run_by(part: Part, target: Json) -> bool:
+    if part.target is None:
+        return bool(target["kind"] == ["test"])
+    return target["name"] == part.target and target["kind"] in (["test"], ["example"])
+
+
+def _build_parts(names: list[str]) -> tuple[dict[str, list[str]], dict[str, Path]]:
+    """Returns the programs that each part runs, and every file to pack by its name there."""
+    metadata = _cargo("metadata", "--no-deps", "--format-version=1")[0]
+    packages = {package["name"]: package for package in metadata["packages"]}
+    programs: dict[str, list[str]] = {}
+    flags, packed_names = [], {}
+    for name in names:
+        part = PARTS[name]
+        if part.package not in packages:
+            print(f"left out {name}: there is no package {part.package}", file=sys.stderr)
+            continue
+        programs[name] = []
+        for target in packages[part.package]["targets"]:
+            kind, packed_name = target["kind"][0], target["name"]
+            if _is_run_by(part, target):
+                packed_name = f"{name}.{packed_name}"
+                programs[name].append(packed_name)
+            elif kind != "bin" and (kind != "example" or part.target):
+                continue
+            flags.append(f"--{kind}={target['name']}")
+            packed_names[target["src_path"]] = packed_name
+        if not programs[name]:
+            raise CompareError(f"{part.package} has no {part.target or 'integration test'}")
+    if not flags:
+        return programs, {}
+    # The same packages whichever parts are wanted, so that features and cargo's cache stay put.
+    flags += [f"--package={p.package}" for p in PARTS.values() if p.package in packages]
+    flags += [f"--config=profile.bundle.{setting}" for setting in TEST_PROFILE]
+    files = {}
+    for artifact in _artifacts("--profile=bundle", *flags):
+        target = artifact["target"]
+        if target["src_path"] in packed_names:
+            files[packed_names[target["src_path"]]] = Path(artifact["executable"])
+        elif "cdylib" in target["kind"]:
+            paths = map(Path, artifact["filenames"])
+            files |= {path.name: path for path in paths if path.suffix == ".so"}
+    return programs, files
+
+
+def _build_rankwire() -> Path:
+    artifacts = _artifacts("--release", "--package=rankwire-cli", "--bin=rankwire")
+    return next(Path(artifact["executable"]) for artifact in artifacts if artifact["executable"])
+
+
+def _libfabric() -> dict[str, Path]:
+    """libfabric 2.x and the libraries that it takes from its own folder."""
+    if given := os.environ.get("TEST_LIBFABRIC2"):
+        folder = Path(given).resolve()
+    else:
+        try:
+            folder = Peers(ROOT / "target/tools", {}).installed("libfabric") / "lib"
+        except CompareError:
+            advice = "set TEST_LIBFABRIC2 or install micromamba"
+            print(f"left out libfabric, which conda did not provide: {advice}", file=sys.stderr)
+            return {}
+    library = folder / "libfabric.so.1"
+    needed = map(Path, re.findall(r"=> (.*) \(0x", run_step(["ldd", str(library)])))
+    return {f"lib/{path.name}": path for path in [library, *needed] if path.parent == folder}
+
+
+def _pack(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as scratch:
+        stripped = Path(scratch, "stripped")
+        run_step(["strip", "-o", str(stripped), str(source)])
+        destination.write_bytes(lzma.compress(stripped.read_bytes(), preset=1))
+
+
+def _make(folder: Path, names: list[str]) -> None:
+    if folder.exists() and any(folder.iterdir()) and not (folder / MANIFEST).exists():
+        raise CompareError(f"{folder} holds something other than a bundle; name a new folder")
+    libraries = _libfabric()
+    programs, files = _build_parts(names)
+    rankwire = _build_rankwire()
+    shutil.rmtree(folder / PACKED, ignore_errors=True)
+    (folder / PACKED).mkdir(parents=True)
+    (folder / MANIFEST).write_text(json.dumps(programs), encoding="utf-8")
+    run_step(["strip", "-o", str(folder / "rankwire"), str(rankwire)])
+    shutil.copy(ROOT / "ci/bundle/run", folder)
+    for name in RUNNER_FILES:
+        (folder / name).parent.mkdir(exist_ok=True)
+        shutil.copy(ROOT / "ci" / name, folder / name)
+    files |= libraries
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(_pack, files.values(), [folder / PACKED / f"{name}.xz" for name in files]))
+    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    print(f"{folder}: {size / 1e6:.1f} MB; {', '.join(['rankwire', *programs])}")
+    if size >= MAX_BYTES:
+        raise CompareError(f"a bundle must stay under {MAX_BYTES / 1e6:g} MB; name fewer parts")
+
+
+def main(arguments: list[str]) -> int:
+    """Returns the exit status."""
+    description = "Makes a folder whose `run` runs the GPU tests on a machine without cargo."
+    parser = argparse.ArgumentParser(prog="ci/gpu-bundle", description=description)
+    parser.add_argument("folder", type=Path, metavar="DIR")
+    known = ["rankwire", *PARTS]
+    parser.add_argument("parts", nargs="*", help=f"of {', '.join(known)} (default: all)")
+    options = parser.parse_args(arguments)
+    if unknown := set(options.parts) - set(known):
+        parser.error(f"no part {', '.join(sorted(unknown))}; choose from {', '.join(known)}")
+    try:
+        _make(options.folder, [name for name in PARTS if name in (options.parts or PARTS)])
+    except (CompareError, OSError, subprocess.CalledProcessError) as error:
+        print(f"ci/gpu-bundle: {error}", file=sys.stderr)
+        return 1
+    return 0

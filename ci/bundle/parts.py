@@ -1,0 +1,32 @@
+"""Says what a bundle holds."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Part:
+    """Programs of one package that are run together. The package's binaries travel with them."""
+
+    package: str
+    target: str | None = None
+    """One test or example; by default, every integration test."""
+    arguments: tuple[str, ...] = ("cuda",)
+    timeout: int = 120
+    """Seconds for each program."""
+    is_test: bool = True
+    """Anything else runs only when named, and its output is shown."""
+
+
+PARTS = {
+    "gpu-attr": Part("gpu-attr", "cuda", arguments=(), timeout=30),
+    "gpu-mem": Part("gpu-mem", "conformance", ("cuda::",)),
+    "netmod-shm": Part("netmod-shm", "shm", ("cuda::",)),
+    "suite": Part("rankwire-suite", timeout=180),
+    "examples": Part("rankwire-examples"),
+    "time-copies": Part("gpu-mem", "time_copies", arguments=(), is_test=False),
+}
+
+MANIFEST = "programs.json"
+"""The names of each bundled part's programs."""
+PACKED = "packed"
+"""The folder of compressed programs and libraries."""

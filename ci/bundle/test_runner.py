@@ -1,0 +1,45 @@
+"""Tests of a bundle's `run`, with shell scripts for test programs."""
+
+import contextlib
+import io
+import os
+import tempfile
+import unittest
+from pathlib import Path
+
+from .runner import run_parts
+
+PASSES = "echo 'test result: ok. 2 passed; 0 failed; 1 ignored; 0 measured'"
+SKIPS = "echo 'test result: ok. 0 passed; 0 failed; 3 ignored; 0 measured'"
+
+
+def run(*scripts: str, timeout: int = 60) -> tuple[bool, str]:
+    with tempfile.TemporaryDirectory() as folder:
+        programs = [Path(folder, f"program{index}") for index in range(len(scripts))]
+        for program, script in zip(programs, scripts):
+            program.write_text(f"#!/bin/sh\n{script}\n")
+            program.chmod(0o755)
+        with contextlib.redirect_stdout(io.StringIO()) as output:
+            suite = {"suite": list(map(str, programs))}
+            succeeded = run_parts(suite, None, timeout, Path(folder), dict(os.environ))
+    return succeeded, output.getvalue()
+
+
+class Verdicts(unittest.TestCase):
+    def test_a_part_passes_only_if_some_test_ran(self) -> None:
+        self.assertTrue(run(SKIPS, PASSES)[0])
+        self.assertFalse(run(SKIPS)[0])
+
+    def test_a_program_that_ends_without_a_result_fails(self) -> None:
+        self.assertFalse(run("exit 0", PASSES)[0])
+
+    def test_a_failure_is_shown_and_the_rest_still_runs(self) -> None:
+        succeeded, output = run(f"{PASSES}; echo wrong bytes; exit 101", PASSES)
+        self.assertFalse(succeeded)
+        self.assertIn("wrong bytes", output)
+        self.assertRegex(output, r"ok .*program1: 2 passed")
+
+    def test_a_hang_is_ended(self) -> None:
+        succeeded, output = run("sleep 600", timeout=1)
+        self.assertFalse(succeeded)
+        self.assertIn("timed out", output)
