@@ -1,4 +1,20 @@
-//! Schedules of collective operations.
+//! Schedules of collective operations: what one rank sends, receives, copies and combines.
+//!
+//! The messages of a schedule follow only from what every rank knows: the [`Collective`], the
+//! [`Topology`] and the agreed [`Placement`]. No schedule counts on a send being buffered.
+
+mod call;
+mod exchange;
+mod reduction;
+mod rooted;
+mod schedule;
+mod tag;
+mod topology;
+
+pub use call::{Blocks, Call, Collective, Placement, Reduction, SMALL_REDUCTION, Share};
+pub use schedule::{Area, Place, Schedule, Step};
+pub use tag::{MAX_PENDING, Sequence, Tag};
+pub use topology::Topology;
 
 /// The rounds of a dissemination barrier: in each, send to the first rank and receive from the
 /// second.
@@ -6,25 +22,4 @@ pub fn barrier_rounds(rank: usize, size: usize) -> impl Iterator<Item = (usize, 
     std::iter::successors(Some(1), |distance| Some(distance * 2))
         .take_while(move |&distance| distance < size)
         .map(move |distance| ((rank + distance) % size, (rank + size - distance) % size))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_rank_hears_from_every_other() {
-        for size in 1..=64 {
-            let mut heard: Vec<u64> = (0..size).map(|rank| 1 << rank).collect();
-            for round in 0..barrier_rounds(0, size).count() {
-                let before = heard.clone();
-                for (rank, heard) in heard.iter_mut().enumerate() {
-                    let (_, from) = barrier_rounds(rank, size).nth(round).unwrap();
-                    assert_eq!(barrier_rounds(from, size).nth(round).unwrap().0, rank);
-                    *heard |= before[from];
-                }
-            }
-            assert!(heard.iter().all(|heard| heard.count_ones() as usize == size));
-        }
-    }
 }

@@ -1,0 +1,124 @@
+//! One rank's description of a collective operation.
+
+use std::ops::Range;
+
+/// Reductions of up to this many bytes run on the host, whatever memory the ranks use, since two
+/// copies cost less than a kernel and the messages round it. Larger ones need a [`Placement`].
+pub const SMALL_REDUCTION: usize = 64 << 10;
+
+/// Where each rank's block lies in a buffer, in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Blocks {
+    /// Blocks of this length, one after another in rank order.
+    Even(usize),
+    /// A range for each rank. Empty on a rank that has no such buffer.
+    Varying(Box<[Range<usize>]>),
+}
+
+impl Blocks {
+    /// The block of a rank.
+    pub fn of(&self, rank: usize) -> Range<usize> {
+        match self {
+            Self::Even(len) => rank * len..(rank + 1) * len,
+            Self::Varying(ranges) => ranges[rank].clone(),
+        }
+    }
+
+    /// A number that depends on the lengths of all blocks, but not on where they lie.
+    pub(super) fn digest(&self) -> u64 {
+        match self {
+            Self::Even(len) => *len as u64,
+            Self::Varying(ranges) => ranges
+                .iter()
+                .fold(0u64, |sum, range| sum.wrapping_mul(31).wrapping_add(range.len() as u64)),
+        }
+    }
+}
+
+/// Who gets what of a reduction.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Share {
+    /// Every rank gets the whole result.
+    All,
+    /// This rank gets it.
+    Root(usize),
+    /// Each rank gets its block of it, at the start of its output.
+    Scattered(Blocks),
+    /// Each rank gets the result over the ranks up to and including itself.
+    Inclusive,
+    /// Each rank gets the result over the ranks before it. The output of rank 0 is left alone.
+    Exclusive,
+}
+
+/// An element-wise combination of the ranks' inputs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reduction {
+    /// Who gets what.
+    pub share: Share,
+    /// The bytes of each rank's input, a multiple of `element`.
+    pub len: usize,
+    /// The bytes of one element, never 0.
+    pub element: usize,
+    /// Whether operands may be taken out of rank order.
+    pub commutes: bool,
+    /// Names the operation and the element type, so that ranks can tell if they differ.
+    pub operation: u32,
+}
+
+/// A collective operation. Lengths are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[allow(missing_docs, reason = "the variants explain their fields")]
+pub enum Collective {
+    /// Ends on no rank before it has started on all.
+    Barrier,
+    /// The `len` bytes of the root's output go to every other output.
+    Broadcast { root: usize, len: usize },
+    /// The `own` bytes of each input go to their block of the root's output.
+    Gather { root: usize, own: usize, blocks: Blocks },
+    /// Each block of the root's input goes to the `own` bytes of its rank's output.
+    Scatter { root: usize, own: usize, blocks: Blocks },
+    /// Each input goes to its block of every output.
+    Allgather { blocks: Blocks },
+    /// Block `j` of rank `i`'s input goes to block `i` of rank `j`'s output.
+    Alltoall { sent: Blocks, received: Blocks },
+    /// The inputs are combined.
+    Reduce(Reduction),
+}
+
+/// Where the ranks combine a large reduction. They must agree on it. It changes the messages and
+/// who does the work, but never the order in which operands are combined.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Placement {
+    /// Every rank uses its CPU.
+    #[default]
+    Host,
+    /// Some rank uses a GPU.
+    Gpus,
+    /// All ranks share one GPU, and passing it between them is slow.
+    OneGpu {
+        /// The rank that runs every kernel.
+        leader: usize,
+    },
+}
+
+/// One rank's part in a collective operation.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Call {
+    /// The operation.
+    pub collective: Collective,
+    /// This rank's contribution is in its output; or, at the root of a scatter, stays in its
+    /// input. Ranks may differ in this, except in an all-to-all.
+    pub in_place: bool,
+    /// This rank combines in scratch memory only, copying its input there and its result back.
+    pub staged: bool,
+    /// What the ranks have agreed.
+    pub placement: Placement,
+}
+
+impl Call {
+    /// A call that is not staged, placed on the host.
+    #[inline]
+    pub fn new(collective: Collective, in_place: bool) -> Self {
+        Self { collective, in_place, staged: false, placement: Placement::Host }
+    }
+}

@@ -1,0 +1,320 @@
+//! Schedules that combine the ranks' data, and the barrier, which combines nothing.
+//!
+//! Apart from scans, all of them bracket the operands alike: within each node, then across nodes,
+//! each time as [`Bracket`] says. So a floating-point result does not depend on the algorithm.
+
+use std::ops::Range;
+
+use super::schedule::Seat;
+use super::topology::{Team, distances};
+use super::{Area, Call, Place, Placement, Reduction, SMALL_REDUCTION, Schedule, Share};
+
+/// On one node, what a rank receives should still be in its cache when it is combined.
+const CACHED_SEGMENT: usize = 512 << 10;
+/// Between nodes, each message also has to pay for its handshake.
+const NETWORK_SEGMENT: usize = 4 << 20;
+/// A GPU combines this much in little more than the time that it takes to start.
+const GPU_SEGMENT: usize = 16 << 20;
+
+/// Above this size, four ranks or more split the work of an allreduce instead of repeating it.
+const SPLIT_FROM: usize = 8 << 10;
+
+/// How a team's operands are bracketed. The first members pair up until a power of two of *slots*
+/// is left; then neighbouring slots combine, neighbouring pairs of slots, and so on.
+#[derive(Clone, Copy)]
+struct Bracket {
+    slots: usize,
+    pairs: usize,
+}
+
+impl Bracket {
+    #[inline]
+    fn new(members: usize) -> Self {
+        let slots = 1 << members.ilog2();
+        Self { slots, pairs: members - slots }
+    }
+
+    #[inline]
+    fn first_of(self, slot: usize) -> usize {
+        slot + slot.min(self.pairs)
+    }
+
+    #[inline]
+    fn slot_of(self, member: usize) -> usize {
+        member - member.div_ceil(2).min(self.pairs)
+    }
+
+    /// The first member of the right operand, for a bracket round two members or more.
+    fn middle(self, members: &Range<usize>) -> usize {
+        match (self.slot_of(members.start), self.slot_of(members.end)) {
+            (first, end) if end - first == 1 => members.start + 1,
+            (first, end) => self.first_of((first + end) / 2),
+        }
+    }
+}
+
+/// One rank's partial result.
+#[derive(Clone, Copy)]
+struct Partial {
+    /// Where it is now: at first the input, later `result`.
+    value: Place,
+    result: Place,
+    spare: Place,
+}
+
+impl Schedule {
+    #[inline]
+    pub(super) fn barrier(&mut self, seat: Seat<'_>) {
+        let nothing = self.scratch(0);
+        let partial = Partial { value: nothing, result: nothing, spare: nothing };
+        self.allreduce(seat, true, 1, partial);
+    }
+
+    #[inline]
+    pub(super) fn reduction(
+        &mut self,
+        seat: Seat<'_>,
+        call: &Call,
+        reduction: &Reduction,
+        start: usize,
+    ) -> Option<usize> {
+        let &Reduction { ref share, len, element, commutes, .. } = reduction;
+        let most = match call.placement {
+            Placement::Host if seat.topology.is_one_node() => CACHED_SEGMENT,
+            Placement::Host => NETWORK_SEGMENT,
+            _ => GPU_SEGMENT,
+        };
+        let end =
+            if len - start <= most { len } else { start + (most - most % element).max(element) };
+        let segment = start..end;
+
+        // The part of the segment's result that this rank keeps, and where in its output.
+        let (kept, origin) = match share {
+            Share::Root(root) if *root != seat.rank => (start..start, 0),
+            Share::Exclusive if seat.rank == 0 => (start..start, 0),
+            Share::Scattered(blocks) => {
+                let block = blocks.of(seat.rank);
+                (block.start.clamp(start, end)..block.end.clamp(start, end), block.start)
+            }
+            _ => (segment.clone(), 0),
+        };
+        let output =
+            Area::Output.at(kept.start.saturating_sub(origin)..kept.end.saturating_sub(origin));
+        let input = if seat.in_place { Area::Output } else { Area::Input }.at(segment.clone());
+        let is_direct = !call.staged && kept == segment && origin == 0;
+        let result = if is_direct { output } else { self.scratch(segment.len()) };
+        let mut partial = Partial { value: input, result, spare: self.scratch(segment.len()) };
+        if call.staged {
+            self.settle(&mut partial);
+        }
+        match (share, call.placement) {
+            (Share::Inclusive, _) => self.scan_from(0, seat, partial),
+            (Share::Exclusive, _) => self.exclusive_scan(seat, partial),
+            (_, Placement::OneGpu { leader }) => self.funnel(seat, leader, share, partial),
+            (&Share::Root(root), _) => self.reduce_to_root(seat, commutes, root, partial),
+            _ => self.allreduce(seat, commutes, element, partial),
+        }
+        if !is_direct {
+            self.wait();
+            self.copy(output, result.part(kept.start - start..kept.end - start));
+        }
+        (end < len).then_some(end)
+    }
+
+    /// Moves the partial result to where the result belongs, if it is not there.
+    #[inline]
+    fn settle(&mut self, partial: &mut Partial) {
+        self.copy(partial.result, partial.value);
+        self.wait();
+        partial.value = partial.result;
+    }
+
+    /// Receives a peer's operand for `range` and combines it with this rank's.
+    #[inline]
+    fn absorb(&mut self, peer: usize, is_left: bool, range: Range<usize>, partial: &mut Partial) {
+        let (own, to) = (partial.value.part(range.clone()), partial.result.part(range));
+        let theirs = if own == to { partial.spare.part(0..to.len) } else { to };
+        self.receive(peer, theirs);
+        if is_left {
+            self.reduce(to, theirs, own)
+        } else {
+            self.reduce(to, own, theirs)
+        }
+        partial.value = partial.result;
+    }
+
+    #[inline]
+    fn allreduce(&mut self, seat: Seat<'_>, commutes: bool, element: usize, mut partial: Partial) {
+        let (local, leaders) = seat.topology.grouping(commutes).teams(seat.rank, 0);
+        if local.len() == seat.size {
+            return self.allreduce_in(local, element, partial);
+        }
+        self.reduce_in(local, 0..local.len(), &mut partial);
+        if let Some(leaders) = leaders {
+            self.allreduce_in(leaders, element, partial);
+        }
+        self.spread(local, partial.result);
+    }
+
+    /// Recursive doubling for short data, and Rabenseifner's halving and doubling for long.
+    #[inline]
+    fn allreduce_in(&mut self, team: Team<'_>, element: usize, mut partial: Partial) {
+        let (bracket, len) = (Bracket::new(team.len()), partial.result.len);
+        let is_paired = team.me < 2 * bracket.pairs;
+        if is_paired && team.me % 2 == 1 {
+            self.send(team.rank(team.me - 1), partial.value);
+            self.wait();
+            self.receive(team.rank(team.me - 1), partial.result);
+            return self.wait();
+        }
+        if is_paired {
+            self.absorb(team.rank(team.me + 1), false, 0..len, &mut partial);
+        }
+        let slot = bracket.slot_of(team.me);
+        let across = |distance| team.rank(bracket.first_of(slot ^ distance));
+        if len <= if bracket.slots > 2 { SPLIT_FROM } else { SMALL_REDUCTION } {
+            for distance in distances(bracket.slots) {
+                self.send(across(distance), partial.value);
+                self.absorb(across(distance), slot & distance != 0, 0..len, &mut partial);
+            }
+        } else {
+            // The halves that this rank keeps and gives away at a distance.
+            let halves = |last: usize| {
+                distances(2 * last).fold((0..len, 0..0), |(Range { start, end }, _), distance| {
+                    let middle = start + (end - start) / element / 2 * element;
+                    let (low, high) = (start..middle, middle..end);
+                    if slot & distance == 0 { (low, high) } else { (high, low) }
+                })
+            };
+            for distance in distances(bracket.slots) {
+                let (kept, given) = halves(distance);
+                self.send(across(distance), partial.value.part(given));
+                self.absorb(across(distance), slot & distance != 0, kept, &mut partial);
+            }
+            for distance in distances(bracket.slots).rev() {
+                let (kept, given) = halves(distance);
+                self.send(across(distance), partial.result.part(kept));
+                self.receive(across(distance), partial.result.part(given));
+                self.wait();
+            }
+        }
+        self.settle(&mut partial);
+        if is_paired {
+            self.send(team.rank(team.me + 1), partial.result);
+        }
+    }
+
+    fn reduce_to_root(
+        &mut self,
+        seat: Seat<'_>,
+        commutes: bool,
+        root: usize,
+        mut partial: Partial,
+    ) {
+        let (local, leaders) = seat.topology.grouping(commutes).teams(seat.rank, root);
+        for team in [local].into_iter().chain(leaders) {
+            self.reduce_in(team, 0..team.len(), &mut partial);
+        }
+        if seat.rank == root {
+            self.settle(&mut partial);
+        }
+    }
+
+    /// Combines `members`, of which this rank is one, at the head if it is another, and otherwise
+    /// at the first.
+    fn reduce_in(&mut self, team: Team<'_>, members: Range<usize>, partial: &mut Partial) {
+        if members.len() == 1 {
+            return;
+        }
+        let holder =
+            |run: &Range<usize>| if run.contains(&team.head) { team.head } else { run.start };
+        let middle = Bracket::new(team.len()).middle(&members);
+        let (left, right) = (members.start..middle, middle..members.end);
+        let (own, other) = if team.me < middle { (left, right) } else { (right, left) };
+        self.reduce_in(team, own.clone(), partial);
+        let peer = team.rank(holder(&other));
+        if team.me == holder(&members) {
+            self.absorb(peer, team.me >= middle, 0..partial.result.len, partial);
+        } else if team.me == holder(&own) {
+            self.send(peer, partial.value);
+            self.wait();
+        }
+    }
+
+    /// The leader takes in every operand and hands out the result. On one node only.
+    fn funnel(&mut self, seat: Seat<'_>, leader: usize, share: &Share, mut partial: Partial) {
+        let wants_result = |rank| !matches!(share, Share::Root(root) if *root != rank);
+        if seat.rank != leader {
+            self.send(leader, partial.value);
+            self.wait();
+            if wants_result(seat.rank) {
+                self.receive(leader, partial.result);
+            }
+            return;
+        }
+        let mut stack = vec![partial.result, partial.spare];
+        stack.retain(|&place| place != partial.value);
+        stack.extend(distances(seat.size).map(|_| self.scratch(partial.result.len)));
+        partial.value = self.evaluate(seat, 0..seat.size, partial.value, partial.result, &stack);
+        self.settle(&mut partial);
+        self.with_each_other(seat, |this, peer| {
+            if wants_result(peer) {
+                this.send(peer, partial.result);
+            }
+        });
+    }
+
+    /// Fetches the operands of `ranks`, combines them into `to` if there are several, and says
+    /// where the outcome is. The places on the stack are free.
+    fn evaluate(
+        &mut self,
+        seat: Seat<'_>,
+        ranks: Range<usize>,
+        own: Place,
+        to: Place,
+        stack: &[Place],
+    ) -> Place {
+        if ranks == (seat.rank..seat.rank + 1) {
+            return own;
+        }
+        if ranks.len() == 1 {
+            self.receive(ranks.start, to);
+            return to;
+        }
+        let middle = Bracket::new(seat.size).middle(&ranks);
+        let left = self.evaluate(seat, ranks.start..middle, own, stack[0], stack);
+        let stack = &stack[usize::from(left == stack[0])..];
+        let right = self.evaluate(seat, middle..ranks.end, own, stack[0], stack);
+        self.reduce(to, left, right);
+        to
+    }
+
+    /// Each round doubles the run of ranks, ending with this one, that the partial result covers.
+    fn scan_from(&mut self, first: usize, seat: Seat<'_>, mut partial: Partial) {
+        for distance in distances(seat.size - first) {
+            if seat.rank + distance < seat.size {
+                self.send(seat.rank + distance, partial.value);
+            }
+            if seat.rank >= first + distance {
+                self.absorb(seat.rank - distance, true, 0..partial.result.len, &mut partial);
+            }
+        }
+        self.settle(&mut partial);
+    }
+
+    /// Every operand moves up one rank; then the ranks from 1 make an inclusive scan.
+    fn exclusive_scan(&mut self, seat: Seat<'_>, mut partial: Partial) {
+        if seat.rank + 1 < seat.size {
+            self.send(seat.rank + 1, partial.value);
+        }
+        if seat.rank == 0 {
+            return;
+        }
+        let landing = if partial.value == partial.result { partial.spare } else { partial.result };
+        self.receive(seat.rank - 1, landing);
+        self.wait();
+        partial.value = landing;
+        self.settle(&mut partial);
+        self.scan_from(1, seat, partial);
+    }
+}

@@ -1,0 +1,106 @@
+//! The tags of a collective's messages: which call they belong to, and what the sender took it for.
+//!
+//! Receives name their tag exactly, so ranks that disagree never take each other's bytes.
+
+use super::{Blocks, Call, Collective, Share};
+
+const SIGNATURE_BITS: u32 = 12;
+const SEQUENCES: u32 = 1 << (u32::BITS - SIGNATURE_BITS);
+
+/// A prime, so that calls that differ in one field, by less than this, never share a signature.
+const SIGNATURES: u64 = 4093;
+
+/// The most collectives that may be pending on one communicator.
+pub const MAX_PENDING: usize = 1 << 16;
+
+/// The place of a call among its communicator's collectives. It wraps round.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Sequence(u32);
+
+impl Sequence {
+    /// The place of the following call.
+    #[inline]
+    pub fn next(self) -> Self {
+        Self((self.0 + 1) % SEQUENCES)
+    }
+
+    /// Whether this came shortly before `other`. Anything else is taken to lie ahead, since a rank
+    /// that only sends can run far in front.
+    pub fn is_before(self, other: Self) -> bool {
+        (1..=MAX_PENDING).contains(&((other.0.wrapping_sub(self.0) % SEQUENCES) as usize))
+    }
+}
+
+/// The tag of a collective's message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Tag(pub u32);
+
+impl Tag {
+    /// The tag of every message of a call.
+    #[inline]
+    pub fn of(sequence: Sequence, call: &Call) -> Self {
+        let even = |blocks: &Blocks| match blocks {
+            Blocks::Even(len) => *len as u64 + 1,
+            Blocks::Varying(_) => 0,
+        };
+        let (kind, root, len, detail) = match &call.collective {
+            Collective::Barrier => (0, 0, 0, 0),
+            Collective::Broadcast { root, len } => (1, *root, *len as u64, 0),
+            Collective::Gather { root, blocks, .. } => (2, *root, even(blocks), 0),
+            Collective::Scatter { root, blocks, .. } => (3, *root, even(blocks), 0),
+            Collective::Allgather { blocks } => (4, 0, blocks.digest(), 0),
+            Collective::Alltoall { received, .. } => (5, 0, even(received), call.in_place.into()),
+            Collective::Reduce(reduction) => {
+                let len = reduction.len as u64;
+                let (kind, root, len) = match &reduction.share {
+                    Share::All => (6, 0, len),
+                    Share::Root(root) => (7, *root, len),
+                    Share::Scattered(blocks) => (8, 0, blocks.digest()),
+                    Share::Inclusive => (9, 0, len),
+                    Share::Exclusive => (10, 0, len),
+                };
+                (kind, root, len, u64::from(reduction.operation))
+            }
+        };
+        let sum = kind * 1201 + root as u64 * 2357 + detail * 3259 + len % SIGNATURES;
+        Self(sequence.0 << SIGNATURE_BITS | ((sum % SIGNATURES) as u32 + 1))
+    }
+
+    /// The tag of the empty message with which a rank says that it has given a call up.
+    pub fn giving_up(sequence: Sequence) -> Self {
+        Self(sequence.0 << SIGNATURE_BITS)
+    }
+
+    /// The call that the message belongs to.
+    #[inline]
+    pub fn sequence(self) -> Sequence {
+        Sequence(self.0 >> SIGNATURE_BITS)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn calls_that_differ_in_root_or_length_have_different_tags() {
+        let tag = |root, len| {
+            Tag::of(Sequence(7), &Call::new(Collective::Broadcast { root, len }, true)).0
+        };
+        let by_root: HashSet<_> = (0..4093).map(|root| tag(root, 8)).collect();
+        let by_len: HashSet<_> = (0..4093).map(|len| tag(0, len << 20)).collect();
+        assert_eq!((by_root.len(), by_len.len()), (4093, 4093));
+        assert!(!by_root.contains(&Tag::giving_up(Sequence(7)).0));
+        assert!(by_root.iter().all(|&tag| Tag(tag).sequence() == Sequence(7)));
+    }
+
+    #[test]
+    fn order_holds_where_sequences_wrap() {
+        let last = Sequence(SEQUENCES - 1);
+        assert_eq!(last.next(), Sequence(0));
+        assert!(last.is_before(last.next()));
+        assert!(!last.next().is_before(last) && !last.is_before(last));
+    }
+}

@@ -1,0 +1,174 @@
+//! Collectives that move data without combining it.
+
+use std::ops::Range;
+
+use rankwire_core::collective::{Blocks, Call, Collective, Topology};
+
+use crate::machine::{Cost, Rank, UNTOUCHED, WORD, run};
+use crate::{large_jobs, pattern, placements, small_jobs};
+
+/// The words that one rank has for another.
+#[derive(Clone, Copy, Debug)]
+enum Counts {
+    Even(usize),
+    /// Up to four times this, and often none.
+    Uneven(usize),
+}
+
+const COUNTS: [Counts; 6] = {
+    use Counts::*;
+    [Even(0), Even(1), Even(3), Even(300), Uneven(1), Uneven(300)]
+};
+
+impl Counts {
+    /// The blocks of `rank`'s buffer, and its words. Uneven blocks lie backwards, with gaps.
+    fn layout(self, rank: usize, size: usize) -> (Blocks, usize) {
+        let unit = match self {
+            Self::Even(count) => return (Blocks::Even(count * WORD), count * size),
+            Self::Uneven(unit) => unit,
+        };
+        let (mut ranges, mut end) = (vec![0..0; size], 0);
+        for peer in (0..size).rev() {
+            let start = end + 1;
+            end = start + (rank + peer) * 7 % 5 * unit;
+            ranges[peer] = start * WORD..end * WORD;
+        }
+        (Blocks::Varying(ranges.into()), end)
+    }
+}
+
+fn words(blocks: &Blocks, rank: usize) -> Range<usize> {
+    blocks.of(rank).start / WORD..blocks.of(rank).end / WORD
+}
+
+fn check(topology: &Topology, ranks: impl Iterator<Item = (Rank, Vec<u64>)>) -> Cost {
+    let (mut ranks, expected): (Vec<_>, Vec<_>) = ranks.unzip();
+    let cost = run(topology, &mut ranks, |_, _| unreachable!("nothing is combined"));
+    for (number, (rank, expected)) in ranks.iter().zip(expected).enumerate() {
+        assert!(rank.output == expected, "rank {number} of {topology:?} in {:?}", rank.call);
+    }
+    cost
+}
+
+fn broadcast(topology: &Topology, root: usize, count: usize) -> Cost {
+    let call = Call::new(Collective::Broadcast { root, len: count * WORD }, true);
+    let rank = |rank| Rank { call: call.clone(), input: vec![], output: pattern(rank, count) };
+    check(topology, (0..topology.size()).map(|number| (rank(number), pattern(root, count))))
+}
+
+/// A gather, or without a root an allgather.
+fn gather(topology: &Topology, root: Option<usize>, counts: Counts, in_place: bool) -> Cost {
+    let (blocks, total) = counts.layout(0, topology.size());
+    let input = |rank| pattern(rank, words(&blocks, rank).len());
+    let mut all = vec![UNTOUCHED; total];
+    (0..topology.size()).for_each(|rank| all[words(&blocks, rank)].copy_from_slice(&input(rank)));
+    let rank = |rank| {
+        let (own, blocks) = (blocks.of(rank).len(), blocks.clone());
+        let gathers = root.is_none_or(|root| root == rank);
+        let expected = if gathers { all.clone() } else { vec![] };
+        let (mut input, mut output) = (input(rank), vec![UNTOUCHED; expected.len()]);
+        if in_place && gathers {
+            output[words(&blocks, rank)].copy_from_slice(&std::mem::take(&mut input));
+        }
+        let collective = match root {
+            Some(root) => Collective::Gather { root, own, blocks },
+            None => Collective::Allgather { blocks },
+        };
+        (Rank { call: Call::new(collective, in_place && gathers), input, output }, expected)
+    };
+    check(topology, (0..topology.size()).map(rank))
+}
+
+fn scatter(topology: &Topology, root: usize, counts: Counts, in_place: bool) -> Cost {
+    let (blocks, total) = counts.layout(0, topology.size());
+    let all = pattern(root, total);
+    let rank = |rank| {
+        let in_place = in_place && rank == root;
+        let expected = if in_place { vec![] } else { all[words(&blocks, rank)].to_vec() };
+        let scatter =
+            Collective::Scatter { root, own: blocks.of(rank).len(), blocks: blocks.clone() };
+        let input = if rank == root { all.clone() } else { vec![] };
+        let output = vec![UNTOUCHED; expected.len()];
+        (Rank { call: Call::new(scatter, in_place), input, output }, expected)
+    };
+    check(topology, (0..topology.size()).map(rank))
+}
+
+fn alltoall(topology: &Topology, counts: Counts, in_place: bool) -> Cost {
+    let size = topology.size();
+    let layouts: Vec<_> = (0..size).map(|rank| counts.layout(rank, size)).collect();
+    let inputs: Vec<_> = (0..size).map(|rank| pattern(rank, layouts[rank].1)).collect();
+    let rank = |rank: usize| {
+        let (blocks, total) = &layouts[rank];
+        let (input, output) = match in_place {
+            true => (vec![], inputs[rank].clone()),
+            false => (inputs[rank].clone(), vec![UNTOUCHED; *total]),
+        };
+        let mut expected = output.clone();
+        for peer in 0..size {
+            let block = &inputs[peer][words(&layouts[peer].0, rank)];
+            expected[words(blocks, peer)].copy_from_slice(block);
+        }
+        let alltoall = Collective::Alltoall { sent: blocks.clone(), received: blocks.clone() };
+        (Rank { call: Call::new(alltoall, in_place), input, output }, expected)
+    };
+    check(topology, (0..size).map(rank))
+}
+
+#[test]
+fn rooted_collectives_agree_with_the_model_from_every_root() {
+    for topology in small_jobs() {
+        for root in 0..topology.size() {
+            broadcast(&topology, root, 0);
+            broadcast(&topology, root, 5);
+            for (counts, in_place) in COUNTS.into_iter().flat_map(|c| [(c, false), (c, true)]) {
+                gather(&topology, Some(root), counts, in_place);
+                scatter(&topology, root, counts, in_place);
+            }
+        }
+    }
+}
+
+#[test]
+fn exchanges_agree_with_the_model() {
+    for topology in small_jobs() {
+        for (counts, in_place) in COUNTS.into_iter().flat_map(|c| [(c, false), (c, true)]) {
+            gather(&topology, None, counts, in_place);
+            alltoall(&topology, counts, in_place);
+        }
+    }
+}
+
+#[test]
+fn long_data_takes_the_other_algorithms_and_agrees_too() {
+    for topology in [2, 6].into_iter().flat_map(placements).map(Topology::new) {
+        broadcast(&topology, 1, 300_000);
+        gather(&topology, None, Counts::Even(9000), true);
+        gather(&topology, None, Counts::Uneven(9000), false);
+    }
+}
+
+#[test]
+fn short_blocks_among_a_thousand_ranks_take_few_rounds() {
+    for topology in large_jobs() {
+        let (root, one) = (topology.size() / 3, Counts::Even(1));
+        for cost in [
+            broadcast(&topology, root, 1),
+            gather(&topology, Some(root), one, false),
+            scatter(&topology, root, one, false),
+            gather(&topology, None, Counts::Uneven(1), false),
+        ] {
+            assert!(cost.depth <= 11 && cost.busiest <= 22, "{} {}", cost.depth, cost.busiest);
+        }
+        gather(&topology, Some(root), Counts::Uneven(1), true);
+    }
+    let cost = alltoall(&Topology::new(0..1024), Counts::Even(1), false);
+    assert_eq!((cost.depth, cost.busiest), (10, 20));
+    alltoall(&Topology::new(0..150), Counts::Uneven(1), false);
+}
+
+#[test]
+fn a_broadcast_enters_each_node_once() {
+    let cost = broadcast(&Topology::new((0..30).map(|rank| rank % 5)), 7, 1);
+    assert_eq!(cost.messages.iter().filter(|(from, to)| from % 5 != to % 5).count(), 4);
+}
