@@ -19,7 +19,7 @@ mod transport;
 mod wire;
 
 pub use copier::Copier;
-pub use engine::{Claimed, Config, Engine, Operation, SendMode, Started};
+pub use engine::{Claimed, Config, Engine, Holdings, Operation, SendMode, Started};
 pub use envelope::{Envelope, Pattern};
 pub use fault::Fault;
 pub use plan::{Path, Plan, plan};

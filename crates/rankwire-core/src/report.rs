@@ -40,9 +40,12 @@ impl Report {
         Self { envelope, len, path, failure: None }
     }
 
-    /// Records a failure, unless there is an earlier one.
+    /// Records a failure, unless there is an earlier one. Truncation gives way to any other, since
+    /// it promises the first bytes.
     #[cold]
     pub(crate) fn fail(&mut self, failure: Failure) {
-        self.failure.get_or_insert_with(|| Box::new(failure));
+        if self.failure.as_deref().is_none_or(|earlier| *earlier == Failure::Truncated) {
+            self.failure = Some(Box::new(failure));
+        }
     }
 }

@@ -4,7 +4,11 @@ use std::collections::VecDeque;
 
 use crate::Span;
 
-const ALIGNMENT: usize = 64;
+const ALIGNMENT: usize = 256;
+/// Every range starts this far past a multiple of [`ALIGNMENT`]. On Zen 3 a copy is 14 times slower
+/// if its target's page offset is 1 to 31 bytes past its source's, and large buffers of users start
+/// just past a page.
+const SKEW: usize = 128;
 
 /// A range lent by an [`Arena`].
 #[derive(Clone, Copy, Debug)]
@@ -43,6 +47,10 @@ impl<A: Copy> Arena<A> {
         Some(Lease { span: self.memory.part(start, len), ticket })
     }
 
+    pub fn leases(&self) -> usize {
+        self.leases.len()
+    }
+
     pub fn give_back(&mut self, lease: Lease<A>) {
         self.leases[(lease.ticket - self.first_ticket) as usize].1 = true;
         while self.leases.front().is_some_and(|&(_, is_back)| is_back) {
@@ -69,7 +77,12 @@ pub(crate) struct Staging<A> {
 
 impl<A: Copy> Staging<A> {
     pub fn bytes_needed(chunk: usize, chunks: usize, arena: usize) -> usize {
-        2 * (chunk * chunks + arena).next_multiple_of(ALIGNMENT)
+        2 * (ALIGNMENT + arena + chunk.next_multiple_of(ALIGNMENT) * chunks)
+    }
+
+    /// An arena of about `wanted` bytes that holds two of the largest messages.
+    pub fn arena_size(wanted: usize, largest: usize) -> usize {
+        wanted.next_multiple_of(ALIGNMENT).max(2 * largest.next_multiple_of(ALIGNMENT))
     }
 
     pub fn new(memory: Span<A>, chunk: usize, chunks: usize, arena: usize) -> Self {
@@ -77,9 +90,9 @@ impl<A: Copy> Staging<A> {
             arena: Arena::new(memory.part(start, arena)),
             chunks: (0..chunks)
                 .rev()
-                .map(|n| memory.part(start + arena + n * chunk, chunk))
+                .map(|n| memory.part(start + arena + n * chunk.next_multiple_of(ALIGNMENT), chunk))
                 .collect(),
         };
-        Self { memory, outward: pool(0), inward: pool(memory.len() / 2) }
+        Self { memory, outward: pool(SKEW), inward: pool(memory.len() / 2 + SKEW) }
     }
 }

@@ -4,7 +4,7 @@ use std::mem::size_of;
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::MAX_HEAD;
+use crate::{LANE_BITS, MAX_HEAD};
 
 /// Changes with every change to the frames; ranks compare it at start-up.
 pub const WIRE_VERSION: u32 = 1;
@@ -90,7 +90,34 @@ pub(crate) struct Grant {
     pub posted: u64,
 }
 
+/// Pieces of one transfer that are posted at once.
+const WINDOW: u64 = 32;
+/// The low bits of a lane, which number the pieces of a transfer.
+const PIECE_BITS: u32 = 16;
+
 impl Grant {
+    /// How many pieces may have been posted once `ended` of them have ended. Pieces end in any
+    /// order, so all of one lap of lanes must have before the next starts.
+    pub fn may_post(&self, ended: u64) -> u64 {
+        let end_of_lap = (ended + 1).next_multiple_of(1 << PIECE_BITS);
+        self.pieces().min(ended + WINDOW).min(end_of_lap)
+    }
+
+    /// Whether to post more. Waits for half the window, so that one grant covers several pieces.
+    pub fn is_due(&self, ended: u64) -> bool {
+        self.posted < self.may_post(ended) && self.posted - ended <= WINDOW / 2
+    }
+
+    /// Whether a receiver could have sent this after `earlier`, whose `posted` is 0 if none came.
+    pub fn can_follow(&self, earlier: &Self) -> bool {
+        let terms = |grant: &Self| (grant.receive, grant.accepted, grant.chunk);
+        (earlier.posted == 0 || terms(self) == terms(earlier))
+            && self.receive >> (LANE_BITS - PIECE_BITS) == 0
+            && self.chunk > 0
+            && self.posted > earlier.posted
+            && self.posted <= self.pieces().min(earlier.posted + WINDOW)
+    }
+
     pub fn pieces(&self) -> u64 {
         self.accepted.div_ceil(self.chunk)
     }
@@ -101,9 +128,8 @@ impl Grant {
         (offset as usize, self.chunk.min(self.accepted - offset) as usize)
     }
 
-    /// Lanes repeat every 65,536 pieces of a transfer, far more than it has posted at once.
     pub fn lane(&self, piece: u64) -> u64 {
-        u64::from(self.receive) << 16 | piece & 0xffff
+        u64::from(self.receive) << PIECE_BITS | piece & ((1 << PIECE_BITS) - 1)
     }
 }
 
@@ -127,6 +153,11 @@ impl Head {
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..self.len]
     }
+}
+
+/// Reads a `T` that is all of `bytes`.
+pub(crate) fn whole<T: Pod>(bytes: &[u8]) -> Option<T> {
+    bytemuck::try_pod_read_unaligned(bytes).ok()
 }
 
 /// Reads a `T` off the front of `bytes`.

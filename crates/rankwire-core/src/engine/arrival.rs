@@ -2,7 +2,7 @@
 
 use super::receiving::{Announcement, Body, Message};
 use super::{Engine, Job, credit_for};
-use crate::wire::{Announce, Grant, Header, Ready, flag, kind, split};
+use crate::wire::{Announce, Header, Ready, flag, kind, split, whole};
 use crate::{Envelope, Fault, Reason, Route, Sink, Token};
 
 /// Messages that may wait for a receive. Credit keeps eager ones far below this.
@@ -12,11 +12,7 @@ impl<A: Copy> Sink for Engine<A> {
     #[inline]
     fn packet(&mut self, peer: usize, bytes: &[u8]) {
         if self.fault.is_none() && self.read_frame(peer as u32, bytes).is_none() {
-            self.fault = Some(Fault::Transport(format!(
-                "a frame of {} bytes from rank {peer} is damaged or out of order; try another \
-                 provider with FI_PROVIDER, and report this",
-                bytes.len()
-            )));
+            self.distrust(peer);
         }
     }
 
@@ -36,83 +32,111 @@ impl<A: Copy> Sink for Engine<A> {
 }
 
 impl<A: Copy> Engine<A> {
-    /// `None` if the frame makes no sense.
+    #[cold]
+    pub(super) fn distrust(&mut self, peer: usize) {
+        self.fault.get_or_insert(Fault::Transport(format!(
+            "a frame from rank {peer} is damaged or out of order; try another provider with \
+             FI_PROVIDER, and report this"
+        )));
+    }
+
+    /// `None` if the frame makes no sense. Nothing in it is trusted.
     #[inline]
     fn read_frame(&mut self, peer: u32, bytes: &[u8]) -> Option<()> {
         let (header, rest) = split::<Header>(bytes)?;
-        self.peers.get_mut(peer as usize)?.credit += header.credit as usize;
-        if header.kind == kind::EAGER && header.flags == 0 {
+        let state = self.peers.get_mut(peer as usize)?;
+        state.credit += header.credit as usize;
+        let eager = self.links[state.link].limits.eager;
+        if state.credit > self.config.credit {
+            return None;
+        }
+        if header.kind == kind::EAGER && header.flags == 0 && rest.len() <= eager {
             let (envelope, _) = self.next_envelope(peer, header)?;
             self.eager_arrived(envelope, rest);
             return Some(());
         }
-        self.read_control_frame(peer, header, rest)
+        self.read_control_frame(peer, header, rest, eager)
     }
 
-    fn read_control_frame(&mut self, peer: u32, header: Header, rest: &[u8]) -> Option<()> {
-        match header.kind {
-            kind::EAGER => {
+    fn read_control_frame(
+        &mut self,
+        peer: u32,
+        header: Header,
+        rest: &[u8],
+        eager: usize,
+    ) -> Option<()> {
+        match (header.kind, header.flags) {
+            (kind::EAGER, flag::FAILED) => {
                 let (envelope, _) = self.next_envelope(peer, header)?;
+                let len = whole::<u64>(rest).filter(|&len| len <= eager as u64)?;
                 let receive = self.posted.take(envelope);
-                self.admit(
-                    Message::new(envelope, split::<u64>(rest)?.0 as usize, Body::Lost),
-                    receive,
-                );
+                self.admit(Message::new(envelope, len as usize, Body::Lost), receive);
             }
-            kind::ANNOUNCE => {
+            (kind::ANNOUNCE, flags) if flags & !(flag::GATED | flag::FOLLOWS) == 0 => {
                 let (envelope, serial) = self.next_envelope(peer, header)?;
-                let (Announce { len, send, terms }, _) = split(rest)?;
-                let (gated, follows) =
-                    (header.flags & flag::GATED != 0, header.flags & flag::FOLLOWS != 0);
-                let body = Body::Announced(Announcement {
-                    serial,
-                    send: send as u32,
-                    terms,
-                    gated,
-                    follows,
-                });
+                let Announce { len, send, terms } = whole(rest)?;
+                let (gated, follows) = (flags & flag::GATED != 0, flags & flag::FOLLOWS != 0);
+                let longest = if follows { eager } else { isize::MAX as usize };
+                if len > longest as u64 || (terms.chunk == 0 && !gated) {
+                    return None;
+                }
+                let send = u32::try_from(send).ok()?;
+                let body = Body::Announced(Announcement { serial, send, terms, gated, follows });
                 let receive = self.posted.take(envelope);
                 let id = self.admit(Message::new(envelope, len as usize, body), receive);
                 if gated || follows {
                     self.awaited.insert((peer, serial), id);
                 }
             }
-            kind::READY => {
-                let (Ready { serial, terms }, _) = split(rest)?;
+            (kind::READY, 0) => {
+                let Ready { serial, terms } = whole(rest)?;
                 let id = *self.awaited.get(&(peer, serial))?;
-                let Body::Announced(announcement) = &mut self.messages[id as usize].body else {
+                let announcement = self.messages[id as usize].announcement()?;
+                if !announcement.gated || terms.chunk == 0 {
                     return None;
-                };
+                }
                 (announcement.terms, announcement.gated) = (terms, false);
                 if !announcement.follows {
                     self.awaited.remove(&(peer, serial));
                 }
                 self.reconsider(id);
             }
-            kind::PAYLOAD => {
+            (kind::PAYLOAD, 0 | flag::FAILED) => {
                 let (serial, payload) = split::<u64>(rest)?;
                 let id = self.awaited.remove(&(peer, serial))?;
-                self.payload_arrived(id, (header.flags & flag::FAILED == 0).then_some(payload));
+                let (expected, is_whole) = (self.awaited_len(id)?, header.flags == 0);
+                if payload.len() != if is_whole { expected } else { 0 } {
+                    return None;
+                }
+                self.payload_arrived(id, is_whole.then_some(payload));
             }
-            kind::GRANT => {
-                let (grant, _) = split::<Grant>(rest)?;
-                self.sends.get(grant.send as usize)?;
-                self.granted(grant.send, grant, header.flags);
+            (kind::GRANT, 0 | flag::UNWANTED) => self.granted(peer, whole(rest)?, header.flags)?,
+            (kind::CREDIT, 0) if rest.is_empty() => {}
+            (kind::GOODBYE, 0) if rest.is_empty() && !self.peers[peer as usize].has_finalized => {
+                self.peer_finalized(peer)
             }
-            kind::CREDIT => {}
-            kind::GOODBYE => self.peer_finalized(peer),
             _ => return None,
         }
         Some(())
     }
 
+    /// The length of the payload that a message waits for, if it waits for one.
+    fn awaited_len(&mut self, id: u32) -> Option<usize> {
+        let message = &mut self.messages[id as usize];
+        match message.announcement()? {
+            Announcement { gated: true, .. } => None,
+            Announcement { follows: true, .. } => Some(message.len),
+            _ => Some(self.receives[message.receive? as usize].transfer.span.len()),
+        }
+    }
+
     #[inline]
     fn next_envelope(&mut self, peer: u32, header: Header) -> Option<(Envelope, u64)> {
-        let received = &mut self.peers[peer as usize].envelopes_received;
-        let serial = *received;
-        *received += 1;
+        let state = &mut self.peers[peer as usize];
+        let serial = state.envelopes_received;
+        state.envelopes_received += 1;
         let envelope = Envelope { communicator: header.communicator, peer, tag: header.tag };
-        (header.serial == serial as u16).then_some((envelope, serial))
+        (header.serial == serial as u16 && !state.has_finalized).then_some((envelope, serial))
     }
 
     #[inline]

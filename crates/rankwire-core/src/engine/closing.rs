@@ -36,11 +36,11 @@ impl<A: Copy> Engine<A> {
         self.finalized_peers
     }
 
-    /// Lets go of transports and GPUs, once all ranks have closed.
+    /// Lets go of transports and GPUs, once all ranks have closed. Anything still under way, and
+    /// anything posted later, fails.
     pub fn shut_down(&mut self) {
-        self.transports.clear();
-        self.staging = None;
-        self.copier = None;
+        self.is_closing = true;
+        self.stop(&Failure::Finalized);
     }
 
     /// The fault that stopped this engine.
@@ -56,22 +56,25 @@ impl<A: Copy> Engine<A> {
 
     #[inline]
     pub(super) fn break_down_on_fault(&mut self) {
-        if self.fault.is_some() && self.copier.is_some() {
-            self.break_down();
+        if let Some(fault) = &self.fault
+            && self.copier.is_some()
+        {
+            self.stop(&Failure::Fault(fault.clone()));
         }
     }
 
     #[cold]
-    fn break_down(&mut self) {
-        self.shut_down();
-        let Some(fault) = self.fault.clone() else { return };
+    fn stop(&mut self, failure: &Failure) {
+        self.transports.clear();
+        self.staging = None;
+        self.copier = None;
         let sends = self.sends.iter().map(|(id, _)| Operation::Send(id as u32));
         let receives = self.receives.iter().map(|(id, _)| Operation::Receive(id as u32));
         for operation in sends.chain(receives).collect::<Vec<_>>() {
             let transfer = self.transfer(operation);
             if transfer.holds > 0 {
                 (transfer.holds, transfer.registration) = (1, None);
-                transfer.report.failure = Some(Box::new(Failure::Fault(fault.clone())));
+                transfer.report.failure = Some(Box::new(failure.clone()));
                 self.let_go(operation);
             }
         }
@@ -79,13 +82,20 @@ impl<A: Copy> Engine<A> {
         self.posted = PostedReceives::default();
         self.backlogged_peers.clear();
         self.deliverable.clear();
+        self.to_pack.clear();
+        self.to_unpack.clear();
+        self.to_stage.clear();
+        self.to_post_direct.clear();
+        self.to_post_staged.clear();
+        self.to_release.clear();
         self.impatient.clear();
         self.copies_in_flight = 0;
     }
 
     pub(super) fn turn_away(&mut self, message: u32) {
         self.stats.unreceived += 1;
-        self.receive_into_nowhere(message);
+        let id = self.receive_into_nowhere(message);
+        self.receives[id as usize].transfer.report.fail(Failure::Finalized);
     }
 
     pub(super) fn peer_finalized(&mut self, peer: u32) {

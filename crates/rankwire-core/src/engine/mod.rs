@@ -5,6 +5,7 @@
 
 mod arrival;
 mod closing;
+mod inventory;
 mod outbox;
 mod pieces;
 mod progress;
@@ -16,6 +17,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+pub use inventory::Holdings;
 pub use sending::{SendMode, Started};
 
 use crate::matcher::{PostedReceives, UnexpectedMessages};
@@ -208,6 +210,10 @@ impl<A: Copy> Engine<A> {
         host: A,
         mut config: Config,
     ) -> Self {
+        config.chunk = config.chunk.max(1);
+        config.chunks = config.chunks.max(1);
+        config.credit = config.credit.min(u32::MAX as usize);
+        config.max_pending = config.max_pending.clamp(1, 1 << 23);
         let peer = |&link| Peer {
             link,
             credit: config.credit,
@@ -224,7 +230,7 @@ impl<A: Copy> Engine<A> {
         let links: Vec<Link> =
             transports.iter().map(|t| Link { limits: t.limits(), staging: None }).collect();
         for link in &links {
-            config.arena = config.arena.max(2 * link.limits.eager.next_multiple_of(64));
+            config.arena = Staging::<A>::arena_size(config.arena, link.limits.eager);
         }
         Self {
             transports,
@@ -289,16 +295,28 @@ impl<A: Copy> Engine<A> {
         self.transfer(operation).audience = Audience::Watcher;
     }
 
-    /// A watched operation that has ended. Drain these before taking any report.
+    /// A watched operation that has ended. Each is listed once, unless its report is taken first.
     #[inline]
     pub fn next_watched(&mut self) -> Option<Operation> {
-        self.finished.pop()
+        while let Some(operation) = self.finished.pop() {
+            // Its report may have been taken, and its name given to another.
+            if let Some(transfer) = self.find(operation)
+                && transfer.holds == 0
+                && transfer.audience == Audience::Watcher
+            {
+                transfer.audience = Audience::Poller;
+                return Some(operation);
+            }
+        }
+        None
     }
 
-    /// Says that the GPU has finished with the buffer of an operation that was posted gated and has
-    /// not ended. With a fault, the buffer is not touched and the operation fails.
+    /// Says that the GPU has finished with the buffer of an operation that was posted gated. With a
+    /// fault, the buffer is not touched and the operation fails. If it has ended, nothing happens.
     pub fn open_gate(&mut self, operation: Operation, verdict: Result<(), Fault>) {
-        let transfer = self.transfer(operation);
+        let Some(transfer) = self.find(operation).filter(|it| it.gated && it.holds > 0) else {
+            return;
+        };
         transfer.gated = false;
         if let Err(fault) = verdict {
             transfer.report.fail(Failure::Fault(fault));
@@ -336,6 +354,13 @@ impl<A: Copy> Engine<A> {
         match operation {
             Operation::Send(id) => &mut self.sends[id as usize].transfer,
             Operation::Receive(id) => &mut self.receives[id as usize].transfer,
+        }
+    }
+
+    fn find(&mut self, operation: Operation) -> Option<&mut Transfer<A>> {
+        match operation {
+            Operation::Send(id) => Some(&mut self.sends.get_mut(id as usize)?.transfer),
+            Operation::Receive(id) => Some(&mut self.receives.get_mut(id as usize)?.transfer),
         }
     }
 

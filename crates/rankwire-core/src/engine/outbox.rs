@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::Engine;
-use super::sending::Payload;
+use super::sending::{Answer, Payload};
 use crate::wire::{Announce, Grant, Head, Header, Ready, flag, kind};
 use crate::{Envelope, Posted};
 
@@ -124,13 +124,21 @@ impl<A: Copy> Engine<A> {
                     send: id.into(),
                     terms: send.terms,
                 };
-                let envelope = send.transfer.report.envelope;
-                self.send_envelope(envelope, header(kind::ANNOUNCE, flags), body, &[])
+                let (envelope, has_terms) = (send.transfer.report.envelope, !send.announced_gated);
+                let taken = self.send_envelope(envelope, header(kind::ANNOUNCE, flags), body, &[]);
+                if taken && has_terms {
+                    self.sends[id as usize].answer = Answer::Awaited;
+                }
+                taken
             }
             Outgoing::Ready(id) => {
                 let send = &self.sends[id as usize];
                 let body = Ready { serial: send.serial, terms: send.terms };
-                self.send_frame(peer, header(kind::READY, 0), body, &[])
+                let taken = self.send_frame(peer, header(kind::READY, 0), body, &[]);
+                if taken {
+                    self.sends[id as usize].answer = Answer::Awaited;
+                }
+                taken
             }
             Outgoing::Grant(grant, flags) => {
                 self.send_frame(peer, header(kind::GRANT, flags), grant, &[])

@@ -8,9 +8,6 @@ use super::{Engine, Job, Operation};
 use crate::wire::Grant;
 use crate::{Failure, Fault, Path, Piece, Posted, Registration, Span};
 
-/// Pieces of one transfer that are posted at once.
-const WINDOW: u64 = 32;
-
 pub(super) struct PieceState<A> {
     operation: Operation,
     lane: u64,
@@ -136,15 +133,10 @@ impl<A: Copy> Engine<A> {
         self.queue_for_posting(id);
     }
 
-    /// Waits for half the window, so that one grant covers several pieces.
     fn queue_for_posting(&mut self, id: u32) {
         let receive = &mut self.receives[id as usize];
         let Some(inflow) = receive.inflow.as_deref_mut() else { return };
-        let posted = inflow.grant.posted;
-        if !inflow.is_queued
-            && posted < inflow.grant.pieces()
-            && posted - inflow.ended <= WINDOW / 2
-        {
+        if !inflow.is_queued && inflow.grant.is_due(inflow.ended) {
             inflow.is_queued = true;
             match receive.transfer.registration {
                 Some(_) => self.to_post_direct.push_back(id),
@@ -172,8 +164,7 @@ impl<A: Copy> Engine<A> {
     /// Returns whether the receive has posted all that it may for now.
     fn post_pieces_of(&mut self, id: u32) -> bool {
         let Some(mut inflow) = self.receives[id as usize].inflow.take() else { return true };
-        let (before, goal) =
-            (inflow.grant.posted, inflow.grant.pieces().min(inflow.ended + WINDOW));
+        let (before, goal) = (inflow.grant.posted, inflow.grant.may_post(inflow.ended));
         while inflow.grant.posted < goal && self.post_piece(id, inflow.grant).is_some() {
             inflow.grant.posted += 1;
         }

@@ -172,12 +172,13 @@ impl<A: Copy> Engine<A> {
         self.receives.insert(Receive { transfer, stage, inflow: None }) as u32
     }
 
-    pub(super) fn receive_into_nowhere(&mut self, message: u32) {
+    pub(super) fn receive_into_nowhere(&mut self, message: u32) -> u32 {
         let mut transfer =
             Transfer::new(self.nowhere, self.blank_report(Envelope::default()), false);
         transfer.audience = Audience::Nobody;
         let id = self.add_receive(transfer, Stage::Moving);
         self.pair(id, message);
+        id
     }
 
     /// Fits a receive to the message that it matched: afterwards its span is the bytes to move.
@@ -223,7 +224,10 @@ impl<A: Copy> Engine<A> {
     /// Queues a matched message to be looked at outside the transport's poll.
     pub(super) fn reconsider(&mut self, id: u32) {
         let message = &mut self.messages[id as usize];
-        if message.receive.is_some() && !std::mem::replace(&mut message.is_queued, true) {
+        if message.receive.is_some()
+            && !message.is_accepted
+            && !std::mem::replace(&mut message.is_queued, true)
+        {
             self.deliverable.push_back(id);
         }
     }
@@ -233,7 +237,7 @@ impl<A: Copy> Engine<A> {
         let message = &mut self.messages[message_id as usize];
         message.is_queued = false;
         let Some(id) = message.receive else { return };
-        if self.receives[id as usize].transfer.gated || message.is_accepted {
+        if self.receives[id as usize].transfer.gated {
             return;
         }
         match &mut message.body {
@@ -303,7 +307,7 @@ impl<A: Copy> Engine<A> {
     fn answer(&mut self, id: u32, message_id: u32, announcement: Announcement) {
         let transfer = &self.receives[id as usize].transfer;
         let (span, peer) = (transfer.span, transfer.report.envelope.peer);
-        let is_unwanted = self.is_closing && transfer.audience == Audience::Nobody;
+        let is_unwanted = transfer.report.failure.as_deref() == Some(&Failure::Finalized);
         let offer = Offer(announcement.terms.offer);
         if offer.0 != 0 {
             let message = &mut self.messages[message_id as usize];
@@ -395,7 +399,9 @@ impl<A: Copy> Engine<A> {
     }
 
     pub(super) fn keep(&mut self, payload: &[u8]) -> Body {
-        let mut buffer = self.spare_buffers.pop().unwrap_or_default();
+        // Credit bounds the bytes kept only if a small message never sits in a large buffer.
+        let fits = |buffer: &Vec<u8>| buffer.capacity() <= 2 * credit_for(payload.len());
+        let mut buffer = self.spare_buffers.pop().filter(fits).unwrap_or_default();
         buffer.clear();
         buffer.reserve_exact(payload.len());
         buffer.extend_from_slice(payload);
@@ -404,6 +410,13 @@ impl<A: Copy> Engine<A> {
 }
 
 impl Message {
+    pub(super) fn announcement(&mut self) -> Option<&mut Announcement> {
+        match &mut self.body {
+            Body::Announced(announcement) => Some(announcement),
+            _ => None,
+        }
+    }
+
     pub(super) fn new(envelope: Envelope, len: usize, body: Body) -> Self {
         let is_paid = !matches!(body, Body::Announced(Announcement { follows: false, .. }));
         let credit = if is_paid { credit_for(len) } else { 0 };

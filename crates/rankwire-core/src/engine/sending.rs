@@ -39,6 +39,17 @@ pub(super) enum Payload<A> {
     Packed(Lease<A>),
 }
 
+/// What a send has heard from its receiver.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Answer {
+    /// The receiver does not know its terms yet.
+    Unasked,
+    Awaited,
+    /// Grants of pieces, of which more may come.
+    Pieces,
+    Final,
+}
+
 pub(super) struct Send<A> {
     pub transfer: Transfer<A>,
     pub payload: Payload<A>,
@@ -49,6 +60,7 @@ pub(super) struct Send<A> {
     /// Its place among the envelopes to its peer, known once the envelope has left.
     pub serial: u64,
     pub terms: Terms,
+    pub answer: Answer,
     pub grant: Grant,
     pub pieces_started: u64,
     pub pieces_ended: u64,
@@ -109,6 +121,7 @@ impl<A: Copy> Engine<A> {
             announced_gated: gated,
             serial: 0,
             terms: Terms::default(),
+            answer: Answer::Unasked,
             grant: Grant::default(),
             pieces_started: 0,
             pieces_ended: 0,
@@ -216,7 +229,12 @@ impl<A: Copy> Engine<A> {
         let send = &mut self.sends[id as usize];
         send.terms.offer = 0;
         match verdict {
+            Ok(_) if send.answer != Answer::Awaited => {
+                let peer = send.transfer.report.envelope.peer;
+                return self.distrust(peer as usize);
+            }
             Ok(route) => {
+                send.answer = Answer::Final;
                 send.transfer.report.path = Path::offered(route);
                 self.let_go(Operation::Send(id));
             }
@@ -230,13 +248,27 @@ impl<A: Copy> Engine<A> {
         self.let_go(Operation::Send(id));
     }
 
-    pub(super) fn granted(&mut self, id: u32, grant: Grant, flags: u8) {
-        let transfer = &self.sends[id as usize].transfer;
-        let (peer, accepted) = (transfer.report.envelope.peer, grant.accepted as usize);
-        if accepted > self.limits_for(peer).eager {
-            return self.start_pieces(id, grant);
+    /// `None` if the send could not have been given this grant.
+    pub(super) fn granted(&mut self, peer: u32, grant: Grant, flags: u8) -> Option<()> {
+        let (id, eager) = (grant.send, self.limits_for(peer).eager);
+        let send = self.sends.get_mut(id as usize).filter(|send| !send.follows)?;
+        let accepted = usize::try_from(grant.accepted).ok()?;
+        if send.transfer.report.envelope.peer != peer || accepted > send.transfer.span.len() {
+            return None;
         }
-        let small = self.plan_for(peer, accepted, transfer.span.is_device()).path;
+        match send.answer {
+            Answer::Awaited if accepted <= eager => send.answer = Answer::Final,
+            Answer::Awaited | Answer::Pieces
+                if grant.can_follow(&send.grant) && grant.chunk <= send.terms.chunk =>
+            {
+                send.answer = Answer::Pieces;
+                self.start_pieces(id, grant);
+                return Some(());
+            }
+            _ => return None,
+        }
+        let is_device = send.transfer.span.is_device();
+        let small = self.plan_for(peer, accepted, is_device).path;
         let transfer = &mut self.sends[id as usize].transfer;
         if accepted < transfer.span.len() {
             (transfer.span, transfer.report.path) = (transfer.span.part(0, accepted), small);
@@ -248,6 +280,7 @@ impl<A: Copy> Engine<A> {
             0 => self.let_go(Operation::Send(id)),
             _ => self.queue_payload(id, Outgoing::Payload(id)),
         }
+        Some(())
     }
 
     /// Whether [`Self::tick`] has anything to time.
@@ -274,7 +307,11 @@ impl<A: Copy> Engine<A> {
                     id,
                     Err(Reason("the receive was not posted yet, so the message was buffered")),
                 );
+                self.has_unflushed = true;
             }
+        }
+        if self.has_unflushed {
+            self.flush();
         }
     }
 }
