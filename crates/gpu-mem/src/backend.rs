@@ -6,7 +6,8 @@ use std::sync::Arc;
 use gpu_attr::{Attributes, Backend, MemoryKind};
 use rankwire_core::{Fault, Token};
 
-use crate::{Refusal, Uuid, cuda, level_zero};
+use crate::strided::Rect;
+use crate::{Element, Operation, Refusal, Uuid, cuda, level_zero};
 
 /// Every backend.
 pub(crate) const DRIVERS: [(Backend, &dyn Driver); 2] =
@@ -63,6 +64,9 @@ pub(crate) trait Gpu: Send + Sync {
     /// Both ranges are allocated, and `to` may be written.
     unsafe fn copy_now(&self, to: usize, from: usize, len: usize) -> Result<(), Fault>;
 
+    /// Loads the backend's kernels, if it has any, waiting for as long as that takes.
+    fn load_kernels(&self) {}
+
     /// Makes a lane of its own for the caller.
     fn lane(self: Arc<Self>) -> Result<Box<dyn Lane>, Fault>;
 
@@ -87,22 +91,44 @@ pub(crate) trait Memory: Send + Sync {
     fn address(&self) -> usize;
 }
 
-/// One end of a copy.
+/// The memory at one end of a job.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct End {
-    pub address: usize,
     pub attributes: Attributes,
-    /// Whether this is plain host memory in a range that [`Lane::pin`] took.
-    pub pinned: bool,
+    /// Where the range that [`Lane::pin`] took starts, if this is plain host memory in one.
+    pub pinned: Option<usize>,
 }
 
-/// A copy of `len > 0` bytes between ranges that do not overlap.
+impl End {
+    /// Where the allocation or pinned range starts.
+    #[inline]
+    pub fn base(&self) -> usize {
+        self.pinned.unwrap_or(self.attributes.base())
+    }
+}
+
+/// A copy between bytes that do not overlap.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Job {
     pub to: End,
     pub from: End,
-    pub len: usize,
+    pub rect: Rect,
+    /// Whether it is part of a layout, which may be staged by a kernel.
+    #[expect(dead_code)]
+    pub is_layout: bool,
     pub token: Token,
+}
+
+/// `to[i] = left[i] op right[i]` over `len > 0` bytes of whole elements.
+#[derive(Clone, Copy, Debug)]
+#[expect(dead_code)]
+pub(crate) struct Reduction {
+    pub to: usize,
+    pub left: usize,
+    pub right: usize,
+    pub len: usize,
+    pub element: Element,
+    pub operation: Operation,
 }
 
 /// Jobs that have ended.
@@ -121,6 +147,19 @@ pub(crate) trait Lane: Send {
     /// # Safety
     /// The jobs' ranges stay allocated until they have come out of `poll` or the lane is dropped.
     unsafe fn start(&mut self, jobs: &mut [Job]);
+
+    /// Whether reductions may have an operand here, now and from now on.
+    fn can_reduce(&mut self, _operand: &End) -> bool {
+        false
+    }
+
+    /// Starts a reduction, which comes out of `poll` like a job unless this fails.
+    ///
+    /// # Safety
+    /// `can_reduce` holds of the operands, which stay allocated as a job's ranges do.
+    unsafe fn reduce(&mut self, _reduction: &Reduction, _token: Token) -> Result<(), Fault> {
+        Err(Fault::Gpu("this backend has no reduction kernel".into()))
+    }
 
     /// Appends the jobs that the GPU has let go of.
     fn poll(&mut self, ended: &mut Ended);

@@ -90,6 +90,14 @@ impl Device {
         self.0.synchronize()
     }
 
+    /// Loads the kernels that speed up copies and make reductions, for every [`crate::Copies`].
+    ///
+    /// The first call in a context may wait for all its queued work, and later ones cost nothing.
+    /// Where kernels cannot be had, the reason is logged and copies work without them.
+    pub fn load_kernels(&self) {
+        self.0.load_kernels();
+    }
+
     /// Bytes of device memory that no process is using, if the backend can say.
     pub fn free_memory(&self) -> Option<usize> {
         self.0.free_memory()

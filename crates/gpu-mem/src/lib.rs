@@ -13,9 +13,13 @@ mod device;
 mod ipc;
 mod level_zero;
 mod pages;
+mod reduction;
+mod strided;
 
 pub use allocation::Allocation;
 pub use copies::{Copies, Counts};
 pub use cuda::Fence;
 pub use device::{Device, DeviceInfo, Uuid};
 pub use ipc::{Export, HANDLE_LEN, Handle, Mapping, Refusal, export};
+pub use reduction::{Element, Operation};
+pub use strided::Strided;

@@ -187,6 +187,7 @@ pub type ze_device_p2p_properties_t = _ze_device_p2p_properties_t;
 pub type ze_context_desc_t = _ze_context_desc_t;
 pub type ze_command_queue_desc_t = _ze_command_queue_desc_t;
 pub type ze_command_list_desc_t = _ze_command_list_desc_t;
+pub type ze_copy_region_t = _ze_copy_region_t;
 pub type ze_event_pool_desc_t = _ze_event_pool_desc_t;
 pub type ze_event_desc_t = _ze_event_desc_t;
 pub type ze_fence_desc_t = _ze_fence_desc_t;
@@ -368,6 +369,16 @@ impl Default for _ze_command_list_desc_t {
             s.assume_init()
         }
     }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct _ze_copy_region_t {
+    pub originX: u32,
+    pub originY: u32,
+    pub originZ: u32,
+    pub width: u32,
+    pub height: u32,
+    pub depth: u32,
 }
 pub type ze_event_pool_flags_t = u32;
 pub const ZE_EVENT_POOL_FLAG_HOST_VISIBLE: _ze_event_pool_flag_t = 1;
@@ -714,7 +725,22 @@ pub type ze_pfnCommandListAppendMemoryFill_t = ::std::option::Option<
         arg8: *mut ze_event_handle_t,
     ) -> ze_result_t,
 >;
-pub type ze_pfnCommandListAppendMemoryCopyRegion_t = u64;
+pub type ze_pfnCommandListAppendMemoryCopyRegion_t = ::std::option::Option<
+    unsafe extern "C" fn(
+        arg1: ze_command_list_handle_t,
+        arg2: *mut ::std::os::raw::c_void,
+        arg3: *const ze_copy_region_t,
+        arg4: u32,
+        arg5: u32,
+        arg6: *const ::std::os::raw::c_void,
+        arg7: *const ze_copy_region_t,
+        arg8: u32,
+        arg9: u32,
+        arg10: ze_event_handle_t,
+        arg11: u32,
+        arg12: *mut ze_event_handle_t,
+    ) -> ze_result_t,
+>;
 pub type ze_pfnCommandListAppendMemoryCopyFromContext_t = u64;
 pub type ze_pfnCommandListAppendImageCopy_t = u64;
 pub type ze_pfnCommandListAppendImageCopyRegion_t = u64;

@@ -72,6 +72,7 @@ functions! {
     zeCommandListReset: ze_pfnCommandListReset_t,
     zeCommandListAppendBarrier: ze_pfnCommandListAppendBarrier_t,
     zeCommandListAppendMemoryCopy: ze_pfnCommandListAppendMemoryCopy_t,
+    zeCommandListAppendMemoryCopyRegion: ze_pfnCommandListAppendMemoryCopyRegion_t,
     zeCommandListAppendMemoryFill: ze_pfnCommandListAppendMemoryFill_t,
     zeCommandListAppendSignalEvent: ze_pfnCommandListAppendSignalEvent_t,
     zeCommandListAppendWaitOnEvents: ze_pfnCommandListAppendWaitOnEvents_t,

@@ -184,6 +184,38 @@ pub extern "C" fn append_copy(
     })
 }
 
+/// Takes only 2-D regions.
+pub extern "C" fn append_copy_region(
+    list: Handle,
+    to: usize,
+    to_region: &ze_copy_region_t,
+    to_pitch: u32,
+    _to_slice_pitch: u32,
+    from: usize,
+    from_region: &ze_copy_region_t,
+    from_pitch: u32,
+    _from_slice_pitch: u32,
+    signal: Handle,
+    wait_count: u32,
+    waits: Array<Handle>,
+) -> ze_result_t {
+    // SAFETY: `wait_count` belongs to `waits`.
+    append(list, signal, unsafe { waits.read(wait_count as usize) }, |context| {
+        require(!is_on(Switch::RefuseCopy), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)?;
+        let (width, height) = (to_region.width as usize, to_region.height as usize);
+        let end = |address: usize, region: &ze_copy_region_t, pitch: usize| {
+            let size = (region.width as usize, region.height as usize, region.depth);
+            require(size == (width, height, 0) && height > 0 && width <= pitch, INVALID)?;
+            let start = address + region.originY as usize * pitch + region.originX as usize;
+            Outcome::Ok((Place::find(context, start, (height - 1) * pitch + width)?, pitch))
+        };
+        let to = end(to, to_region, to_pitch as usize)?;
+        let from = end(from, from_region, from_pitch as usize)?;
+        count().copy_calls += 1;
+        Ok(Work::CopyRows { to, from, width, height })
+    })
+}
+
 pub extern "C" fn append_fill(
     list: Handle,
     to: usize,

@@ -41,6 +41,13 @@ pub enum Work {
         from: Place,
         len: usize,
     },
+    /// Each end comes with its pitch.
+    CopyRows {
+        to: (Place, usize),
+        from: (Place, usize),
+        width: usize,
+        height: usize,
+    },
     Fill {
         to: Place,
         byte: u8,
@@ -73,6 +80,13 @@ impl Command {
         match &self.work {
             // SAFETY: the driver's own ranges were checked, and the user vouches for the others.
             Work::Copy { to, from, len } => unsafe { to.pointer().copy_from(from.pointer(), *len) },
+            Work::CopyRows { to: (to, to_pitch), from: (from, from_pitch), width, height } => {
+                let (to, from) = (to.pointer(), from.pointer());
+                for row in 0..*height {
+                    // SAFETY: as above.
+                    unsafe { to.add(row * to_pitch).copy_from(from.add(row * from_pitch), *width) }
+                }
+            }
             // SAFETY: as above.
             Work::Fill { to, byte, len } => unsafe { to.pointer().write_bytes(*byte, *len) },
             Work::Barrier => {}

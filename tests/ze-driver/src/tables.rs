@@ -60,6 +60,7 @@ table!(zeGetCommandListProcAddrTable, ze_command_list_dditable_t, {
     pfnReset: reset_list,
     pfnAppendBarrier: append_barrier,
     pfnAppendMemoryCopy: append_copy,
+    pfnAppendMemoryCopyRegion: append_copy_region,
     pfnAppendMemoryFill: append_fill,
     pfnAppendSignalEvent: append_signal,
     pfnAppendWaitOnEvents: append_wait,

@@ -5,7 +5,8 @@ use rankwire_core::{Fault, Span, Token};
 use slab::Slab;
 
 use crate::Device;
-use crate::backend::{End, Ended, Job, Lane};
+use crate::backend::{End, Ended, Job, Lane, Reduction};
+use crate::strided::Rect;
 
 /// Who is told when a job ends.
 #[derive(Clone, Copy, Debug)]
@@ -13,6 +14,13 @@ pub(super) enum Client {
     Caller(Token),
     /// The relay, about its piece of this number.
     Relay(u64),
+}
+
+/// A client whose jobs have not all ended.
+struct Waiting {
+    client: Client,
+    jobs: usize,
+    result: Result<(), Fault>,
 }
 
 /// The backend, context and device that some memory belongs to.
@@ -45,7 +53,7 @@ pub(super) struct Lanes {
     /// Sorted by address.
     ranges: Vec<Range>,
     /// A job's token is its key here.
-    clients: Slab<Client>,
+    clients: Slab<Waiting>,
     ended: Ended,
     /// The relay's pieces whose jobs have ended.
     pub relayed: Vec<(u64, Result<(), Fault>)>,
@@ -99,27 +107,66 @@ impl Lanes {
         Ok(())
     }
 
-    /// Queues a copy that has a GPU end. False if its lane does not reach the other end.
+    /// Queues one or more rectangles between two spans, of which one is a GPU's.
+    /// False if its lane does not reach the other.
+    #[inline]
     pub fn queue(
         &mut self,
-        to: &Span<Attributes>,
-        from: &Span<Attributes>,
+        (to, from): (&Span<Attributes>, &Span<Attributes>),
+        rects: impl IntoIterator<Item = Rect>,
+        is_layout: bool,
         client: Client,
     ) -> Result<bool, Fault> {
-        if !self.checked {
-            self.drop_lost_lanes();
-        }
         let on_target = claim(to.attributes()) >= claim(from.attributes());
         let index = self.lane_of(if on_target { to } else { from }.attributes())?;
-        let (len, to, from) = (to.len(), self.end(index, to), self.end(index, from));
-        let entry = &mut self.entries[index];
-        if !entry.lane.reaches(&to) || !entry.lane.reaches(&from) {
+        let (to, from) = (self.end(index, to), self.end(index, from));
+        let Entry { lane, queued, .. } = &mut self.entries[index];
+        if !lane.reaches(&to) || !lane.reaches(&from) {
             return Ok(false);
         }
-        let token = Token(self.clients.insert(client) as u64);
-        entry.queued.push(Job { to, from, len, token });
+        let (token, before) = (Token(self.clients.vacant_key() as u64), queued.len());
+        queued.extend(rects.into_iter().map(|rect| Job { to, from, rect, is_layout, token }));
+        self.clients.insert(Waiting { client, jobs: queued.len() - before, result: Ok(()) });
         self.checked = true;
         Ok(true)
+    }
+
+    /// Whether the span's own lane, or for plain host memory any lane, can reduce it.
+    pub fn can_reduce(&mut self, span: &Span<Attributes>) -> bool {
+        match span.attributes().backend() {
+            Some(_) => self.lane_of(span.attributes()).is_ok_and(|lane| self.reduces(lane, span)),
+            None => (0..self.entries.len()).any(|lane| self.reduces(lane, span)),
+        }
+    }
+
+    fn reduces(&mut self, lane: usize, span: &Span<Attributes>) -> bool {
+        let end = self.end(lane, span);
+        self.entries[lane].lane.can_reduce(&end)
+    }
+
+    /// Starts a reduction, whose operands are these spans.
+    pub fn reduce(
+        &mut self,
+        spans: [Span<Attributes>; 3],
+        reduction: &Reduction,
+        token: Token,
+    ) -> Result<(), Fault> {
+        let strongest = spans.iter().map(Span::attributes).max_by_key(|memory| claim(memory));
+        let index = self.lane_of(strongest.unwrap_or(&Attributes::HOST))?;
+        if let Some(span) = spans.iter().find(|span| !self.reduces(index, span)) {
+            return Err(Fault::Gpu(format!(
+                "{:?} cannot reduce the {} memory at {:#x} now; reduce through the host",
+                self.entries[index].device,
+                span.attributes().kind(),
+                span.address()
+            )));
+        }
+        let (entry, key) = (&mut self.entries[index], Token(self.clients.vacant_key() as u64));
+        // SAFETY: the lane has accepted the spans, which stay allocated until reported ended.
+        unsafe { entry.lane.reduce(reduction, key) }?;
+        entry.running += 1;
+        self.clients.insert(Waiting { client: Client::Caller(token), jobs: 1, result: Ok(()) });
+        Ok(())
     }
 
     pub fn flush(&mut self) {
@@ -139,7 +186,16 @@ impl Lanes {
             entry.running -= self.ended.len() - before;
         }
         for (key, result) in self.ended.drain(..) {
-            match self.clients.remove(key.0 as usize) {
+            let waiting = &mut self.clients[key.0 as usize];
+            waiting.jobs -= 1;
+            if waiting.result.is_ok() {
+                waiting.result = result;
+            }
+            if waiting.jobs > 0 {
+                continue;
+            }
+            let Waiting { client, result, .. } = self.clients.remove(key.0 as usize);
+            match client {
                 Client::Caller(token) => ended.push((token, result)),
                 Client::Relay(piece) => self.relayed.push((piece, result)),
             }
@@ -159,6 +215,9 @@ impl Lanes {
     }
 
     fn lane_of(&mut self, memory: &Attributes) -> Result<usize, Fault> {
+        if !self.checked {
+            self.drop_lost_lanes();
+        }
         let owner = owner(memory);
         if let Some(index) = self.entries.iter().position(|entry| entry.owners.contains(&owner)) {
             return Ok(index);
@@ -179,25 +238,25 @@ impl Lanes {
     }
 
     fn end(&mut self, lane: usize, span: &Span<Attributes>) -> End {
-        let (address, attributes) = (span.address(), *span.attributes());
-        let pinned = attributes.backend().is_none() && self.pin(lane, address, span.len());
-        End { address, attributes, pinned }
+        let attributes = *span.attributes();
+        let is_plain = attributes.backend().is_none();
+        let pinned = if is_plain { self.pin(lane, span.address(), span.len()) } else { None };
+        End { attributes, pinned }
     }
 
-    /// Whether these bytes lie in a range that the lane has pinned, or does now.
-    fn pin(&mut self, lane: usize, address: usize, len: usize) -> bool {
+    /// The start of the range around these bytes, if the lane has pinned it or does now.
+    fn pin(&mut self, lane: usize, address: usize, len: usize) -> Option<usize> {
         let at = self.ranges.partition_point(|range| range.address + range.len < address + len);
-        let Some(range) = self.ranges.get_mut(at).filter(|range| range.address <= address) else {
-            return false;
-        };
+        let range = self.ranges.get_mut(at).filter(|range| range.address <= address)?;
         if range.pinned.len() <= lane {
             range.pinned.resize(lane + 1, None);
         }
-        *range.pinned[lane].get_or_insert_with(|| {
+        let is_pinned = *range.pinned[lane].get_or_insert_with(|| {
             // SAFETY: `add_range`'s caller keeps the range mapped until we unpin it or drop.
             let pinned = unsafe { self.entries[lane].lane.pin(range.address, range.len) };
             pinned.inspect_err(|fault| tracing::warn!("GPU copies will be slower: {fault}")).is_ok()
-        })
+        });
+        is_pinned.then_some(range.address)
     }
 }
 

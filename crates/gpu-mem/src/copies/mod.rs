@@ -8,9 +8,13 @@ use rankwire_core::{Copier, Fault, Span, Token};
 
 use self::lanes::{Client, Lanes};
 use self::relay::Relay;
-use crate::Device;
-use crate::backend::Ended;
+use crate::backend::{Ended, Reduction};
 use crate::pages::Pages;
+use crate::strided::{Cursor, Rect, copy_on_cpu, few_rects, rects};
+use crate::{Device, Element, Operation, Strided};
+
+/// Two shapes that need more rectangles than this are packed and unpacked by the relay.
+const MOST_RECTS: usize = 32;
 
 /// What a [`Copies`] has done so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -20,7 +24,7 @@ pub struct Counts {
     pub copies: u64,
     /// Those that went through a host buffer of ours, since no GPU reaches both ends.
     pub relayed: u64,
-    /// Driver calls that queued copies. Calls that only mark or test completion are left out.
+    /// Driver calls that queued copies or reductions. Calls that only mark or test completion are left out.
     pub driver_calls: u64,
 }
 
@@ -70,6 +74,43 @@ impl Copies {
         self.lanes.prepare(device)
     }
 
+    /// Queues a copy between two shapes of one packed length, like [`Copier::copy`].
+    ///
+    /// The spans may interleave, but no block overlaps another. Many small blocks are moved by a
+    /// kernel, also to and from host memory, and so wait while other kernels fill the whole GPU.
+    pub fn copy_strided(&mut self, to: Strided, from: Strided, token: Token) {
+        self.counts.copies += 1;
+        if let Err(fault) = self.queue_strided(to, from, token) {
+            self.ended.push((token, Err(fault)));
+        }
+    }
+
+    /// Whether [`Self::reduce`] can have this span as an operand.
+    ///
+    /// False on Level Zero, for pageable memory, and until the kernel is loaded, which this does
+    /// if the GPU is idle. Staging and pinned ranges count once some GPU memory has.
+    pub fn can_reduce(&mut self, span: &Span<Attributes>) -> bool {
+        self.lanes.can_reduce(span)
+    }
+
+    /// Queues `to[i] = left[i] op right[i]`, which ends like a copy and in no order with copies.
+    ///
+    /// The spans have one length, and `to` is the same as an input or apart from it. One is a
+    /// GPU's memory, and the others are that GPU's or pinned; see [`Self::can_reduce`].
+    pub fn reduce(
+        &mut self,
+        to: Span<Attributes>,
+        left: Span<Attributes>,
+        right: Span<Attributes>,
+        element: Element,
+        operation: Operation,
+        token: Token,
+    ) {
+        if let Err(fault) = self.start_reduction([to, left, right], element, operation, token) {
+            self.ended.push((token, Err(fault)));
+        }
+    }
+
     /// Whether every copy has come out of [`Copier::poll`].
     #[inline]
     pub fn is_idle(&self) -> bool {
@@ -85,12 +126,11 @@ impl Copies {
         &mut self,
         to: Span<Attributes>,
         from: Span<Attributes>,
+        is_layout: bool,
         token: Token,
     ) -> Result<(), Fault> {
-        if to.len() != from.len() {
-            let (from, to) = (from.len(), to.len());
-            return Err(Fault::Gpu(format!("cannot copy {from} bytes into a span of {to}")));
-        }
+        check_lengths(to.len(), from.len())?;
+        let line = [Rect::line(to.address(), from.address(), to.len())];
         if to.is_empty() || to.address() == from.address() {
             self.ended.push((token, Ok(())));
         } else if to.address().abs_diff(from.address()) < to.len() {
@@ -98,12 +138,76 @@ impl Copies {
         } else if !to.is_device() && !from.is_device() {
             to.write(from.bytes());
             self.ended.push((token, Ok(())));
-        } else if !self.lanes.queue(&to, &from, Client::Caller(token))? {
-            self.counts.relayed += 1;
-            self.relay.queue(to, from, token, &mut self.lanes)?;
+        } else if !self.lanes.queue((&to, &from), line, is_layout, Client::Caller(token))? {
+            self.relay(Strided::contiguous(to), Strided::contiguous(from), is_layout, token)?;
         }
         Ok(())
     }
+
+    fn queue_strided(&mut self, to: Strided, from: Strided, token: Token) -> Result<(), Fault> {
+        let (to, from) = (to.checked()?, from.checked()?);
+        if to.count == 1 && from.count == 1 {
+            return self.queue(to.span, from.span, true, token);
+        }
+        check_lengths(to.len(), from.len())?;
+        let (target, source) = (Cursor::start(to), Cursor::start(from));
+        let (spans, client) = ((&to.span, &from.span), Client::Caller(token));
+        let queued = if !to.span.is_device() && !from.span.is_device() {
+            self.ended.push((token, copy_on_cpu(target, source, to.len())));
+            true
+        } else if to.count == 1 || from.count == 1 || to.block == from.block {
+            self.lanes.queue(spans, rects(target, source, to.len()), true, client)?
+        } else if let Some(rects) = few_rects(to, from, MOST_RECTS) {
+            self.lanes.queue(spans, rects, true, client)?
+        } else {
+            false
+        };
+        if queued { Ok(()) } else { self.relay(to, from, true, token) }
+    }
+
+    fn relay(
+        &mut self,
+        to: Strided,
+        from: Strided,
+        is_layout: bool,
+        token: Token,
+    ) -> Result<(), Fault> {
+        self.counts.relayed += 1;
+        self.relay.queue(to, from, is_layout, token, &mut self.lanes)
+    }
+
+    fn start_reduction(
+        &mut self,
+        spans: [Span<Attributes>; 3],
+        element: Element,
+        operation: Operation,
+        token: Token,
+    ) -> Result<(), Fault> {
+        let ([to, left, right], lens) = (spans.map(|s| s.address()), spans.map(|s| s.len()));
+        let len = lens[0];
+        let why = if !element.supports(operation) {
+            "the operation takes only integers"
+        } else if lens != [len; 3] || !len.is_multiple_of(element.size()) {
+            "they must hold the same number of whole elements"
+        } else if [left, right].iter().any(|input| (1..len).contains(&input.abs_diff(to))) {
+            "the result partly overlaps an input"
+        } else if len == 0 {
+            self.ended.push((token, Ok(())));
+            return Ok(());
+        } else {
+            let reduction = Reduction { to, left, right, len, element, operation };
+            return self.lanes.reduce(spans, &reduction, token);
+        };
+        Err(Fault::Gpu(format!(
+            "cannot take the {operation:?} of {element:?} over spans of {lens:?} bytes: {why}"
+        )))
+    }
+}
+
+#[inline]
+fn check_lengths(to: usize, from: usize) -> Result<(), Fault> {
+    let fault = || Fault::Gpu(format!("cannot copy {from} bytes into a span of {to}"));
+    if to == from { Ok(()) } else { Err(fault()) }
 }
 
 impl Copier<Attributes> for Copies {
@@ -119,7 +223,7 @@ impl Copier<Attributes> for Copies {
 
     fn copy(&mut self, to: Span<Attributes>, from: Span<Attributes>, token: Token) {
         self.counts.copies += 1;
-        if let Err(fault) = self.queue(to, from, token) {
+        if let Err(fault) = self.queue(to, from, false, token) {
             self.ended.push((token, Err(fault)));
         }
     }

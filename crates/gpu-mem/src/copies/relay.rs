@@ -1,5 +1,6 @@
 //! Copies whose two ends no GPU reaches: pageable memory, other contexts and other backends.
 //!
+//! So do copies between two strided shapes that fit each other badly.
 //! They go in pieces through a ring of pinned memory, each piece in two legs.
 
 use std::collections::VecDeque;
@@ -11,6 +12,7 @@ use slab::Slab;
 use super::lanes::{Client, Lanes};
 use crate::backend::Ended;
 use crate::pages::Pages;
+use crate::strided::{Cursor, Strided, copy_on_cpu, rects};
 
 const RING_LEN: usize = 4 << 20;
 /// Short enough that the legs of a 1 MiB copy overlap, long enough to hide a driver call.
@@ -18,8 +20,9 @@ const PIECE_LEN: usize = 256 << 10;
 const PIECE_ALIGN: usize = 64;
 
 struct Transfer {
-    to: Span<Attributes>,
-    from: Span<Attributes>,
+    to: Strided,
+    from: Strided,
+    is_layout: bool,
     token: Token,
     /// Bytes that have been cut into pieces.
     cut: usize,
@@ -37,7 +40,8 @@ enum Leg {
 
 struct Piece {
     transfer: usize,
-    to: Span<Attributes>,
+    /// Where it starts among the packed bytes.
+    at: usize,
     slot: Span<Attributes>,
     /// Where its slot ends, counted as `Relay::taken` is.
     end: usize,
@@ -67,8 +71,9 @@ impl Relay {
     /// `lanes` is the same in every call, and is dropped before `self`.
     pub fn queue(
         &mut self,
-        to: Span<Attributes>,
-        from: Span<Attributes>,
+        to: Strided,
+        from: Strided,
+        is_layout: bool,
         token: Token,
         lanes: &mut Lanes,
     ) -> Result<(), Fault> {
@@ -81,7 +86,8 @@ impl Relay {
             };
             self.ring = Some((pages, span));
         }
-        let transfer = Transfer { to, from, token, cut: 0, left: to.len(), result: Ok(()) };
+        let transfer =
+            Transfer { to, from, is_layout, token, cut: 0, left: to.len(), result: Ok(()) };
         self.waiting.push_back(self.transfers.insert(transfer));
         Ok(())
     }
@@ -101,11 +107,11 @@ impl Relay {
         if self.pieces.is_empty() {
             (self.taken, self.freed) = (0, 0);
         }
-        while let Some((number, slot, from)) = self.cut_piece() {
-            self.start_leg(number, slot, from, lanes, ended);
+        while let Some((number, is_full_from_host)) = self.cut_piece() {
+            self.start_leg(number, lanes, ended);
             moved = true;
             // The GPU can work on a full piece while the CPU fills the next.
-            if slot.len() == PIECE_LEN && !from.is_device() {
+            if is_full_from_host {
                 lanes.flush();
             }
         }
@@ -114,8 +120,9 @@ impl Relay {
         }
     }
 
-    /// Gives the next bytes a slot if one is free. Returns their number, slot and source.
-    fn cut_piece(&mut self) -> Option<(u64, Span<Attributes>, Span<Attributes>)> {
+    /// Gives the next bytes a slot if one is free. Returns their number, and whether they fill
+    /// a piece from host memory.
+    fn cut_piece(&mut self) -> Option<(u64, bool)> {
         let (&key, (_, ring)) = (self.waiting.front()?, self.ring.as_ref()?);
         let transfer = &mut self.transfers[key];
         let len = PIECE_LEN.min(transfer.to.len() - transfer.cut);
@@ -127,26 +134,30 @@ impl Relay {
         }
         self.taken = end;
         let slot = ring.part(start % RING_LEN, len);
-        let (to, from) =
-            (transfer.to.part(transfer.cut, len), transfer.from.part(transfer.cut, len));
+        let at = transfer.cut;
         transfer.cut += len;
         if transfer.cut == transfer.to.len() {
             self.waiting.pop_front();
         }
-        self.pieces.push_back(Piece { transfer: key, to, slot, end, leg: Leg::IntoRing });
-        Some((self.first + self.pieces.len() as u64 - 1, slot, from))
+        self.pieces.push_back(Piece { transfer: key, at, slot, end, leg: Leg::IntoRing });
+        Some((
+            self.first + self.pieces.len() as u64 - 1,
+            len == PIECE_LEN && !transfer.from.span.is_device(),
+        ))
     }
 
-    fn start_leg(
-        &mut self,
-        number: u64,
-        to: Span<Attributes>,
-        from: Span<Attributes>,
-        lanes: &mut Lanes,
-        ended: &mut Ended,
-    ) {
-        let result = if to.is_device() || from.is_device() {
-            match lanes.queue(&to, &from, Client::Relay(number)) {
+    fn start_leg(&mut self, number: u64, lanes: &mut Lanes, ended: &mut Ended) {
+        let &Piece { transfer, at, slot, leg, .. } = &self.pieces[(number - self.first) as usize];
+        let (transfer, ring) =
+            (&self.transfers[transfer], Cursor::start(Strided::contiguous(slot)));
+        let (to, from) = match leg {
+            Leg::IntoRing => (ring, Cursor { shape: transfer.from, at }),
+            _ => (Cursor { shape: transfer.to, at }, ring),
+        };
+        let spans = (&to.shape.span, &from.shape.span);
+        let result = if spans.0.is_device() || spans.1.is_device() {
+            let rects = rects(to, from, slot.len());
+            match lanes.queue(spans, rects, transfer.is_layout, Client::Relay(number)) {
                 Ok(true) => return,
                 Ok(false) => Err(Fault::Gpu(
                     "the GPU driver would pin no host memory to copy through; \
@@ -156,8 +167,7 @@ impl Relay {
                 Err(fault) => Err(fault),
             }
         } else {
-            to.write(from.bytes());
-            Ok(())
+            copy_on_cpu(to, from, slot.len())
         };
         self.end_leg(number, result, lanes, ended);
     }
@@ -172,12 +182,11 @@ impl Relay {
         let piece = &mut self.pieces[(number - self.first) as usize];
         if piece.leg == Leg::IntoRing && result.is_ok() {
             piece.leg = Leg::OutOfRing;
-            let (to, slot) = (piece.to, piece.slot);
-            return self.start_leg(number, to, slot, lanes, ended);
+            return self.start_leg(number, lanes, ended);
         }
         piece.leg = Leg::Ended;
         let transfer = &mut self.transfers[piece.transfer];
-        transfer.left -= piece.to.len();
+        transfer.left -= piece.slot.len();
         if transfer.result.is_ok() {
             transfer.result = result;
         }

@@ -12,6 +12,7 @@ use super::method::{MAX_RUNS, Run, Way, choose, goes_alone};
 use super::queue::{Flag, Queue};
 use crate::backend::{End, Ended, Job, Lane};
 use crate::pages::Pages;
+use crate::strided::Rect;
 
 /// Bytes between the queues' flags, so that each has a cache line.
 const FLAG_SPACING: usize = 128;
@@ -126,22 +127,18 @@ impl CudaLane {
     }
 
     /// Adds a job to the group, as part of the last run if it continues that.
-    fn gather(&mut self, job: &Job) {
+    fn gather(&mut self, job: &Job, Rect { to, from, width: len, .. }: Rect) {
         // The driver refuses a copy that crosses from one allocation or pinned range to the next.
-        let is_boundary =
-            |end: &End| end.address == end.attributes.base() || self.pins.find(end.address).is_ok();
-        let (to, from, len) = (job.to.address, job.from.address, job.len);
         match self.runs.last_mut() {
             Some(last)
                 if (last.to + last.len, last.from + last.len) == (to, from)
-                    && !is_boundary(&job.to)
-                    && !is_boundary(&job.from) =>
+                    && to != job.to.base()
+                    && from != job.from.base() =>
             {
                 last.len += len;
             }
             _ => self.runs.push(Run { to, from, len }),
         }
-        self.tokens.push(job.token);
     }
 
     /// Queues the gathered group, if there is one.
@@ -167,7 +164,7 @@ impl CudaLane {
 impl Lane for CudaLane {
     fn reaches(&self, end: &End) -> bool {
         // The driver takes pageable memory too, but then waits for the copy.
-        end.pinned || end.attributes.backend() == Some(Backend::Cuda)
+        end.pinned.is_some() || end.attributes.backend() == Some(Backend::Cuda)
     }
 
     unsafe fn start(&mut self, jobs: &mut [Job]) {
@@ -183,13 +180,16 @@ impl Lane for CudaLane {
                 if self.way(job) != way {
                     continue;
                 }
-                let alone = goes_alone(way, job.len);
+                let alone = goes_alone(way, job.rect.len());
                 wants_kernel |= way == Way::Local && !alone;
-                if alone || self.runs.len() == MAX_RUNS {
-                    // SAFETY: the context is current, and all that was gathered goes this way.
-                    unsafe { self.submit(way) };
+                for row in job.rect.rows() {
+                    if alone || self.runs.len() == MAX_RUNS {
+                        // SAFETY: the context is current, and all that was gathered goes this way.
+                        unsafe { self.submit(way) };
+                    }
+                    self.gather(job, row);
                 }
-                self.gather(job);
+                self.tokens.push(job.token);
                 if alone {
                     // SAFETY: as above.
                     unsafe { self.submit(way) };

@@ -14,6 +14,7 @@ use rankwire_core::Fault;
 
 use super::gpu::ZeGpu;
 use super::{check, fault};
+use crate::strided::Rect;
 
 /// The idle lists kept per queue.
 const MOST_IDLE: usize = 64;
@@ -164,6 +165,32 @@ impl Batch {
         let code =
             unsafe { append(list, pointer(to), pointer(from), len, null_mut(), 0, null_mut()) };
         check("zeCommandListAppendMemoryCopy", code)
+    }
+
+    /// # Safety
+    /// As for [`Self::copy`].
+    pub unsafe fn copy_rect(&mut self, rect: &Rect) -> Result<(), Fault> {
+        // Regions are measured in 32 bits, and drivers multiply in as few.
+        let most_rows = (u32::MAX as usize / rect.to_pitch.max(rect.from_pitch)).max(1);
+        let (append, list) = (self.ze.zeCommandListAppendMemoryCopyRegion, self.handles.list);
+        let (to_pitch, from_pitch) = (rect.to_pitch as u32, rect.from_pitch as u32);
+        for first in (0..rect.height).step_by(most_rows) {
+            let Rect { to, from, width, .. } = rect.row(first);
+            let height = most_rows.min(rect.height - first) as u32;
+            if height == 1 {
+                // SAFETY: the caller lends the rows.
+                unsafe { self.copy(to, from, width) }?;
+                continue;
+            }
+            let region = &ze_copy_region_t { width: width as u32, height, ..Default::default() };
+            let (to, from, signal, waits) = (pointer(to), pointer(from), null_mut(), null_mut());
+            // SAFETY: the list is ours, and the caller lends the rows.
+            let code = unsafe {
+                append(list, to, region, to_pitch, 0, from, region, from_pitch, 0, signal, 0, waits)
+            };
+            check("zeCommandListAppendMemoryCopyRegion", code)?;
+        }
+        Ok(())
     }
 
     /// # Safety

@@ -61,7 +61,7 @@ impl Lane for ZeLane {
         let mut tokens = self.spare_tokens.pop().unwrap_or_default();
         for job in jobs {
             // SAFETY: the caller lends the ranges until the job is reported or the lane dropped.
-            match unsafe { batch.copy(job.to.address, job.from.address, job.len) } {
+            match unsafe { batch.copy_rect(&job.rect) } {
                 Ok(()) => tokens.push(job.token),
                 Err(fault) => self.failed.push((job.token, Err(fault))),
             }

@@ -8,6 +8,7 @@ mod cuda;
 mod host;
 mod ipc;
 mod rig;
+mod strided;
 
 use std::process::ExitCode;
 
@@ -54,7 +55,9 @@ fn trials() -> Vec<Trial> {
         host::TRIALS.iter().map(|&(name, run)| trial(format!("host::{name}"), run)).collect();
     for (prefix, backend) in BACKENDS {
         let own = if backend == Backend::Cuda { cuda::TRIALS } else { &[] };
-        for (name, run) in [allocations::TRIALS, copies::TRIALS, ipc::TRIALS, own].concat() {
+        for (name, run) in
+            [allocations::TRIALS, copies::TRIALS, strided::TRIALS, ipc::TRIALS, own].concat()
+        {
             let trial = trial(format!("{prefix}::{name}"), move || run(&open(backend)));
             trials.push(trial.with_ignored_flag(!present.contains(&backend)));
         }

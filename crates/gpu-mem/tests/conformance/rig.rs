@@ -113,6 +113,12 @@ pub fn run(copies: &mut Copies, pairs: &[(Span<Attributes>, Span<Attributes>)]) 
     for (&(to, from), number) in pairs.iter().zip(0..) {
         copies.copy(to, from, Token(number));
     }
+    finish(copies, pairs.len(), &format!("copies from {:x?} on", pairs.first()));
+}
+
+/// Waits for the tokens below `count`, and checks that each succeeds exactly once.
+#[track_caller]
+pub fn finish(copies: &mut Copies, count: usize, what: &str) {
     copies.flush();
     let mut ended = Vec::new();
     while !copies.is_idle() {
@@ -120,10 +126,10 @@ pub fn run(copies: &mut Copies, pairs: &[(Span<Attributes>, Span<Attributes>)]) 
         thread::yield_now();
     }
     ended.sort_by_key(|(token, _)| token.0);
-    assert_eq!(ended.len(), pairs.len(), "copies that ended");
+    assert_eq!(ended.len(), count, "{what}: copies that ended");
     for (number, (token, result)) in ended.iter().enumerate() {
         assert_eq!(token.0, number as u64, "a copy ended twice or never");
-        assert_eq!(*result, Ok(()), "copy {number}: {:x?}", pairs[number]);
+        assert_eq!(*result, Ok(()), "{what}: copy {number}");
     }
 }
 
