@@ -17,7 +17,13 @@ install_debian_packages() {
             missing+=("$package")
     done
     ((${#missing[@]})) || return 0
-    ((EUID == 0)) || apt=(sudo "${apt[@]}")
+    if ((EUID != 0)); then
+        if ! command -v sudo >/dev/null; then
+            echo "there is no sudo here; as root, run: apt-get install ${missing[*]}" >&2
+            return 1
+        fi
+        apt=(sudo "${apt[@]}")
+    fi
     echo "installing ${missing[*]}"
     # An unreachable source that we do not need must not stop us.
     "${apt[@]}" update || true
