@@ -276,16 +276,16 @@ impl Node {
         }
     }
 
-    /// Whether every member has been sent the segment.
+    /// Whether this member has the segment, and has sent it to all that it must.
     pub fn is_drained(&self) -> bool {
-        self.undelivered.is_none()
+        self.is_joined && self.undelivered.is_none()
     }
 
     /// Tells the others that this member has gone, in order or not.
     pub fn leave(&mut self, in_order: bool) {
         // The farewell is written in the segment, so even a member that never spoke needs it.
         let deadline = Instant::now() + PARTING_WAIT;
-        while !(self.is_joined && self.is_drained()) && self.fault.is_none() {
+        while !self.is_drained() && self.fault.is_none() {
             self.look();
             if Instant::now() > deadline || (!self.is_joined && self.shares_process(0)) {
                 break;

@@ -1,1 +1,54 @@
-//! MPI-like messages for host, CUDA and Level Zero buffers.
+//! MPI-like messages between processes, from and into host, CUDA and Level Zero memory.
+//!
+//! Send any [`Buffer`] as it is. The library asks what the memory is, takes the fastest safe route,
+//! and says in the [`Status`] which it took and why.
+//!
+//! ```
+//! let world = rankwire::init()?;
+//! let (next, mut heard) = ((world.rank() + 1) % world.size(), [0.0_f32; 4]);
+//! let status = world.sendrecv(&[1.5_f32; 4], next, 7, &mut heard, rankwire::Source::Any, 7)?;
+//! println!("{heard:?} came by {}: {}", status.route(), status.reason());
+//! # Ok::<(), rankwire::Error>(())
+//! ```
+//!
+//! Start the program with `rankwire run -n 4 PROGRAM`, or run its ranks as threads with [`local`].
+//!
+//! | form | calls | buffer |
+//! |---|---|---|
+//! | blocking | [`send`](Communicator::send), [`recv`](Communicator::recv) | borrowed for the call |
+//! | [`Request`], also a future | [`isend`](Communicator::isend), [`irecv`](Communicator::irecv) | owned, and given back |
+//! | scoped | [`scope`](Communicator::scope) | borrowed for the scope |
+
+mod buffer;
+pub mod coherent;
+pub mod collective;
+mod communicator;
+mod device;
+mod error;
+#[doc(hidden)]
+pub mod info;
+mod job;
+pub mod layout;
+mod p2p;
+pub mod pool;
+mod progress;
+mod request;
+mod settings;
+mod status;
+pub mod stream;
+pub mod topology;
+
+pub use gpu_attr::{Backend, MemoryKind};
+pub use rankwire_core::Route;
+
+pub use crate::buffer::{
+    Buffer, BufferMut, GpuBuffer, GpuView, GpuViewMut, RawBuffer, SharedBuffer,
+};
+pub use crate::communicator::Communicator;
+pub use crate::device::Device;
+pub use crate::error::{Error, ErrorKind, Failed, Result};
+pub use crate::job::{init, local};
+pub use crate::p2p::{Message, Probed, Scope, ScopedRequest};
+pub use crate::request::{Completion, Pending, Request, test_all, test_any, wait_all, wait_any};
+pub use crate::status::{Source, Status, Tag};
+pub use crate::stream::Stream;

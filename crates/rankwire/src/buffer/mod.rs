@@ -1,0 +1,131 @@
+//! The types that can be sent and received, and how each lends its memory.
+
+#[cfg(feature = "cudarc-0_19")]
+mod cudarc_0_19;
+mod gpu;
+mod host;
+mod raw;
+mod shared;
+mod view;
+
+use bytemuck::Pod;
+use gpu_attr::Attributes;
+
+pub use self::gpu::GpuBuffer;
+pub use self::raw::RawBuffer;
+pub(crate) use self::sealed::{Lend, LendMut, Loan};
+pub use self::shared::SharedBuffer;
+pub use self::view::{GpuView, GpuViewMut};
+use crate::{Result, Stream};
+
+pub(crate) type Span = rankwire_core::Span<Attributes>;
+
+/// Memory that can be sent, of any kind.
+///
+/// It is implemented for numbers; slices, arrays and `Vec`s of plain data; strings; `Bytes`;
+/// `cudarc`'s slices and views; this crate's buffers; and references, `Box`es and `Arc`s of those.
+/// Anything else goes in through [`RawBuffer`].
+///
+/// A Rust slice may lie in pinned, managed or USM memory, and is then treated as that. It says
+/// nothing of GPU work, so the caller first waits for any that uses it.
+pub trait Buffer: Lend {
+    /// What it holds.
+    type Element: Pod;
+}
+
+/// Memory that can be received into.
+pub trait BufferMut: Buffer + LendMut {}
+
+mod sealed {
+    use super::Span;
+    use crate::Result;
+    use crate::progress::Gate;
+
+    /// A buffer's memory, classified. Whoever posts it keeps the buffer until the work has ended.
+    pub struct Loan {
+        pub(crate) span: Span,
+        /// GPU work that still uses the memory.
+        pub(crate) gate: Option<Box<dyn Gate>>,
+    }
+
+    pub trait Lend {
+        /// Whether the bytes lie within the value, and so move with it.
+        const IS_INLINE: bool = false;
+
+        fn lend(&self) -> Result<Loan>;
+    }
+
+    pub trait LendMut {
+        fn lend_mut(&mut self) -> Result<Loan>;
+    }
+}
+
+impl Loan {
+    /// Asks the drivers what a range is.
+    ///
+    /// # Safety
+    /// The range is part of a buffer that is being lent, and its provenance is exposed.
+    #[inline(always)]
+    pub(crate) unsafe fn classify(address: usize, len: usize) -> Result<Self> {
+        let attributes = gpu_attr::query(std::ptr::with_exposed_provenance(address), len)?;
+        // SAFETY: passed on, with the drivers' own answer.
+        Ok(unsafe { Self::known(address, len, attributes) })
+    }
+
+    /// # Safety
+    /// As for [`Self::classify`], and the attributes are the range's.
+    #[inline(always)]
+    pub(crate) unsafe fn known(address: usize, len: usize, attributes: Attributes) -> Self {
+        // SAFETY: every caller of `lend` keeps the buffer, borrowed as it was, until its work has
+        // ended. The CPU can access whatever no driver calls device memory.
+        let span = unsafe { Span::new(address, len, attributes.is_device(), attributes) };
+        Self { span, gate: None }
+    }
+
+    /// Holds the loan back until the work now queued on a stream has ended.
+    #[inline]
+    pub(crate) fn after(mut self, stream: Option<&Stream>) -> Result<Self> {
+        if let Some(stream) = stream.filter(|_| !self.span.is_empty()) {
+            self.gate = stream.gate()?;
+        }
+        Ok(self)
+    }
+
+    /// The bytes of a message that fills it.
+    #[inline]
+    pub(crate) fn len(&self) -> usize {
+        self.span.len()
+    }
+}
+
+/// Makes a pointer to a buffer a buffer too.
+macro_rules! through_pointer {
+    ($($pointer:ty),*) => {$(
+        impl<B: Buffer + ?Sized> Buffer for $pointer {
+            type Element = B::Element;
+        }
+
+        impl<B: Buffer + ?Sized> Lend for $pointer {
+            #[inline(always)]
+            fn lend(&self) -> Result<Loan> {
+                (**self).lend()
+            }
+        }
+    )*};
+}
+
+macro_rules! through_unique_pointer {
+    ($($pointer:ty),*) => {$(
+        impl<B: BufferMut + ?Sized> BufferMut for $pointer {}
+
+        impl<B: BufferMut + ?Sized> LendMut for $pointer {
+            #[inline(always)]
+            fn lend_mut(&mut self) -> Result<Loan> {
+                (**self).lend_mut()
+            }
+        }
+    )*};
+}
+
+through_pointer!(&B, &mut B, Box<B>, std::sync::Arc<B>);
+through_unique_pointer!(&mut B, Box<B>);

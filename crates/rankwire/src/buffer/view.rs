@@ -1,0 +1,156 @@
+//! Borrowed parts of GPU buffers.
+
+use std::fmt;
+use std::marker::PhantomData;
+use std::ops::{Bound, RangeBounds};
+
+use bytemuck::Pod;
+use gpu_attr::Attributes;
+
+use super::{Buffer, BufferMut, Lend, LendMut, Loan};
+use crate::{Error, Result, Stream};
+
+/// Elements of a borrowed allocation.
+#[derive(Clone, Copy)]
+pub(crate) struct Extent<'a, T> {
+    address: usize,
+    len: usize,
+    attributes: &'a Attributes,
+    stream: Option<&'a Stream>,
+    element: PhantomData<T>,
+}
+
+impl<'a, T: Pod> Extent<'a, T> {
+    /// # Safety
+    /// `len` elements lie at `address` for `'a`, in an allocation with these attributes.
+    #[inline]
+    pub unsafe fn new(
+        address: usize,
+        len: usize,
+        attributes: &'a Attributes,
+        stream: Option<&'a Stream>,
+    ) -> Self {
+        Self { address, len, attributes, stream, element: PhantomData }
+    }
+
+    #[inline]
+    pub fn part(self, range: impl RangeBounds<usize>) -> Result<Self> {
+        let start = match range.start_bound() {
+            Bound::Included(&start) => start,
+            Bound::Excluded(&before) => before.saturating_add(1),
+            Bound::Unbounded => 0,
+        };
+        let end = match range.end_bound() {
+            Bound::Included(&last) => last.saturating_add(1),
+            Bound::Excluded(&end) => end,
+            Bound::Unbounded => self.len,
+        };
+        if start > end || end > self.len {
+            let len = self.len;
+            return Err(Error::invalid(format!("{start}..{end} is not a part of {len} elements")));
+        }
+        Ok(self.within(start, end - start))
+    }
+
+    #[inline]
+    fn within(self, start: usize, len: usize) -> Self {
+        Self { address: self.address + start * size_of::<T>(), len, ..self }
+    }
+
+    fn chunks(self, len: usize) -> impl Iterator<Item = Self> {
+        (0..self.len).step_by(len).map(move |start| self.within(start, len.min(self.len - start)))
+    }
+
+    #[inline]
+    pub fn lend(&self) -> Result<Loan> {
+        // SAFETY: the caller of `new` vouched for the range, and parts stay inside it.
+        unsafe { Loan::known(self.address, self.len * size_of::<T>(), *self.attributes) }
+            .after(self.stream)
+    }
+}
+
+/// A part of a [`GpuBuffer`](crate::GpuBuffer), to send.
+#[derive(Clone, Copy)]
+pub struct GpuView<'a, T>(pub(crate) Extent<'a, T>);
+
+/// A part of a [`GpuBuffer`](crate::GpuBuffer), to receive into.
+pub struct GpuViewMut<'a, T>(pub(crate) Extent<'a, T>);
+
+impl<'a, T: Pod> GpuView<'a, T> {
+    /// A part of this part.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
+        self.0.part(range).map(Self)
+    }
+
+    /// Parts of `len` elements; the last may be shorter. Panics if `len` is 0.
+    pub fn chunks(self, len: usize) -> impl Iterator<Item = GpuView<'a, T>> {
+        self.0.chunks(len).map(Self)
+    }
+}
+
+impl<'a, T: Pod> GpuViewMut<'a, T> {
+    /// A part of this part.
+    pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<GpuViewMut<'_, T>> {
+        self.0.part(range).map(GpuViewMut)
+    }
+
+    /// The elements before index `middle`, and the rest.
+    pub fn split_at(self, middle: usize) -> Result<(Self, Self)> {
+        Ok((Self(self.0.part(..middle)?), Self(self.0.part(middle..)?)))
+    }
+
+    /// Parts of `len` elements; the last may be shorter. Panics if `len` is 0.
+    pub fn chunks(self, len: usize) -> impl Iterator<Item = GpuViewMut<'a, T>> {
+        self.0.chunks(len).map(Self)
+    }
+}
+
+macro_rules! views {
+    ($($view:ident),*) => {$(
+        impl<T: Pod> $view<'_, T> {
+            /// The number of elements.
+            pub fn len(&self) -> usize {
+                self.0.len
+            }
+
+            /// Whether there are no elements.
+            pub fn is_empty(&self) -> bool {
+                self.0.len == 0
+            }
+
+            /// The address of the first element, for kernels.
+            pub fn address(&self) -> usize {
+                self.0.address
+            }
+        }
+
+        impl<T: Pod> Buffer for $view<'_, T> {
+            type Element = T;
+        }
+
+        impl<T: Pod> Lend for $view<'_, T> {
+            #[inline]
+            fn lend(&self) -> Result<Loan> {
+                self.0.lend()
+            }
+        }
+
+        impl<T> fmt::Debug for $view<'_, T> {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                let Extent { len, address, .. } = self.0;
+                write!(f, "{}({len} elements at {address:#x})", stringify!($view))
+            }
+        }
+    )*};
+}
+
+views!(GpuView, GpuViewMut);
+
+impl<T: Pod> BufferMut for GpuViewMut<'_, T> {}
+
+impl<T: Pod> LendMut for GpuViewMut<'_, T> {
+    #[inline]
+    fn lend_mut(&mut self) -> Result<Loan> {
+        self.0.lend()
+    }
+}

@@ -1,0 +1,1 @@
+//! Buffers that know where their newest copy is.

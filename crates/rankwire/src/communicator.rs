@@ -1,0 +1,125 @@
+//! A set of ranks with a message space of its own.
+
+use std::fmt;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::job::Membership;
+use crate::progress::Progress;
+use crate::{Error, ErrorKind, Result};
+
+/// A set of ranks that send each other messages. Clones are the same communicator.
+///
+/// Any thread may call. Messages from one rank to another that match the same receive arrive in
+/// the order in which they were posted. Dropping a rank's last communicator
+/// [finalizes](Self::finalize) it, unless the thread is panicking.
+#[derive(Clone)]
+pub struct Communicator {
+    pub(crate) context: Arc<Context>,
+    pub(crate) membership: Arc<Membership>,
+}
+
+/// What requests keep of a communicator. It does not hold the rank in the job.
+pub(crate) struct Context {
+    pub progress: Arc<Progress>,
+    /// Even. Users' messages carry it, and those of collectives the next number.
+    pub id: u32,
+    pub rank: usize,
+    pub members: Members,
+}
+
+/// The job's ranks that are in a communicator, in its order.
+#[derive(Clone, Debug)]
+pub(crate) enum Members {
+    All(usize),
+    Listed { in_job: Vec<u32>, position: FxHashMap<u32, u32> },
+}
+
+impl Members {
+    pub fn listed(in_job: Vec<u32>) -> Self {
+        Self::Listed { position: in_job.iter().copied().zip(0..).collect(), in_job }
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        match self {
+            Self::All(size) => *size,
+            Self::Listed { in_job, .. } => in_job.len(),
+        }
+    }
+
+    /// A member's rank in the job.
+    #[inline]
+    pub fn in_job(&self, rank: usize) -> Result<u32> {
+        let found = match self {
+            Self::All(size) => (rank < *size).then_some(rank as u32),
+            Self::Listed { in_job, .. } => in_job.get(rank).copied(),
+        };
+        found.ok_or_else(|| self.no_such_rank(rank))
+    }
+
+    /// The position of one of the job's ranks, if it is a member.
+    #[inline]
+    pub fn position(&self, in_job: u32) -> Option<u32> {
+        match self {
+            Self::All(_) => Some(in_job),
+            Self::Listed { position, .. } => position.get(&in_job).copied(),
+        }
+    }
+
+    #[cold]
+    fn no_such_rank(&self, rank: usize) -> Error {
+        let cure = match self.len() {
+            1 => "only rank 0; start more with `rankwire run -n N`".to_owned(),
+            size => format!("ranks 0 to {}", size - 1),
+        };
+        let text = format!("there is no rank {rank}: the communicator has {cure}");
+        Error::new(ErrorKind::InvalidRank, text)
+    }
+}
+
+impl Communicator {
+    /// A communicator of the same job. Its members have agreed on `id`.
+    pub(crate) fn new(membership: Arc<Membership>, id: u32, rank: usize, members: Members) -> Self {
+        let progress = Arc::clone(&membership.progress);
+        Self { context: Arc::new(Context { progress, id, rank, members }), membership }
+    }
+
+    /// This rank's number, from 0.
+    #[inline]
+    pub fn rank(&self) -> usize {
+        self.context.rank
+    }
+
+    /// The number of ranks.
+    #[inline]
+    pub fn size(&self) -> usize {
+        self.context.members.len()
+    }
+
+    /// This rank's number among the job's ranks on its node, by which to pick a GPU.
+    pub fn local_rank(&self) -> usize {
+        let Membership { nodes, rank, .. } = &*self.membership;
+        nodes[..*rank].iter().filter(|&&node| node == nodes[*rank]).count()
+    }
+
+    /// Leaves the job, for all of this rank's communicators.
+    ///
+    /// Every send is delivered first, dropped ones too. Receives that have not matched fail, as do
+    /// later calls. It returns once every rank has finalized.
+    pub fn finalize(self) -> Result<()> {
+        self.membership.finalize()
+    }
+
+    /// Ends the whole job at once, with this exit code.
+    pub fn abort(&self, code: i32) -> ! {
+        self.membership.abort(code)
+    }
+}
+
+impl fmt::Debug for Communicator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Communicator(rank {} of {})", self.rank(), self.size())
+    }
+}

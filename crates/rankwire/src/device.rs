@@ -1,0 +1,82 @@
+//! GPUs, to allocate memory on.
+
+use std::ffi::c_void;
+use std::fmt;
+
+use bytemuck::Pod;
+use gpu_attr::{Backend, MemoryKind};
+
+use crate::{Error, GpuBuffer, Result};
+
+/// A GPU in one context. Clones share the context.
+///
+/// Sending needs none of these: the library finds the GPU that owns a buffer by itself.
+#[derive(Clone)]
+pub struct Device(pub(crate) gpu_mem::Device);
+
+impl Device {
+    /// How many GPUs a backend has: 0 without its driver. It makes no context.
+    pub fn count(backend: Backend) -> usize {
+        gpu_mem::Device::list().iter().filter(|device| device.backend == backend).count()
+    }
+
+    /// Opens a GPU in its default context. For CUDA that is the primary one, as in `cudarc`.
+    pub fn open(backend: Backend, ordinal: usize) -> Result<Self> {
+        let ordinal = u32::try_from(ordinal).unwrap_or(u32::MAX);
+        gpu_mem::Device::open(backend, ordinal).map(Self).map_err(Error::of_fault)
+    }
+
+    /// Uses the application's own Level Zero context and device.
+    ///
+    /// While this value or a buffer from it lives, the context's memory is recognised.
+    ///
+    /// # Safety
+    /// The arguments are a `ze_context_handle_t` and one of its `ze_device_handle_t`s. They stay
+    /// valid while this value, or a rank that has used their memory, is alive.
+    pub unsafe fn from_level_zero(context: *mut c_void, device: *mut c_void) -> Result<Self> {
+        let (context, device) = (context.expose_provenance(), device.expose_provenance());
+        // SAFETY: the caller's promise is the one asked for.
+        let adopted = unsafe { gpu_mem::Device::from_level_zero(context, device) };
+        adopted.map(Self).map_err(Error::of_fault)
+    }
+
+    /// The backend that drives it.
+    pub fn backend(&self) -> Backend {
+        self.0.backend()
+    }
+
+    /// Its number within the backend.
+    pub fn ordinal(&self) -> usize {
+        self.0.ordinal() as usize
+    }
+
+    /// The `CUcontext` or `ze_context_handle_t`.
+    pub fn raw_context(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.0.context())
+    }
+
+    /// Allocates `len` zeroed elements of device memory.
+    pub fn alloc<T: Pod>(&self, len: usize) -> Result<GpuBuffer<T>> {
+        let kind = match self.backend() {
+            Backend::Cuda => MemoryKind::CudaDevice,
+            _ => MemoryKind::LevelZeroDevice,
+        };
+        self.alloc_kind(kind, len)
+    }
+
+    /// Allocates `len` zeroed elements of one of the backend's kinds of memory.
+    pub fn alloc_kind<T: Pod>(&self, kind: MemoryKind, len: usize) -> Result<GpuBuffer<T>> {
+        GpuBuffer::new(self, kind, len)
+    }
+
+    /// Waits for the work queued in its context.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.synchronize().map_err(Error::of_fault)
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.fmt(f)
+    }
+}

@@ -1,0 +1,154 @@
+//! What can go wrong, in words that name the cause and the cure.
+
+use std::fmt;
+
+use rankwire_core::Fault;
+
+use crate::Status;
+
+/// The result of a call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// The class of an [`Error`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ErrorKind {
+    /// A rank is not in the communicator.
+    InvalidRank,
+    /// A buffer, length or other argument makes no sense.
+    InvalidArgument,
+    /// The message is longer than the receive, which holds its first bytes.
+    Truncated,
+    /// The ranks disagree on a size, a root or an operation.
+    Mismatch,
+    /// The receive was cancelled before it matched.
+    Cancelled,
+    /// The peer finalized without sending, or without receiving, this message.
+    PeerFinalized,
+    /// A peer died, or could not do its part.
+    PeerFailed,
+    /// This rank has finalized.
+    Finalized,
+    /// A stated limit was passed.
+    Limit,
+    /// This machine, or this kind of memory, cannot do that.
+    Unsupported,
+    /// A GPU or its driver failed.
+    Gpu,
+    /// libfabric or shared memory is missing or failed.
+    Transport,
+    /// The launcher cannot be reached or understood.
+    Launcher,
+    /// A `RANKWIRE_` variable has a bad value.
+    Setting,
+}
+
+/// A failed call. Its text names the cause and the cure.
+#[derive(Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Clone)]
+struct Details {
+    kind: ErrorKind,
+    text: String,
+    status: Option<Status>,
+}
+
+impl Error {
+    #[cold]
+    pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
+        Self(Box::new(Details { kind, text: text.into(), status: None }))
+    }
+
+    #[cold]
+    pub(crate) fn invalid(text: impl Into<String>) -> Self {
+        Self::new(ErrorKind::InvalidArgument, text)
+    }
+
+    /// Not a `From`, which would make an internal type public.
+    #[cold]
+    pub(crate) fn of_fault(fault: Fault) -> Self {
+        let kind = match fault {
+            Fault::Transport(_) => ErrorKind::Transport,
+            Fault::Gpu(_) => ErrorKind::Gpu,
+            Fault::PeerLost(_) => ErrorKind::PeerFailed,
+        };
+        Self::new(kind, fault.to_string())
+    }
+
+    /// Says, in front, what was being done.
+    pub(crate) fn during(mut self, action: impl fmt::Display) -> Self {
+        self.0.text = format!("{action}: {}", self.0.text);
+        self
+    }
+
+    pub(crate) fn with_status(mut self, status: Status) -> Self {
+        self.0.status = Some(status);
+        self
+    }
+
+    /// The class of the error.
+    pub fn kind(&self) -> ErrorKind {
+        self.0.kind
+    }
+
+    /// The sender, tag and full length of a message that did not fit its receive.
+    pub fn status(&self) -> Option<Status> {
+        self.0.status
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.text)
+    }
+}
+
+/// The text too, since this is what `main` and `unwrap` show.
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for Error {}
+
+impl From<gpu_attr::Error> for Error {
+    #[cold]
+    fn from(error: gpu_attr::Error) -> Self {
+        let kind = match error {
+            gpu_attr::Error::OutOfBounds { .. } => ErrorKind::InvalidArgument,
+            _ => ErrorKind::Gpu,
+        };
+        Self::new(kind, error.to_string())
+    }
+}
+
+/// The error of a request, with the buffer that it owned. `?` turns it into an [`Error`].
+#[non_exhaustive]
+pub struct Failed<B> {
+    /// What went wrong.
+    pub error: Error,
+    /// The buffer, which nothing touches any more.
+    pub buffer: B,
+}
+
+impl<B> fmt::Display for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> fmt::Debug for Failed<B> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.error.fmt(f)
+    }
+}
+
+impl<B> std::error::Error for Failed<B> {}
+
+impl<B> From<Failed<B>> for Error {
+    fn from(failed: Failed<B>) -> Self {
+        failed.error
+    }
+}

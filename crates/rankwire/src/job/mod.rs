@@ -1,0 +1,108 @@
+//! A rank's place in its job, from start-up to finalize.
+
+mod card;
+mod launcher;
+mod local;
+mod startup;
+mod stats;
+
+use std::io::Write;
+use std::sync::{Arc, Mutex, PoisonError, TryLockError};
+
+use rankwire_core::Fault;
+
+use self::launcher::Launcher;
+pub use self::local::local;
+use crate::progress::{Progress, Step};
+use crate::settings::Settings;
+use crate::topology::ContextIds;
+use crate::{Communicator, Error, Result};
+
+/// Joins the job that launched this process, and gives the communicator of all its ranks.
+///
+/// Without a launcher the job has one rank. A launched process calls this once. It starts no GPU.
+///
+/// With `RANKWIRE_LOG` set, it installs a `tracing` subscriber unless the program has done so.
+pub fn init() -> Result<Communicator> {
+    let settings = Settings::from_env()?;
+    startup::join(Launcher::from_env()?, &settings)
+}
+
+/// Keeps a rank in its job. Dropping it finalizes.
+pub(crate) struct Membership {
+    pub progress: Arc<Progress>,
+    pub rank: usize,
+    /// For each rank of the job, the lowest rank on its node.
+    pub nodes: Vec<u32>,
+    pub context_ids: ContextIds,
+    /// `None` once the rank has left.
+    launcher: Mutex<Option<Launcher>>,
+    prints_stats: bool,
+}
+
+impl Membership {
+    pub fn finalize(&self) -> Result<()> {
+        let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
+        let Some(launcher) = launcher.take() else { return Ok(()) };
+        let outcome = self.leave(launcher);
+        if let Err(error) = &outcome {
+            self.abandon(Fault::Transport(error.to_string()));
+        }
+        outcome.map_err(|error| error.during(format_args!("rank {}: finalize", self.rank)))
+    }
+
+    fn leave(&self, mut launcher: Launcher) -> Result<()> {
+        let mut entered = self.progress.enter();
+        entered.cancel_activities();
+        entered.wait(|state| Step::from((!state.has_activities()).then_some(())));
+        entered.desk.engine.close();
+        let closed = entered.wait(|state| match state.desk.engine.fault() {
+            Some(fault) => Step::Done(Err(Error::of_fault(fault.clone()))),
+            None => state.desk.engine.is_closed().then_some(Ok(())).into(),
+        });
+        let stats = entered.desk.engine.stats().clone();
+        drop(entered);
+        self.progress.dismiss_service();
+        stats::report(self.rank, &stats, self.prints_stats);
+        closed?;
+        // A provider may need this end to poll before a peer sees its last send complete.
+        launcher.barrier_while(|| _ = self.progress.enter().poll())?;
+        self.progress.enter().desk.engine.shut_down();
+        launcher.finalize()
+    }
+
+    /// Fails every operation, without waiting for any peer.
+    fn abandon(&self, fault: Fault) {
+        self.progress.enter().desk.engine.abandon(fault);
+        self.progress.dismiss_service();
+    }
+
+    pub fn abort(&self, code: i32) -> ! {
+        let _ = std::io::stdout().flush();
+        // If another thread is finalizing, the exit alone tells the launcher.
+        let launcher = match self.launcher.try_lock() {
+            Ok(launcher) => Some(launcher),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        };
+        if let Some(Some(launcher)) = launcher.as_deref() {
+            launcher.abort(code);
+        }
+        std::process::exit(code)
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.abandon(Fault::Transport("this rank has panicked".into()));
+        } else if let Err(error) = self.finalize() {
+            tracing::warn!("{error}");
+        }
+    }
+}
+
+/// Tells the user something that they did not ask to hear, in one write.
+fn warn(text: &str) {
+    let _ = std::io::stderr().write_all(format!("rankwire: {text}\n").as_bytes());
+}

@@ -1,0 +1,1 @@
+//! Strided, indexed and struct data.

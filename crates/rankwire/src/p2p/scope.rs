@@ -1,0 +1,256 @@
+//! Non-blocking calls on borrowed buffers, all of which end before the borrow does.
+
+use std::cell::{Cell, RefCell};
+use std::fmt;
+use std::marker::PhantomData;
+use std::time::{Duration, Instant};
+
+use rankwire_core::{Fault, SendMode};
+use slab::Slab;
+
+use super::{Inbound, NONBLOCKING, Outbound, synchronous};
+use crate::communicator::Context;
+use crate::progress::{Entered, Step};
+use crate::request::{Flight, sealed};
+use crate::{Buffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
+
+/// How long a panic waits for a scope's transfers before it takes the rank out of the job.
+const PATIENCE_IN_PANIC: Duration = Duration::from_secs(1);
+/// The most flights that a thread keeps room for between scopes.
+const KEPT_FLIGHTS: usize = 4096;
+
+thread_local! {
+    static SPARE_FLIGHTS: Cell<Slab<Flight>> = const { Cell::new(Slab::new()) };
+}
+
+/// Posts operations on borrowed buffers. See [`Communicator::scope`].
+pub struct Scope<'scope, 'env: 'scope> {
+    context: &'env Context,
+    /// Everything that has yet to end, or has failed and was not waited for.
+    flights: RefCell<Slab<Flight>>,
+    /// Invariant, so that no borrow can be shorter than the scope.
+    lifetime: PhantomData<&'scope mut &'scope ()>,
+}
+
+/// An operation of a [`Scope`]. It may be dropped: the scope waits for it all the same.
+pub struct ScopedRequest<'scope> {
+    context: &'scope Context,
+    flights: &'scope RefCell<Slab<Flight>>,
+    place: Place,
+}
+
+enum Place {
+    /// It ended well when it was posted, so the scope has no record of it.
+    Nowhere(Status),
+    InScope(usize),
+}
+
+impl Communicator {
+    /// Runs `body`, which may start operations on borrowed buffers, and then waits for them all.
+    ///
+    /// It fails with the first error of an operation that `body` did not wait for itself. The
+    /// receives that have not matched by then are cancelled. So they are if `body` panics; if the
+    /// other transfers do not then end within a second, the rank leaves the job as failed.
+    ///
+    /// ```
+    /// # rankwire::local(2, |world| -> rankwire::Result<()> {
+    /// let (other, mine, mut theirs) = (1 - world.rank(), [world.rank(); 4], [9; 4]);
+    /// world.scope(|scope| {
+    ///     scope.isend(&mine, other, 0);
+    ///     scope.irecv(&mut theirs, other, 0);
+    /// })?;
+    /// assert_eq!(theirs, [other; 4]);
+    /// # Ok(()) }).unwrap().into_iter().for_each(Result::unwrap);
+    /// ```
+    #[inline]
+    pub fn scope<'env, R>(
+        &'env self,
+        body: impl for<'scope> FnOnce(&'scope Scope<'scope, 'env>) -> R,
+    ) -> Result<R> {
+        let flights = RefCell::new(SPARE_FLIGHTS.try_with(Cell::take).unwrap_or_default());
+        let scope = Scope { context: &self.context, flights, lifetime: PhantomData };
+        let guard = Unwinding { context: &self.context, flights: &scope.flights };
+        let value = body(&scope);
+        std::mem::forget(guard);
+        finish(&self.context, scope.flights.take()).map(|()| value)
+    }
+}
+
+fn finish(context: &Context, mut flights: Slab<Flight>) -> Result<()> {
+    let mut entered = context.progress.enter();
+    entered.flush();
+    let has_failed = |flight: &Flight| matches!(flight, Flight::Ended(Err(_)));
+    let mut failed = flights.iter().find(|(_, flight)| has_failed(flight)).map(|(key, _)| key);
+    if failed.is_none() {
+        let (mut rest, mut alone_since) = (flights.iter_mut().peekable(), None);
+        failed = entered.wait(|state| {
+            while let Some((key, flight)) = rest.peek_mut() {
+                if !flight.update_blocked(context, state, &mut alone_since) {
+                    return Step::Waiting;
+                } else if has_failed(flight) {
+                    return Step::Done(Some(*key));
+                }
+                rest.next();
+            }
+            Step::Done(None)
+        });
+    }
+    let outcome = failed.map(|key| flights.remove(key).finish(context, &mut entered));
+    if outcome.is_some() {
+        wind_down(context, &mut entered, &mut flights, None);
+    }
+    drop(entered);
+    if flights.capacity() <= KEPT_FLIGHTS {
+        flights.clear();
+        let _ = SPARE_FLIGHTS.try_with(|spare| spare.set(flights));
+    }
+    outcome.transpose().map(drop)
+}
+
+/// Cancels what can be, and waits for the rest.
+#[cold]
+fn wind_down(
+    context: &Context,
+    entered: &mut Entered<'_>,
+    flights: &mut Slab<Flight>,
+    deadline: Option<Instant>,
+) {
+    for work in flights.iter().filter_map(|(_, flight)| flight.work()) {
+        entered.cancel(work);
+    }
+    for (_, flight) in flights {
+        entered.wait(|state| {
+            if deadline.is_some_and(|deadline| Instant::now() > deadline) {
+                let cause = "this rank panicked while its transfers were under way";
+                state.desk.engine.abandon(Fault::Transport(cause.into()));
+            }
+            Step::from(flight.update(context, state).then_some(()))
+        });
+    }
+}
+
+/// Keeps a panic from ending the borrows early.
+struct Unwinding<'a> {
+    context: &'a Context,
+    flights: &'a RefCell<Slab<Flight>>,
+}
+
+impl Drop for Unwinding<'_> {
+    fn drop(&mut self) {
+        let deadline = Some(Instant::now() + PATIENCE_IN_PANIC);
+        let mut entered = self.context.progress.enter();
+        wind_down(self.context, &mut entered, &mut self.flights.take(), deadline);
+    }
+}
+
+impl<'scope> Scope<'scope, '_> {
+    /// Starts a send, as [`Communicator::isend`] does.
+    #[inline]
+    pub fn isend(
+        &'scope self,
+        buffer: &'scope (impl Buffer + ?Sized),
+        to: usize,
+        tag: u32,
+    ) -> ScopedRequest<'scope> {
+        self.send(Outbound::new(self.context, buffer, to, tag), NONBLOCKING)
+    }
+
+    /// Starts a send that ends only after a receive has matched it.
+    pub fn issend(
+        &'scope self,
+        buffer: &'scope (impl Buffer + ?Sized),
+        to: usize,
+        tag: u32,
+    ) -> ScopedRequest<'scope> {
+        self.send(Outbound::new(self.context, buffer, to, tag), synchronous(NONBLOCKING))
+    }
+
+    /// Starts a receive, as [`Communicator::irecv`] does.
+    #[inline]
+    pub fn irecv(
+        &'scope self,
+        buffer: &'scope mut (impl BufferMut + ?Sized),
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> ScopedRequest<'scope> {
+        let context = self.context;
+        self.keep(match Inbound::new(context, buffer, from.into(), tag.into()) {
+            Ok(inbound) => inbound.post(context, &mut context.progress.enter().desk),
+            Err(error) => Flight::Ended(Err(error)),
+        })
+    }
+
+    #[inline(always)]
+    fn send(&'scope self, outbound: Result<Outbound>, mode: SendMode) -> ScopedRequest<'scope> {
+        let context = self.context;
+        self.keep(match outbound {
+            Ok(outbound) => outbound.post(context, &mut context.progress.enter().desk, mode),
+            Err(error) => Flight::Ended(Err(error)),
+        })
+    }
+
+    #[inline(always)]
+    fn keep(&'scope self, flight: Flight) -> ScopedRequest<'scope> {
+        let place = match flight {
+            Flight::Ended(Ok(status)) => Place::Nowhere(status),
+            flight => Place::InScope(self.flights.borrow_mut().insert(flight)),
+        };
+        ScopedRequest { context: self.context, flights: &self.flights, place }
+    }
+}
+
+impl ScopedRequest<'_> {
+    /// Blocks until the operation has ended. Its error is then no longer the scope's.
+    pub fn wait(mut self) -> Result<Status> {
+        crate::wait_all(std::slice::from_mut(&mut self));
+        match self.place {
+            Place::Nowhere(status) => Ok(status),
+            Place::InScope(key) => match self.flights.borrow_mut().remove(key) {
+                Flight::Ended(outcome) => outcome,
+                Flight::Running(_) => unreachable!("the request has ended"),
+            },
+        }
+    }
+
+    /// Makes progress, and says whether the operation has ended, so that `wait` will not block.
+    pub fn test(&mut self) -> bool {
+        crate::test_all(std::slice::from_mut(self))
+    }
+
+    /// As [`Request::cancel`](crate::Request::cancel): the status, if it was too late.
+    pub fn cancel(self) -> Result<Option<Status>> {
+        let work = match self.place {
+            Place::Nowhere(_) => None,
+            Place::InScope(key) => self.flights.borrow()[key].work(),
+        };
+        let is_cancelled = work.is_some_and(|work| self.context.progress.enter().cancel(work));
+        let outcome = self.wait();
+        if is_cancelled { Ok(None) } else { outcome.map(Some) }
+    }
+}
+
+impl sealed::Sealed for ScopedRequest<'_> {
+    fn with_flight(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
+        let place = sealed::Place(self.context);
+        match self.place {
+            Place::Nowhere(status) => visit(place, &mut Flight::Ended(Ok(status))),
+            Place::InScope(key) => visit(place, &mut self.flights.borrow_mut()[key]),
+        }
+    }
+
+    fn settle(&mut self) {}
+}
+
+impl Pending for ScopedRequest<'_> {}
+
+impl fmt::Debug for Scope<'_, '_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scope").finish_non_exhaustive()
+    }
+}
+
+impl fmt::Debug for ScopedRequest<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ScopedRequest").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,67 @@
+//! Sleeps until a transport has an event, another thread rings, or time is up.
+
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use rankwire_core::Sleep;
+use rustix::event::{EventfdFlags, eventfd};
+
+use super::Entered;
+
+/// Where every event is announced, the time-out only covers a wake-up that raced with arming.
+const ANNOUNCED: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
+const UNANNOUNCED: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(4));
+
+/// Wakes one sleeping thread. Without a descriptor to spare, the thread's time-out does.
+pub(super) struct Bell(Option<OwnedFd>);
+
+impl Bell {
+    fn new() -> Arc<Self> {
+        Arc::new(Self(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK).ok()))
+    }
+
+    pub fn ring(&self) {
+        if let Some(descriptor) = &self.0 {
+            // A full counter is still a ring.
+            let _ = rustix::io::write(descriptor, &1_u64.to_ne_bytes());
+        }
+    }
+
+    fn sleep(&self, descriptors: &[i32], limit: Duration) {
+        let own = self.0.as_ref().map(AsRawFd::as_raw_fd);
+        let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
+        let mut watched: Vec<_> = own.iter().chain(descriptors).map(watch).collect();
+        let limit = libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
+        // SAFETY: the array and the time are ours. Numbers, and not borrowed descriptors, since a
+        // fault on another thread may close them, which only ends the sleep.
+        unsafe { libc::ppoll(watched.as_mut_ptr(), watched.len() as _, &limit, std::ptr::null()) };
+        if let Some(descriptor) = self.0.as_ref().filter(|_| watched[0].revents != 0) {
+            let _ = rustix::io::read(descriptor, &mut [0_u8; 8]);
+        }
+    }
+}
+
+impl Entered<'_> {
+    /// Sleeps for a small part of the time spent `idle` at most, so that it adds little delay.
+    pub(super) fn sleep(&mut self, idle: Duration, must_poll: bool) {
+        let mut descriptors = Vec::new();
+        let answer = self.desk.engine.arm(&mut descriptors);
+        if answer == Some(Sleep::NotNow) {
+            return self.unlocked(std::thread::yield_now);
+        }
+        let bell = self.spare_bells.pop().unwrap_or_else(Bell::new);
+        let must_poll = must_poll
+            || answer.is_some()
+            || bell.0.is_none()
+            || self.desk.has_gates()
+            || (self.needs_polling && self.has_activities());
+        let (shortest, longest) = if must_poll { UNANNOUNCED } else { ANNOUNCED };
+        // Rings the other sleepers, if need be, before this thread is one of them.
+        self.has_errands();
+        self.sleepers.push(Arc::clone(&bell));
+        self.unlocked(|| bell.sleep(&descriptors, (idle / 8).clamp(shortest, longest)));
+        self.sleepers.retain(|other| !Arc::ptr_eq(other, &bell));
+        self.spare_bells.push(bell);
+    }
+}

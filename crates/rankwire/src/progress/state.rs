@@ -1,0 +1,235 @@
+//! What the lock guards: the desk, running activities, and who is to hear of their ends.
+
+use std::sync::Arc;
+use std::task::Waker;
+
+use rankwire_core::{Failure, Operation, Report};
+use rustc_hash::FxHashMap;
+use slab::Slab;
+
+use super::sleep::Bell;
+use super::{Activity, Desk, Engine, Step};
+use crate::{Result, Status};
+
+/// Names something under way, until its outcome is taken.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Work {
+    Operation(Operation),
+    Activity(u32),
+}
+
+enum Listener {
+    Task(Waker),
+    /// The buffer of a request that was dropped.
+    Orphan(Box<dyn Send>),
+}
+
+/// What must not be done under the lock.
+#[derive(Default)]
+pub(super) struct Errands {
+    bells: Vec<Arc<Bell>>,
+    tasks: Vec<Waker>,
+    litter: Vec<Box<dyn Send>>,
+}
+
+impl Errands {
+    pub fn run(self) {
+        self.bells.iter().for_each(|bell| bell.ring());
+        self.tasks.into_iter().for_each(Waker::wake);
+    }
+}
+
+pub(crate) struct State {
+    // Dropped before the orphans, whose memory the engine may still use.
+    pub desk: Desk,
+    running: Vec<(u32, Box<dyn Activity>)>,
+    outcomes: Slab<Option<Result<Status>>>,
+    listeners: FxHashMap<Work, Listener>,
+    errands: Option<Box<Errands>>,
+    /// Whether a running activity waits for something that wakes nobody.
+    pub(super) needs_polling: bool,
+    pub(super) sleepers: Vec<Arc<Bell>>,
+    pub(super) spare_bells: Vec<Arc<Bell>>,
+    /// Whether anything has happened that sleepers should look at.
+    pub(super) is_disturbed: bool,
+    /// Whether the service thread will look for work without being summoned.
+    pub(super) is_served: bool,
+}
+
+impl State {
+    pub(super) fn new(engine: Engine, size: usize) -> Self {
+        Self {
+            desk: Desk::new(engine, size),
+            running: Vec::new(),
+            outcomes: Slab::new(),
+            listeners: FxHashMap::default(),
+            errands: None,
+            needs_polling: false,
+            sleepers: Vec::new(),
+            spare_bells: Vec::new(),
+            is_disturbed: false,
+            is_served: false,
+        }
+    }
+
+    /// Takes an activity's first step, and keeps it going.
+    pub fn start(&mut self, activity: Box<dyn Activity>) -> Work {
+        let id = self.outcomes.insert(None) as u32;
+        self.running.push((id, activity));
+        self.advance_from(self.running.len() - 1);
+        Work::Activity(id)
+    }
+
+    #[inline]
+    pub fn has_ended(&self, work: Work) -> bool {
+        match work {
+            Work::Operation(operation) => self.desk.engine.has_ended(operation),
+            Work::Activity(id) => self.outcomes[id as usize].is_some(),
+        }
+    }
+
+    #[inline]
+    pub fn take_report(&mut self, operation: Operation) -> Option<Report> {
+        self.notify();
+        self.desk.take_report(operation)
+    }
+
+    pub fn take_outcome(&mut self, id: u32) -> Option<Result<Status>> {
+        self.has_ended(Work::Activity(id)).then(|| self.outcomes.remove(id as usize))?
+    }
+
+    /// Cancels a receive that has not matched, or its like, and says whether it could.
+    pub fn cancel(&mut self, work: Work) -> bool {
+        match work {
+            Work::Operation(operation) => self.desk.engine.cancel(operation),
+            Work::Activity(id) => {
+                let found = self.running.iter_mut().find(|(running, _)| *running == id);
+                found.is_some_and(|(_, activity)| activity.cancel(&mut self.desk))
+            }
+        }
+    }
+
+    pub fn cancel_activities(&mut self) {
+        for (_, activity) in &mut self.running {
+            activity.cancel(&mut self.desk);
+        }
+    }
+
+    pub fn has_activities(&self) -> bool {
+        !self.running.is_empty()
+    }
+
+    /// Wakes a task when work that has not ended does.
+    pub fn wake_at_end(&mut self, work: Work, task: Waker) {
+        self.listen(work, Listener::Task(task));
+    }
+
+    /// Keeps a buffer until its work ends, and forgets the outcome.
+    pub fn adopt(&mut self, work: Work, buffer: Box<dyn Send>) {
+        self.notify();
+        self.listen(work, Listener::Orphan(buffer));
+        if self.has_ended(work) {
+            self.tell(work);
+        }
+    }
+
+    fn listen(&mut self, work: Work, listener: Listener) {
+        if let Work::Operation(operation) = work {
+            self.desk.engine.watch(operation);
+        }
+        if let Some(Listener::Task(replaced)) = self.listeners.insert(work, listener) {
+            // The last waker of a task drops it, and it may own requests.
+            self.errands().litter.push(Box::new(replaced));
+        }
+    }
+
+    /// Whether anything here, or at a peer, needs this rank to poll.
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        self.desk.engine.needs_progress()
+            || self.desk.engine.has_unflushed()
+            || self.has_activities()
+    }
+
+    #[inline]
+    pub(super) fn poll(&mut self) -> bool {
+        let mut moved = self.desk.poll();
+        if self.has_activities() {
+            self.needs_polling = false;
+            moved |= self.advance_from(0);
+        }
+        self.is_disturbed |= moved;
+        moved
+    }
+
+    /// Advances activities in the order in which they were started.
+    fn advance_from(&mut self, mut place: usize) -> bool {
+        let mut moved = false;
+        while let Some((id, activity)) = self.running.get_mut(place) {
+            let id = *id;
+            place += 1;
+            match activity.advance(&mut self.desk) {
+                Step::Waiting => {}
+                Step::Polling => self.needs_polling = true,
+                Step::Moved => moved = true,
+                Step::Done(outcome) => {
+                    (moved, place) = (true, place - 1);
+                    let (_, activity) = self.running.remove(place);
+                    self.errands().litter.push(activity);
+                    self.outcomes[id as usize] = Some(outcome);
+                    self.tell(Work::Activity(id));
+                }
+            }
+        }
+        moved
+    }
+
+    #[inline]
+    fn notify(&mut self) {
+        while let Some(operation) = self.desk.engine.next_watched() {
+            self.tell(Work::Operation(operation));
+        }
+    }
+
+    fn tell(&mut self, work: Work) {
+        match self.listeners.remove(&work) {
+            None => {}
+            Some(Listener::Task(task)) => self.errands().tasks.push(task),
+            Some(Listener::Orphan(buffer)) => {
+                self.errands().litter.push(buffer);
+                self.forget(work);
+            }
+        }
+    }
+
+    fn forget(&mut self, work: Work) {
+        match work {
+            Work::Activity(id) => drop(self.take_outcome(id)),
+            Work::Operation(operation) => {
+                let failure = self.desk.take_report(operation).and_then(|report| report.failure);
+                if let Some(failure) = failure.filter(|it| **it != Failure::Cancelled) {
+                    tracing::warn!("a dropped request failed: {failure:?}");
+                }
+            }
+        }
+    }
+
+    fn errands(&mut self) -> &mut Errands {
+        self.errands.get_or_insert_default()
+    }
+
+    #[inline]
+    pub(super) fn has_errands(&mut self) -> bool {
+        self.notify();
+        let must_ring = std::mem::take(&mut self.is_disturbed) && !self.sleepers.is_empty();
+        if must_ring {
+            let mut sleepers = std::mem::take(&mut self.sleepers);
+            self.errands().bells.append(&mut sleepers);
+        }
+        self.errands.is_some()
+    }
+
+    pub(super) fn take_errands(&mut self) -> Errands {
+        self.errands.take().map(|errands| *errands).unwrap_or_default()
+    }
+}

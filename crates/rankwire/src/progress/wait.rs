@@ -1,0 +1,67 @@
+//! Blocks a thread, making progress, until what it waits for has happened.
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+
+use super::idle::{Idle, Patience, Pause};
+use super::{Entered, State, Step};
+
+/// Unwinding out of a wait would end the borrow of a buffer that is still in use.
+struct AbortOnUnwind;
+
+impl Drop for AbortOnUnwind {
+    fn drop(&mut self) {
+        eprintln!("rankwire: a panic came while buffers were in use, so the process must abort");
+        std::process::abort();
+    }
+}
+
+impl Entered<'_> {
+    /// Polls until `step` is done. It is asked first, and after every poll.
+    #[inline]
+    pub fn wait<T>(&mut self, step: impl FnMut(&mut State) -> Step<T>) -> T {
+        let is_crowded = self.progress.is_crowded;
+        let patience = if is_crowded { Patience::SHARED_CORE } else { Patience::OWN_CORE };
+        self.drive(patience, Self::poll, step)
+    }
+
+    #[inline]
+    pub(super) fn drive<T>(
+        &mut self,
+        patience: Patience,
+        poll: impl Fn(&mut Self) -> bool,
+        mut step: impl FnMut(&mut State) -> Step<T>,
+    ) -> T {
+        let guard = AbortOnUnwind;
+        let (mut idle, mut moved) = (Idle::new(patience), true);
+        loop {
+            match step(self) {
+                Step::Done(outcome) => {
+                    std::mem::forget(guard);
+                    return outcome;
+                }
+                Step::Waiting if !moved => self.pause(idle.next_pause(), false),
+                Step::Polling if !moved => self.pause(idle.next_pause(), true),
+                step => {
+                    self.is_disturbed |= matches!(step, Step::Moved);
+                    idle.reset();
+                    self.pause(Pause::None, false);
+                }
+            }
+            moved = poll(self);
+        }
+    }
+
+    #[inline]
+    fn pause(&mut self, pause: Pause, must_poll: bool) {
+        match pause {
+            Pause::None if self.progress.contenders.load(Relaxed) > 0 => {
+                self.unlocked(thread::yield_now);
+            }
+            Pause::None if self.has_errands() => self.unlocked(|| {}),
+            Pause::None => {}
+            Pause::Yield => self.unlocked(thread::yield_now),
+            Pause::Sleep(idle) => self.sleep(idle, must_poll),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! Work from its posting to its outcome, whoever holds its buffer.
+
+use std::time::Instant;
+
+use rankwire_core::Started;
+
+use crate::communicator::Context;
+use crate::p2p::Call;
+use crate::progress::{State, Step, Work};
+use crate::{Result, Status};
+
+/// Nameable only here, though a sealed trait hands it out.
+pub enum Flight {
+    Running(Running),
+    Ended(Result<Status>),
+}
+
+#[derive(Clone, Copy)]
+pub struct Running {
+    pub(crate) work: Work,
+    call: Call,
+}
+
+impl Flight {
+    #[inline]
+    pub(crate) fn new(context: &Context, call: Call, started: Started) -> Self {
+        match started {
+            Started::Ended(report) => Self::Ended(call.outcome(context, report)),
+            Started::Pending(operation) => {
+                Self::Running(Running { work: Work::Operation(operation), call })
+            }
+        }
+    }
+
+    pub(crate) fn of_activity(work: Work) -> Self {
+        Self::Running(Running { work, call: Call::OTHER })
+    }
+
+    #[inline]
+    pub(crate) fn work(&self) -> Option<Work> {
+        match self {
+            Self::Running(running) => Some(running.work),
+            Self::Ended(_) => None,
+        }
+    }
+
+    /// Takes the outcome over if the work has ended, and says whether it has.
+    #[inline]
+    pub(crate) fn update(&mut self, context: &Context, state: &mut State) -> bool {
+        let Self::Running(running) = self else { return true };
+        running.take_outcome(context, state).map(|outcome| *self = Self::Ended(outcome)).is_some()
+    }
+
+    /// As [`Self::update`], for a thread that is blocked.
+    #[inline]
+    pub(crate) fn update_blocked(
+        &mut self,
+        context: &Context,
+        state: &mut State,
+        alone_since: &mut Option<Instant>,
+    ) -> bool {
+        let Self::Running(running) = self else { return true };
+        let outcome = running.step(context, state, alone_since);
+        outcome.map(|outcome| *self = Self::Ended(outcome)).is_some()
+    }
+
+    /// Blocks until the work has ended.
+    #[inline]
+    pub(crate) fn finish(
+        self,
+        context: &Context,
+        entered: &mut crate::progress::Entered<'_>,
+    ) -> Result<Status> {
+        match self {
+            Self::Ended(outcome) => outcome,
+            Self::Running(running) => {
+                let mut alone_since = None;
+                entered.wait(|state| Step::from(running.step(context, state, &mut alone_since)))
+            }
+        }
+    }
+}
+
+impl Running {
+    #[inline]
+    fn take_outcome(&self, context: &Context, state: &mut State) -> Option<Result<Status>> {
+        match self.work {
+            Work::Operation(operation) => {
+                state.take_report(operation).map(|report| self.call.outcome(context, report))
+            }
+            Work::Activity(id) => state.take_outcome(id),
+        }
+    }
+
+    #[inline]
+    fn step(
+        &self,
+        context: &Context,
+        state: &mut State,
+        alone_since: &mut Option<Instant>,
+    ) -> Option<Result<Status>> {
+        if state.has_ended(self.work) {
+            return self.take_outcome(context, state);
+        }
+        if self.call.takes_any_source()
+            && state.desk.is_deserted(alone_since)
+            && state.cancel(self.work)
+        {
+            self.take_outcome(context, state);
+            return Some(Err(self.call.deserted(context)));
+        }
+        None
+    }
+}

@@ -1,0 +1,290 @@
+//! The one table of `RANKWIRE_` variables, from which parsing, `rankwire info` and the docs come.
+
+use std::ffi::OsString;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tracing_subscriber::filter::Targets;
+
+use crate::{Error, ErrorKind, Result};
+
+/// Whether GPU buffers go to a libfabric provider that takes them.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Hmem {
+    #[default]
+    Auto,
+    Off,
+    /// As `Auto`, with a warning if the provider does not.
+    On,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum TransportChoice {
+    #[default]
+    Auto,
+    Ofi,
+    Shm,
+}
+
+/// The values of all settings.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Settings {
+    pub hmem: Hmem,
+    pub transport: TransportChoice,
+    pub node: String,
+    pub log: Option<Targets>,
+    pub stats: bool,
+    pub staging_chunk: usize,
+    pub staging_chunks: usize,
+    pub unexpected_bytes: usize,
+    pub ofi: netmod_ofi::Config,
+    pub shm: netmod_shm::Config,
+    /// A warning for each variable that looks like ours and is not.
+    pub unknown: Vec<String>,
+}
+
+/// What a value should have been.
+type Expected = String;
+
+pub(crate) struct Setting {
+    pub name: &'static str,
+    /// As a user would type it. Empty for none.
+    pub default: &'static str,
+    pub help: &'static str,
+    apply: fn(&mut Settings, &str) -> Result<(), Expected>,
+}
+
+/// Stores a parsed value.
+fn set<T>(field: &mut T, value: Result<T, Expected>) -> Result<(), Expected> {
+    value.map(|value| *field = value)
+}
+
+pub(crate) const TABLE: &[Setting] = &[
+    Setting {
+        name: "RANKWIRE_TRANSPORT",
+        default: "auto",
+        help: "`auto`: shared memory within a node, libfabric between nodes. `ofi` or `shm`: \
+               only that one.",
+        apply: |it, text| set(&mut it.transport, transport(text)),
+    },
+    Setting {
+        name: "RANKWIRE_HMEM",
+        default: "auto",
+        help: "`auto`: hand large GPU buffers to a libfabric provider that takes them. `0`: always \
+               stage them. `1`: as `auto`, with one warning if the provider does not.",
+        apply: |it, text| set(&mut it.hmem, hmem(text)),
+    },
+    Setting {
+        name: "RANKWIRE_LOG",
+        default: "",
+        help: "A `tracing` filter for a log on stderr, such as `info` or `netmod_ofi=debug`.",
+        apply: |it, text| {
+            let filter = text.parse().map_err(|_| "a filter such as info or netmod_ofi=debug");
+            set(&mut it.log, filter.map(Some).map_err(Into::into))
+        },
+    },
+    Setting {
+        name: "RANKWIRE_STATS",
+        default: "0",
+        help: "Print messages and bytes per route on stderr when the rank finalizes.",
+        apply: |it, text| set(&mut it.stats, switch(text)),
+    },
+    Setting {
+        name: "RANKWIRE_NODE",
+        default: "",
+        help: "Ranks of one machine count as one node only if this is the same on both.",
+        apply: |it, text| set(&mut it.node, Ok(text.to_owned())),
+    },
+    Setting {
+        name: "RANKWIRE_STAGING_CHUNK",
+        default: "1MiB",
+        help: "The size of a pinned staging chunk.",
+        apply: |it, text| set(&mut it.staging_chunk, size(text, 4 << 10..=1 << 30)),
+    },
+    Setting {
+        name: "RANKWIRE_STAGING_CHUNKS",
+        default: "8",
+        help: "Staging chunks for sending, and as many for receiving.",
+        apply: |it, text| set(&mut it.staging_chunks, count(text, 1..=1024)),
+    },
+    Setting {
+        name: "RANKWIRE_UNEXPECTED_BYTES",
+        default: "64MiB",
+        help: "The most payload that a rank keeps for receives not yet posted. Each sender has an \
+               equal share, an eighth at most. The job uses the lowest value of any rank.",
+        apply: |it, text| set(&mut it.unexpected_bytes, size(text, 64 << 10..=8 << 30)),
+    },
+    Setting {
+        name: "RANKWIRE_LIBFABRIC",
+        default: "",
+        help: "The libfabric file, or its folder, if the loader should not look for it.",
+        apply: |it, text| set(&mut it.ofi.library, Ok(Some(PathBuf::from(text)))),
+    },
+    Setting {
+        name: "RANKWIRE_REGISTRATION_CACHE_BYTES",
+        default: "2GiB",
+        help: "The most GPU memory that stays registered with libfabric while unused.",
+        apply: |it, text| set(&mut it.ofi.cache_bytes, size(text, 0..=1 << 50)),
+    },
+    Setting {
+        name: "RANKWIRE_CONNECT_TIMEOUT",
+        default: "20",
+        help: "Seconds for which a peer's address may stay unreachable.",
+        apply: |it, text| {
+            let seconds = count(text, 1..=86_400).map(|it| Duration::from_secs(it as u64));
+            set(&mut it.ofi.connect_timeout, seconds)
+        },
+    },
+    Setting {
+        name: "RANKWIRE_CROSS_PROCESS_COPY",
+        default: "1",
+        help: "Copy large host messages straight between the processes of a node.",
+        apply: |it, text| set(&mut it.shm.cross_process_copy, switch(text)),
+    },
+    Setting {
+        name: "RANKWIRE_IPC",
+        default: "1",
+        help: "Copy straight between the GPU buffers of a node's ranks.",
+        apply: |it, text| set(&mut it.shm.ipc, switch(text)),
+    },
+    Setting {
+        name: "RANKWIRE_IPC_CACHE_ENTRIES",
+        default: "256",
+        help: "The most GPU allocations of peers that stay mapped while unused.",
+        apply: |it, text| set(&mut it.shm.ipc_cache_entries, count(text, 1..=1 << 20)),
+    },
+    Setting {
+        name: "RANKWIRE_IPC_CACHE_BYTES",
+        default: "4GiB",
+        help: "The most bytes of them. The latest stays even if it alone is larger.",
+        apply: |it, text| set(&mut it.shm.ipc_cache_bytes, size(text, 0..=1 << 50)),
+    },
+];
+
+/// Variables that the launcher sets for ranks to read.
+const FROM_LAUNCHER: &[&str] =
+    &["RANKWIRE_RANK", "RANKWIRE_SIZE", "RANKWIRE_LOCAL_RANK", "RANKWIRE_TRACE"];
+
+impl Settings {
+    pub fn from_env() -> Result<Self> {
+        Self::parse(std::env::vars_os())
+    }
+
+    fn parse(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Self> {
+        let mut settings = Self::default();
+        for setting in TABLE {
+            settings.apply(setting, setting.default)?;
+        }
+        for (name, value) in variables {
+            let name = name.to_string_lossy();
+            if let Some(setting) = TABLE.iter().find(|setting| setting.name == name) {
+                settings.apply(setting, value.to_string_lossy().trim())?;
+            } else if name.to_ascii_uppercase().starts_with("RANKWIRE_")
+                && !FROM_LAUNCHER.contains(&&*name)
+            {
+                settings.unknown.push(unknown(&name));
+            }
+        }
+        settings.ofi.hmem = settings.hmem != Hmem::Off;
+        Ok(settings)
+    }
+
+    /// An empty value counts as none.
+    fn apply(&mut self, setting: &Setting, value: &str) -> Result<()> {
+        if value.is_empty() {
+            return Ok(());
+        }
+        (setting.apply)(self, value).map_err(|expected| {
+            let Setting { name, help, .. } = setting;
+            let text = format!("{name} is {value:?}, but must be {expected}. {help}");
+            Error::new(ErrorKind::Setting, text)
+        })
+    }
+}
+
+fn unknown(name: &str) -> String {
+    let typed = name.to_ascii_uppercase();
+    let names = TABLE.iter().map(|setting| setting.name).chain(FROM_LAUNCHER.iter().copied());
+    let nearest = names.min_by_key(|known| strsim::damerau_levenshtein(known, &typed));
+    format!("{name} is not a setting and has no effect; did you mean {}?", nearest.unwrap_or(""))
+}
+
+fn switch(text: &str) -> Result<bool, Expected> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "on" | "yes" | "true" => Ok(true),
+        "0" | "off" | "no" | "false" => Ok(false),
+        _ => Err("1 or 0 (or on/off, yes/no, true/false)".into()),
+    }
+}
+
+fn hmem(text: &str) -> Result<Hmem, Expected> {
+    match switch(text) {
+        Ok(true) => Ok(Hmem::On),
+        Ok(false) => Ok(Hmem::Off),
+        Err(_) if text.eq_ignore_ascii_case("auto") => Ok(Hmem::Auto),
+        Err(expected) => Err(format!("auto, {expected}")),
+    }
+}
+
+fn transport(text: &str) -> Result<TransportChoice, Expected> {
+    match &*text.to_ascii_lowercase() {
+        "auto" => Ok(TransportChoice::Auto),
+        "ofi" => Ok(TransportChoice::Ofi),
+        "shm" => Ok(TransportChoice::Shm),
+        _ => Err("auto, ofi or shm".into()),
+    }
+}
+
+fn count(text: &str, range: RangeInclusive<usize>) -> Result<usize, Expected> {
+    let count = text.parse().ok().filter(|count| range.contains(count));
+    count.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
+}
+
+fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, Expected> {
+    let size = parse_size::Config::new().with_binary().parse_size(text).ok();
+    size.map(|size| size as usize).filter(|size| range.contains(size)).ok_or_else(|| {
+        format!("a size such as 256KiB, from {} to {} bytes", range.start(), range.end())
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(name: &str, value: &str) -> Result<Settings> {
+        Settings::parse([(name.into(), value.into())])
+    }
+
+    #[test]
+    fn values_are_read_as_people_type_them() {
+        for text in ["0", "off", "No", " FALSE\r"] {
+            assert_eq!(parse("RANKWIRE_HMEM", text).unwrap().hmem, Hmem::Off);
+        }
+        for text in ["", "Auto"] {
+            assert_eq!(parse("RANKWIRE_HMEM", text).unwrap().hmem, Hmem::Auto);
+        }
+        for text in ["262144", "256k", "256 KiB", "0.25M"] {
+            assert_eq!(parse("RANKWIRE_STAGING_CHUNK", text).unwrap().staging_chunk, 256 << 10);
+        }
+    }
+
+    #[test]
+    fn a_bad_value_names_the_variable_and_what_it_takes() {
+        let error = parse("RANKWIRE_TRANSPORT", "tcp").unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::Setting);
+        assert!(error.to_string().starts_with("RANKWIRE_TRANSPORT is \"tcp\", but must be auto,"));
+        for text in ["0", "-1", "many", "99999999999999999999"] {
+            assert!(parse("RANKWIRE_STAGING_CHUNKS", text).is_err(), "{text}");
+            assert!(parse("RANKWIRE_STAGING_CHUNK", text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn an_unknown_name_gets_the_nearest() {
+        for name in ["RANKWIRE_HMME", "rankwire_hmem"] {
+            assert!(parse(name, "1").unwrap().unknown[0].ends_with("mean RANKWIRE_HMEM?"));
+        }
+        assert!(parse("RANKWIRE_RANK", "1").unwrap().unknown.is_empty());
+    }
+}
