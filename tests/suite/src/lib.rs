@@ -1,0 +1,1 @@
+//! Tests of rankwire on launched ranks.
