@@ -169,9 +169,11 @@ impl<A: Copy> Engine<A> {
     }
 
     pub(super) fn ungate_send(&mut self, id: u32) {
-        let transfer = &self.sends[id as usize].transfer;
-        let peer = transfer.report.envelope.peer;
-        self.prepare_terms(id, self.plan_for(peer, transfer.span.len(), transfer.span.is_device()));
+        let transfer = &mut self.sends[id as usize].transfer;
+        // A buffer whose gate failed is not even registered: its empty pieces come from staging.
+        transfer.report.path.staged |= transfer.report.failure.is_some();
+        let (peer, span) = (transfer.report.envelope.peer, transfer.span);
+        self.prepare_terms(id, self.plan_for(peer, span.len(), span.is_device()));
         self.enqueue(peer, Outgoing::Ready(id));
         let send = &self.sends[id as usize];
         if send.follows && send.terms.offer == 0 {

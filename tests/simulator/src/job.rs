@@ -1,0 +1,268 @@
+//! A simulated job: passes each of a user's calls to an engine and to the model.
+
+use std::collections::BTreeMap;
+
+use fastrand::Rng;
+use rankwire_core::{
+    Claimed, Engine, Envelope, Failure, Fault, Operation, Pattern, Report, SendMode, Started,
+    Transport,
+};
+
+use crate::buffers::UserBuffer;
+use crate::copier::SimulatedCopier;
+use crate::fabric::Shared;
+use crate::memory::RegionId;
+use crate::model::Model;
+use crate::transport::SimulatedTransport;
+use crate::{Setup, Wish};
+
+/// A send or a receive.
+pub(crate) struct Post {
+    pub rank: usize,
+    pub buffer: UserBuffer,
+    /// The envelope and mode of a send.
+    pub send: Option<(Envelope, SendMode)>,
+    pub is_gated: bool,
+    pub gate_failed: bool,
+    pub report: Option<Report>,
+}
+
+pub(crate) struct Rank {
+    pub engine: Engine<RegionId>,
+    pub model: Model,
+    /// By post.
+    pub pending: BTreeMap<usize, Operation>,
+    pub claimed: Vec<(Claimed, usize)>,
+}
+
+/// Ranks, and all that they have posted. Any method panics if a check fails.
+pub struct Job {
+    pub(crate) setup: Setup,
+    pub(crate) rng: Rng,
+    pub(crate) ranks: Vec<Rank>,
+    pub(crate) posts: Vec<Post>,
+    pub(crate) fabric: Shared,
+    /// Whether a rank was made to fail.
+    pub(crate) is_doomed: bool,
+}
+
+impl Job {
+    /// Starts a job. The seed decides all that happens in it.
+    pub fn new(seed: u64, setup: Setup) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let fabric = Shared::new(setup.clone(), rng.fork());
+        let rank = |rank| {
+            let transport = |link| -> Box<dyn Transport<RegionId>> {
+                Box::new(SimulatedTransport { fabric: fabric.clone(), rank, link })
+            };
+            let links: Vec<_> = (0..setup.ranks).map(|peer| setup.link(rank, peer)).collect();
+            let (transports, host) = (vec![transport(0), transport(1)], RegionId(usize::MAX));
+            let copier = Box::new(SimulatedCopier::new(fabric.clone()));
+            let engine = Engine::new(transports, &links, copier, host, setup.config);
+            Rank { engine, model: Model::default(), pending: BTreeMap::new(), claimed: Vec::new() }
+        };
+        let ranks = (0..setup.ranks).map(rank).collect();
+        Self { setup, rng, ranks, posts: Vec::new(), fabric, is_doomed: false }
+    }
+
+    /// A rank's engine.
+    pub fn engine(&mut self, rank: usize) -> &mut Engine<RegionId> {
+        &mut self.ranks[rank].engine
+    }
+
+    /// The report of a post, once it has been collected.
+    pub fn report(&self, post: usize) -> Option<&Report> {
+        self.posts[post].report.as_ref()
+    }
+
+    /// The reports collected so far.
+    pub fn reports(&self) -> impl Iterator<Item = &Report> {
+        self.posts.iter().filter_map(|post| post.report.as_ref())
+    }
+
+    /// Whether the model knows what a rank must do.
+    pub(crate) fn is_modelled(&self, rank: usize) -> bool {
+        self.setup.damage == 0.0 && self.ranks[rank].engine.fault().is_none()
+    }
+
+    fn add_post(&mut self, rank: usize, wish: Wish, send: Option<(Envelope, SendMode)>) -> usize {
+        let (post, is_gated) = (self.posts.len(), wish.gated);
+        let memory = &mut self.fabric.get().memory;
+        let buffer = UserBuffer::new(memory, wish);
+        if !is_gated {
+            buffer.lend(memory, send.map(|_| post));
+        }
+        self.posts.push(Post { rank, buffer, send, is_gated, gate_failed: false, report: None });
+        post
+    }
+
+    /// Whether a post was turned down for being one too many, which it must be if it is.
+    fn is_too_many(&self, post: usize, started: &Started) -> bool {
+        let (Post { rank, send, .. }, most) = (&self.posts[post], self.setup.config.max_pending);
+        let is_refused = matches!(started, Started::Ended(report)
+            if report.failure.as_deref() == Some(&Failure::TooMany(most)));
+        let Rank { pending, model, .. } = &self.ranks[*rank];
+        if self.is_modelled(*rank) && !model.is_closing && (is_refused || pending.len() >= most) {
+            let alike = |&&other: &&usize| self.posts[other].send.is_some() == send.is_some();
+            let is_full = pending.keys().filter(alike).count() >= most;
+            // Discards that are under way count as receives too.
+            assert!(is_refused == is_full || (is_refused && send.is_none()));
+        }
+        is_refused
+    }
+
+    fn started(&mut self, post: usize, started: Started) -> usize {
+        let rank = self.posts[post].rank;
+        self.tell_model(rank);
+        match started {
+            Started::Ended(report) => self.judge(post, report),
+            Started::Pending(operation) => {
+                self.ranks[rank].engine.watch(operation);
+                self.ranks[rank].pending.insert(post, operation);
+            }
+        }
+        post
+    }
+
+    fn tell_model(&mut self, rank: usize) {
+        for (peer, kind) in self.fabric.get().arrivals.drain(..) {
+            if self.setup.damage == 0.0 {
+                self.ranks[rank].model.packet_arrived(peer as u32, kind);
+            }
+        }
+    }
+
+    /// Posts a send, and returns its name.
+    pub fn send(&mut self, rank: usize, to: Envelope, wish: Wish, mode: SendMode) -> usize {
+        let mode = SendMode { gated: wish.gated, ..mode };
+        let post = self.add_post(rank, wish, Some((to, mode)));
+        let Rank { engine, model, .. } = &mut self.ranks[rank];
+        let is_barred = model.is_closing || model.finalized.contains(&to.peer);
+        let started = engine.send(to, self.posts[post].buffer.span(), mode);
+        if !self.is_too_many(post, &started) && !is_barred {
+            let under_way = &mut self.ranks[to.peer as usize].model.under_way;
+            let envelope = Envelope { peer: rank as u32, ..to };
+            under_way.entry(rank as u32).or_default().push_back((envelope, post));
+        } else if self.is_modelled(rank) {
+            assert!(matches!(&started, Started::Ended(report) if report.failure.is_some()));
+        }
+        self.started(post, started)
+    }
+
+    /// Posts a receive, and returns its name.
+    pub fn receive(&mut self, rank: usize, pattern: Pattern, wish: Wish) -> usize {
+        let post = self.add_post(rank, wish, None);
+        let Post { buffer, is_gated, .. } = &self.posts[post];
+        let started = self.ranks[rank].engine.receive(pattern, buffer.span(), *is_gated);
+        if self.is_too_many(post, &started) {
+            let failure = Failure::TooMany(self.setup.config.max_pending);
+            self.ranks[rank].model.outcomes.insert(post, Err(failure));
+        } else {
+            self.ranks[rank].model.receive(pattern, post);
+        }
+        self.started(post, started)
+    }
+
+    /// Probes, and if `claims` keeps what is found for [`Self::use_claim`].
+    pub(crate) fn probe(&mut self, rank: usize, pattern: Pattern, claims: bool) {
+        let is_modelled = self.is_modelled(rank);
+        let Rank { engine, model, claimed, .. } = &mut self.ranks[rank];
+        let (found, expected) = (engine.probe(pattern), model.probe(pattern));
+        let send = expected.clone().ok().flatten().map(|(_, send)| send);
+        if is_modelled {
+            let sized = |(envelope, send): (_, usize)| (envelope, self.posts[send].buffer.wish.len);
+            assert_eq!(found, expected.map(|found| found.map(sized)));
+        }
+        if claims && matches!(found, Ok(Some(_))) {
+            claimed.push((engine.claim(pattern).expect("it was found"), send.unwrap_or(0)));
+            send.inspect(|&send| model.claim(send));
+        }
+    }
+
+    /// Receives a claimed message, if there is one, or with no buffer discards it.
+    pub(crate) fn use_claim(&mut self, rank: usize, wish: Option<Wish>) {
+        let Some((claimed, send)) = self.ranks[rank].claimed.pop() else { return };
+        let post = wish.map(|wish| self.add_post(rank, wish, None));
+        let Rank { engine, model, .. } = &mut self.ranks[rank];
+        if model.is_closing {
+            model.outcomes.extend(post.map(|post| (post, Err(Failure::Finalized))));
+        } else {
+            model.pair(post, send);
+        }
+        let Some(post) = post else { return engine.discard(claimed) };
+        let Post { buffer, is_gated, .. } = &self.posts[post];
+        let started = engine.receive_claimed(claimed, buffer.span(), *is_gated);
+        self.started(post, started);
+    }
+
+    pub(crate) fn cancel(&mut self, post: usize) {
+        let rank = self.posts[post].rank;
+        let is_modelled = self.is_modelled(rank);
+        let Rank { engine, model, pending, .. } = &mut self.ranks[rank];
+        let expected = model.unpost(|_, other| other == post, Failure::Cancelled);
+        assert!(engine.cancel(pending[&post]) == expected || !is_modelled);
+    }
+
+    /// Ends the GPU work on the buffer of a pending post, if it has any.
+    pub fn open_gate(&mut self, id: usize, fails: bool) {
+        let post = &mut self.posts[id];
+        if !std::mem::take(&mut post.is_gated) {
+            return;
+        }
+        let Rank { engine, model, pending, .. } = &mut self.ranks[post.rank];
+        let fault = Fault::Gpu("the kernel failed".to_owned());
+        if engine.has_ended(pending[&id]) {
+            post.is_gated = true;
+        } else if fails {
+            post.gate_failed = true;
+            model.unpost(|_, other| other == id, Failure::Fault(fault.clone()));
+        } else {
+            post.buffer.lend(&mut self.fabric.get().memory, post.send.map(|_| id));
+        }
+        engine.open_gate(pending[&id], if fails { Err(fault) } else { Ok(()) });
+    }
+
+    /// Makes progress on a rank.
+    pub fn progress(&mut self, rank: usize) {
+        self.ranks[rank].engine.progress();
+        self.tell_model(rank);
+    }
+
+    /// Takes and checks the report of a pending post, if it has ended.
+    pub(crate) fn test(&mut self, post: usize) {
+        let Rank { engine, pending, .. } = &mut self.ranks[self.posts[post].rank];
+        if let Some(report) = engine.take_report(pending[&post]) {
+            pending.remove(&post);
+            self.judge(post, report);
+        }
+    }
+
+    /// Takes and checks the reports of all that has ended on a rank.
+    pub fn collect(&mut self, rank: usize) {
+        while let Some(operation) = self.ranks[rank].engine.next_watched() {
+            let Rank { engine, pending, .. } = &self.ranks[rank];
+            assert!(engine.has_ended(operation), "{operation:?} is listed too early");
+            let (&post, _) = pending.iter().find(|(_, it)| **it == operation).expect("it is ours");
+            self.test(post);
+        }
+    }
+
+    /// Starts to finalize a rank.
+    pub fn close(&mut self, rank: usize) {
+        self.ranks[rank].engine.close();
+        self.ranks[rank].model.close();
+    }
+
+    /// Ends a rank at once. Each of the others hears of it from a transport or from the launcher.
+    pub fn kill(&mut self, victim: usize) {
+        self.is_doomed = true;
+        for rank in 0..self.ranks.len() {
+            if rank == victim || self.rng.bool() {
+                self.ranks[rank].engine.abandon(Fault::PeerLost(victim));
+            } else {
+                self.fabric.get().ports[rank][self.rng.usize(..2)].fault =
+                    Some(Fault::PeerLost(victim));
+            }
+        }
+    }
+}
