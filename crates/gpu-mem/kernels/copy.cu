@@ -1,77 +1,90 @@
-// Makes many device-to-device copies in one launch, then sets a flag in mapped host memory.
-// `build-ptx` turns this into copy.ptx. src/cuda/kernel.rs mirrors the constants and `Batch`.
+// Copies many rectangles in one launch. src/cuda/kernels/copy.rs mirrors `TILE` and the structs.
 
-constexpr unsigned THREADS = 256;
+#include "signal.cuh"
+
 // Bytes per block: four 16-byte words per thread keep enough loads in flight to fill the bus.
-constexpr unsigned TILE = 16384;
-constexpr unsigned WORDS_IN_FLIGHT = 4;
+constexpr u32 TILE = 16384;
+constexpr u32 WORDS_IN_FLIGHT = 4;
 
-struct Run {
-  char *to;
-  const char *from;
-  unsigned long long len;
+struct Rect {
+  u8 *to;
+  const u8 *from;
+  u64 to_pitch, from_pitch;
+  u32 width, height;
 };
 
 // Passed by value, so that a launch reads no descriptor over PCIe.
-template <unsigned CAPACITY> struct Batch {
-  volatile unsigned *flag;
-  unsigned flag_value;
-  unsigned count;
-  unsigned first_block[CAPACITY];
-  Run runs[CAPACITY];
+template <u32 CAPACITY> struct Batch {
+  Signal signal;
+  u64 count;
+  u32 first_block[CAPACITY];
+  Rect rects[CAPACITY];
 };
 
-// Launches of one module share a stream, so they never count at the same time.
-__device__ unsigned finished_blocks;
-
-// `to` and `from` are equally far from a multiple of the word size.
-template <typename Word>
-__device__ __forceinline__ void copy_tile(char *to, const char *from, unsigned len) {
-  unsigned head = min(len, (unsigned)(-(unsigned long long)to % sizeof(Word)));
-  unsigned words = (len - head) / sizeof(Word);
-  unsigned tail = head + words * sizeof(Word);
-  Word *to_words = (Word *)(to + head);
-  const Word *from_words = (const Word *)(from + head);
-
+// Everything in `tile` but its height is a multiple of the word size.
+template <typename Word> __device__ __forceinline__ void copy_words(const Rect &tile) {
+  u32 per_row = tile.width / sizeof(Word), words = per_row * tile.height;
 #pragma unroll 1
-  for (unsigned first = threadIdx.x; first < words; first += THREADS * WORDS_IN_FLIGHT) {
+  for (u32 first = threadIdx.x; first < words; first += THREADS * WORDS_IN_FLIGHT) {
     Word held[WORDS_IN_FLIGHT] = {};
+    Word *to[WORDS_IN_FLIGHT];
 #pragma unroll
-    for (unsigned i = 0; i < WORDS_IN_FLIGHT; i++)
-      if (first + i * THREADS < words) held[i] = from_words[first + i * THREADS];
+    for (u32 i = 0; i < WORDS_IN_FLIGHT; i++) {
+      u32 word = first + i * THREADS;
+      u32 row = word < per_row ? 0 : word / per_row, column = word - row * per_row;
+      to[i] = (Word *)(tile.to + row * tile.to_pitch) + column;
+      if (word < words) held[i] = ((const Word *)(tile.from + row * tile.from_pitch))[column];
+    }
 #pragma unroll
-    for (unsigned i = 0; i < WORDS_IN_FLIGHT; i++)
-      if (first + i * THREADS < words) to_words[first + i * THREADS] = held[i];
+    for (u32 i = 0; i < WORDS_IN_FLIGHT; i++)
+      if (first + i * THREADS < words) *to[i] = held[i];
   }
-  if (threadIdx.x < head) to[threadIdx.x] = from[threadIdx.x];
-  if (tail + threadIdx.x < len) to[tail + threadIdx.x] = from[tail + threadIdx.x];
 }
 
-template <unsigned CAPACITY>
-__device__ __forceinline__ void copy_batch(const Batch<CAPACITY> &batch) {
-  unsigned index = 0;
-#pragma unroll 1
-  for (unsigned step = CAPACITY / 2; step > 0; step /= 2)
-    if (index + step < batch.count && batch.first_block[index + step] <= blockIdx.x) index += step;
+// The largest word size that divides `bits`.
+__device__ __forceinline__ u32 word_size(u32 bits) {
+  bits |= 16;
+  return bits & -bits;
+}
 
-  unsigned long long offset = (unsigned long long)(blockIdx.x - batch.first_block[index]) * TILE;
-  char *to = batch.runs[index].to + offset;
-  const char *from = batch.runs[index].from + offset;
-  unsigned len = min(batch.runs[index].len - offset, (unsigned long long)TILE);
-  unsigned skew = (unsigned long long)to ^ (unsigned long long)from;
-  if (skew % 16 == 0) copy_tile<uint4>(to, from, len);
-  else if (skew % 4 == 0) copy_tile<unsigned>(to, from, len);
-  else copy_tile<unsigned char>(to, from, len);
+// A tile is a part of one long row, or as many short rows as fit. False if there is no such tile.
+__device__ __forceinline__ bool copy_tile(Rect tile, u32 index) {
+  u32 tiles_per_row = (tile.width + TILE - 1) / TILE, rows_per_tile = max(TILE / tile.width, 1u);
+  u32 row = index / tiles_per_row * rows_per_tile, offset = index % tiles_per_row * TILE;
+  if (row >= tile.height) return false;
+  tile.to += row * tile.to_pitch + offset;
+  tile.from += row * tile.from_pitch + offset;
+  tile.width = min(tile.width - offset, TILE);
+  tile.height = min(tile.height - row, rows_per_tile);
 
-  // The last block to get here has seen every other's fence, and publishes for all of them.
-  __syncthreads();
-  if (threadIdx.x != 0) return;
-  if (gridDim.x > 1) {
-    __threadfence();
-    if (atomicInc(&finished_blocks, gridDim.x - 1) != gridDim.x - 1) return;
+  u32 to = (u64)tile.to, from = (u64)tile.from;
+  u32 size = word_size(to | from | tile.width | tile.to_pitch | tile.from_pitch);
+  if (tile.height == 1) {
+    // Ends that are equally far from a word's start need bytes only for their head and tail.
+    size = word_size(to ^ from);
+    u32 head = min(tile.width, -to & (size - 1));
+    u32 body = (tile.width - head) & -size;
+    u32 byte = threadIdx.x < head ? threadIdx.x : threadIdx.x + body;
+    if (byte < tile.width) tile.to[byte] = tile.from[byte];
+    tile.to += head;
+    tile.from += head;
+    tile.width = body;
+    if (body == 0) return true;
   }
-  __threadfence_system();
-  *batch.flag = batch.flag_value;
+  if (size == 16) copy_words<uint4>(tile);
+  else if (size == 8) copy_words<u64>(tile);
+  else if (size == 4) copy_words<u32>(tile);
+  else copy_words<u8>(tile);
+  return true;
+}
+
+template <u32 CAPACITY> __device__ __forceinline__ void copy_batch(const Batch<CAPACITY> &batch) {
+  u32 index = 0;
+#pragma unroll 1
+  for (u32 step = CAPACITY / 2; step > 0; step /= 2)
+    if (index + step < batch.count && batch.first_block[index + step] <= blockIdx.x) index += step;
+  copy_tile(batch.rects[index], blockIdx.x - batch.first_block[index]);
+  finish(batch.signal);
 }
 
 // A launch takes longer the more parameter bytes it has, hence two sizes. Below 8, the compiler
@@ -80,6 +93,21 @@ extern "C" __global__ void __launch_bounds__(THREADS) copy_few(const Batch<8> ba
   copy_batch(batch);
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS) copy_many(const Batch<128> batch) {
+extern "C" __global__ void __launch_bounds__(THREADS) copy_many(const Batch<64> batch) {
   copy_batch(batch);
+}
+
+struct Table {
+  Signal signal;
+  const Rect *rects;
+};
+
+// One block for each small rectangle of a table in mapped host memory.
+extern "C" __global__ void __launch_bounds__(THREADS) copy_table(const Table table) {
+  __shared__ Rect rect;
+  if (threadIdx.x == 0) rect = table.rects[blockIdx.x];
+  __syncthreads();
+#pragma unroll 1
+  for (u32 index = 0; copy_tile(rect, index); index++) {}
+  finish(table.signal);
 }

@@ -114,14 +114,12 @@ pub(crate) struct Job {
     pub from: End,
     pub rect: Rect,
     /// Whether it is part of a layout, which may be staged by a kernel.
-    #[expect(dead_code)]
     pub is_layout: bool,
     pub token: Token,
 }
 
 /// `to[i] = left[i] op right[i]` over `len > 0` bytes of whole elements.
 #[derive(Clone, Copy, Debug)]
-#[expect(dead_code)]
 pub(crate) struct Reduction {
     pub to: usize,
     pub left: usize,

@@ -19,6 +19,12 @@ pub enum Element {
 }
 
 impl Element {
+    /// Every type.
+    pub const ALL: [Self; 12] = {
+        use Element::*;
+        [I8, I16, I32, I64, U8, U16, U32, U64, F16, Bf16, F32, F64]
+    };
+
     /// Bytes in one element.
     pub fn size(self) -> usize {
         match self {
@@ -56,4 +62,12 @@ pub enum Operation {
     LogicalAnd,
     LogicalOr,
     LogicalXor,
+}
+
+impl Operation {
+    /// Every operation.
+    pub const ALL: [Self; 10] = {
+        use Operation::*;
+        [Sum, Product, Min, Max, BitAnd, BitOr, BitXor, LogicalAnd, LogicalOr, LogicalXor]
+    };
 }

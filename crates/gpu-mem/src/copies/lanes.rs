@@ -104,6 +104,7 @@ impl Lanes {
             self.pin(lane, self.ranges[index].address, 1);
         }
         self.entries[lane].lane.prepare();
+        device.load_kernels();
         Ok(())
     }
 
@@ -135,7 +136,10 @@ impl Lanes {
     pub fn can_reduce(&mut self, span: &Span<Attributes>) -> bool {
         match span.attributes().backend() {
             Some(_) => self.lane_of(span.attributes()).is_ok_and(|lane| self.reduces(lane, span)),
-            None => (0..self.entries.len()).any(|lane| self.reduces(lane, span)),
+            None => {
+                self.drop_lost_lanes();
+                (0..self.entries.len()).any(|lane| self.reduces(lane, span))
+            }
         }
     }
 

@@ -30,6 +30,11 @@ impl Status {
         self == Self::SUCCESS
     }
 
+    #[inline]
+    pub fn into_result(self) -> Result<(), Self> {
+        if self.is_ok() { Ok(()) } else { Err(self) }
+    }
+
     /// `doing` completes "CUDA failed to".
     #[inline]
     pub fn check(self, doing: &str) -> Result<(), Fault> {
@@ -134,6 +139,11 @@ impl Plane {
     pub fn device(address: usize, pitch: usize) -> Self {
         Self { x: 0, y: 0, memory_type: 2, host: 0, device: address, array: 0, pitch }
     }
+
+    /// Memory of any kind, which the driver looks up.
+    pub fn unified(address: usize, pitch: usize) -> Self {
+        Self { memory_type: 4, ..Self::device(address, pitch) }
+    }
 }
 
 /// A `CUDA_MEMCPY2D`.
@@ -220,6 +230,7 @@ functions! {
     context_pop = "cuCtxPopCurrent_v2"(context: *mut usize);
     context_device = "cuCtxGetDevice"(device: *mut c_int);
     context_synchronize = "cuCtxSynchronize"();
+    context_record = "cuCtxRecordEvent"(context: usize, event: usize);
     priority_range = "cuCtxGetStreamPriorityRange"(least: *mut c_int, greatest: *mut c_int);
 
     stream_create = "cuStreamCreateWithPriority"(stream: *mut usize, flags: c_uint, priority: c_int);
@@ -286,9 +297,15 @@ functions! {
         attributes: *const BatchAttributes, starts: *const usize, attribute_count: usize,
         stream: usize);
 
+    link_create = "cuLinkCreate_v2"(count: c_uint, options: usize, values: usize, state: *mut usize);
+    link_add = "cuLinkAddData_v2"(
+        state: usize, kind: c_uint, data: *mut u8, len: usize, name: *const c_char,
+        count: c_uint, options: usize, values: usize);
+    link_complete = "cuLinkComplete"(state: usize, image: *mut *const u8, len: *mut usize);
+    link_destroy = "cuLinkDestroy"(state: usize);
     module_load = "cuModuleLoadData"(module: *mut usize, image: *const c_char);
-    module_unload = "cuModuleUnload"(module: usize);
     module_function = "cuModuleGetFunction"(function: *mut usize, module: usize, name: *const c_char);
+    function_load = "cuFuncLoad"(function: usize);
     launch = "cuLaunchKernel"(
         function: usize, grid_x: c_uint, grid_y: c_uint, grid_z: c_uint,
         block_x: c_uint, block_y: c_uint, block_z: c_uint, shared_len: c_uint, stream: usize,
@@ -340,6 +357,11 @@ impl Current {
             let _ = api.exchange_capture_mode(&mut capture_mode);
         }
         Ok(Self { api, pushed: before != context, capture_mode, on_this_thread: PhantomData })
+    }
+
+    /// Whether the thread was working in this context already.
+    pub fn was_current(&self) -> bool {
+        !self.pushed
     }
 }
 

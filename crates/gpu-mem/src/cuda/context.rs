@@ -10,6 +10,7 @@ use gpu_attr::Attributes;
 use rankwire_core::Fault;
 
 use super::api::{Api, Current, PORTABLE_AND_MAPPED, PointerAttribute, Status};
+use super::kernels::Kernels;
 use super::memory::Pool;
 use crate::Uuid;
 use crate::pages::Pages;
@@ -28,6 +29,7 @@ pub(super) struct Context {
     pub is_primary: bool,
     /// Where our pool allocations come from, while there are any.
     pub pool: Mutex<Weak<Pool>>,
+    pub kernels: Kernels,
     /// A page registered in this context, which the driver forgets when the context goes.
     /// Asking about it is safe, whereas a destroyed context's handle dangles.
     canary: usize,
@@ -109,7 +111,17 @@ impl Context {
         }
         mem::forget(page);
         let (is_primary, pool, lost) = (primary == handle, Mutex::default(), false.into());
-        Ok(Self { api, handle, device, uuid, is_primary, pool, canary, lost })
+        Ok(Self {
+            api,
+            handle,
+            device,
+            uuid,
+            is_primary,
+            pool,
+            kernels: Kernels::default(),
+            canary,
+            lost,
+        })
     }
 
     /// Whether the context has been destroyed or reset, with all that we made in it.

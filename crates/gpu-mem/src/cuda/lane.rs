@@ -2,88 +2,49 @@
 
 use std::sync::Arc;
 
-use gpu_attr::Backend;
+use gpu_attr::{Backend, MemoryKind};
 use rankwire_core::{Fault, Token};
 
-use super::api::{PORTABLE_AND_MAPPED, Status};
+use super::api::Current;
 use super::context::Context;
-use super::kernel::Loader;
-use super::method::{MAX_RUNS, Run, Way, choose, goes_alone};
+use super::kernels::{MANY_RUNS, TABLE_LEN, Tables};
+use super::memcpy::Memcpy;
+use super::method::{self, MAX_RUNS, MOST_ENGINE_COST, Method, Way, goes_alone, is_long_line};
+use super::pins::Pins;
 use super::queue::{Flag, Queue};
-use crate::backend::{End, Ended, Job, Lane};
+use crate::backend::{End, Ended, Job, Lane, Reduction};
 use crate::pages::Pages;
 use crate::strided::Rect;
 
 /// Bytes between the queues' flags, so that each has a cache line.
 const FLAG_SPACING: usize = 128;
 
-/// Host ranges that the driver has pinned, unpinned on drop.
-struct Pins {
-    context: Arc<Context>,
-    /// Where each starts, in order, and whether it was we who pinned it.
-    starts: Vec<(usize, bool)>,
-}
-
-impl Pins {
-    fn find(&self, address: usize) -> Result<usize, usize> {
-        self.starts.binary_search_by_key(&address, |&(start, _)| start)
-    }
-
-    /// # Safety
-    /// The range stays mapped until it is removed or `self` is dropped.
-    unsafe fn add(&mut self, address: usize, len: usize) -> Result<(), Fault> {
-        let _current = self.context.enter()?;
-        // SAFETY: the context is current, and the caller keeps the range mapped.
-        let status = unsafe { self.context.api.host_register(address, len, PORTABLE_AND_MAPPED) };
-        // Another lane's pin is portable, and so serves this one too.
-        if status != Status::ALREADY_REGISTERED {
-            status.check("pin host memory")?;
-        }
-        match self.find(address) {
-            Ok(at) => self.starts[at].1 |= status.is_ok(),
-            Err(at) => self.starts.insert(at, (address, status.is_ok())),
-        }
-        Ok(())
-    }
-
-    fn remove(&mut self, address: usize) {
-        let ours = self.find(address).is_ok_and(|at| self.starts.remove(at).1);
-        if ours && let Ok(_current) = self.context.enter() {
-            // SAFETY: we pinned the range in this context, and no copy is using it.
-            let _ = unsafe { self.context.api.host_unregister(address) };
-        }
-    }
-}
-
-impl Drop for Pins {
-    fn drop(&mut self) {
-        while let Some(&(address, _)) = self.starts.last() {
-            self.remove(address);
-        }
-    }
-}
-
 pub(super) struct CudaLane {
     // Fields drop in order: the queues wait for the GPU, then what it used is given back.
     downloads: Queue,
     uploads: Queue,
-    device_copies: Queue,
-    loader: Loader,
+    /// Takes all that may need a free multiprocessor, so that staging never waits behind it.
+    compute: Queue,
     pins: Pins,
+    tables: Tables,
     _flags: Pages,
     context: Arc<Context>,
-    /// The group being gathered.
-    runs: Vec<Run>,
+    /// The way of each job being started.
+    ways: Vec<Way>,
+    /// The group being gathered, and the allocations that its last run lies in.
+    runs: Vec<Rect>,
+    bases: (usize, usize),
     tokens: Vec<Token>,
     /// Jobs that never reached a queue.
     failed: Ended,
+    driver_calls: u64,
 }
 
 impl CudaLane {
     pub fn new(context: Arc<Context>) -> Result<Self, Fault> {
         let current = context.enter()?;
         let flags = Pages::new(3 * FLAG_SPACING)?;
-        let mut pins = Pins { context: context.clone(), starts: Vec::new() };
+        let mut pins = Pins::new(context.clone());
         let (host, mut device) = (flags.address(), 0);
         // SAFETY: the flags outlive the pins, here and in the lane, and the output is ours.
         unsafe {
@@ -99,46 +60,80 @@ impl CudaLane {
         Ok(Self {
             downloads: queue(0)?,
             uploads: queue(1)?,
-            device_copies: queue(2)?,
-            loader: Loader::default(),
+            compute: queue(2)?,
             pins,
+            tables: Tables::default(),
             _flags: flags,
             context,
+            ways: Vec::new(),
             runs: Vec::with_capacity(MAX_RUNS),
+            bases: (0, 0),
             tokens: Vec::new(),
             failed: Vec::new(),
+            driver_calls: 0,
         })
     }
 
-    fn way(&self, job: &Job) -> Way {
-        let is_local = |end: &End| match end.attributes.context() {
-            0 => end.attributes.device() == Some(self.context.device as u32),
+    /// Whether our kernels reach some GPU memory.
+    fn is_local(&self, End { attributes, .. }: &End) -> bool {
+        match attributes.context() {
+            0 => attributes.device() == Some(self.context.device as u32),
             context => context == self.context.handle,
-        };
-        if !job.to.attributes.is_device() {
-            Way::Download
-        } else if !job.from.attributes.is_device() {
-            Way::Upload
-        } else if is_local(&job.to) && is_local(&job.from) {
-            Way::Local
-        } else {
-            Way::Foreign
+        }
+    }
+
+    /// Fills `ways`, and loads the kernel if the jobs would gain from it.
+    fn route(&mut self, jobs: &[Job], current: &Current) {
+        let is_staged =
+            |job: &Job| job.to.attributes.is_device() != job.from.attributes.is_device();
+        let layouts = jobs.iter().filter(|job| job.is_layout && is_staged(job));
+        let cost: usize = layouts.map(|job| method::engine_cost(&job.rect)).sum();
+        let module = &self.context.kernels.copy;
+        let packs =
+            cost > MOST_ENGINE_COST && module.load_if_idle(&self.context, current).is_some();
+
+        let (mut mapped, mut wants_kernel) = (None, false);
+        self.ways.clear();
+        for job in jobs {
+            let way = if is_staged(job) {
+                let (way, gpu, host) = match job.to.attributes.is_device() {
+                    true => (Way::Upload, &job.to, job.from.base()),
+                    false => (Way::Download, &job.from, job.to.base()),
+                };
+                let is_managed = gpu.attributes.kind() == MemoryKind::CudaManaged;
+                if (is_managed || packs && job.is_layout)
+                    && self.is_local(gpu)
+                    && (mapped == Some(host) || self.pins.is_mapped(host))
+                {
+                    mapped = Some(host);
+                    Way::Mapped
+                } else {
+                    way
+                }
+            } else if self.is_local(&job.to) && self.is_local(&job.from) {
+                Way::Local
+            } else {
+                Way::Foreign
+            };
+            wants_kernel |= way.suits_kernel() && !is_long_line(way, &job.rect);
+            self.ways.push(way);
+        }
+        // Before these jobs are queued, since they would keep the context busy.
+        if wants_kernel {
+            module.load_if_idle(&self.context, current);
         }
     }
 
     /// Adds a job to the group, as part of the last run if it continues that.
-    fn gather(&mut self, job: &Job, Rect { to, from, width: len, .. }: Rect) {
+    fn gather(&mut self, job: &Job) {
         // The driver refuses a copy that crosses from one allocation or pinned range to the next.
-        match self.runs.last_mut() {
-            Some(last)
-                if (last.to + last.len, last.from + last.len) == (to, from)
-                    && to != job.to.base()
-                    && from != job.from.base() =>
-            {
-                last.len += len;
-            }
-            _ => self.runs.push(Run { to, from, len }),
+        let bases = (job.to.base(), job.from.base());
+        let last = self.runs.last_mut().filter(|_| bases == self.bases);
+        if !last.is_some_and(|last| method::merge(last, &job.rect)) {
+            self.runs.push(job.rect);
         }
+        self.bases = bases;
+        self.tokens.push(job.token);
     }
 
     /// Queues the gathered group, if there is one.
@@ -146,16 +141,35 @@ impl CudaLane {
     /// # Safety
     /// The context is current, and the group holds jobs given to `start` that all go `way`.
     unsafe fn submit(&mut self, way: Way) {
-        let Some(shortest) = self.runs.iter().map(|run| run.len).min() else { return };
-        let (queue, kernel) = match way {
-            Way::Download => (&mut self.downloads, None),
-            Way::Upload => (&mut self.uploads, None),
-            Way::Local => (&mut self.device_copies, self.loader.kernel()),
-            Way::Foreign => (&mut self.device_copies, None),
+        if self.runs.is_empty() {
+            return;
+        }
+        let queue = match way {
+            Way::Download => &mut self.downloads,
+            Way::Upload => &mut self.uploads,
+            _ => &mut self.compute,
         };
-        let choice = choose(way, self.runs.len(), shortest, kernel.is_some());
-        // SAFETY: `choose` picks rows only for uploads, and only local runs get the kernel.
-        unsafe { queue.submit(&self.runs, &self.tokens, choice, kernel) };
+        let (runs, calls) = (&mut self.runs[..], &mut self.driver_calls);
+        let kernel = self.context.kernels.copy.get();
+        let method = method::choose(way, runs, kernel.is_some());
+        let (stream, signal) = queue.begin();
+        // SAFETY: the kernel is chosen only for runs that it takes and reaches. Tables serve one
+        // queue, and drop after the pins. `start`'s caller keeps the runs allocated.
+        unsafe {
+            let launched = kernel.filter(|_| method == Method::Kernel).is_some_and(|kernel| {
+                let is_long = runs.len() > 2 * MANY_RUNS;
+                let table = is_long.then(|| self.tables.take(queue.running(), &mut self.pins));
+                let signal = signal.unwrap_or_default();
+                kernel.launch(stream, runs, table.flatten(), signal, calls).is_ok()
+            });
+            if launched {
+                queue.end_launch(&self.tokens);
+            } else {
+                let queued = Memcpy::queue(stream, way, method, runs, calls);
+                let result = queued.map_err(|status| status.fault("copy"));
+                queue.end(&self.tokens, result, method::is_flagged(way, runs));
+            }
+        }
         self.runs.clear();
         self.tokens.clear();
     }
@@ -168,28 +182,26 @@ impl Lane for CudaLane {
     }
 
     unsafe fn start(&mut self, jobs: &mut [Job]) {
-        let _current = match self.context.reenter() {
+        let current = match self.context.reenter() {
             Ok(current) => current,
             Err(fault) => {
                 return self.failed.extend(jobs.iter().map(|job| (job.token, Err(fault.clone()))));
             }
         };
-        let mut wants_kernel = false;
-        for way in [Way::Local, Way::Upload, Way::Download, Way::Foreign] {
-            for job in jobs.iter() {
-                if self.way(job) != way {
+        self.route(jobs, &current);
+        let has_kernel = self.context.kernels.copy.get().is_some();
+        for way in Way::ALL {
+            let most_runs = if has_kernel && way.suits_kernel() { TABLE_LEN } else { MAX_RUNS };
+            for (index, job) in jobs.iter().enumerate() {
+                if self.ways[index] != way {
                     continue;
                 }
                 let alone = goes_alone(way, job.rect.len());
-                wants_kernel |= way == Way::Local && !alone;
-                for row in job.rect.rows() {
-                    if alone || self.runs.len() == MAX_RUNS {
-                        // SAFETY: the context is current, and all that was gathered goes this way.
-                        unsafe { self.submit(way) };
-                    }
-                    self.gather(job, row);
+                if alone || self.runs.len() == most_runs {
+                    // SAFETY: the context is current, and all that was gathered goes this way.
+                    unsafe { self.submit(way) };
                 }
-                self.tokens.push(job.token);
+                self.gather(job);
                 if alone {
                     // SAFETY: as above.
                     unsafe { self.submit(way) };
@@ -198,14 +210,34 @@ impl Lane for CudaLane {
             // SAFETY: as above.
             unsafe { self.submit(way) };
         }
-        // Last, so that these copies are on their way whatever the loading waits for.
-        if wants_kernel {
-            self.loader.start_if_quiet(&self.context);
+    }
+
+    fn can_reduce(&mut self, operand: &End) -> bool {
+        let Ok(current) = self.context.reenter() else { return false };
+        let is_reached = match operand.attributes.is_device() {
+            true => self.is_local(operand),
+            false => self.pins.is_mapped(operand.base()),
+        };
+        self.reaches(operand)
+            && is_reached
+            && self.context.kernels.reduce.load_if_idle(&self.context, &current).is_some()
+    }
+
+    unsafe fn reduce(&mut self, reduction: &Reduction, token: Token) -> Result<(), Fault> {
+        let _current = self.context.reenter()?;
+        let kernel = self.context.kernels.reduce.get().expect("`can_reduce` found the kernel");
+        let (stream, signal) = self.compute.begin();
+        // SAFETY: the context is current, and the caller vouches for the operands.
+        unsafe {
+            kernel.launch(stream, reduction, signal.unwrap_or_default()).check("reduce")?;
+            self.compute.end_launch(&[token]);
         }
+        self.driver_calls += 1;
+        Ok(())
     }
 
     fn poll(&mut self, ended: &mut Ended) {
-        self.device_copies.poll(ended);
+        self.compute.poll(ended);
         self.uploads.poll(ended);
         self.downloads.poll(ended);
         if !self.failed.is_empty() {
@@ -214,11 +246,7 @@ impl Lane for CudaLane {
     }
 
     fn driver_calls(&self) -> u64 {
-        self.downloads.driver_calls + self.uploads.driver_calls + self.device_copies.driver_calls
-    }
-
-    fn prepare(&mut self) {
-        self.loader.load_now(&self.context);
+        self.driver_calls
     }
 
     unsafe fn pin(&mut self, address: usize, len: usize) -> Result<(), Fault> {
@@ -232,11 +260,5 @@ impl Lane for CudaLane {
 
     fn is_lost(&self) -> bool {
         self.context.is_lost()
-    }
-}
-
-impl Drop for CudaLane {
-    fn drop(&mut self) {
-        self.loader.join();
     }
 }

@@ -1,136 +1,219 @@
 //! Which driver call makes a group of copies, and how its end is seen.
 //!
 //! Two processes on one GPU pay about 140 µs whenever its compute engine passes between them.
-//! Kernels, device-to-device copies and the driver's small uploads use that engine. Downloads
-//! and 2-D uploads use the copy engines, which also run while kernels fill the GPU.
+//! Kernels, copies of managed memory, device-to-device copies and the driver's small uploads use
+//! that engine. Downloads and 2-D uploads use the copy engines, which also run while kernels
+//! fill the GPU.
+
+use super::kernels::CopyKernel;
+use crate::strided::Rect;
 
 /// Where a copy goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Way {
     Download,
     Upload,
+    /// To or from host memory that kernels reach, where the copy engines are no use or too slow.
+    Mapped,
     /// Between two buffers that kernels of the lane's context can reach.
     Local,
     /// To or from another device or context.
     Foreign,
 }
 
-/// One or more adjacent copies.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[repr(C)]
-pub(super) struct Run {
-    pub to: usize,
-    pub from: usize,
-    pub len: usize,
+impl Way {
+    pub const ALL: [Self; 5] =
+        [Self::Local, Self::Mapped, Self::Upload, Self::Download, Self::Foreign];
+
+    pub fn suits_kernel(self) -> bool {
+        matches!(self, Self::Local | Self::Mapped)
+    }
 }
 
 /// How a group of runs is queued.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Method {
-    /// `cuMemcpyAsync` for each.
-    Plain,
-    /// A 2-D copy for each.
+    /// A plain or 2-D copy for each.
+    Each,
+    /// The same, with short lines cut into two rows.
     Rows,
-    /// One `cuMemcpyBatchAsync`.
+    /// One `cuMemcpyBatchAsync` for all that are [`is_loose`], and a 2-D copy for each other.
     Batch,
-    /// One launch of our kernel, which sets the flag itself.
+    /// Our kernel.
     Kernel,
 }
 
-/// How the end of a group is seen.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Signal {
-    /// By asking the driver, which puts nothing more on the GPU.
-    Query,
-    /// By a value that the stream writes to host memory, which is the cheapest to poll.
-    Flag,
-}
-
-/// The most runs in a group.
+/// The most runs in a group that the driver copies.
 pub(super) const MAX_RUNS: usize = 128;
-
+/// The widest pitch that the driver's 2-D copies take.
+pub(super) const MAX_PITCH: usize = i32::MAX as usize;
 /// From this length the driver's own uploads take a copy engine.
-const ENGINE_UPLOAD_LEN: usize = 64 << 10;
+pub(super) const ENGINE_UPLOAD_LEN: usize = 64 << 10;
+/// Staging a layout that has this much [`engine_cost`] is left to the kernel.
+pub(super) const MOST_ENGINE_COST: usize = 4096;
 
 /// Whether a copy of `len` bytes forms a group of its own.
 pub(super) fn goes_alone(way: Way, len: usize) -> bool {
     match way {
         // Each chunk of a pipeline must be seen to end before the next does.
-        Way::Download | Way::Upload => len >= 128 << 10,
+        Way::Download | Way::Upload | Way::Mapped => len >= 128 << 10,
         // A driver call is nothing beside these, and the driver's copy is tuned to the chip.
         Way::Local | Way::Foreign => len >= 32 << 20,
     }
 }
 
-/// Chooses for `count` runs, the shortest of which has `shortest` bytes.
-pub(super) fn choose(
-    way: Way,
-    count: usize,
-    shortest: usize,
-    has_kernel: bool,
-) -> (Method, Signal) {
-    match (way, count) {
-        (Way::Download, 1..=2) => (Method::Plain, Signal::Query),
-        (Way::Download, _) => (Method::Batch, Signal::Query),
-        // Up to here, a call for each costs far less than a turn of the compute engine.
-        (Way::Upload, 1..=8) if shortest < ENGINE_UPLOAD_LEN => (Method::Rows, Signal::Query),
-        (Way::Upload, 1..=2) => (Method::Plain, Signal::Query),
-        (Way::Upload, _) => (Method::Batch, Signal::Query),
-        (Way::Local, 1) if goes_alone(way, shortest) => (Method::Plain, Signal::Flag),
-        (Way::Local, _) if has_kernel => (Method::Kernel, Signal::Flag),
-        (Way::Local, 1..=2) => (Method::Plain, Signal::Query),
-        (Way::Local, _) => (Method::Batch, Signal::Query),
-        (Way::Foreign, _) => (Method::Plain, Signal::Query),
+/// Whether the driver copies a run at least as well as the kernel would.
+pub(super) fn is_long_line(way: Way, run: &Rect) -> bool {
+    run.height == 1 && goes_alone(way, run.width)
+}
+
+/// Whether a run's rows cost less in a batch than a call of its own does.
+pub(super) fn is_loose(run: &Rect) -> bool {
+    run.height < 4
+}
+
+/// A rough measure of what a copy engine spends on a run beyond moving bytes, in short rows.
+pub(super) fn engine_cost(run: &Rect) -> usize {
+    64 + if run.width < 512 { run.height - 1 } else { 0 }
+}
+
+/// Makes `next` part of `last` if it continues its line, or follows its rows at their pitch.
+pub(super) fn merge(last: &mut Rect, next: &Rect) -> bool {
+    if next.height > 1 {
+        return false;
+    }
+    let (to_pitch, from_pitch) = (next.to.wrapping_sub(last.to), next.from.wrapping_sub(last.from));
+    let fits = |pitch| (last.width..=MAX_PITCH).contains(&pitch);
+    *last = match last.height {
+        1 if (to_pitch, from_pitch) == (last.width, last.width) => {
+            Rect::line(last.to, last.from, last.width + next.width)
+        }
+        1 if next.width == last.width && fits(to_pitch) && fits(from_pitch) => {
+            Rect { to_pitch, from_pitch, height: 2, ..*last }
+        }
+        2.. if *next == last.row(last.height) => Rect { height: last.height + 1, ..*last },
+        _ => return false,
+    };
+    true
+}
+
+/// Chooses for one or more runs.
+pub(super) fn choose(way: Way, runs: &[Rect], has_kernel: bool) -> Method {
+    let is_for_driver = matches!(runs, [run] if is_long_line(way, run));
+    if has_kernel && way.suits_kernel() && !is_for_driver && runs.iter().all(CopyKernel::takes) {
+        return Method::Kernel;
+    }
+    let loose = || runs.iter().filter(|run| is_loose(run));
+    let count = loose().count();
+    if way == Way::Upload && loose().any(|run| run.width < ENGINE_UPLOAD_LEN) {
+        // A batch sends short uploads through the compute engine at 2 GB/s, which pays only
+        // for many tiny ones.
+        let is_tiny = loose().map(Rect::len).sum::<usize>() < count * (2 << 10);
+        return if count > 8 && is_tiny { Method::Batch } else { Method::Rows };
+    }
+    if count <= 2 || way == Way::Foreign { Method::Each } else { Method::Batch }
+}
+
+/// Whether the stream shows the end of the driver's copies by writing to host memory, which is
+/// seen soonest and is the cheapest to poll. Otherwise the driver is asked, which puts nothing
+/// between the chunks of a pipeline.
+pub(super) fn is_flagged(way: Way, runs: &[Rect]) -> bool {
+    match way {
+        Way::Local => true,
+        Way::Foreign => false,
+        _ => !matches!(runs, [run] if is_long_line(way, run)),
     }
 }
 
-/// The 2-D copies, as offset, row length and rows, that cover `len > 0` bytes.
+/// The 2-D copies that cover a line.
 ///
-/// The driver may take a single row for a plain copy, so each has two where the length allows.
-/// An odd length gets a second copy for its last two bytes.
-pub(super) fn rows(len: usize) -> impl Iterator<Item = (usize, usize, usize)> {
-    let body = if len == 1 { (0, 1, 1) } else { (0, len / 2, 2) };
-    let tail = (len > 1 && len % 2 == 1).then(|| (len - 2, 1, 2));
-    std::iter::once(body).chain(tail)
+/// The driver takes a single row for a plain copy, so each has two. An odd length gets a second
+/// copy for its last two bytes. A single byte cannot be helped, since its neighbours are not ours.
+pub(super) fn two_rows(line: &Rect) -> impl Iterator<Item = Rect> {
+    let rows = |at, width| Rect { height: 2, ..Rect::line(line.to + at, line.from + at, width) };
+    let len = line.width;
+    let body = if len == 1 { *line } else { rows(0, len / 2) };
+    std::iter::once(body).chain((len > 1 && len % 2 == 1).then(|| rows(len - 2, 1)))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    #[test]
-    fn rows_cover_every_byte_and_no_other() {
-        for len in 1..100 {
-            let mut covered = vec![false; len];
-            for (offset, width, height) in rows(len) {
-                covered[offset..offset + width * height].fill(true);
-                assert_eq!(height, len.min(2));
+    fn lines(count: usize, len: usize) -> Vec<Rect> {
+        vec![Rect::line(0, 0, len); count]
+    }
+
+    fn merged(lines: impl IntoIterator<Item = (usize, usize, usize)>) -> Vec<Rect> {
+        let mut runs = Vec::new();
+        for (to, from, len) in lines {
+            let line = Rect::line(to, from, len);
+            if !runs.last_mut().is_some_and(|last| merge(last, &line)) {
+                runs.push(line);
             }
-            assert!(covered.iter().all(|&byte| byte), "length {len}");
         }
+        runs
+    }
+
+    fn bytes(runs: impl IntoIterator<Item = Rect>) -> Vec<(usize, usize)> {
+        let rows = runs.into_iter().flat_map(Rect::rows);
+        rows.flat_map(|row| (0..row.width).map(move |at| (row.to + at, row.from + at))).collect()
+    }
+
+    #[test]
+    fn two_rows_cover_every_byte_and_no_other() {
+        for len in 1..100 {
+            let line = Rect::line(100, 1000, len);
+            let mut covered = bytes(two_rows(&line));
+            covered.dedup();
+            assert_eq!(covered, bytes([line]));
+            assert!(two_rows(&line).all(|rows| rows.height == len.min(2)));
+        }
+    }
+
+    #[test]
+    fn merging_keeps_every_byte_in_its_place() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..20_000 {
+            let line = |at| (at * random.usize(2..4), at * random.usize(1..4), random.usize(1..4));
+            let lines: Vec<_> = (0..5).map(line).collect();
+            let runs = merged(lines.clone());
+            assert!(runs.iter().all(|run| run.to_pitch.min(run.from_pitch) >= run.width));
+            let apart = lines.iter().map(|&(to, from, len)| Rect::line(to, from, len));
+            assert_eq!(bytes(runs), bytes(apart), "{lines:?}");
+        }
+    }
+
+    #[test]
+    fn a_regular_window_is_one_run() {
+        assert_eq!(merged((0..64).map(|at| (at * 8, at * 8, 8))), [Rect::line(0, 0, 512)]);
+        let rows = Rect { from_pitch: 128, height: 64, ..Rect::line(0, 0, 8) };
+        assert_eq!(merged((0..64).map(|at| (at * 8, at * 128, 8))), [rows]);
     }
 
     #[test]
     fn staging_never_needs_a_free_multiprocessor() {
         for way in [Way::Upload, Way::Download] {
             for (count, len) in (1..=MAX_RUNS).flat_map(|count| [(count, 1), (count, 1 << 20)]) {
-                assert_ne!(choose(way, count, len, true).0, Method::Kernel);
+                assert_ne!(choose(way, &lines(count, len), true), Method::Kernel);
             }
         }
     }
 
     #[test]
-    fn a_lone_small_upload_keeps_off_the_compute_engine() {
-        for len in [1, 8, 4097, 16 << 10] {
-            assert_eq!(choose(Way::Upload, 1, len, true).0, Method::Rows);
+    fn small_uploads_keep_off_the_compute_engine_unless_many_and_tiny() {
+        for (count, len) in [(1, 8), (8, 8), (1, 4097), (1, 16 << 10), (64, 4096)] {
+            assert_eq!(choose(Way::Upload, &lines(count, len), true), Method::Rows);
         }
     }
 
     #[test]
-    fn a_window_of_small_copies_takes_one_call() {
-        for way in [Way::Upload, Way::Download, Way::Local] {
-            assert_eq!(choose(way, 64, 8, false).0, Method::Batch);
+    fn an_irregular_window_of_small_copies_takes_one_call() {
+        for way in [Way::Upload, Way::Download, Way::Local, Way::Mapped] {
+            assert_eq!(choose(way, &lines(64, 8), false), Method::Batch);
         }
-        assert_eq!(choose(Way::Local, 64, 8, true).0, Method::Kernel);
+        for way in [Way::Local, Way::Mapped] {
+            assert_eq!(choose(way, &lines(64, 8), true), Method::Kernel);
+        }
     }
 }

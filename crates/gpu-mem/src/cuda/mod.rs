@@ -4,10 +4,12 @@ mod api;
 mod context;
 mod fence;
 mod ipc;
-mod kernel;
+mod kernels;
 mod lane;
+mod memcpy;
 mod memory;
 mod method;
+mod pins;
 mod queue;
 
 use std::ffi::CStr;
@@ -119,6 +121,11 @@ impl Gpu for Context {
         // SAFETY: the caller vouches for the ranges, and we wait for the copy.
         unsafe { self.api.copy(to, from, len, stream.handle) }.check("copy")?;
         stream.synchronize()
+    }
+
+    fn load_kernels(&self) {
+        self.kernels.copy.load(self);
+        self.kernels.reduce.load(self);
     }
 
     fn lane(self: Arc<Self>) -> Result<Box<dyn Lane>, Fault> {

@@ -1,6 +1,7 @@
-//! One stream of a lane: queues groups of copies and sees them end, in order.
+//! One stream of a lane: marks groups of work and sees them end, in order.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -8,10 +9,9 @@ use std::time::{Duration, Instant};
 
 use rankwire_core::{Fault, Token};
 
-use super::api::{BatchAttributes, Copy2d, Current, EVENT_WITHOUT_TIMING, Plane, Status};
+use super::api::{Api, Current, EVENT_WITHOUT_TIMING};
 use super::context::{Context, create_stream};
-use super::kernel::Kernel;
-use super::method::{MAX_RUNS, Method, Run, Signal, rows};
+use super::kernels::Signal;
 use crate::backend::Ended;
 
 /// A failed stream never sets its flag, so the driver is asked after this long without one.
@@ -46,13 +46,15 @@ pub(super) struct Queue {
     stream: usize,
     flag: Flag,
     last_value: u32,
+    /// Without one, kernels cannot set the flag themselves.
+    counter: Option<u32>,
     groups: VecDeque<Group>,
     /// The jobs of all `groups`.
     tokens: VecDeque<Token>,
     spare_events: Vec<usize>,
     fruitless_polls: u32,
     waiting_since: Option<Instant>,
-    pub driver_calls: u64,
+    ended_groups: u64,
 }
 
 impl Queue {
@@ -68,113 +70,60 @@ impl Queue {
             stream: create_stream(context.api, current)?,
             flag,
             last_value: 0,
+            counter: context.kernels.take_counter(),
             groups: VecDeque::new(),
             tokens: VecDeque::new(),
             spare_events: Vec::new(),
             fruitless_polls: 0,
             waiting_since: None,
-            driver_calls: 0,
+            ended_groups: 0,
         })
     }
 
-    /// Queues up to [`MAX_RUNS`] runs, which carry out the jobs named by `tokens`.
+    /// The numbers of the groups that have not ended. The next group gets the one after them.
+    pub fn running(&self) -> Range<u64> {
+        self.ended_groups..self.ended_groups + self.groups.len() as u64
+    }
+
+    /// Opens a group. Returns the stream, and the signal for a kernel that is its last work.
+    /// The context is current.
+    pub fn begin(&mut self) -> ((&'static Api, usize), Option<Signal>) {
+        self.mark_last_group();
+        let (flag, value) = (self.flag.device, self.last_value.wrapping_add(1));
+        let signal = self.counter.map(|counter| Signal { flag, value, counter });
+        ((self.context.api, self.stream), signal)
+    }
+
+    /// Closes a group whose last work is a kernel that was given `begin`'s signal.
     ///
     /// # Safety
-    /// The context is current, and the runs stay allocated until their tokens come out of `poll`.
-    /// They are uploads if the method is `Rows`, and within the kernel's reach if it is `Kernel`.
-    pub unsafe fn submit(
-        &mut self,
-        runs: &[Run],
-        tokens: &[Token],
-        (method, signal): (Method, Signal),
-        kernel: Option<&Kernel>,
-    ) {
-        self.mark_last_group();
-        let (api, stream, flag) = (self.context.api, self.stream, self.flag.device);
-        let value = self.last_value.wrapping_add(1);
-        // SAFETY: the caller vouches for the runs and the method, and `new`'s for the flag.
-        let (status, flagged) = unsafe {
-            let status = match (method, kernel) {
-                (Method::Kernel, Some(kernel)) => {
-                    self.count(kernel.launch(runs, flag, value, stream))
-                }
-                (Method::Batch, _) => self.copy_batch(runs),
-                (Method::Rows, _) => self.copy_rows(runs),
-                _ => self.copy_each(runs),
-            };
-            let launched = status.is_ok() && method == Method::Kernel && kernel.is_some();
-            // Older drivers lack the other methods, and repeating part of a copy does no harm.
-            let retry = !status.is_ok() && method != Method::Plain;
-            let status = if retry { self.copy_each(runs) } else { status };
-            let write_flag = || api.stream_write(stream, flag, value, 0).is_ok();
-            (status, launched || (signal == Signal::Flag && write_flag()))
-        };
-        if flagged {
-            self.last_value = value;
+    /// The context is current.
+    pub unsafe fn end_launch(&mut self, tokens: &[Token]) {
+        match self.counter {
+            Some(_) => self.push(tokens, Ok(()), true),
+            // SAFETY: the context is current.
+            None => unsafe { self.end(tokens, Ok(()), true) },
         }
-        // Even a failed group waits for its mark, since some of its copies may be running.
-        let mark = if flagged { Mark::Flag(value) } else { Mark::Idle };
-        self.groups.push_back(Group { mark, jobs: tokens.len(), result: status.check("copy") });
+    }
+
+    /// Closes a group that carries out the jobs named by `tokens`. Even a failed one is waited
+    /// for, since some of its work may be running.
+    ///
+    /// # Safety
+    /// The context is current.
+    pub unsafe fn end(&mut self, tokens: &[Token], result: Result<(), Fault>, with_flag: bool) {
+        let (api, value) = (self.context.api, self.last_value.wrapping_add(1));
+        // SAFETY: the stream is ours, and `new`'s caller vouches for the flag.
+        let write = || unsafe { api.stream_write(self.stream, self.flag.device, value, 0) };
+        let flagged = with_flag && write().is_ok();
+        self.push(tokens, result, flagged);
+    }
+
+    fn push(&mut self, tokens: &[Token], result: Result<(), Fault>, flagged: bool) {
+        self.last_value = self.last_value.wrapping_add(flagged.into());
+        let mark = if flagged { Mark::Flag(self.last_value) } else { Mark::Idle };
+        self.groups.push_back(Group { mark, jobs: tokens.len(), result });
         self.tokens.extend(tokens);
-    }
-
-    fn count(&mut self, status: Status) -> Status {
-        self.driver_calls += u64::from(status.is_ok());
-        status
-    }
-
-    /// # Safety
-    /// As for `submit`.
-    unsafe fn copy_each(&mut self, runs: &[Run]) -> Status {
-        let api = self.context.api;
-        for run in runs {
-            // SAFETY: the caller vouches for the run.
-            let status = self.count(unsafe { api.copy(run.to, run.from, run.len, self.stream) });
-            if !status.is_ok() {
-                return status;
-            }
-        }
-        Status::SUCCESS
-    }
-
-    /// # Safety
-    /// As for `submit`.
-    unsafe fn copy_rows(&mut self, uploads: &[Run]) -> Status {
-        let api = self.context.api;
-        for run in uploads {
-            for (offset, width, height) in rows(run.len) {
-                let from = Plane::host(run.from + offset, width);
-                let copy =
-                    Copy2d { from, to: Plane::device(run.to + offset, width), width, height };
-                // SAFETY: the rows lie within the run, for which the caller vouches.
-                let status = self.count(unsafe { api.copy_2d(&copy, self.stream) });
-                if !status.is_ok() {
-                    return status;
-                }
-            }
-        }
-        Status::SUCCESS
-    }
-
-    /// # Safety
-    /// As for `submit`.
-    unsafe fn copy_batch(&mut self, runs: &[Run]) -> Status {
-        let (api, stream, count) = (self.context.api, self.stream, runs.len());
-        let mut columns = [[0; MAX_RUNS]; 3];
-        for (index, run) in runs.iter().enumerate() {
-            (columns[0][index], columns[1][index], columns[2][index]) = (run.to, run.from, run.len);
-        }
-        let [to, from, lens] = columns.each_ref().map(|column| column.as_ptr());
-        let attributes = BatchAttributes::beside_compute();
-        // SAFETY: each column has `count` entries, and the caller vouches for the runs.
-        self.count(unsafe {
-            match api.copy_batch {
-                Some(_) => api.copy_batch(to, from, lens, count, &attributes, &0, 1, stream),
-                None => {
-                    api.copy_batch_v1(to, from, lens, count, &attributes, &0, 1, &mut 0, stream)
-                }
-            }
-        })
     }
 
     /// Lets the last group be seen to end before what is queued next. If the driver has no event
@@ -209,6 +158,7 @@ impl Queue {
             if let Mark::Event(event) = mark {
                 self.spare_events.push(event);
             }
+            self.ended_groups += 1;
             let result = group.result.and(outcome);
             ended.extend(self.tokens.drain(..group.jobs).map(|token| (token, result.clone())));
             (self.fruitless_polls, self.waiting_since) = (0, None);
@@ -268,6 +218,9 @@ impl Drop for Queue {
                 let _ = api.event_destroy(event);
             }
             let _ = api.stream_destroy(self.stream);
+        }
+        if let Some(counter) = self.counter {
+            self.context.kernels.return_counter(counter);
         }
     }
 }

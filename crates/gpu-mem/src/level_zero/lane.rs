@@ -6,7 +6,7 @@ use std::sync::Arc;
 use gpu_attr::Backend;
 use gpu_attr::level_zero::platform;
 use level_zero_sys::ZE_RESULT_SUCCESS;
-use rankwire_core::{Fault, Token};
+use rankwire_core::Fault;
 
 use super::batch::Batch;
 use super::fault;
@@ -15,8 +15,8 @@ use crate::backend::{End, Ended, Gpu, Job, Lane};
 
 pub(super) struct ZeLane {
     /// Oldest first. Dropping a batch waits for it.
-    running: VecDeque<(Batch, Vec<Token>)>,
-    spare_tokens: Vec<Vec<Token>>,
+    running: VecDeque<(Batch, Ended)>,
+    spare_lists: Vec<Ended>,
     failed: Ended,
     /// By ordinal: whether our device can access that one's memory.
     reachable: Vec<bool>,
@@ -37,8 +37,8 @@ impl ZeLane {
             }
         });
         let reachable = reachable.collect();
-        let (running, spare_tokens, failed) = Default::default();
-        Ok(Self { running, spare_tokens, failed, reachable, submissions: 0, gpu })
+        let (running, spare_lists, failed) = Default::default();
+        Ok(Self { running, spare_lists, failed, reachable, submissions: 0, gpu })
     }
 }
 
@@ -58,22 +58,23 @@ impl Lane for ZeLane {
                 return self.failed.extend(jobs.iter().map(|job| (job.token, Err(fault.clone()))));
             }
         };
-        let mut tokens = self.spare_tokens.pop().unwrap_or_default();
+        let mut listed = self.spare_lists.pop().unwrap_or_default();
         for job in jobs {
             // SAFETY: the caller lends the ranges until the job is reported or the lane dropped.
             match unsafe { batch.copy_rect(&job.rect) } {
-                Ok(()) => tokens.push(job.token),
-                Err(fault) => self.failed.push((job.token, Err(fault))),
+                Err(fault) if job.rect.height == 1 => self.failed.push((job.token, Err(fault))),
+                // The first rows of a refused rectangle may be in the batch.
+                result => listed.push((job.token, result)),
             }
         }
-        if tokens.is_empty() {
+        if listed.is_empty() {
             return;
         }
         self.submissions += 1;
         match batch.submit() {
-            Ok(()) => self.running.push_back((batch, tokens)),
+            Ok(()) => self.running.push_back((batch, listed)),
             Err(fault) => {
-                self.failed.extend(tokens.iter().map(|&token| (token, Err(fault.clone()))))
+                self.failed.extend(listed.iter().map(|&(token, _)| (token, Err(fault.clone()))))
             }
         }
     }
@@ -82,10 +83,10 @@ impl Lane for ZeLane {
         ended.append(&mut self.failed);
         // One queue ends its batches in order, so only the oldest is asked.
         while let Some(result) = self.running.front_mut().and_then(|(batch, _)| batch.test())
-            && let Some((_, mut tokens)) = self.running.pop_front()
+            && let Some((_, mut listed)) = self.running.pop_front()
         {
-            ended.extend(tokens.drain(..).map(|token| (token, result.clone())));
-            self.spare_tokens.push(tokens);
+            ended.extend(listed.drain(..).map(|(token, own)| (token, own.and(result.clone()))));
+            self.spare_lists.push(listed);
         }
     }
 

@@ -7,6 +7,7 @@ mod copies;
 mod cuda;
 mod host;
 mod ipc;
+mod reductions;
 mod rig;
 mod strided;
 
@@ -37,7 +38,7 @@ fn main() -> ExitCode {
     let words: Vec<String> = std::env::args().skip(1).collect();
     match words.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         [rig::CHILD, "map", ref arguments @ ..] => ipc::child(arguments),
-        [rig::CHILD, "spin", ref arguments @ ..] => cuda::child(arguments),
+        [rig::CHILD, "spin", ref arguments @ ..] => cuda::loading::child(arguments),
         _ => {
             let mut arguments = Arguments::from_args();
             // Some trials fill the GPU, or measure its free memory.
@@ -54,10 +55,14 @@ fn trials() -> Vec<Trial> {
     let mut trials: Vec<_> =
         host::TRIALS.iter().map(|&(name, run)| trial(format!("host::{name}"), run)).collect();
     for (prefix, backend) in BACKENDS {
-        let own = if backend == Backend::Cuda { cuda::TRIALS } else { &[] };
-        for (name, run) in
-            [allocations::TRIALS, copies::TRIALS, strided::TRIALS, ipc::TRIALS, own].concat()
-        {
+        let own = if backend == Backend::Cuda {
+            [cuda::TRIALS, cuda::loading::TRIALS, reductions::KERNEL_TRIALS].concat()
+        } else {
+            Vec::new()
+        };
+        let shared =
+            [allocations::TRIALS, copies::TRIALS, strided::TRIALS, reductions::TRIALS, ipc::TRIALS];
+        for (name, run) in shared.concat().into_iter().chain(own) {
             let trial = trial(format!("{prefix}::{name}"), move || run(&open(backend)));
             trials.push(trial.with_ignored_flag(!present.contains(&backend)));
         }

@@ -76,15 +76,19 @@ impl Buffer {
         }
     }
 
-    /// Checks the bytes from the start, without `Copies`.
-    #[track_caller]
-    pub fn assert_holds(&self, expected: &[u8], what: &str) {
-        let mut found = vec![0; expected.len()];
+    /// Reads from the start, without `Copies`.
+    pub fn read(&self, len: usize) -> Vec<u8> {
+        let mut found = vec![0; len];
         match &self.allocation {
             Some(allocation) => allocation.read(0, &mut found).unwrap(),
-            None => found.copy_from_slice(&self.span.bytes()[..expected.len()]),
+            None => found.copy_from_slice(&self.span.bytes()[..len]),
         }
-        assert_same(&found, expected, what);
+        found
+    }
+
+    #[track_caller]
+    pub fn assert_holds(&self, expected: &[u8], what: &str) {
+        assert_same(&self.read(expected.len()), expected, what);
     }
 }
 

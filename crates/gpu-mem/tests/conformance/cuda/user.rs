@@ -17,6 +17,11 @@ macro_rules! cu {
 }
 pub(crate) use cu;
 
+pub fn driver_has(function: &str) -> bool {
+    // SAFETY: the symbol is only looked up.
+    unsafe { gpu_attr::cuda::library().unwrap().get::<*const ()>(function) }.is_ok()
+}
+
 pub fn current_context() -> usize {
     let mut context = 0;
     // SAFETY: the output is ours.
@@ -60,9 +65,22 @@ pub fn span(address: usize, len: usize) -> Span<Attributes> {
 /// Zeroed device memory of the current context, which lives as long as that does.
 pub fn device_memory(len: usize) -> Span<Attributes> {
     let mut address = 0;
-    // SAFETY: the output is ours, and only the new memory is written.
+    // SAFETY: the output is ours.
+    unsafe { cu!(cuMemAlloc_v2(&mut address => *mut usize, len => usize)) };
+    zeroed(address, len)
+}
+
+/// The same of managed memory.
+pub fn managed_memory(len: usize) -> Span<Attributes> {
+    let mut address = 0;
+    // SAFETY: the output is ours.
+    unsafe { cu!(cuMemAllocManaged(&mut address => *mut usize, len => usize, 1 => u32)) };
+    zeroed(address, len)
+}
+
+fn zeroed(address: usize, len: usize) -> Span<Attributes> {
+    // SAFETY: the callers have just allocated the range.
     unsafe {
-        cu!(cuMemAlloc_v2(&mut address => *mut usize, len => usize));
         cu!(cuMemsetD8_v2(address => usize, 0 => u8, len => usize));
         cu!(cuCtxSynchronize());
     }
