@@ -10,6 +10,8 @@ use std::sync::OnceLock;
 
 use rankwire_core::Fault;
 
+use crate::strided::Rect;
+
 /// A `CUresult`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[must_use]
@@ -170,6 +172,36 @@ impl BatchAttributes {
     }
 }
 
+/// A `CUmemcpy3DOperand` that is a pointer.
+#[repr(C)]
+struct Operand {
+    kind: c_uint,
+    address: usize,
+    pitch: usize,
+    layer_height: usize,
+    hint: Location,
+}
+
+/// A `CUDA_MEMCPY3D_BATCH_OP`.
+#[repr(C)]
+pub(super) struct BatchedRect {
+    from: Operand,
+    to: Operand,
+    extent: [usize; 3],
+    source_order: c_uint,
+    flags: c_uint,
+}
+
+impl From<Rect> for BatchedRect {
+    fn from(Rect { to, from, to_pitch, from_pitch, width, height }: Rect) -> Self {
+        let BatchAttributes { source_order, hints: [hint, _], flags } =
+            BatchAttributes::beside_compute();
+        let operand = |address, pitch| Operand { kind: 1, address, pitch, layer_height: 0, hint };
+        let (to, from) = (operand(to, to_pitch), operand(from, from_pitch));
+        Self { from, to, extent: [width, height, 1], source_order, flags }
+    }
+}
+
 /// A `CUpointer_attribute`.
 #[derive(Clone, Copy)]
 pub(super) enum PointerAttribute {
@@ -296,6 +328,10 @@ functions! {
         to: *const usize, from: *const usize, lens: *const usize, count: usize,
         attributes: *const BatchAttributes, starts: *const usize, attribute_count: usize,
         stream: usize);
+    copy_rects_v1 = "cuMemcpy3DBatchAsync"(
+        count: usize, rects: *mut BatchedRect, failed: *mut usize, flags: u64, stream: usize);
+    copy_rects = "cuMemcpy3DBatchAsync_v2"(
+        count: usize, rects: *mut BatchedRect, flags: u64, stream: usize);
 
     link_create = "cuLinkCreate_v2"(count: c_uint, options: usize, values: usize, state: *mut usize);
     link_add = "cuLinkAddData_v2"(
@@ -382,4 +418,5 @@ impl Drop for Current {
 const _: () = {
     assert!(size_of::<Copy2d>() == 128 && size_of::<Properties>() == 88);
     assert!(size_of::<Access>() == 12 && size_of::<BatchAttributes>() == 24);
+    assert!(size_of::<BatchedRect>() == 112);
 };

@@ -1,7 +1,7 @@
 //! Queues runs through the driver's own copy calls.
 
-use super::api::{Api, BatchAttributes, Copy2d, Plane, Status};
-use super::method::{ENGINE_UPLOAD_LEN, MAX_PITCH, Method, Way, is_loose, two_rows};
+use super::api::{Api, BatchAttributes, BatchedRect, Copy2d, Plane, Status};
+use super::method::{MAX_PITCH, Method, Way, in_rows, is_loose};
 use crate::strided::Rect;
 
 /// Puts copies that all go one way on a stream.
@@ -26,15 +26,16 @@ impl<'a> Memcpy<'a> {
     ) -> Result<(), Status> {
         let mut this = Self { api, stream, way, calls };
         // Older drivers have no batches, and repeating part of a copy does no harm.
-        let batched = method == Method::Batch && this.batch(runs).is_ok();
-        for run in runs.iter().filter(|run| !(batched && is_loose(run))) {
-            if method == Method::Rows && run.height == 1 && run.width < ENGINE_UPLOAD_LEN {
-                two_rows(run).try_for_each(|rows| this.rect(&rows))?;
-            } else {
-                this.rect(run)?;
+        match method {
+            Method::RowBatch if this.batch_rows(runs).is_ok() => Ok(()),
+            Method::Rows | Method::RowBatch => {
+                runs.iter().flat_map(in_rows).try_for_each(|rows| this.rect(&rows))
             }
+            Method::Batch if this.batch(runs).is_ok() => {
+                runs.iter().filter(|run| !is_loose(run)).try_for_each(|run| this.rect(run))
+            }
+            _ => runs.iter().try_for_each(|run| this.rect(run)),
         }
-        Ok(())
     }
 
     fn count(&mut self, status: Status) -> Result<(), Status> {
@@ -60,6 +61,18 @@ impl<'a> Memcpy<'a> {
         run.rows().try_for_each(|row| {
             // SAFETY: as above.
             self.count(unsafe { self.api.copy(row.to, row.from, width, self.stream) })
+        })
+    }
+
+    fn batch_rows(&mut self, runs: &[Rect]) -> Result<(), Status> {
+        let mut rects: Vec<_> = runs.iter().flat_map(in_rows).map(BatchedRect::from).collect();
+        let (api, count, rects) = (self.api, rects.len(), rects.as_mut_ptr());
+        // SAFETY: there are `count` rectangles, and `queue`'s caller vouches for them.
+        self.count(unsafe {
+            match api.copy_rects {
+                Some(_) => api.copy_rects(count, rects, 0, self.stream),
+                None => api.copy_rects_v1(count, rects, &mut 0, 0, self.stream),
+            }
         })
     }
 

@@ -37,6 +37,8 @@ pub(super) enum Method {
     Each,
     /// The same, with short lines cut into two rows.
     Rows,
+    /// The copies of `Rows` in one `cuMemcpy3DBatchAsync`.
+    RowBatch,
     /// One `cuMemcpyBatchAsync` for all that are [`is_loose`], and a 2-D copy for each other.
     Batch,
     /// Our kernel.
@@ -48,7 +50,7 @@ pub(super) const MAX_RUNS: usize = 128;
 /// The widest pitch that the driver's 2-D copies take.
 pub(super) const MAX_PITCH: usize = i32::MAX as usize;
 /// From this length the driver's own uploads take a copy engine.
-pub(super) const ENGINE_UPLOAD_LEN: usize = 64 << 10;
+const ENGINE_UPLOAD_LEN: usize = 64 << 10;
 /// Staging a layout that has this much [`engine_cost`] is left to the kernel.
 pub(super) const MOST_ENGINE_COST: usize = 4096;
 
@@ -106,10 +108,14 @@ pub(super) fn choose(way: Way, runs: &[Rect], has_kernel: bool) -> Method {
     let loose = || runs.iter().filter(|run| is_loose(run));
     let count = loose().count();
     if way == Way::Upload && loose().any(|run| run.width < ENGINE_UPLOAD_LEN) {
-        // A batch sends short uploads through the compute engine at 2 GB/s, which pays only
+        // A plain batch sends short uploads through the compute engine at 2 GB/s, which pays only
         // for many tiny ones.
         let is_tiny = loose().map(Rect::len).sum::<usize>() < count * (2 << 10);
-        return if count > 8 && is_tiny { Method::Batch } else { Method::Rows };
+        return match count {
+            ..=8 => Method::Rows,
+            _ if is_tiny => Method::Batch,
+            _ => Method::RowBatch,
+        };
     }
     if count <= 2 || way == Way::Foreign { Method::Each } else { Method::Batch }
 }
@@ -125,15 +131,17 @@ pub(super) fn is_flagged(way: Way, runs: &[Rect]) -> bool {
     }
 }
 
-/// The 2-D copies that cover a line.
+/// The copies that keep an upload on a copy engine.
 ///
-/// The driver takes a single row for a plain copy, so each has two. An odd length gets a second
-/// copy for its last two bytes. A single byte cannot be helped, since its neighbours are not ours.
-pub(super) fn two_rows(line: &Rect) -> impl Iterator<Item = Rect> {
-    let rows = |at, width| Rect { height: 2, ..Rect::line(line.to + at, line.from + at, width) };
-    let len = line.width;
-    let body = if len == 1 { *line } else { rows(0, len / 2) };
-    std::iter::once(body).chain((len > 1 && len % 2 == 1).then(|| rows(len - 2, 1)))
+/// The driver takes a single row for a plain copy, so a short line is cut into two. An odd length
+/// gets a second copy for its last two bytes. A single byte cannot be helped, since its
+/// neighbours are not ours.
+pub(super) fn in_rows(run: &Rect) -> impl Iterator<Item = Rect> + use<> {
+    let rows = |at, width| Rect { height: 2, ..Rect::line(run.to + at, run.from + at, width) };
+    let len = run.width;
+    let is_cut = run.height == 1 && (2..ENGINE_UPLOAD_LEN).contains(&len);
+    let body = if is_cut { rows(0, len / 2) } else { *run };
+    std::iter::once(body).chain((is_cut && len % 2 == 1).then(|| rows(len - 2, 1)))
 }
 
 #[cfg(test)]
@@ -164,10 +172,10 @@ mod tests {
     fn two_rows_cover_every_byte_and_no_other() {
         for len in 1..100 {
             let line = Rect::line(100, 1000, len);
-            let mut covered = bytes(two_rows(&line));
+            let mut covered = bytes(in_rows(&line));
             covered.dedup();
             assert_eq!(covered, bytes([line]));
-            assert!(two_rows(&line).all(|rows| rows.height == len.min(2)));
+            assert!(in_rows(&line).all(|rows| rows.height == len.min(2)));
         }
     }
 
@@ -202,9 +210,10 @@ mod tests {
 
     #[test]
     fn small_uploads_keep_off_the_compute_engine_unless_many_and_tiny() {
-        for (count, len) in [(1, 8), (8, 8), (1, 4097), (1, 16 << 10), (64, 4096)] {
+        for (count, len) in [(1, 8), (8, 8), (1, 4097), (1, 16 << 10)] {
             assert_eq!(choose(Way::Upload, &lines(count, len), true), Method::Rows);
         }
+        assert_eq!(choose(Way::Upload, &lines(64, 4096), true), Method::RowBatch);
     }
 
     #[test]

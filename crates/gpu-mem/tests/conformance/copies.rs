@@ -14,7 +14,7 @@ use crate::{Trials, named};
 pub const TRIALS: Trials = named![
     every_kind_reaches_every_kind_at_odd_sizes_and_offsets,
     batches_of_any_size_land_where_they_should,
-    evenly_spaced_windows_land_where_they_should,
+    even_and_shuffled_windows_land_where_they_should,
     device_copies_work_at_every_alignment,
     copies_longer_than_any_buffer_of_ours_arrive,
     neighbouring_staging_ranges_are_copied_apart,
@@ -113,7 +113,7 @@ fn batches_of_any_size_land_where_they_should(device: &Device) {
     }
 }
 
-fn evenly_spaced_windows_land_where_they_should(device: &Device) {
+fn even_and_shuffled_windows_land_where_they_should(device: &Device) {
     let mut copies = Copies::new();
     copies.prepare(device).unwrap();
     let staging = Buffer::new(device, Place::Staging, 1 << 20, &mut copies);
@@ -124,7 +124,10 @@ fn evenly_spaced_windows_land_where_they_should(device: &Device) {
             for (len, gap) in [(1, 0), (8, 0), (8, 3), (4096, 0), (4097, 255)] {
                 // The source is a ring of slots, which wraps within the window.
                 let slot = |at| (at + 62) % 64 * (len + 64);
-                let moves: Vec<_> = (0..64).map(|at| (at * (len + gap), slot(at), len)).collect();
+                let mut moves: Vec<_> =
+                    (0..64).map(|at| (at * (len + gap), slot(at), len)).collect();
+                check(&mut copies, to, from, &moves, &kind.to_string());
+                fastrand::Rng::with_seed(len as u64).shuffle(&mut moves);
                 check(&mut copies, to, from, &moves, &kind.to_string());
             }
         }
