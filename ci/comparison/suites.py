@@ -107,7 +107,7 @@ def _ours(suite: Suite, binary: str, libfabric: Path | None, tests: str) -> list
     if suite.tcp and suite.needs_gpu:
         variants["host"] = launched(("host", "host"))
     elif not suite.tcp and suite.memories in [("host", "host"), ("device", "device")]:
-        other = "pool" if suite.needs_gpu else "shared"
+        other = "cuda-slice" if suite.needs_gpu else "shared"
         variants["scattered"] = launched(suite.memories, "--scatter")
         variants["threads"] = bench(suite.memories[0], "--threads")
         variants[other] = launched((other, other))

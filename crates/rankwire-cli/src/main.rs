@@ -1,12 +1,15 @@
 //! The rankwire program.
 
+mod bench;
+mod info;
 mod launch;
 
 use std::ffi::OsString;
+use std::io::Write;
 use std::path::Path;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// Message passing for GPU and host buffers.
 #[derive(Parser)]
@@ -18,8 +21,14 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Start the ranks of a job on this node
-    Run(launch::Flags),
+    /// Start the ranks of a job
+    Run(Box<launch::Flags>),
+    /// Show the GPUs and providers found, every setting, and the route of each kind of message
+    Info(info::Flags),
+    /// Measure latency, bandwidth and message rate between two ranks
+    Bench(bench::Flags),
+    /// Print a completion script for a shell
+    Completions { shell: clap_complete::Shell },
 }
 
 fn main() -> ExitCode {
@@ -34,5 +43,17 @@ fn main() -> ExitCode {
     }
     match Arguments::parse_from(&words).command {
         Command::Run(_) => unreachable!("`run` is dispatched before parsing"),
+        Command::Info(flags) => info::main(&flags),
+        Command::Bench(flags) => bench::main(&flags, &words),
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Arguments::command(), "rankwire", &mut script);
+            std::io::stdout().write_all(&script).map_or_else(|it| fail(&it), |()| ExitCode::SUCCESS)
+        }
     }
+}
+
+fn fail(error: &dyn std::fmt::Display) -> ExitCode {
+    let _ = writeln!(std::io::stderr(), "rankwire: {error}");
+    ExitCode::FAILURE
 }
