@@ -1,14 +1,14 @@
 //! A rank's end of the protocol: blocking, with one request in flight at a time.
 
 use std::io::{self, Read};
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::{Errno, retry_on_intr};
-use rustix::net::{SendFlags, send};
+use rustix::io::Errno;
 
 use crate::line::{self, field};
-use crate::{Error, environment};
+use crate::{Error, Inquiries, Secret, environment, extension, socket};
 
 /// How long [`Client::barrier_while`] sleeps between calls of its closure.
 const IDLE_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
@@ -30,6 +30,10 @@ pub struct Client {
     value_limit: usize,
     /// Counts gathers, since a key may be put only once.
     round: u64,
+    /// The launcher is ours, and offers more than PMI-1.
+    extended: bool,
+    secret: Option<Secret>,
+    inquiries_taken: bool,
 }
 
 impl Client {
@@ -47,9 +51,25 @@ impl Client {
     /// Joins a job over a socket that the caller has connected to its launcher.
     pub fn join(socket: UnixStream, rank: usize, size: usize) -> Result<Client, Error> {
         socket.set_nonblocking(false)?;
-        let (received, store) = (Vec::new(), String::new());
-        let mut client = Client { socket, received, rank, size, store, value_limit: 0, round: 0 };
-        client.call("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        let mut client = Client {
+            socket,
+            received: Vec::new(),
+            rank,
+            size,
+            store: String::new(),
+            value_limit: 0,
+            round: 0,
+            extended: false,
+            secret: None,
+            inquiries_taken: false,
+        };
+        let welcome = client.call("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
+        if field(&welcome, "rankwire") == Some(extension::VERSION)
+            && let Some(secret) = field(&welcome, "secret").and_then(Secret::from_hex)
+        {
+            (client.extended, client.secret) = (true, Some(secret));
+            return Ok(client);
+        }
         client.store = client.ask("cmd=get_my_kvsname", "my_kvsname", |reply| {
             field(reply, "kvsname").map(str::to_owned)
         })?;
@@ -72,16 +92,43 @@ impl Client {
         self.size
     }
 
+    /// The job's secret: random bytes that only its ranks know.
+    ///
+    /// Under another launcher rank 0 draws it and the first call is a barrier, so all ranks must
+    /// make that call, at the same point among their gathers and barriers.
+    pub fn secret(&mut self) -> Result<[u8; 32], Error> {
+        if let Some(Secret(bytes)) = self.secret {
+            return Ok(bytes);
+        }
+        self.round += 1;
+        if self.rank == 0 {
+            self.put(&Secret::random().map_err(Error::NoRandomness)?.0)?;
+        }
+        self.call("cmd=barrier_in", "barrier_out")?;
+        let bytes = self.fetch(0)?.try_into();
+        let bytes = bytes.map_err(|_| bad_reply("cmd=get", "a secret of another length"))?;
+        self.secret = Some(Secret(bytes));
+        Ok(bytes)
+    }
+
+    /// Opens the socket for hang reports and traces. `None` under another launcher, and after the
+    /// first call.
+    pub fn take_inquiries(&mut self) -> Option<Inquiries> {
+        if !self.extended || std::mem::replace(&mut self.inquiries_taken, true) {
+            return None;
+        }
+        let (ours, theirs) = UnixStream::pair().ok()?;
+        socket::send_with(&self.socket, b"cmd=rw_inquiries\n", theirs.as_fd()).ok()?;
+        Some(Inquiries::new(ours))
+    }
+
     /// Gives `bytes` to every rank and returns every rank's, in rank order. All ranks must call it.
     pub fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        self.round += 1;
-        // Hex, because launchers cut a value at a space. The length tells readers when to stop.
-        let text = format!("{}:{}", bytes.len(), hex::encode(bytes));
-        for (part, start) in (0..text.len()).step_by(self.value_limit).enumerate() {
-            let value = &text[start..text.len().min(start + self.value_limit)];
-            let request = format!("cmd=put {} value={value}", self.key(self.rank, part));
-            self.call(&request, "put_result")?;
+        if self.extended {
+            return self.gather_at_once(bytes);
         }
+        self.round += 1;
+        self.put(bytes)?;
         self.call("cmd=barrier_in", "barrier_out")?;
         (0..self.size)
             .map(|rank| if rank == self.rank { Ok(bytes.to_vec()) } else { self.fetch(rank) })
@@ -118,6 +165,31 @@ impl Client {
         format!("kvsname={} key=rw-{}-{rank}-{part}", self.store, self.round)
     }
 
+    fn gather_at_once(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
+        let request = format!("cmd=rw_gather len={}", bytes.len());
+        socket::send_all(&self.socket, &[request.as_bytes(), b"\n", bytes].concat())?;
+        let reply = self.receive(&request, "rw_gathered")?;
+        let len = field(&reply, "len").and_then(|len| len.parse::<usize>().ok());
+        let len = len.filter(|&len| len <= extension::GATHER_LIMIT);
+        let len = len.ok_or_else(|| bad_reply(&request, &reply))?;
+        let mut gathered: Vec<_> = self.received.drain(..len.min(self.received.len())).collect();
+        let known = gathered.len();
+        gathered.resize(len, 0);
+        self.socket.read_exact(&mut gathered[known..])?;
+        extension::split_shares(&gathered, self.size).ok_or_else(|| bad_reply(&request, &reply))
+    }
+
+    fn put(&mut self, bytes: &[u8]) -> Result<(), Error> {
+        // Hex, because launchers cut a value at a space. The length tells readers when to stop.
+        let text = format!("{}:{}", bytes.len(), hex::encode(bytes));
+        for (part, start) in (0..text.len()).step_by(self.value_limit).enumerate() {
+            let value = &text[start..text.len().min(start + self.value_limit)];
+            let request = format!("cmd=put {} value={value}", self.key(self.rank, part));
+            self.call(&request, "put_result")?;
+        }
+        Ok(())
+    }
+
     /// Reads what `rank` put in this round.
     fn fetch(&mut self, rank: usize) -> Result<Vec<u8>, Error> {
         let mut request = format!("cmd=get {}", self.key(rank, 0));
@@ -152,14 +224,8 @@ impl Client {
         self.receive(request, expected)
     }
 
-    /// Sends the line in one write, as Slurm requires, and without risk of SIGPIPE.
     fn send(&self, request: &str) -> io::Result<()> {
-        let line = format!("{request}\n");
-        let mut rest = line.as_bytes();
-        while !rest.is_empty() {
-            rest = &rest[retry_on_intr(|| send(&self.socket, rest, SendFlags::NOSIGNAL))?..];
-        }
-        Ok(())
+        socket::send_all(&self.socket, format!("{request}\n").as_bytes())
     }
 
     fn receive(&mut self, request: &str, expected: &str) -> Result<String, Error> {
@@ -172,7 +238,7 @@ impl Client {
             }
             let mut block = [0; 2048];
             match self.socket.read(&mut block) {
-                Ok(0) => return Err(io::Error::other("it closed the socket").into()),
+                Ok(0) => return Err(socket::closed()),
                 Ok(len) => self.received.extend_from_slice(&block[..len]),
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error.into()),

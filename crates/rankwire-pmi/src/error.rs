@@ -40,6 +40,9 @@ pub enum Error {
     /// The socket failed or was closed.
     #[error("lost the launcher ({0}); the job is ending, and the launcher's output says why")]
     LauncherLost(#[from] std::io::Error),
+    /// The kernel gave no random bytes.
+    #[error("cannot draw the job's secret ({0}); allow the getrandom system call")]
+    NoRandomness(std::io::Error),
     /// The launcher refused a request, or gave an answer that does not fit it.
     #[error(
         "the launcher answered `{request}` with `{reply}`; check that all ranks run the same \

@@ -3,15 +3,33 @@
 use std::io::{Read, Write};
 use std::os::unix::net::UnixStream;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
-use rankwire_pmi::{Action, Client, Error, Server};
+use rankwire_pmi::{Action, Client, Error, Secret, Server};
 
 /// Runs `body` on each rank under Slurm's rules: the longest store name, and each read one whole
 /// command of under 1024 bytes.
 fn job(size: usize, body: impl Fn(&mut Client) + Sync) {
-    let server = Mutex::new(Server::new(&"n".repeat(255), vec![0; size]));
+    let one_short_line = |request: &[u8]| {
+        assert!(request.len() < 1024, "a request of {} bytes", request.len());
+        assert_eq!(request.iter().position(|&byte| byte == b'\n'), Some(request.len() - 1));
+    };
+    serve(Server::new(&"n".repeat(255), vec![0; size]), size, one_short_line, body);
+}
+
+fn extended(size: usize) -> Server {
+    Server::new("job", vec![0; size]).extended(Secret::random().unwrap())
+}
+
+/// Runs `body` on each rank, and shows `inspect` each read of the launcher's.
+fn serve(
+    server: Server,
+    size: usize,
+    inspect: impl Fn(&[u8]) + Sync,
+    body: impl Fn(&mut Client) + Sync,
+) {
+    let (server, inspect) = (Mutex::new(server), &inspect);
     let (ours, theirs): (Vec<_>, Vec<_>) = (0..size).map(|_| UnixStream::pair().unwrap()).unzip();
     let (server, ours, body) = (&server, &ours, &body);
     thread::scope(|scope| {
@@ -25,17 +43,18 @@ fn job(size: usize, body: impl Fn(&mut Client) + Sync) {
             scope.spawn(move || {
                 let mut block = [0; 4096];
                 while let Ok(len @ 1..) = (&ours[rank]).read(&mut block) {
-                    assert!(len < 1024, "a request of {len} bytes");
-                    assert_eq!(block.iter().position(|&byte| byte == b'\n'), Some(len - 1));
+                    inspect(&block[..len]);
                     for action in server.lock().unwrap().receive(rank, &block[..len]) {
                         match action {
                             Action::Reply { rank, line } => {
                                 (&ours[rank]).write_all(line.as_bytes()).unwrap();
                             }
+                            Action::Release(bytes) => {
+                                ours.iter().for_each(|mut to| to.write_all(&bytes).unwrap());
+                            }
                             other => assert_eq!(other, Action::Joined),
                         }
                     }
-                    block.fill(0);
                 }
             });
         }
@@ -52,6 +71,44 @@ fn all_gather_carries_any_length_repeatedly_within_slurms_limits() {
             assert_eq!(gathered, [0, 1, 2].map(|rank| payload(rank, len)), "length {len}");
         }
     });
+}
+
+#[test]
+fn our_launcher_gathers_in_one_round_trip() {
+    let reads = AtomicUsize::new(0);
+    let count = |_: &[u8]| _ = reads.fetch_add(1, Ordering::SeqCst);
+    serve(extended(20), 20, count, |client| {
+        client.secret().unwrap();
+        let gathered = client.all_gather(&vec![b'\n'; client.rank()]).unwrap();
+        assert_eq!(gathered, (0..20).map(|rank| vec![b'\n'; rank]).collect::<Vec<_>>());
+    });
+    assert_eq!(reads.into_inner(), 20 * ["init", "gather", "finalize"].len());
+}
+
+#[test]
+fn the_ranks_of_a_job_share_a_secret_that_no_other_job_has() {
+    let secrets = Mutex::new(Vec::new());
+    let record = |client: &mut Client| {
+        let secret = client.secret().unwrap();
+        assert_eq!(client.secret().unwrap(), secret);
+        assert!(!format!("{client:?}").contains(&format!("{secret:?}")));
+        secrets.lock().unwrap().push(secret);
+    };
+    for _ in 0..2 {
+        job(3, record);
+        serve(extended(3), 3, |_| {}, record);
+    }
+    let secrets = secrets.into_inner().unwrap();
+    assert_eq!(secrets.chunk_by(|a, b| a == b).map(<[_]>::len).collect::<Vec<_>>(), [3; 4]);
+}
+
+#[test]
+fn a_gather_that_is_too_long_or_meets_a_barrier_is_a_violation() {
+    let actions = extended(2).receive(0, b"cmd=rw_gather len=99999999999\n");
+    assert!(matches!(&actions[..], [Action::Violation(what)] if what.contains("may give")));
+    let mut server = extended(2);
+    assert_eq!(server.receive(0, b"cmd=rw_gather len=1\nx"), []);
+    assert!(matches!(server.receive(1, b"cmd=barrier_in\n")[..], [Action::Violation(_)]));
 }
 
 #[test]

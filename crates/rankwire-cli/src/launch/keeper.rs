@@ -176,6 +176,11 @@ impl Keeper<'_> {
                     self.ledger.fail(rank, failure, now);
                 }
             }
+            Action::Release(bytes) => {
+                for rank in 0..self.pids.len() {
+                    self.watch.reply(rank, &String::from_utf8_lossy(&bytes));
+                }
+            }
             Action::Joined => {
                 if let Some(joiner) = sender.filter(|&pid| pid != self.pids[rank]) {
                     self.family.note(joiner);
