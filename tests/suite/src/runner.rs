@@ -1,0 +1,78 @@
+//! The `main` of a test program: as the runner of trials, and as one rank of a trial.
+
+use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::sync::RwLock;
+use std::{env, thread};
+
+use libtest_mimic::{Arguments, Failed, Trial};
+use rankwire::Device;
+
+use crate::launch::{AS_RANK, launch};
+use crate::{BACKENDS, Case, Setup, failures};
+
+/// Runs the cases as libtest would. Call it before starting any thread.
+pub fn main(cases: impl IntoIterator<Item = Case>) -> ExitCode {
+    let mut cases: Vec<_> = cases.into_iter().collect();
+    if let [flag, name] = &env::args().skip(1).collect::<Vec<_>>()[..]
+        && flag == AS_RANK
+    {
+        let case = cases.into_iter().find(|case| case.trial_name() == *name);
+        return be_rank(case.expect("every process lists the same cases"));
+    }
+    let mut names = HashSet::new();
+    for name in cases.iter().map(Case::trial_name) {
+        assert!(names.insert(name.clone()), "two cases are named {name}");
+    }
+    // SAFETY: no other thread has started.
+    unsafe { ze_test_driver::install() };
+    let present: Vec<_> = BACKENDS.into_iter().filter(|&it| Device::count(it) > 0).collect();
+    cases.sort_by_key(|case| case.is_alone);
+    let trials = cases.into_iter().map(|case| {
+        let can_run = case.can_run
+            && case.backend.is_none_or(|backend| present.contains(&backend))
+            && case.setup.is_none_or(|setup| setup.variables().is_some());
+        Trial::test(case.trial_name(), move || run(case)).with_ignored_flag(!can_run)
+    });
+    let mut arguments = Arguments::from_args();
+    // Most jobs have two ranks that spin, and some have more.
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    arguments.test_threads.get_or_insert((cores / 3).max(1));
+    libtest_mimic::run(&arguments, trials.collect()).exit_code()
+}
+
+fn run(case: Case) -> Result<(), Failed> {
+    static MACHINE: RwLock<()> = RwLock::new(());
+    let outcome = {
+        let _turn = if case.is_alone { Ok(MACHINE.write()) } else { Err(MACHINE.read()) };
+        launch(&case)
+    };
+    let verdict = match outcome.code {
+        None => format!("stopped after {:.0?}", outcome.elapsed),
+        Some(code) if (code != 0) != case.must_fail => format!("exit code {code}"),
+        Some(_) => {
+            let judge = AssertUnwindSafe(|| case.judge.map(|judge| judge(&outcome)));
+            let Err(panic) = catch_unwind(judge) else { return Ok(()) };
+            let text = panic.downcast_ref::<String>().map(String::as_str);
+            text.or(panic.downcast_ref::<&str>().copied()).unwrap_or("panicked").to_owned()
+        }
+    };
+    Err(format!("{verdict}\n{}{}", outcome.stdout, outcome.stderr).into())
+}
+
+fn be_rank(case: Case) -> ExitCode {
+    let rank: usize = env::var("RANKWIRE_RANK").unwrap().parse().unwrap();
+    let node = (rank, "RANKWIRE_NODE".to_owned(), (2 * rank / case.ranks).to_string().into());
+    let node = (case.setup == Some(Setup::TwoNodes)).then_some(node);
+    for (_, name, value) in node.iter().chain(&case.rank_variables).filter(|it| it.0 == rank) {
+        // SAFETY: no other thread has started.
+        unsafe { env::set_var(name, value) };
+    }
+    (case.body)();
+    if failures::count() > 0 {
+        eprintln!("{} checks failed", failures::count());
+        return ExitCode::FAILURE;
+    }
+    ExitCode::SUCCESS
+}

@@ -1,0 +1,5 @@
+//! Tests of coherent on launched ranks.
+
+fn main() -> std::process::ExitCode {
+    rankwire_suite::main(Vec::new())
+}
