@@ -31,6 +31,8 @@ pub use transport::ShmTransport;
 const EAGER: usize = 32 << 10;
 
 type Span = rankwire_core::Span<gpu_attr::Attributes>;
+type Buffer = rankwire_core::Buffer<gpu_attr::Attributes>;
+type Strided = rankwire_core::Strided<gpu_attr::Attributes>;
 
 /// Locks a mutex whose contents stay sound if a holder panics.
 fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

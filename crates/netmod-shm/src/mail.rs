@@ -38,15 +38,13 @@ impl Mail {
         }
     }
 
-    /// Appends a record to a member's inbox, unless it is full.
+    /// Has `push` append a record to a member's inbox. Returns false if that is full.
     #[inline]
     pub fn send(
         &mut self,
         node: &Node,
         to: usize,
-        kind: Kind,
-        head: &[u8],
-        payload: &[u8],
+        push: impl FnOnce(&mut Producer) -> bool,
     ) -> bool {
         let outbox = &mut self.outboxes[to];
         let producer = match &mut outbox.lane {
@@ -54,7 +52,7 @@ impl Mail {
             None if node.is_joined => outbox.choose_ring(node, to),
             None => return false,
         };
-        if producer.push(kind, head, payload) {
+        if push(producer) {
             node.wake(to);
             return true;
         }

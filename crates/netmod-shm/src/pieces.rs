@@ -1,14 +1,14 @@
 //! Bulk pieces, cut into fragments so that the copies into and out of a ring overlap.
+//! A layout is packed straight into the ring, and unpacked straight out of it.
 
 use std::collections::VecDeque;
 
 use rankwire_core::{Fault, Sink, Token};
 use rustc_hash::FxHashMap;
 
-use crate::Span;
+use crate::Buffer;
 use crate::mail::Mail;
 use crate::node::Node;
-use crate::ring::Kind;
 
 const FRAGMENT: usize = 16 << 10;
 /// The most fragments for one peer in one go.
@@ -16,7 +16,7 @@ const BURST: usize = 32;
 
 struct Transfer {
     lane: u64,
-    span: Span,
+    buffer: Buffer,
     token: Token,
     done: usize,
 }
@@ -33,17 +33,17 @@ pub struct Pieces {
 }
 
 impl Pieces {
-    pub fn receive(&mut self, lane: u64, span: Span, token: Token) {
-        self.receiving.insert(lane, Transfer { lane, span, token, done: 0 });
+    pub fn receive(&mut self, lane: u64, buffer: Buffer, token: Token) {
+        self.receiving.insert(lane, Transfer { lane, buffer, token, done: 0 });
     }
 
-    pub fn send(&mut self, to: usize, lane: u64, span: Span, token: Token) {
+    pub fn send(&mut self, to: usize, lane: u64, buffer: Buffer, token: Token) {
         let index =
             self.sending.iter().position(|&(member, _)| member == to).unwrap_or_else(|| {
                 self.sending.push((to, self.spare_queues.pop().unwrap_or_default()));
                 self.sending.len() - 1
             });
-        self.sending[index].1.push_back(Transfer { lane, span, token, done: 0 });
+        self.sending[index].1.push_back(Transfer { lane, buffer, token, done: 0 });
         self.has_more = true;
     }
 
@@ -64,14 +64,16 @@ impl Pieces {
         self.sending.retain_mut(|(to, queue)| {
             for _ in 0..BURST {
                 let Some(piece) = queue.front_mut() else { break };
-                let left = piece.span.len() - piece.done;
-                let fragment = piece.span.part(piece.done, left.min(FRAGMENT));
+                let left = piece.buffer.len() - piece.done;
+                let len = left.min(FRAGMENT);
                 let head = (piece.lane << 1 | u64::from(left <= FRAGMENT)).to_ne_bytes();
-                if !mail.send(node, *to, Kind::Fragment, &head, fragment.bytes()) {
+                if !mail.send(node, *to, |ring| {
+                    ring.push_fragment(&head, &piece.buffer, piece.done, len)
+                }) {
                     return true;
                 }
                 moved = true;
-                piece.done += fragment.len();
+                piece.done += len;
                 if left <= FRAGMENT {
                     self.sent.push((piece.token, piece.done));
                     queue.pop_front();
@@ -100,13 +102,14 @@ impl Pieces {
         let head = u64::from_ne_bytes(*head);
         let (lane, is_last) = (head >> 1, head & 1 == 1);
         let piece = self.receiving.get_mut(&lane);
-        let Some(piece) = piece.filter(|piece| bytes.len() <= piece.span.len() - piece.done) else {
+        let Some(piece) = piece.filter(|piece| bytes.len() <= piece.buffer.len() - piece.done)
+        else {
             return Err(Fault::Transport(format!(
                 "shared memory: rank {peer} sent more on lane {lane} than was posted for; \
                  run the same rankwire on every rank"
             )));
         };
-        piece.span.part(piece.done, bytes.len()).write(bytes);
+        piece.buffer.unpack(piece.done, bytes);
         piece.done += bytes.len();
         if is_last {
             sink.piece_done(piece.token, piece.done);

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use crate::Buffer;
 use crate::region::{Apart, Region, Shared, View, prefetch, prefetch_for_write};
 use crate::streaming::Stores;
 
@@ -147,20 +148,37 @@ impl Producer {
 
     /// Appends `head` and `payload` as one record, unless there is no room.
     #[inline]
-    pub fn push(&mut self, kind: Kind, head: &[u8], payload: &[u8]) -> bool {
+    pub fn push_packet(&mut self, head: &[u8], payload: &[u8]) -> bool {
+        self.push(Kind::Packet, head, payload.len(), |_, to| {
+            // SAFETY: `to` is as long as the payload, and is borrowed exclusively.
+            unsafe { copy_short(payload, to.as_mut_ptr()) }
+        })
+    }
+
+    /// Appends `head` and the `len` bytes of `from` at `offset`, unless there is no room.
+    pub fn push_fragment(&mut self, head: &[u8], from: &Buffer, offset: usize, len: usize) -> bool {
+        self.push(Kind::Fragment, head, len, |stores, to| stores.copy(from, offset, to))
+    }
+
+    #[inline]
+    fn push(
+        &mut self,
+        kind: Kind,
+        head: &[u8],
+        payload_len: usize,
+        fill: impl FnOnce(&mut Stores, &mut [u8]),
+    ) -> bool {
         // Long payloads start on a cache line, where copies run fastest.
-        let padding = if payload.len() < 1024 { 0 } else { head.len().wrapping_neg() % LINE };
-        let len = padding + head.len() + payload.len();
+        let padding = if payload_len < 1024 { 0 } else { head.len().wrapping_neg() % LINE };
+        let len = padding + head.len() + payload_len;
         let Some((offset, end)) = self.reserve(kind, len) else { return false };
         let slot = self.ring.slot(end.slots.wrapping_sub(1));
         let start = self.ring.record(slot, offset, len);
         // SAFETY: the `len` bytes at `start` are reserved for this record and were consumed.
         unsafe {
             copy_short(head, start.add(padding));
-            match kind {
-                Kind::Packet => copy_short(payload, start.add(padding + head.len())),
-                Kind::Fragment => self.stores.copy(payload, start.add(padding + head.len())),
-            }
+            let payload = start.add(padding + head.len());
+            fill(&mut self.stores, std::slice::from_raw_parts_mut(payload, payload_len));
         }
         let header = u64::from(end.slots as u16)
             | u64::from(self.source) << 16

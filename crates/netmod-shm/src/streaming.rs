@@ -6,6 +6,8 @@
 
 use std::time::Instant;
 
+use crate::{Buffer, Span};
+
 /// Plain stores are slow below this many bytes a microsecond.
 const SLOW_BELOW: u128 = 4500;
 const TIME_ONE_IN: u32 = 4;
@@ -20,24 +22,30 @@ pub struct Stores {
     copies: u32,
     slow: u32,
     left_to_stream: u32,
+    /// Where a layout is packed before it is streamed.
+    packed: Vec<u8>,
 }
 
 impl Stores {
-    /// # Safety
-    /// `to` is valid for writing `from.len()` bytes that lie outside `from`.
-    pub unsafe fn copy(&mut self, from: &[u8], to: *mut u8) {
-        let is_long = from.len() >= SHORTEST;
+    /// Fills `to` with the bytes of `from` that start at `offset`, packing them if it has a layout.
+    pub fn copy(&mut self, from: &Buffer, offset: usize, to: &mut [u8]) {
+        let is_long = to.len() >= SHORTEST;
         if is_long && self.left_to_stream > 0 {
             self.left_to_stream -= 1;
-            // SAFETY: the caller's promise.
-            return unsafe { stream(from.as_ptr(), to, from.len()) };
+            let span = from.contiguous().map(|span| span.part(offset, to.len()));
+            let from = span.as_ref().map(Span::bytes).unwrap_or_else(|| {
+                self.packed.resize(to.len(), 0);
+                from.pack(offset, &mut self.packed);
+                &self.packed
+            });
+            // SAFETY: the two slices have one length, and one is borrowed exclusively.
+            return unsafe { stream(from.as_ptr(), to.as_mut_ptr(), to.len()) };
         }
         self.copies = self.copies.wrapping_add(u32::from(is_long));
         let start = (is_long && self.copies.is_multiple_of(TIME_ONE_IN)).then(Instant::now);
-        // SAFETY: the caller's promise.
-        unsafe { to.copy_from_nonoverlapping(from.as_ptr(), from.len()) };
+        from.pack(offset, to);
         let Some(start) = start else { return };
-        let is_slow = start.elapsed().as_nanos() * SLOW_BELOW > from.len() as u128 * 1000;
+        let is_slow = start.elapsed().as_nanos() * SLOW_BELOW > to.len() as u128 * 1000;
         self.slow = if is_slow { self.slow + 1 } else { 0 };
         if self.slow == SLOW_IN_A_ROW {
             (self.slow, self.left_to_stream) = (0, STREAM_FOR);

@@ -15,7 +15,7 @@ use crate::offers::{Offers, Wait};
 use crate::pieces::Pieces;
 use crate::ring::Kind;
 use crate::watch::coarse_now;
-use crate::{Config, EAGER, IpcCounts, Span};
+use crate::{Buffer, Config, EAGER, IpcCounts, Span, Strided};
 
 const OFFER_FROM: usize = EAGER + 1;
 /// How often a rank that only polls looks for lost peers.
@@ -130,7 +130,7 @@ impl Transport<Attributes> for ShmTransport {
         if head.len() > MAX_HEAD || payload.len() > EAGER {
             return Err(too_long(head.len(), payload.len()));
         }
-        let is_taken = self.mail.send(&self.node, member, Kind::Packet, head, payload);
+        let is_taken = self.mail.send(&self.node, member, |ring| ring.push_packet(head, payload));
         Ok(if is_taken { Posted::Taken } else { Posted::Busy })
     }
 
@@ -152,21 +152,46 @@ impl Transport<Attributes> for ShmTransport {
     fn release(&mut self, _registration: Registration) {}
 
     fn receive_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        self.member(piece.peer)?;
-        require_host(&piece.span)?;
-        self.pieces.receive(piece.lane, piece.span, piece.token);
-        Ok(Posted::Taken)
+        self.receive_laid_out(piece, &piece.span.into())
     }
 
     fn send_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
+        self.send_laid_out(piece, &piece.span.into())
+    }
+
+    fn takes_layouts(&self) -> bool {
+        true
+    }
+
+    fn receive_laid_out(
+        &mut self,
+        piece: Piece<Attributes>,
+        part: &Buffer,
+    ) -> Result<Posted, Fault> {
+        self.member(piece.peer)?;
         require_host(&piece.span)?;
-        self.pieces.send(self.member(piece.peer)?, piece.lane, piece.span, piece.token);
+        self.pieces.receive(piece.lane, part.clone(), piece.token);
+        Ok(Posted::Taken)
+    }
+
+    fn send_laid_out(&mut self, piece: Piece<Attributes>, part: &Buffer) -> Result<Posted, Fault> {
+        require_host(&piece.span)?;
+        self.pieces.send(self.member(piece.peer)?, piece.lane, part.clone(), piece.token);
         Ok(Posted::Taken)
     }
 
     fn offer(&mut self, peer: usize, span: Span, token: Token) -> Result<Offer, Reason> {
+        self.offer_strided(peer, Strided::contiguous(span), token)
+    }
+
+    fn offer_strided(
+        &mut self,
+        peer: usize,
+        blocks: Strided,
+        token: Token,
+    ) -> Result<Offer, Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
-        self.offers.offer(&self.node, member, span, token)
+        self.offers.offer(&self.node, member, blocks, token)
     }
 
     fn withdraw(&mut self, offer: Offer) -> bool {
@@ -178,6 +203,16 @@ impl Transport<Attributes> for ShmTransport {
         peer: usize,
         offer: Offer,
         into: Span,
+        token: Token,
+    ) -> Result<(), Reason> {
+        self.accept_strided(peer, offer, Strided::contiguous(into), token)
+    }
+
+    fn accept_strided(
+        &mut self,
+        peer: usize,
+        offer: Offer,
+        into: Strided,
         token: Token,
     ) -> Result<(), Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;

@@ -1,6 +1,6 @@
 //! What the engine asks of GPUs.
 
-use crate::{Fault, Span, Token};
+use crate::{Fault, Span, Strided, Token};
 
 /// Copies between any two kinds of memory, without waiting.
 ///
@@ -13,6 +13,12 @@ pub trait Copier<A>: Send {
     /// Queues a copy between non-empty spans of one length. It need not start before `flush`,
     /// and never waits behind the user's own GPU work.
     fn copy(&mut self, to: Span<A>, from: Span<A>, token: Token);
+
+    /// Like [`Self::copy`], between two shapes of one packed length. A copier that returns false
+    /// has queued nothing, and is given the blocks one by one.
+    fn copy_strided(&mut self, _to: Strided<A>, _from: Strided<A>, _token: Token) -> bool {
+        false
+    }
 
     /// Starts the queued copies, in as few driver calls as it can.
     fn flush(&mut self);

@@ -3,11 +3,13 @@
 //! This crate is internal to rankwire and makes no promise of stability.
 #![deny(unsafe_code)]
 
+mod buffer;
 pub mod collective;
 mod copier;
 mod engine;
 mod envelope;
 mod fault;
+mod layout;
 mod matcher;
 mod plan;
 mod report;
@@ -18,10 +20,12 @@ mod stats;
 mod transport;
 mod wire;
 
+pub use buffer::{Buffer, Strided};
 pub use copier::Copier;
 pub use engine::{Claimed, Config, Engine, Holdings, Operation, SendMode, Started};
 pub use envelope::{Envelope, Pattern};
 pub use fault::Fault;
+pub use layout::{Axis, Layout, LayoutError, Run};
 pub use plan::{Path, Plan, plan};
 pub use report::{Failure, Report};
 pub use route::{Reason, Route};

@@ -74,6 +74,25 @@ pub fn plan(len: usize, is_device: bool, limits: &Limits, hmem_allowed: bool) ->
     Plan { offer, path }
 }
 
+impl Plan {
+    /// This plan, for a buffer of `len` bytes that has a layout. `is_offerable` says that it is
+    /// simply strided device memory, and `is_taken` that the transport would pack it.
+    pub(crate) fn laid_out(
+        self,
+        len: usize,
+        limits: &Limits,
+        is_offerable: bool,
+        is_taken: bool,
+    ) -> Self {
+        let path = match self.path {
+            path if len <= limits.eager || path.staged => path,
+            path if is_taken => Path { reason: Reason("the layout is packed into a ring"), ..path },
+            _ => Path::staged(Reason("the layout is packed chunk by chunk")),
+        };
+        Self { offer: self.offer.filter(|_| is_offerable), path }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -1,6 +1,8 @@
 //! A range of memory lent to the library. This is the crate's only `unsafe` code.
 #![allow(unsafe_code)]
 
+use crate::Run;
+
 /// A lent range of memory. `A` is what the shell knows of it; the core only passes that on.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<A> {
@@ -17,6 +19,8 @@ impl<A: Copy> Span<A> {
     /// Until every operation given this span or a part of it has been reported finished, the
     /// range stays allocated and nobody else writes it. A span that is written to must be
     /// writable, and nobody else reads it. Unless `is_device`, the CPU can access the range.
+    /// Of a span that is used only in a laid-out [`Buffer`](crate::Buffer), others may read and
+    /// write the bytes that the layout does not pick.
     #[inline]
     pub unsafe fn new(address: usize, len: usize, is_device: bool, attributes: A) -> Self {
         Self { address, len, is_device, attributes }
@@ -88,5 +92,90 @@ impl<A: Copy> Span<A> {
         let start = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: `new`'s caller lent the range for writing and to us alone, so `bytes` is elsewhere.
         unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), start, bytes.len()) }
+    }
+
+    /// Lets `fill` write a span of staging memory.
+    pub(crate) fn fill(&self, fill: impl FnOnce(&mut [u8])) {
+        assert!(!self.is_device && self.len > 0, "only host memory is filled");
+        let start = std::ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: `new`'s caller lent the range for writing and to us alone.
+        fill(unsafe { std::slice::from_raw_parts_mut(start, self.len) })
+    }
+
+    /// Copies a run's blocks out of a host span. Panics if they leave it or `packed`.
+    pub(crate) fn gather(&self, run: Run, packed: &mut [u8]) {
+        let own = self.first_block(run, packed.len());
+        let packed = packed[run.packed..].as_mut_ptr();
+        // SAFETY: the blocks lie in both ranges, and those of the span are lent to us.
+        unsafe { copy_blocks(packed, run.packed_stride as isize, own, run.stride, run) }
+    }
+
+    /// Copies a run's blocks into a host span. Panics if they leave it or `packed`.
+    pub(crate) fn scatter(&self, run: Run, packed: &[u8]) {
+        let own = self.first_block(run, packed.len());
+        let packed = packed[run.packed..].as_ptr();
+        // SAFETY: the blocks lie in both ranges, and those of the span are lent to us for writing.
+        unsafe { copy_blocks(own, run.stride, packed, run.packed_stride as isize, run) }
+    }
+
+    /// Checks a run that a layout made, whose arithmetic therefore cannot overflow.
+    fn first_block(&self, run: Run, packed_len: usize) -> *mut u8 {
+        assert!(!self.is_device, "CPU access to device memory");
+        let last = run.offset + (run.count - 1) as isize * run.stride;
+        let packed_end = run.packed + (run.count - 1) * run.packed_stride + run.block;
+        let end = run.offset.max(last) as usize + run.block;
+        assert!(run.offset.min(last) >= 0 && end <= self.len && packed_end <= packed_len);
+        std::ptr::with_exposed_provenance_mut(self.address + run.offset as usize)
+    }
+}
+
+/// Copies `run.count` blocks of `run.block` bytes, with no call for each if they are short.
+///
+/// # Safety
+/// Each block is valid at both ends, and no target overlaps a source.
+unsafe fn copy_blocks(
+    to: *mut u8,
+    to_stride: isize,
+    from: *const u8,
+    from_stride: isize,
+    run: Run,
+) {
+    let block = run.block;
+    let pairs = (0..run.count as isize)
+        .map(|n| (to.wrapping_offset(n * to_stride), from.wrapping_offset(n * from_stride)));
+    // SAFETY: the caller's promise; each arm's width is at most the block, and at least half of it.
+    unsafe {
+        match block {
+            1 => copy_short::<1>(pairs, block),
+            2..4 => copy_short::<2>(pairs, block),
+            4..8 => copy_short::<4>(pairs, block),
+            8..16 => copy_short::<8>(pairs, block),
+            16..32 => copy_short::<16>(pairs, block),
+            32..64 => copy_short::<32>(pairs, block),
+            64..128 => copy_short::<64>(pairs, block),
+            _ => pairs.for_each(|(to, from)| to.copy_from_nonoverlapping(from, block)),
+        }
+    }
+}
+
+/// Copies each block as its first `WIDTH` bytes and, if it is longer, its last.
+///
+/// # Safety
+/// As for [`copy_blocks`], and `WIDTH <= block <= 2 * WIDTH`.
+#[inline]
+unsafe fn copy_short<const WIDTH: usize>(
+    pairs: impl Iterator<Item = (*mut u8, *const u8)>,
+    block: usize,
+) {
+    let tail = block - WIDTH;
+    // SAFETY: both copies lie inside the block.
+    unsafe {
+        if tail == 0 {
+            return pairs.for_each(|(to, from)| to.copy_from_nonoverlapping(from, WIDTH));
+        }
+        for (to, from) in pairs {
+            to.copy_from_nonoverlapping(from, WIDTH);
+            to.add(tail).copy_from_nonoverlapping(from.add(tail), WIDTH);
+        }
     }
 }

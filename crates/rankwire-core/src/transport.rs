@@ -7,7 +7,7 @@
 //! No method blocks. Peers are named by their rank in the job. Dropping a transport returns only
 //! once provider, GPU and peers have let go of every span it was given, or aborts the process.
 
-use crate::{Fault, Reason, Route, Span};
+use crate::{Buffer, Fault, Reason, Route, Span, Strided};
 
 /// The most bytes that the head of a packet has.
 pub const MAX_HEAD: usize = 64;
@@ -93,6 +93,10 @@ pub trait Sink {
     fn offer_done(&mut self, token: Token, verdict: Result<Route, Reason>);
 }
 
+fn no_layouts() -> Fault {
+    Fault::Transport("this transport takes no layouts".to_owned())
+}
+
 /// Carries bytes between ranks. A [`Fault`] is final: the engine then drops the transport.
 pub trait Transport<A>: Send {
     /// What this transport can do.
@@ -117,6 +121,22 @@ pub trait Transport<A>: Send {
     /// Posts the sending half of a piece. Pieces finish in any order.
     fn send_piece(&mut self, piece: Piece<A>) -> Result<Posted, Fault>;
 
+    /// Whether this transport packs and unpacks laid-out host buffers as it copies them.
+    /// Only then are the next two methods called.
+    fn takes_layouts(&self) -> bool {
+        false
+    }
+
+    /// Like [`Self::receive_piece`], into `part`, whose memory is the piece's span.
+    fn receive_laid_out(&mut self, _piece: Piece<A>, _part: &Buffer<A>) -> Result<Posted, Fault> {
+        Err(no_layouts())
+    }
+
+    /// Like [`Self::send_piece`], from `part`, whose memory is the piece's span.
+    fn send_laid_out(&mut self, _piece: Piece<A>, _part: &Buffer<A>) -> Result<Posted, Fault> {
+        Err(no_layouts())
+    }
+
     /// Offers a non-empty span for `peer` to copy from. Unless it is refused here or withdrawn,
     /// one [`Sink::offer_done`] follows, after the peer has accepted or declined.
     fn offer(&mut self, _peer: usize, _span: Span<A>, _token: Token) -> Result<Offer, Reason> {
@@ -138,6 +158,28 @@ pub trait Transport<A>: Send {
         _token: Token,
     ) -> Result<(), Reason> {
         Err(Reason::NO_OFFERS)
+    }
+
+    /// Like [`Self::offer`], for blocks of device memory. The peer may accept in any shape.
+    fn offer_strided(
+        &mut self,
+        _peer: usize,
+        _blocks: Strided<A>,
+        _token: Token,
+    ) -> Result<Offer, Reason> {
+        Err(Reason::NO_STRIDED_OFFERS)
+    }
+
+    /// Like [`Self::accept`], into blocks of device memory.
+    fn accept_strided(
+        &mut self,
+        peer: usize,
+        offer: Offer,
+        _into: Strided<A>,
+        _token: Token,
+    ) -> Result<(), Reason> {
+        self.decline(peer, offer);
+        Err(Reason::NO_STRIDED_OFFERS)
     }
 
     /// Turns a peer's offer down, unless it was withdrawn.

@@ -1,8 +1,11 @@
 //! The buffers of simulated users: what is in them before, and what must be after.
 
+use std::ops::Range;
+
 use fastrand::Rng;
 
-use crate::memory::{Memory, Span};
+use crate::Shape;
+use crate::memory::{Buffer, Memory, Span};
 
 /// Bytes on each side of a buffer that nobody may write.
 const GUARD: usize = 16;
@@ -26,6 +29,8 @@ pub struct Wish {
     pub len: usize,
     /// Where it is.
     pub kind: Kind,
+    /// Its layout, if any, which has `len` bytes.
+    pub shape: Option<Shape>,
     /// It has no memory behind it, and only the places of its bytes are checked.
     pub is_hollow: bool,
     /// The user's GPU work on it has not ended yet.
@@ -35,7 +40,22 @@ pub struct Wish {
 impl Wish {
     /// An ordinary buffer.
     pub fn new(len: usize, kind: Kind) -> Self {
-        Self { len, kind, is_hollow: false, gated: false }
+        Self { len, kind, shape: None, is_hollow: false, gated: false }
+    }
+
+    /// A buffer with a layout.
+    pub fn laid_out(shape: Shape, kind: Kind) -> Self {
+        let len = shape.layout.len();
+        Self { shape: Some(shape), ..Self::new(len, kind) }
+    }
+
+    pub(crate) fn has_gaps(&self) -> bool {
+        self.shape.as_ref().is_some_and(|shape| !shape.layout.is_contiguous())
+    }
+
+    /// The bytes from its first to its last, counted from its origin.
+    fn touched(&self) -> Range<isize> {
+        self.shape.as_ref().map_or(0..self.len as isize, |shape| shape.layout.touched())
     }
 }
 
@@ -55,21 +75,34 @@ pub fn message(send: usize, len: usize) -> Vec<u8> {
 
 impl UserBuffer {
     pub fn new(memory: &mut Memory, wish: Wish) -> Self {
-        let region =
-            memory.allocate(wish.len + 2 * GUARD, wish.kind == Kind::Device, wish.is_hollow);
+        let region = memory.allocate(
+            wish.touched().len() + 2 * GUARD,
+            wish.kind == Kind::Device,
+            wish.is_hollow,
+        );
         let buffer = Self { wish, region };
         buffer.take_back(memory);
         buffer
     }
 
-    pub fn span(&self) -> Span {
-        self.region.part(GUARD, self.wish.len)
+    fn origin(&self) -> isize {
+        GUARD as isize - self.wish.touched().start
+    }
+
+    pub fn buffer(&self) -> Buffer {
+        match &self.wish.shape {
+            Some(shape) => Buffer::laid_out(self.region, self.origin(), &shape.layout).unwrap(),
+            None => self.region.part(GUARD, self.wish.len).into(),
+        }
     }
 
     /// The whole region when the buffer holds `bytes`, and then blanks.
     fn image(&self, bytes: &[u8]) -> Vec<u8> {
         let mut image = vec![BLANK; self.region.len()];
-        image[GUARD..][..bytes.len()].copy_from_slice(bytes);
+        match &self.wish.shape {
+            Some(shape) => shape.unpack(bytes, &mut image, self.origin()),
+            None => image[GUARD..][..bytes.len()].copy_from_slice(bytes),
+        }
         image
     }
 
@@ -102,7 +135,11 @@ impl UserBuffer {
         }
         let Some(backing) = memory.backing(self.region) else { return };
         let found = backing.bytes();
-        let bytes = send.map_or_else(|| found[GUARD..][..len].to_vec(), |send| message(send, len));
+        let bytes = match (send, &self.wish.shape) {
+            (Some(send), _) => message(send, len),
+            (None, Some(shape)) => shape.pack(found, self.origin())[..len].to_vec(),
+            (None, None) => found[GUARD..][..len].to_vec(),
+        };
         let image = self.image(&bytes);
         if image != found {
             let wrong = image.iter().zip(found).position(|(wanted, found)| wanted != found);

@@ -3,13 +3,13 @@
 use rankwire_core::{Copier, Fault, Token};
 
 use crate::fabric::Shared;
-use crate::memory::{RegionId, Span};
+use crate::memory::{RegionId, Span, Strided};
 
 const PAGE: usize = 4096;
 
 struct Copy {
-    to: Span,
-    from: Span,
+    to: Strided,
+    from: Strided,
     token: Token,
 }
 
@@ -36,7 +36,22 @@ impl Copier<RegionId> for SimulatedCopier {
 
     fn copy(&mut self, to: Span, from: Span, token: Token) {
         assert!(to.len() == from.len() && !to.is_empty());
-        self.queued.push(Copy { to, from, token });
+        self.queued.push(Copy {
+            to: Strided::contiguous(to),
+            from: Strided::contiguous(from),
+            token,
+        });
+    }
+
+    fn copy_strided(&mut self, to: Strided, from: Strided, token: Token) -> bool {
+        assert!(
+            to.packed_len() == from.packed_len()
+                && to.stride >= to.block
+                && from.stride >= from.block
+        );
+        let is_able = self.fabric.get().setup.copies_strided;
+        self.queued.extend(is_able.then_some(Copy { to, from, token }));
+        is_able
     }
 
     fn flush(&mut self) {
@@ -47,13 +62,13 @@ impl Copier<RegionId> for SimulatedCopier {
         let fabric = &mut *self.fabric.get();
         for Copy { to, from, token } in fabric.due(&mut self.running) {
             let fails = fabric.happens(|it| it.gpu_failure);
-            for span in [to, from] {
+            for span in [to.span, from.span] {
                 let history = &mut fabric.memory.lent(span).history;
                 history.was_copied = true;
                 history.copy_failed |= fails;
             }
             if !fails {
-                fabric.memory.copy(to, from);
+                fabric.memory.copy_strided(to, from, to.packed_len());
             }
             let fault = fails.then(|| Fault::Gpu("the copy failed".to_owned()));
             ended.push((token, fault.map_or(Ok(()), Err)));

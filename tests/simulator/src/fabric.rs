@@ -7,7 +7,7 @@ use fastrand::Rng;
 use rankwire_core::{Fault, Piece, Reason, Route, Token};
 
 use crate::Setup;
-use crate::memory::{Memory, RegionId, Span};
+use crate::memory::{Buffer, Memory, RegionId, Span, Strided};
 use crate::setup::pick;
 
 /// The polls that a straggler must spend alone.
@@ -23,7 +23,7 @@ pub enum Event {
 #[derive(Clone)]
 pub struct OfferEnd {
     pub rank: usize,
-    pub span: Span,
+    pub blocks: Strided,
     pub token: Token,
 }
 
@@ -34,8 +34,8 @@ pub struct Port {
     pub held: Vec<(usize, Vec<u8>)>,
     /// By sender. No queue is empty.
     pub inbox: BTreeMap<usize, VecDeque<Vec<u8>>>,
-    pub posted: BTreeMap<u64, Piece<RegionId>>,
-    pub crossing: Vec<Piece<RegionId>>,
+    pub posted: BTreeMap<u64, (Piece<RegionId>, Buffer)>,
+    pub crossing: Vec<(Piece<RegionId>, Buffer)>,
     /// Offers that this end has accepted: the sender's end, then its own.
     pub accepted: Vec<(OfferEnd, OfferEnd)>,
     pub events: Vec<Event>,
@@ -173,7 +173,7 @@ impl Fabric {
                     self.arrivals.extend(packet.first().map(|&kind| (*peer, kind)))
                 }
                 Event::Piece(piece, _) => self.check_piece(rank, link, piece, false),
-                Event::Offer(end, _) => _ = self.memory.lent(end.span),
+                Event::Offer(end, _) => _ = self.memory.lent(end.blocks.span),
             }
         }
         Ok(events)
@@ -193,17 +193,18 @@ impl Fabric {
         port.lonely_polls = if port.crossing.len() == 1 { port.lonely_polls + 1 } else { 0 };
         let holds_back = self.setup.has_stragglers && port.lonely_polls < STRAGGLING;
         let mut crossing = std::mem::take(&mut port.crossing);
-        for sent in self.due(&mut crossing) {
+        for (sent, from) in self.due(&mut crossing) {
             if holds_back && sent.lane as u16 == 0 {
-                crossing.push(sent);
+                crossing.push((sent, from));
                 continue;
             }
             let far = &mut self.ports[sent.peer][link];
-            let fits = |it: &Piece<RegionId>| it.peer == rank && sent.span.len() <= it.span.len();
+            let fits =
+                |(it, to): &(Piece<RegionId>, Buffer)| it.peer == rank && from.len() <= to.len();
             match far.posted.remove(&sent.lane).filter(fits) {
-                Some(posted) => {
-                    self.memory.copy(posted.span, sent.span);
-                    far.events.push(Event::Piece(posted, sent.span.len()));
+                Some((posted, to)) => {
+                    self.memory.copy_piece(&to, &from);
+                    far.events.push(Event::Piece(posted, from.len()));
                     self.ports[rank][link].events.push(Event::Piece(sent, 0));
                 }
                 None if far.is_dropped => return Err(Fault::PeerLost(sent.peer)),
@@ -221,19 +222,21 @@ impl Fabric {
         if self.ports[sender.rank][1].is_dropped {
             return;
         }
-        let uses_gpu = sender.span.is_device() || receiver.span.is_device();
+        let uses_gpu = sender.blocks.span.is_device() || receiver.blocks.span.is_device();
         let route = if uses_gpu { Route::Ipc } else { Route::Cooperative };
         let (len, verdict) = match self.happens(|it| it.refusal) {
-            true => (self.rng.usize(..receiver.span.len()), Err(Reason("the copy failed"))),
-            false => (receiver.span.len(), Ok(route)),
+            true => {
+                (self.rng.usize(..receiver.blocks.packed_len()), Err(Reason("the copy failed")))
+            }
+            false => (receiver.blocks.packed_len(), Ok(route)),
         };
-        self.memory.copy(receiver.span.part(0, len), sender.span.part(0, len));
+        self.memory.copy_strided(receiver.blocks, sender.blocks, len);
         self.end_offer(sender, verdict);
         self.end_offer(receiver, verdict);
     }
 
     pub fn end_offer(&mut self, end: OfferEnd, verdict: Result<Route, Reason>) {
-        self.memory.lent(end.span).history.offer_route = verdict.ok();
+        self.memory.lent(end.blocks.span).history.offer_route = verdict.ok();
         self.ports[end.rank][1].events.push(Event::Offer(end, verdict));
     }
 }

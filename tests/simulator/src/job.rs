@@ -138,7 +138,12 @@ impl Job {
         let post = self.add_post(rank, wish, Some((to, mode)));
         let Rank { engine, model, .. } = &mut self.ranks[rank];
         let is_barred = model.is_closing || model.finalized.contains(&to.peer);
-        let started = engine.send(to, self.posts[post].buffer.span(), mode);
+        let started = match self.posts[post].buffer.buffer() {
+            buffer if self.posts[post].buffer.wish.shape.is_some() => {
+                engine.send_laid_out(to, buffer, mode)
+            }
+            buffer => engine.send(to, buffer.memory(), mode),
+        };
         if !self.is_too_many(post, &started) && !is_barred {
             let under_way = &mut self.ranks[to.peer as usize].model.under_way;
             let envelope = Envelope { peer: rank as u32, ..to };
@@ -153,7 +158,7 @@ impl Job {
     pub fn receive(&mut self, rank: usize, pattern: Pattern, wish: Wish) -> usize {
         let post = self.add_post(rank, wish, None);
         let Post { buffer, is_gated, .. } = &self.posts[post];
-        let started = self.ranks[rank].engine.receive(pattern, buffer.span(), *is_gated);
+        let started = self.ranks[rank].engine.receive_laid_out(pattern, buffer.buffer(), *is_gated);
         if self.is_too_many(post, &started) {
             let failure = Failure::TooMany(self.setup.config.max_pending);
             self.ranks[rank].model.outcomes.insert(post, Err(failure));
@@ -191,7 +196,7 @@ impl Job {
         }
         let Some(post) = post else { return engine.discard(claimed) };
         let Post { buffer, is_gated, .. } = &self.posts[post];
-        let started = engine.receive_claimed(claimed, buffer.span(), *is_gated);
+        let started = engine.receive_claimed_laid_out(claimed, buffer.buffer(), *is_gated);
         self.started(post, started);
     }
 

@@ -11,6 +11,7 @@ mod job;
 mod memory;
 mod model;
 mod setup;
+mod shapes;
 mod transport;
 mod verdicts;
 mod workload;
@@ -20,6 +21,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 pub use buffers::{Kind, Wish};
 pub use job::Job;
 pub use setup::{EAGER, Setup};
+pub use shapes::Shape;
 
 /// Runs `test` with `count` seeds, and names the one that fails.
 pub fn for_seeds(count: u64, mut test: impl FnMut(u64)) {

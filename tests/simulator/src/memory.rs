@@ -7,6 +7,8 @@ use rankwire_core::Route;
 pub struct RegionId(pub usize);
 
 pub type Span = rankwire_core::Span<RegionId>;
+pub type Buffer = rankwire_core::Buffer<RegionId>;
+pub type Strided = rankwire_core::Strided<RegionId>;
 
 /// Memory that the CPU must not touch is lent at this address, where nothing is mapped.
 const UNMAPPED: usize = 1 << 60;
@@ -77,6 +79,31 @@ impl Memory {
     pub fn backing(&self, span: Span) -> Option<Span> {
         let (_, backing) = self.regions[span.attributes().0].backing.as_ref()?;
         Some(backing.part(self.offset(span), span.len()))
+    }
+
+    /// Copies the first `len` packed bytes of one shape to another.
+    pub fn copy_strided(&mut self, to: Strided, from: Strided, len: usize) {
+        let mut done = 0;
+        while done < len {
+            let step =
+                (len - done).min(to.block - done % to.block).min(from.block - done % from.block);
+            let part =
+                |it: Strided| it.span.part(done / it.block * it.stride + done % it.block, step);
+            self.copy(part(to), part(from));
+            done += step;
+        }
+    }
+
+    /// Copies a piece as a transport does, which packs and unpacks only what has a layout.
+    pub fn copy_piece(&mut self, to: &Buffer, from: &Buffer) {
+        if let (Some(to), Some(from)) = (to.contiguous(), from.contiguous()) {
+            return self.copy(to, from);
+        }
+        self.lent(to.memory());
+        self.lent(from.memory());
+        let mut packed = vec![0; from.len()];
+        from.pack(0, &mut packed);
+        to.unpack(0, &packed);
     }
 
     /// Copies as hardware does. A hollow range is stood in for by its offset.

@@ -31,6 +31,10 @@ pub struct Setup {
     pub gpu_failure: f32,
     /// That a packet is damaged or repeated. If not 0, only safety is checked.
     pub damage: f32,
+    /// Whether the node's transport packs layouts itself.
+    pub takes_layouts: bool,
+    /// Whether GPUs make strided copies.
+    pub copies_strided: bool,
     /// Whether the first piece of a transfer waits until no other comes.
     pub has_stragglers: bool,
 }
@@ -59,6 +63,8 @@ impl Setup {
             refusal: 0.0,
             gpu_failure: 0.0,
             damage: 0.0,
+            takes_layouts: true,
+            copies_strided: true,
             has_stragglers: false,
         }
     }
@@ -79,6 +85,7 @@ impl Setup {
             max_pending: pick(rng, &[8, 1 << 22, 1 << 22]),
             hmem_allowed: rng.u8(..4) > 0,
         };
+        (setup.takes_layouts, setup.copies_strided) = (rng.u8(..4) > 0, rng.u8(..4) > 0);
         setup.queue = pick(rng, &[1, 3, 64]);
         setup.delay = pick(rng, &[0.0, 0.3, 0.8]);
         setup.busy = pick(rng, &[0.0, 0.1, 0.5]);

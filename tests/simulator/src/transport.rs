@@ -6,7 +6,7 @@ use rankwire_core::{
 };
 
 use crate::fabric::{Event, Fabric, OfferEnd, Port, Shared};
-use crate::memory::{RegionId, Span};
+use crate::memory::{Buffer, RegionId, Span, Strided};
 
 const REFUSED: Reason = Reason("the simulator refused");
 
@@ -82,19 +82,33 @@ impl Transport<RegionId> for SimulatedTransport {
     }
 
     fn receive_piece(&mut self, piece: Piece<RegionId>) -> Result<Posted, Fault> {
+        self.receive_laid_out(piece, &piece.span.into())
+    }
+
+    fn send_piece(&mut self, piece: Piece<RegionId>) -> Result<Posted, Fault> {
+        self.send_laid_out(piece, &piece.span.into())
+    }
+
+    fn takes_layouts(&self) -> bool {
+        self.link == 1 && self.fabric.get().setup.takes_layouts
+    }
+
+    fn receive_laid_out(&mut self, piece: Piece<RegionId>, part: &Buffer) -> Result<Posted, Fault> {
+        assert!(part.contiguous().is_some() || self.takes_layouts());
         let fabric = &mut *self.fabric.get();
         fabric.check_piece(self.rank, self.link, &piece, true);
         assert!(piece.lane >> LANE_BITS == 0);
-        assert!(piece.span.len() <= fabric.setup.limits(self.link).bulk);
+        assert!(part.len() <= fabric.setup.limits(self.link).bulk);
         if self.is_busy(fabric, piece.peer, false) {
             return Ok(Posted::Busy);
         }
-        let earlier = self.port(fabric).posted.insert(piece.lane, piece);
+        let earlier = self.port(fabric).posted.insert(piece.lane, (piece, part.clone()));
         assert!(earlier.is_none(), "lane {} is posted twice", piece.lane);
         Ok(Posted::Taken)
     }
 
-    fn send_piece(&mut self, piece: Piece<RegionId>) -> Result<Posted, Fault> {
+    fn send_laid_out(&mut self, piece: Piece<RegionId>, part: &Buffer) -> Result<Posted, Fault> {
+        assert!(part.contiguous().is_some() || self.takes_layouts());
         let fabric = &mut *self.fabric.get();
         fabric.check_piece(self.rank, self.link, &piece, false);
         let far = &fabric.ports[piece.peer][self.link];
@@ -103,19 +117,29 @@ impl Transport<RegionId> for SimulatedTransport {
         if self.is_busy(fabric, piece.peer, false) {
             return Ok(Posted::Busy);
         }
-        self.port(fabric).crossing.push(piece);
+        self.port(fabric).crossing.push((piece, part.clone()));
         Ok(Posted::Taken)
     }
 
     fn offer(&mut self, peer: usize, span: Span, token: Token) -> Result<Offer, Reason> {
+        self.offer_strided(peer, Strided::contiguous(span), token)
+    }
+
+    fn offer_strided(
+        &mut self,
+        peer: usize,
+        blocks: Strided,
+        token: Token,
+    ) -> Result<Offer, Reason> {
+        let span = blocks.span;
         let fabric = &mut *self.fabric.get();
-        assert!(self.link == 1 && !span.is_empty());
+        assert!(self.link == 1 && !span.is_empty() && (blocks.count == 1 || span.is_device()));
         fabric.memory.lent(span);
         if fabric.happens(|it| it.refusal) {
             return Err(REFUSED);
         }
         let name = fabric.new_name();
-        fabric.offers.insert(name, (OfferEnd { rank: self.rank, span, token }, peer));
+        fabric.offers.insert(name, (OfferEnd { rank: self.rank, blocks, token }, peer));
         Ok(Offer(name))
     }
 
@@ -130,15 +154,26 @@ impl Transport<RegionId> for SimulatedTransport {
         into: Span,
         token: Token,
     ) -> Result<(), Reason> {
+        self.accept_strided(peer, offer, Strided::contiguous(into), token)
+    }
+
+    fn accept_strided(
+        &mut self,
+        peer: usize,
+        offer: Offer,
+        blocks: Strided,
+        token: Token,
+    ) -> Result<(), Reason> {
+        let into = blocks.span;
         let fabric = &mut *self.fabric.get();
-        assert!(!into.is_empty());
+        assert!(!into.is_empty() && (blocks.count == 1 || into.is_device()));
         fabric.memory.lent(into);
         let sender = self.answer(fabric, peer, offer).ok_or(Reason("withdrawn"))?;
-        if into.len() > sender.span.len() || fabric.happens(|it| it.refusal) {
+        if blocks.packed_len() > sender.blocks.packed_len() || fabric.happens(|it| it.refusal) {
             fabric.end_offer(sender, Err(REFUSED));
             return Err(REFUSED);
         }
-        self.port(fabric).accepted.push((sender, OfferEnd { rank: self.rank, span: into, token }));
+        self.port(fabric).accepted.push((sender, OfferEnd { rank: self.rank, blocks, token }));
         Ok(())
     }
 

@@ -108,18 +108,27 @@ impl Job {
         let limits = self.setup.limits(self.setup.link(post.rank, report.envelope.peer as usize));
         let is_device = post.buffer.wish.kind == Kind::Device;
         let takes_device = limits.hmem && self.setup.config.hmem_allowed;
+        let has_gaps = post.buffer.wish.has_gaps();
+        let needs_packing =
+            has_gaps && !(limits.one_node && self.setup.takes_layouts && !is_device);
         let expected = match history.offer_route {
             Some(route) => (route, false),
             None if accepted <= EAGER && limits.one_node => (Route::Ring, is_device),
             None if accepted <= limits.inject && !limits.one_node => (Route::Inject, is_device),
             None if accepted <= EAGER => (Route::Eager, is_device),
-            None if history.was_refused || (is_device && !takes_device) => (Route::Staged, true),
+            None if history.was_refused || needs_packing || (is_device && !takes_device) => {
+                (Route::Staged, true)
+            }
             None if limits.one_node => (Route::Ring, false),
             None => (Route::Direct, false),
         };
         let context = (&post.buffer.wish, report, history);
         assert_eq!((report.path.route, report.path.staged), expected, "{context:?}");
-        assert_eq!(history.was_copied, report.path.staged, "{context:?}");
+        assert_eq!(
+            history.was_copied,
+            report.path.staged && (is_device || !has_gaps),
+            "{context:?}"
+        );
         let is_in_pieces = accepted > EAGER && matches!(expected.0, Route::Ring | Route::Direct);
         assert_eq!(history.was_in_pieces, is_in_pieces, "{context:?}");
     }

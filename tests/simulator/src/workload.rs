@@ -3,7 +3,7 @@
 use rankwire_core::{Envelope, Fault, Pattern, SendMode};
 
 use crate::setup::pick;
-use crate::{EAGER, Job, Kind, Wish};
+use crate::{EAGER, Job, Kind, Shape, Wish};
 
 const COMMUNICATORS: u32 = 2;
 const TAGS: u32 = 3;
@@ -18,7 +18,12 @@ impl Job {
         let (tiny, small, large) = (rng.usize(..80), rng.usize(..=EAGER), rng.usize(..20_000));
         let len = pick(rng, &[0, tiny, tiny, small, EAGER, EAGER + 1, 4096, large, large]);
         let kind = pick(rng, &[Kind::Host, Kind::Device]);
-        Wish { gated: rng.u8(..5) == 0, ..Wish::new(len, kind) }
+        let wish = match rng.u8(..8) {
+            0 => Wish::laid_out(Shape::apart(rng, len), kind),
+            1 => Wish::laid_out(Shape::strided(len / 64, 64, pick(rng, &[65, 128, -128])), kind),
+            _ => Wish::new(len, kind),
+        };
+        Wish { gated: rng.u8(..5) == 0, ..wish }
     }
 
     /// Mostly a neighbour, so that even in a large job receives meet their sends.
@@ -42,13 +47,12 @@ impl Job {
         for _ in 0..calls {
             let rank = self.rng.usize(..self.ranks.len());
             let pending = self.rng.choice(self.ranks[rank].pending.keys().copied());
-            let (wish, pattern, coin) =
-                (self.random_wish(), self.random_pattern(rank), self.rng.bool());
+            let (pattern, coin) = (self.random_pattern(rank), self.rng.bool());
             match (self.rng.u8(..24), pending) {
                 (0..4, _) => {
                     let (peer, tag) = (self.random_peer(rank), self.rng.u32(..TAGS));
                     let to = Envelope { communicator: pattern.communicator, peer, tag };
-                    let synchronous = self.rng.u8(..6) == 0;
+                    let (wish, synchronous) = (self.random_wish(), self.rng.u8(..6) == 0);
                     self.send(
                         rank,
                         to,
@@ -56,9 +60,15 @@ impl Job {
                         SendMode { synchronous, batchable: coin, gated: false },
                     );
                 }
-                (4..7, _) => _ = self.receive(rank, pattern, wish),
+                (4..7, _) => {
+                    let wish = self.random_wish();
+                    self.receive(rank, pattern, wish);
+                }
                 (7, _) => self.probe(rank, pattern, coin),
-                (8, _) => self.use_claim(rank, coin.then_some(wish)),
+                (8, _) => {
+                    let wish = coin.then(|| self.random_wish());
+                    self.use_claim(rank, wish);
+                }
                 (9, Some(post)) => self.cancel(post),
                 (10..13, Some(post)) => self.end_gpu_work(post),
                 (13, Some(post)) => self.test(post),

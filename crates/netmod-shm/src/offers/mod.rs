@@ -18,14 +18,14 @@ use self::board::Board;
 use self::gpu::Gpu;
 pub use self::gpu::{IpcCounts, take_back};
 use self::host::Host;
-use self::side::Side;
+use self::side::{Shape, Side};
 use self::slot::End;
 pub use self::slot::Table;
 use self::transfer::Transfer;
 pub use self::transfer::Wait;
 use self::why::Why;
 use crate::node::Node;
-use crate::{Config, EAGER, Span};
+use crate::{Config, EAGER, Strided};
 
 const WITHDRAWN: Reason = Reason("the sender withdrew its offer");
 const NO_SLOT: Reason = Reason("too many offers are open at once");
@@ -71,14 +71,17 @@ impl Offers {
         self.gpu.counts()
     }
 
-    /// The span's description, and its handle or the reason that it has none.
+    /// The buffer's description, and its handle or the reason that it has none.
     fn describe(
         &mut self,
         node: &Node,
         peer: usize,
-        span: &Span,
+        blocks: &Strided,
+        shape: Shape,
     ) -> (Side, Result<Handle, Reason>) {
-        let mut side = Side { address: span.address(), len: span.len(), ..Side::default() };
+        let (span, len) = (&blocks.span, blocks.packed_len());
+        let traits = if shape.is_strided() { Side::STRIDED } else { 0 };
+        let mut side = Side { address: span.address(), len, shape, traits, ..Side::default() };
         let handle = self.gpu.describe(node, peer, span, &mut side);
         if !span.is_device() {
             self.host.describe(node, peer, span, &mut side);
@@ -90,18 +93,19 @@ impl Offers {
         &mut self,
         node: &Node,
         peer: usize,
-        span: Span,
+        blocks: Strided,
         token: Token,
     ) -> Result<Offer, Reason> {
+        let (span, shape) = (blocks.span, Shape::of(&blocks).ok_or(Why::Layout.reason())?);
         if !(1..=slot::MAX_LEN).contains(&span.len()) {
             return Err(BAD_LENGTH);
         }
-        let is_small_on_gpu = span.is_device() && span.len() <= EAGER;
+        let is_small_on_gpu = span.is_device() && blocks.packed_len() <= EAGER;
         if is_small_on_gpu && self.shyness[peer] > 0 {
             self.shyness[peer] -= 1;
             return Err(LATELY_REFUSED);
         }
-        let (side, handle) = self.describe(node, peer, &span);
+        let (side, handle) = self.describe(node, peer, &blocks, shape);
         if span.is_device() && side.is(Side::IPC_OFF) {
             return Err(Why::IpcOff.reason());
         }
@@ -125,16 +129,20 @@ impl Offers {
         node: &Node,
         peer: usize,
         offer: Offer,
-        span: Span,
+        blocks: Strided,
         token: Token,
     ) -> Result<(), Reason> {
+        let (span, Some(shape)) = (blocks.span, Shape::of(&blocks)) else {
+            self.decline(node, peer, offer);
+            return Err(Why::Layout.reason());
+        };
         let (index, generation) = board::split(offer);
         self.board.ready_answer(peer, index);
         if !self.board.slot(peer, index).take(generation) {
             return Err(WITHDRAWN);
         }
         let theirs = self.board.slot(peer, index).side(End::Sender);
-        let (side, handle) = self.describe(node, peer, &span);
+        let (side, handle) = self.describe(node, peer, &blocks, shape);
         let terms = side::terms(&theirs, &side, node.shares_process(peer));
         let terms =
             match terms.and_then(|it| if side.len == 0 { Err(Why::Declined) } else { Ok(it) }) {
@@ -158,9 +166,10 @@ impl Offers {
             owner: peer,
             index,
             span,
+            shape,
             token,
             theirs,
-            len: span.len(),
+            len: side.len,
             done: 0,
             seen: None,
             wait: Wait::Nothing,
@@ -188,20 +197,21 @@ impl Offers {
 
     fn take_answers(&mut self, me: usize) {
         self.board.take_answers(|index, slot, offer| {
-            let theirs = slot.side(End::Receiver);
+            let (own, theirs) = (slot.side(End::Sender), slot.side(End::Receiver));
             self.order.push(self.transfers.insert(Transfer {
                 end: End::Sender,
                 peer: offer.peer,
                 owner: me,
                 index,
                 span: offer.span,
+                shape: own.shape,
                 token: offer.token,
                 theirs,
                 len: theirs.len,
                 done: 0,
                 seen: None,
                 wait: Wait::Nothing,
-                gpu: gpu::Progress::new(&slot.side(End::Sender), &theirs),
+                gpu: gpu::Progress::new(&own, &theirs),
             }));
         });
     }

@@ -1,12 +1,67 @@
 //! What each end says of its buffer, and what follows from the two statements.
 
 use super::why::Why;
+use crate::{Span, Strided};
+
+/// How a buffer's bytes are spread: blocks and the distance between their starts. All 0 if not.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Shape {
+    block: u32,
+    stride: u32,
+}
+
+impl Shape {
+    /// `None` if it cannot be told to a peer.
+    #[inline]
+    pub fn of(blocks: &Strided) -> Option<Self> {
+        if blocks.count <= 1 {
+            return Some(Self::default());
+        }
+        Some(Self { block: blocks.block.try_into().ok()?, stride: blocks.stride.try_into().ok()? })
+    }
+
+    #[inline]
+    pub fn is_strided(self) -> bool {
+        self.block != 0
+    }
+
+    /// Whether the first `len` packed bytes are a strided shape too.
+    fn can_end_at(self, len: usize) -> bool {
+        !self.is_strided() || len.is_multiple_of(self.block as usize)
+    }
+
+    /// The bytes, gaps and all, that hold `len` packed ones.
+    #[inline]
+    pub fn extent(self, len: usize) -> usize {
+        let gaps = len.checked_div(self.block as usize).map_or(0, |count| count - 1);
+        len + gaps * (self.stride - self.block) as usize
+    }
+
+    /// The first `len` packed bytes of `span`, which must be able to end there.
+    pub fn over(self, span: Span, len: usize) -> gpu_mem::Strided {
+        let (span, block) = (span.part(0, self.extent(len)), self.block as usize);
+        match len.checked_div(block) {
+            Some(count) => gpu_mem::Strided { span, block, stride: self.stride as usize, count },
+            None => gpu_mem::Strided::contiguous(span),
+        }
+    }
+
+    pub fn to_word(self) -> u64 {
+        u64::from(self.block) | u64::from(self.stride) << 32
+    }
+
+    pub fn from_word(word: u64) -> Self {
+        Self { block: word as u32, stride: (word >> 32) as u32 }
+    }
+}
 
 /// One end's buffer, as the other end needs to know it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Side {
     pub address: usize,
+    /// Without gaps.
     pub len: usize,
+    pub shape: Shape,
     /// The GPU allocation or shared buffer around it.
     pub base: usize,
     pub size: usize,
@@ -31,6 +86,8 @@ impl Side {
     pub const DENIED: u8 = 16;
     pub const COPIES_OFF: u8 = 32;
     pub const IPC_OFF: u8 = 64;
+    /// The slot holds its shape.
+    pub const STRIDED: u8 = 128;
 
     #[inline]
     pub fn is(&self, any_of: u8) -> bool {
@@ -48,7 +105,7 @@ impl Side {
     pub fn from_words([address, len, base, size, key, rest]: [u64; 6]) -> Self {
         let [address, len, base, size] = [address, len, base, size].map(|word| word as usize);
         let (gpu, backend, traits) = (rest as u32, (rest >> 32) as u8, (rest >> 40) as u8);
-        Self { address, len, base, size, key, gpu, backend, traits }
+        Self { address, len, base, size, key, gpu, backend, traits, shape: Shape::default() }
     }
 }
 
@@ -69,6 +126,9 @@ pub fn terms(sender: &Side, receiver: &Side, one_process: bool) -> Result<Terms,
     if receiver.len > sender.len {
         return Err(Why::TooShort);
     }
+    if either(Side::STRIDED) && !(both(Side::DEVICE) && sender.shape.can_end_at(receiver.len)) {
+        return Err(Why::Layout);
+    }
     if either(Side::DEVICE) && either(Side::IPC_OFF) {
         return Err(Why::IpcOff);
     }
@@ -85,7 +145,7 @@ pub fn terms(sender: &Side, receiver: &Side, one_process: bool) -> Result<Terms,
         (true, false) => other.is(Side::SHARED) || (other.is(Side::EXPORTED) && one_backend),
     };
     let (sender_can, receiver_can) = (can(sender, receiver), can(receiver, sender));
-    let may_bounce = both(Side::BOUNCES) && one_backend && !one_process;
+    let may_bounce = both(Side::BOUNCES) && one_backend && !one_process && !either(Side::STRIDED);
     if sender_can || receiver_can || may_bounce {
         return Ok(Terms { sender_can, receiver_can, may_bounce });
     }

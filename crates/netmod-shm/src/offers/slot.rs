@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use gpu_mem::{HANDLE_LEN, Handle};
 use rankwire_core::Reason;
 
-use super::side::{Side, Terms};
+use super::side::{Shape, Side, Terms};
 use super::why::Why;
 use crate::region::{Apart, Shared, prefetch_for_write};
 
@@ -116,7 +116,7 @@ pub struct Slot {
     state: AtomicU64,
     work: AtomicU64,
     sides: [[AtomicU64; 6]; 2],
-    _rest_of_line: [AtomicU64; 2],
+    shapes: [AtomicU64; 2],
     handles: [[AtomicU64; HANDLE_LEN / 8]; 2],
 }
 
@@ -134,7 +134,12 @@ unsafe impl Shared for Table {}
 impl Slot {
     #[inline]
     pub fn side(&self, end: End) -> Side {
-        Side::from_words(self.sides[end as usize].each_ref().map(|word| word.load(Relaxed)))
+        let words = self.sides[end as usize].each_ref().map(|word| word.load(Relaxed));
+        let mut side = Side::from_words(words);
+        if side.is(Side::STRIDED) {
+            side.shape = Shape::from_word(self.shapes[end as usize].load(Relaxed));
+        }
+        side
     }
 
     #[inline]
@@ -152,6 +157,9 @@ impl Slot {
     pub fn describe(&self, end: End, side: &Side, handle: Option<&Handle>) {
         for (word, value) in self.sides[end as usize].iter().zip(side.to_words()) {
             word.store(value, Relaxed);
+        }
+        if side.is(Side::STRIDED) {
+            self.shapes[end as usize].store(side.shape.to_word(), Relaxed);
         }
         let Some(handle) = handle else { return };
         for (word, bytes) in self.handles[end as usize].iter().zip(handle.0.as_chunks().0) {

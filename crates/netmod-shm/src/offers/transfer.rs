@@ -3,7 +3,7 @@
 use rankwire_core::Token;
 
 use super::gpu::Progress;
-use super::side::Side;
+use super::side::{Shape, Side};
 use super::slot::{End, Work};
 use crate::Span;
 
@@ -25,6 +25,7 @@ pub struct Transfer {
     pub owner: usize,
     pub index: usize,
     pub span: Span,
+    pub shape: Shape,
     pub token: Token,
     pub theirs: Side,
     /// The bytes accepted.

@@ -18,10 +18,11 @@ pub enum Why {
     NotMapped,
     CopyFailed,
     NoBounce,
+    Layout,
 }
 
 /// In the order of [`Why`].
-const REASONS: [&str; 14] = [
+const REASONS: [&str; 15] = [
     "the receiver turned the offer down",
     "the offer is shorter than what was asked of it",
     "the peer has closed its transport",
@@ -36,6 +37,7 @@ const REASONS: [&str; 14] = [
     "the driver refused to map the peer's buffer",
     "the GPU failed to copy between the two buffers",
     "no device bounce buffer could be had",
+    "the layouts cannot be copied straight into each other",
 ];
 
 impl Why {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use gpu_attr::{Backend, MemoryKind};
 use gpu_mem::{Allocation, Device};
 use netmod_shm::{Config, IpcCounts, SharedBuffer};
-use rankwire_core::Route;
+use rankwire_core::{Offer, Route, Strided, Token, Transport};
 use transport_conformance::pattern;
 
 use crate::job::{Case, Rank, Span, cases, lend};
@@ -18,6 +18,7 @@ pub fn cases(probe: bool) -> Vec<Case> {
     let anywhere = cases![2;
         every_pair_of_device_kinds_arrives_whole,
         a_window_of_small_offers_takes_one_launch,
+        strided_offers_take_one_copy_and_leave_the_gaps,
         a_rank_can_close_with_copies_in_flight,
         random_windows_arrive_whole_under_the_tightest_settings,
     ];
@@ -414,4 +415,45 @@ fn threads_copy_between_host_and_device(rank: &mut Rank) {
         expect_route(rank, from, &[[host, buffer.span()][rank.rank]], Route::Ipc);
     }
     assert!(rank.rank == 1 || hosts[1].bytes() == buffer.expected);
+}
+
+fn strided_offers_take_one_copy_and_leave_the_gaps(rank: &mut Rank) {
+    rank.connect(&patient());
+    let gpu = Gpu::open();
+    // Block, stride and count at the sender and at the receiver, and whether they can be copied.
+    let cases = [
+        ([(64, 128, 16384), (64, 128, 16384)], true),
+        ([(64, 128, 1024), (65536, 65536, 1)], true),
+        ([(65536, 65536, 1), (8, 24, 8192)], true),
+        ([(48, 50, 1000), (32, 100, 300)], true),
+        ([(48, 50, 1000), (32, 100, 301)], false),
+    ];
+    for (seed, (shapes, is_copied)) in cases.into_iter().enumerate() {
+        let (from, seed) = (seed % 2, seed as u64);
+        let extent = |(_, stride, count): (usize, usize, usize)| 8 + stride * count;
+        let offsets = |(block, stride, count): (usize, usize, usize)| {
+            (0..count).flat_map(move |n| 8 + n * stride..8 + n * stride + block)
+        };
+        let own @ (block, stride, count) = shapes[usize::from(rank.rank != from)];
+        let mut buffer = gpu.buffer(gpu.plain, extent(own), seed, rank.rank == from);
+        let blocks = Strided::within(buffer.span(), 8, block, stride, count);
+        let before = rank.shm().ipc_counts().copies;
+        let verdict = if rank.rank == from {
+            let offer = rank.shm().offer_strided(1 - from, blocks, Token(0)).unwrap();
+            rank.swap(&[offer.0]);
+            rank.verdict(0)
+        } else {
+            let sent = pattern(seed, extent(shapes[0]));
+            buffer.expected.fill(0);
+            for (to, from) in offsets(own).zip(offsets(shapes[0])).filter(|_| is_copied) {
+                buffer.expected[to] = sent[from];
+            }
+            let offer = Offer(rank.swap(&[])[0]);
+            rank.shm().accept_strided(from, offer, blocks, Token(0)).and_then(|()| rank.verdict(0))
+        };
+        assert_eq!(verdict.ok(), is_copied.then_some(Route::Ipc), "{shapes:?}: {verdict:?}");
+        let copies = rank.shm().ipc_counts().copies - before;
+        assert_eq!(copies + rank.swap(&[copies])[0], u64::from(is_copied), "{shapes:?}");
+        buffer.check();
+    }
 }

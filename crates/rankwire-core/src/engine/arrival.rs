@@ -126,7 +126,7 @@ impl<A: Copy> Engine<A> {
         match message.announcement()? {
             Announcement { gated: true, .. } => None,
             Announcement { follows: true, .. } => Some(message.len),
-            _ => Some(self.receives[message.receive? as usize].transfer.span.len()),
+            _ => Some(self.receives[message.receive? as usize].transfer.buffer.len()),
         }
     }
 

@@ -45,8 +45,9 @@ impl<A: Copy> Engine<A> {
             _ => 0,
         });
         let operations = self.sends.len() + self.receives.len();
+        let steps = self.pieces.len() + self.groups.len();
         Holdings {
-            records: operations + self.messages.len() + self.awaited.len() + self.pieces.len(),
+            records: operations + steps + self.messages.len() + self.awaited.len(),
             staging: self.staging.as_ref().map_or(0, |it| in_use(&it.outward) + in_use(&it.inward)),
             buffered_bytes: buffered.sum(),
         }

@@ -5,6 +5,7 @@
 
 mod arrival;
 mod closing;
+mod copying;
 mod inventory;
 mod outbox;
 mod pieces;
@@ -23,9 +24,10 @@ pub use sending::{SendMode, Started};
 use crate::matcher::{PostedReceives, UnexpectedMessages};
 use crate::staging::Staging;
 use crate::{
-    Copier, Envelope, Failure, Fault, Limits, Offer, Piece, Plan, Registration, Report, Span,
+    Buffer, Copier, Envelope, Failure, Fault, Limits, Offer, Plan, Registration, Report, Span,
     Stats, Token, Transport, plan,
 };
+use copying::Group;
 use outbox::Outgoing;
 use pieces::PieceState;
 use receiving::{Message, Receive};
@@ -85,7 +87,7 @@ enum Audience {
 
 /// What sends and receives have in common.
 struct Transfer<A> {
-    span: Span<A>,
+    buffer: Buffer<A>,
     report: Report,
     /// Reasons why it cannot end yet: its own protocol, and each token that is out.
     holds: u32,
@@ -97,8 +99,8 @@ struct Transfer<A> {
 
 impl<A> Transfer<A> {
     #[inline]
-    fn new(span: Span<A>, report: Report, gated: bool) -> Self {
-        Self { span, report, holds: 1, gated, audience: Audience::Poller, registration: None }
+    fn new(buffer: Buffer<A>, report: Report, gated: bool) -> Self {
+        Self { buffer, report, holds: 1, gated, audience: Audience::Poller, registration: None }
     }
 }
 
@@ -110,6 +112,7 @@ enum Job {
     Offer(u32),
     Accept(u32),
     Piece(u32),
+    Group(u32),
 }
 
 impl Job {
@@ -120,30 +123,31 @@ impl Job {
             Self::Offer(id) => (2, id),
             Self::Accept(id) => (3, id),
             Self::Piece(id) => (4, id),
+            Self::Group(id) => (5, id),
         };
         Token(kind << 32 | u64::from(id))
     }
 
     fn of(token: Token) -> Self {
-        [Self::Pack, Self::Unpack, Self::Offer, Self::Accept, Self::Piece][(token.0 >> 32) as usize](
-            token.0 as u32,
-        )
+        let kinds = [Self::Pack, Self::Unpack, Self::Offer, Self::Accept, Self::Piece, Self::Group];
+        kinds[(token.0 >> 32) as usize](token.0 as u32)
     }
 }
 
 struct Link {
     limits: Limits,
+    takes_layouts: bool,
     staging: Option<Registration>,
 }
 
-struct Peer<A> {
+struct Peer {
     link: usize,
     credit: usize,
     credit_owed: usize,
     envelopes_sent: u64,
     envelopes_received: u64,
     outbox: VecDeque<Outgoing>,
-    pieces_out: VecDeque<Piece<A>>,
+    pieces_out: VecDeque<(u32, Registration)>,
     is_backlogged: bool,
     /// The last round in which a post to this peer was flushed at once.
     flushed_in: u64,
@@ -156,7 +160,7 @@ pub struct Engine<A> {
     transports: Vec<Box<dyn Transport<A>>>,
     copier: Option<Box<dyn Copier<A>>>,
     links: Vec<Link>,
-    peers: Vec<Peer<A>>,
+    peers: Vec<Peer>,
     config: Config,
     /// Stands in for the buffer of a message that is discarded.
     nowhere: Span<A>,
@@ -173,6 +177,9 @@ pub struct Engine<A> {
     spare_buffers: Vec<Vec<u8>>,
 
     staging: Option<Staging<A>>,
+    /// Where a small laid-out host message is packed.
+    scratch: Vec<u8>,
+    groups: Slab<Group>,
     copies_in_flight: usize,
     ended_copies: Vec<(Token, Result<(), Fault>)>,
 
@@ -227,8 +234,10 @@ impl<A: Copy> Engine<A> {
             has_finalized: false,
         };
         let peers = links.iter().map(peer).collect();
-        let links: Vec<Link> =
-            transports.iter().map(|t| Link { limits: t.limits(), staging: None }).collect();
+        let links: Vec<Link> = transports
+            .iter()
+            .map(|t| Link { limits: t.limits(), takes_layouts: t.takes_layouts(), staging: None })
+            .collect();
         for link in &links {
             config.arena = Staging::<A>::arena_size(config.arena, link.limits.eager);
         }
@@ -249,6 +258,8 @@ impl<A: Copy> Engine<A> {
             awaited: FxHashMap::default(),
             spare_buffers: Vec::new(),
             staging: None,
+            scratch: Vec::new(),
+            groups: Slab::new(),
             copies_in_flight: 0,
             ended_copies: Vec::new(),
             backlogged_peers: Vec::new(),
@@ -345,6 +356,18 @@ impl<A: Copy> Engine<A> {
     }
 
     #[inline]
+    fn plan_buffer(&self, peer: u32, buffer: &Buffer<A>) -> Plan {
+        let (len, is_device) = (buffer.len(), buffer.is_device());
+        let plan = self.plan_for(peer, len, is_device);
+        if buffer.contiguous().is_some() {
+            return plan;
+        }
+        let link = &self.links[self.peers[peer as usize].link];
+        let is_offerable = is_device && buffer.strided().is_some();
+        plan.laid_out(len, &link.limits, is_offerable, link.takes_layouts && !is_device)
+    }
+
+    #[inline]
     fn transport_for(&mut self, peer: u32) -> &mut dyn Transport<A> {
         &mut *self.transports[self.peers[peer as usize].link]
     }
@@ -426,14 +449,6 @@ impl<A: Copy> Engine<A> {
             self.staging = Some(Staging::new(self.checked(memory)?, chunk, chunks, arena));
         }
         self.staging.as_mut()
-    }
-
-    fn copy(&mut self, to: Span<A>, from: Span<A>, job: Job) {
-        if let Some(copier) = &mut self.copier {
-            copier.copy(to, from, job.token());
-            self.copies_in_flight += 1;
-            self.has_unflushed = true;
-        }
     }
 }
 

@@ -2,8 +2,8 @@
 
 use bytemuck::Pod;
 
-use super::Engine;
 use super::sending::{Answer, Payload};
+use super::{Engine, Transfer};
 use crate::wire::{Announce, Grant, Head, Header, Ready, flag, kind};
 use crate::{Envelope, Posted};
 
@@ -91,11 +91,9 @@ impl<A: Copy> Engine<A> {
                 self.peers[peer as usize].outbox.pop_front();
                 moved = true;
             }
-            while let Some(&piece) = self.peers[peer as usize].pieces_out.front() {
-                let posted = self.transport_for(peer).send_piece(piece);
-                if self.checked(posted) != Some(Posted::Taken) {
-                    break;
-                }
+            while let Some(&(piece, registration)) = self.peers[peer as usize].pieces_out.front()
+                && self.hand_over(piece, registration)
+            {
                 self.peers[peer as usize].pieces_out.pop_front();
                 moved = true;
             }
@@ -120,7 +118,7 @@ impl<A: Copy> Engine<A> {
                 let flags = (u8::from(send.announced_gated) * flag::GATED)
                     | (u8::from(send.follows) * flag::FOLLOWS);
                 let body = Announce {
-                    len: send.transfer.span.len() as u64,
+                    len: send.transfer.buffer.len() as u64,
                     send: id.into(),
                     terms: send.terms,
                 };
@@ -154,28 +152,37 @@ impl<A: Copy> Engine<A> {
 
     fn try_payload(&mut self, id: u32, is_eager: bool) -> bool {
         let send = &self.sends[id as usize];
+        let Transfer { buffer, report, .. } = &send.transfer;
         let span = match send.payload {
-            Payload::InPlace => send.transfer.span,
-            Payload::Packed(lease) => lease.span,
+            Payload::InPlace => buffer.contiguous(),
+            Payload::Packed(lease) => Some(lease.span),
             Payload::WaitingForArena | Payload::Packing(_) => return false,
         };
-        let (envelope, serial) = (send.transfer.report.envelope, send.serial);
-        // A send that could not be read still reaches its receive, which would otherwise wait for ever.
-        let taken = match (send.transfer.report.failure.is_some(), is_eager) {
-            (false, true) => self.send_eager(envelope, span.bytes()),
-            (false, false) => {
-                self.send_frame(envelope.peer, header(kind::PAYLOAD, 0), serial, span.bytes())
+        let (envelope, serial, len) = (report.envelope, send.serial, buffer.len());
+        let mut scratch = std::mem::take(&mut self.scratch);
+        let payload = match &span {
+            _ if report.failure.is_some() => None,
+            Some(span) => Some(span.bytes()),
+            None => {
+                scratch.resize(len.max(scratch.len()), 0);
+                buffer.pack(0, &mut scratch[..len]);
+                Some(&scratch[..len])
             }
-            (true, true) => self.send_envelope(
-                envelope,
-                header(kind::EAGER, flag::FAILED),
-                span.len() as u64,
-                &[],
-            ),
-            (true, false) => {
+        };
+        // A send that could not be read still reaches its receive, which would otherwise wait for ever.
+        let taken = match (payload, is_eager) {
+            (Some(payload), true) => self.send_eager(envelope, payload),
+            (Some(payload), false) => {
+                self.send_frame(envelope.peer, header(kind::PAYLOAD, 0), serial, payload)
+            }
+            (None, true) => {
+                self.send_envelope(envelope, header(kind::EAGER, flag::FAILED), len as u64, &[])
+            }
+            (None, false) => {
                 self.send_frame(envelope.peer, header(kind::PAYLOAD, flag::FAILED), serial, &[])
             }
         };
+        self.scratch = scratch;
         if taken {
             self.payload_left(id);
         }

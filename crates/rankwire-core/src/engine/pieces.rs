@@ -2,24 +2,35 @@
 //!
 //! The receiver posts a piece before it grants it, and each end stages or not as it must.
 
+use super::copying::Direction;
 use super::outbox::Outgoing;
 use super::receiving::Inflow;
-use super::{Engine, Job, Operation};
+use super::{Engine, Job, Operation, Transfer};
 use crate::wire::Grant;
-use crate::{Failure, Fault, Path, Piece, Posted, Registration, Span};
+use crate::{Buffer, Failure, Fault, Path, Piece, Posted, Registration, Span};
+
+/// The largest piece that the CPU packs or unpacks, so that both overlap with the wire.
+const PACKED_PIECE: usize = 128 << 10;
+
+/// Whether the CPU, and not a GPU, moves a buffer to or from staging.
+fn is_packed_by_cpu<A: Copy>(buffer: &Buffer<A>) -> bool {
+    !buffer.is_device() && buffer.contiguous().is_none()
+}
 
 pub(super) struct PieceState<A> {
     operation: Operation,
     lane: u64,
     /// The piece's part of the user's buffer.
-    part: Span<A>,
+    part: Buffer<A>,
     chunk: Option<Span<A>>,
 }
 
 impl<A: Copy> Engine<A> {
     /// Registers a buffer, or settles for staging. Returns the largest piece that it can move.
-    pub(super) fn prepare_pieces(&mut self, operation: Operation, span: Span<A>) -> usize {
-        let report = &self.transfer(operation).report;
+    pub(super) fn prepare_pieces(&mut self, operation: Operation) -> usize {
+        let Transfer { buffer, report, .. } = &*self.transfer(operation);
+        let span = buffer.memory();
+        let most = if is_packed_by_cpu(buffer) { PACKED_PIECE } else { usize::MAX };
         let (peer, staged) = (report.envelope.peer, report.path.staged);
         let bulk = self.limits_for(peer).bulk;
         if !staged {
@@ -36,7 +47,7 @@ impl<A: Copy> Engine<A> {
                 }
             }
         }
-        bulk.min(self.config.chunk)
+        bulk.min(self.config.chunk).min(most)
     }
 
     /// The registration of the staging memory with the transport that serves a peer.
@@ -81,7 +92,7 @@ impl<A: Copy> Engine<A> {
         }
         send.pieces_started += 1;
         let (offset, len) = send.grant.extent(piece);
-        let part = send.transfer.span.part(offset, len);
+        let part = send.transfer.buffer.part(offset, len);
         let state = PieceState {
             operation: Operation::Send(id),
             lane: send.grant.lane(piece),
@@ -92,16 +103,31 @@ impl<A: Copy> Engine<A> {
     }
 
     fn queue_piece(&mut self, id: u32, registration: Registration) {
-        let PieceState { operation, lane, part, chunk } = self.pieces[id as usize];
-        let report = &self.transfer(operation).report;
-        let peer = report.envelope.peer;
-        // An empty piece tells the receiver that the bytes could not be read.
-        let len = if report.failure.is_some() { 0 } else { part.len() };
-        let span = chunk.unwrap_or(part).part(0, len);
-        let piece =
-            Piece { peer: peer as usize, lane, span, registration, token: Job::Piece(id).token() };
-        self.peers[peer as usize].pieces_out.push_back(piece);
+        let peer = self.transfer(self.pieces[id as usize].operation).report.envelope.peer;
+        self.peers[peer as usize].pieces_out.push_back((id, registration));
         self.mark_backlogged(peer);
+    }
+
+    /// Posts either half of a piece. Returns whether the transport took it.
+    pub(super) fn hand_over(&mut self, id: u32, registration: Registration) -> bool {
+        let operation = self.pieces[id as usize].operation;
+        let report = &self.transfer(operation).report;
+        let (peer, has_failed) = (report.envelope.peer as usize, report.failure.is_some());
+        let &PieceState { lane, ref part, chunk, .. } = &self.pieces[id as usize];
+        let is_send = matches!(operation, Operation::Send(_));
+        // An empty piece tells the receiver that the bytes could not be read.
+        let len = if is_send && has_failed { 0 } else { part.len() };
+        let plain = chunk.or(part.contiguous()).map(|span| span.part(0, len));
+        let (span, token) = (plain.unwrap_or(part.memory()), Job::Piece(id).token());
+        let piece = Piece { peer, lane, span, registration, token };
+        let transport = &mut self.transports[self.peers[peer].link];
+        let posted = match (is_send, plain) {
+            (true, Some(_)) => transport.send_piece(piece),
+            (true, None) => transport.send_laid_out(piece, part),
+            (false, Some(_)) => transport.receive_piece(piece),
+            (false, None) => transport.receive_laid_out(piece, part),
+        };
+        self.checked(posted) == Some(Posted::Taken)
     }
 
     /// Copies granted pieces into free chunks.
@@ -119,9 +145,15 @@ impl<A: Copy> Engine<A> {
             if send.pieces_started == send.grant.posted {
                 self.to_stage.pop_front();
             }
-            let part = self.pieces[piece as usize].part;
+            let part = self.pieces[piece as usize].part.clone();
             match send.transfer.report.failure {
-                None => self.copy(chunk.part(0, part.len()), part, Job::Piece(piece)),
+                None if is_packed_by_cpu(&part) => {
+                    chunk.part(0, part.len()).fill(|packed| part.pack(0, packed));
+                    self.queue_piece(piece, registration);
+                    // It travels while the next is packed.
+                    self.drain_outboxes();
+                }
+                None => self.copy(&part, chunk, Direction::IntoStaging, Job::Piece(piece)),
                 Some(_) => self.queue_piece(piece, registration),
             }
         }
@@ -181,22 +213,14 @@ impl<A: Copy> Engine<A> {
     fn post_piece(&mut self, id: u32, grant: Grant) -> Option<()> {
         let transfer = &self.receives[id as usize].transfer;
         let (peer, (offset, len)) = (transfer.report.envelope.peer, grant.extent(grant.posted));
-        let (part, lane) = (transfer.span.part(offset, len), grant.lane(grant.posted));
+        let (part, lane) = (transfer.buffer.part(offset, len), grant.lane(grant.posted));
         let (registration, chunk) = match transfer.registration {
             Some(registration) => (registration, None),
             None => (self.staging_registration(peer)?, Some(self.staging()?.inward.chunks.pop()?)),
         };
         let piece =
             self.pieces.insert(PieceState { operation: Operation::Receive(id), lane, part, chunk });
-        let (span, token) = (chunk.unwrap_or(part).part(0, len), Job::Piece(piece as u32).token());
-        let posted = self.transport_for(peer).receive_piece(Piece {
-            peer: peer as usize,
-            lane,
-            span,
-            registration,
-            token,
-        });
-        if self.checked(posted) == Some(Posted::Taken) {
+        if self.hand_over(piece as u32, registration) {
             return Some(());
         }
         self.pieces.remove(piece);
@@ -208,12 +232,20 @@ impl<A: Copy> Engine<A> {
 
     /// The transport has sent or received a piece.
     pub(super) fn piece_crossed(&mut self, id: u32, len: usize) {
-        let PieceState { operation, part, chunk, .. } = self.pieces[id as usize];
+        let &PieceState { operation, ref part, chunk, .. } = &self.pieces[id as usize];
         if let Operation::Receive(_) = operation {
             if len != part.len() {
                 self.transfer(operation).report.fail(Failure::SenderFailed);
             } else if let Some(chunk) = chunk {
-                return self.copy(part, chunk.part(0, len), Job::Piece(id));
+                if !is_packed_by_cpu(part) {
+                    return self.copy(
+                        &part.clone(),
+                        chunk,
+                        Direction::OutOfStaging,
+                        Job::Piece(id),
+                    );
+                }
+                part.unpack(0, chunk.part(0, len).bytes());
             }
         }
         self.end_piece(id);

@@ -145,12 +145,7 @@ impl<A: Copy> Engine<A> {
         let moved = !ended.is_empty();
         self.copies_in_flight -= ended.len();
         for (token, verdict) in ended.drain(..) {
-            match Job::of(token) {
-                Job::Pack(id) => self.packed(id, verdict),
-                Job::Unpack(id) => self.unpacked(id, verdict),
-                Job::Piece(id) => self.piece_copied(id, verdict),
-                Job::Offer(_) | Job::Accept(_) => unreachable!("the token is not a copy's"),
-            }
+            self.copy_ended(Job::of(token), verdict);
         }
         self.ended_copies = ended;
         if moved {

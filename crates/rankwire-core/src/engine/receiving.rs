@@ -1,10 +1,11 @@
 //! The life of a receive, and of the message that it matches.
 
+use super::copying::Direction;
 use super::outbox::Outgoing;
 use super::{Audience, Claimed, Engine, Job, Operation, Started, Transfer, credit_for};
 use crate::staging::Lease;
 use crate::wire::{Grant, Terms, flag};
-use crate::{Envelope, Failure, Fault, Offer, Path, Pattern, Reason, Route, Span};
+use crate::{Buffer, Envelope, Failure, Fault, Offer, Path, Pattern, Reason, Route, Span};
 
 /// Buffers of unexpected messages are kept for reuse within these bounds.
 const SPARE_BUFFERS: usize = 1024;
@@ -69,6 +70,17 @@ impl<A: Copy> Engine<A> {
     /// written before [`Self::open_gate`].
     #[inline]
     pub fn receive(&mut self, pattern: Pattern, span: Span<A>, gated: bool) -> Started {
+        self.receive_laid_out(pattern, span.into(), gated)
+    }
+
+    /// Like [`Self::receive`], into a buffer that may have a layout.
+    #[inline]
+    pub fn receive_laid_out(
+        &mut self,
+        pattern: Pattern,
+        buffer: Buffer<A>,
+        gated: bool,
+    ) -> Started {
         let peer = pattern.source.unwrap_or(0);
         let mut report =
             self.blank_report(Envelope { communicator: pattern.communicator, peer, tag: 0 });
@@ -77,13 +89,13 @@ impl<A: Copy> Engine<A> {
             return Started::Ended(report);
         }
         if let Some(message) = self.unexpected.take(pattern) {
-            return self.receive_claimed(Claimed(message), span, gated);
+            return self.receive_claimed_laid_out(Claimed(message), buffer, gated);
         }
         if self.can_never_match(pattern) {
             report.fail(Failure::PeerFinalized);
             return Started::Ended(report);
         }
-        let id = self.add_receive(Transfer::new(span, report, gated), Stage::Posted(pattern));
+        let id = self.add_receive(Transfer::new(buffer, report, gated), Stage::Posted(pattern));
         self.posted.push(pattern, id);
         Started::Pending(Operation::Receive(id))
     }
@@ -106,10 +118,15 @@ impl<A: Copy> Engine<A> {
     }
 
     /// Receives a claimed message.
-    pub fn receive_claimed(
+    pub fn receive_claimed(&mut self, claimed: Claimed, span: Span<A>, gated: bool) -> Started {
+        self.receive_claimed_laid_out(claimed, span.into(), gated)
+    }
+
+    /// Like [`Self::receive_claimed`], into a buffer that may have a layout.
+    pub fn receive_claimed_laid_out(
         &mut self,
         Claimed(message): Claimed,
-        span: Span<A>,
+        buffer: Buffer<A>,
         gated: bool,
     ) -> Started {
         let mut report = self.blank_report(Envelope::default());
@@ -118,7 +135,7 @@ impl<A: Copy> Engine<A> {
             return Started::Ended(report);
         }
         let peer = self.messages[message as usize].envelope.peer;
-        let id = self.add_receive(Transfer::new(span, report, gated), Stage::Moving);
+        let id = self.add_receive(Transfer::new(buffer, report, gated), Stage::Moving);
         self.pair(id, message);
         self.pump();
         self.after_post(peer, true);
@@ -174,23 +191,24 @@ impl<A: Copy> Engine<A> {
 
     pub(super) fn receive_into_nowhere(&mut self, message: u32) -> u32 {
         let mut transfer =
-            Transfer::new(self.nowhere, self.blank_report(Envelope::default()), false);
+            Transfer::new(self.nowhere.into(), self.blank_report(Envelope::default()), false);
         transfer.audience = Audience::Nobody;
         let id = self.add_receive(transfer, Stage::Moving);
         self.pair(id, message);
         id
     }
 
-    /// Fits a receive to the message that it matched: afterwards its span is the bytes to move.
+    /// Fits a receive to the message that it matched: afterwards its buffer is the bytes to move.
     #[inline]
     pub(super) fn fit(&mut self, id: u32, envelope: Envelope, len: usize) {
-        let span = self.receives[id as usize].transfer.span;
-        let accepted = len.min(span.len());
-        let path = self.plan_for(envelope.peer, accepted, span.is_device()).path;
+        let buffer = &mut self.receives[id as usize].transfer.buffer;
+        let accepted = len.min(buffer.len());
+        buffer.narrow(0, accepted);
+        let path =
+            self.plan_buffer(envelope.peer, &self.receives[id as usize].transfer.buffer).path;
         let receive = &mut self.receives[id as usize];
         receive.stage = Stage::Moving;
         let transfer = &mut receive.transfer;
-        transfer.span = span.part(0, accepted);
         (transfer.report.envelope, transfer.report.len, transfer.report.path) =
             (envelope, len, path);
         if accepted < len {
@@ -210,7 +228,7 @@ impl<A: Copy> Engine<A> {
     pub(super) fn ungate_receive(&mut self, id: u32) {
         let receive = &mut self.receives[id as usize];
         if let Some(Failure::Fault(fault)) = receive.transfer.report.failure.as_deref().cloned() {
-            receive.transfer.span = self.nowhere;
+            receive.transfer.buffer = self.nowhere.into();
             receive.transfer.report.path.staged = false;
             if self.unpost(id, Failure::Fault(fault)) {
                 return;
@@ -275,20 +293,25 @@ impl<A: Copy> Engine<A> {
     /// Puts a payload into a fitted receive. False if staging has no room for it yet.
     #[inline]
     pub(super) fn land(&mut self, id: u32, payload: &[u8]) -> bool {
-        let to = self.receives[id as usize].transfer.span;
+        let to = &self.receives[id as usize].transfer.buffer;
         let payload = &payload[..to.len()];
         if !to.is_device() || to.is_empty() {
-            to.write(payload);
+            to.unpack(0, payload);
             self.let_go(Operation::Receive(id));
             return true;
         }
+        self.land_on_gpu(id, payload)
+    }
+
+    fn land_on_gpu(&mut self, id: u32, payload: &[u8]) -> bool {
+        let to = self.receives[id as usize].transfer.buffer.clone();
         let Some(lease) = self.staging().and_then(|staging| staging.inward.arena.lease(to.len()))
         else {
             return false;
         };
         lease.span.write(payload);
         self.receives[id as usize].stage = Stage::Unpacking(lease);
-        self.copy(to, lease.span, Job::Unpack(id));
+        self.copy(&to, lease.span, Direction::OutOfStaging, Job::Unpack(id));
         true
     }
 
@@ -306,7 +329,7 @@ impl<A: Copy> Engine<A> {
     /// Answers an announcement: takes its offer, or asks for a payload or for pieces.
     fn answer(&mut self, id: u32, message_id: u32, announcement: Announcement) {
         let transfer = &self.receives[id as usize].transfer;
-        let (span, peer) = (transfer.span, transfer.report.envelope.peer);
+        let (len, peer) = (transfer.buffer.len(), transfer.report.envelope.peer);
         let is_unwanted = transfer.report.failure.as_deref() == Some(&Failure::Finalized);
         let offer = Offer(announcement.terms.offer);
         if offer.0 != 0 {
@@ -315,14 +338,7 @@ impl<A: Copy> Engine<A> {
                 terms: Terms { offer: 0, ..announcement.terms },
                 ..announcement
             });
-            let transport = self.transport_for(peer);
-            if span.is_empty() {
-                transport.decline(peer as usize, offer);
-            } else if let Err(reason) =
-                transport.accept(peer as usize, offer, span, Job::Accept(message_id).token())
-            {
-                self.receives[id as usize].transfer.report.path.reason = self.stats.refused(reason);
-            } else {
+            if self.accept(id, offer, Job::Accept(message_id)) {
                 self.messages[message_id as usize].is_accepted = true;
                 return;
             }
@@ -333,24 +349,45 @@ impl<A: Copy> Engine<A> {
         let mut grant = Grant {
             send: announcement.send,
             receive: id,
-            accepted: span.len() as u64,
+            accepted: len as u64,
             ..Grant::default()
         };
-        if span.len() > self.limits_for(peer).eager {
+        if len > self.limits_for(peer).eager {
             self.retire(message_id);
-            grant.chunk = announcement
-                .terms
-                .chunk
-                .min(self.prepare_pieces(Operation::Receive(id), span) as u64);
+            grant.chunk =
+                announcement.terms.chunk.min(self.prepare_pieces(Operation::Receive(id)) as u64);
             return self.expect_pieces(id, grant);
         }
         self.enqueue(peer, Outgoing::Grant(grant, u8::from(is_unwanted) * flag::UNWANTED));
-        if span.is_empty() {
+        if len == 0 {
             self.retire(message_id);
             self.let_go(Operation::Receive(id));
         } else {
             self.awaited.insert((peer, announcement.serial), message_id);
         }
+    }
+
+    /// Accepts an offer into a fitted receive, or else turns it down. Returns whether it accepted.
+    fn accept(&mut self, id: u32, offer: Offer, job: Job) -> bool {
+        let Transfer { buffer, report, .. } = &self.receives[id as usize].transfer;
+        let peer = report.envelope.peer;
+        let blocks =
+            buffer.strided().filter(|it| it.block > 0 && (it.count == 1 || buffer.is_device()));
+        let (transport, peer) = (self.transport_for(peer), peer as usize);
+        let accepted = match blocks {
+            Some(blocks) if blocks.count == 1 => {
+                transport.accept(peer, offer, blocks.span, job.token())
+            }
+            Some(blocks) => transport.accept_strided(peer, offer, blocks, job.token()),
+            None => {
+                transport.decline(peer, offer);
+                return false;
+            }
+        };
+        if let Err(reason) = accepted {
+            self.receives[id as usize].transfer.report.path.reason = self.stats.refused(reason);
+        }
+        accepted.is_ok()
     }
 
     pub(super) fn acceptance_ended(&mut self, message_id: u32, verdict: Result<Route, Reason>) {

@@ -1,10 +1,11 @@
 //! The life of a send: eager, or announced and then offered, granted or sent unasked.
 
+use super::copying::Direction;
 use super::outbox::Outgoing;
 use super::{Engine, Job, Operation, Transfer, credit_for};
 use crate::staging::Lease;
 use crate::wire::{Grant, Terms, flag};
-use crate::{Envelope, Failure, Fault, Offer, Path, Plan, Reason, Report, Route, Span};
+use crate::{Buffer, Envelope, Failure, Fault, Offer, Path, Plan, Reason, Report, Route, Span};
 
 /// Ticks after which a small offer is taken back and its payload sent, so that small sends
 /// complete without a receive whatever memory they are in.
@@ -70,8 +71,24 @@ impl<A: Copy> Engine<A> {
     /// Posts a send to `envelope.peer`, which must be a rank of the job.
     #[inline]
     pub fn send(&mut self, envelope: Envelope, span: Span<A>, mode: SendMode) -> Started {
-        let plan = self.plan_for(envelope.peer, span.len(), span.is_device());
-        let mut report = Report::new(envelope, span.len(), plan.path);
+        self.post_send(envelope, span.into(), mode)
+    }
+
+    /// Like [`Self::send`], from a buffer that may have a layout. The receive may have any other.
+    pub fn send_laid_out(
+        &mut self,
+        envelope: Envelope,
+        buffer: Buffer<A>,
+        mode: SendMode,
+    ) -> Started {
+        self.post_send(envelope, buffer, mode)
+    }
+
+    // Inlined, so that a plain send loses every test for a layout.
+    #[inline(always)]
+    fn post_send(&mut self, envelope: Envelope, buffer: Buffer<A>, mode: SendMode) -> Started {
+        let (plan, len) = (self.plan_buffer(envelope.peer, &buffer), buffer.len());
+        let mut report = Report::new(envelope, len, plan.path);
         let peer = &self.peers[envelope.peer as usize];
         let obstacle = self.obstacle(self.sends.len());
         if let Some(failure) =
@@ -80,8 +97,8 @@ impl<A: Copy> Engine<A> {
             report.fail(failure);
             return Started::Ended(report);
         }
-        let is_small = span.len() <= self.links[peer.link].limits.eager && !mode.synchronous;
-        if is_small && peer.credit < credit_for(span.len()) {
+        let is_small = len <= self.links[peer.link].limits.eager && !mode.synchronous;
+        if is_small && peer.credit < credit_for(len) {
             // A rank that only sends has not yet read the credit that came back.
             self.progress();
             if let Some(failure) = self.obstacle(0) {
@@ -90,11 +107,15 @@ impl<A: Copy> Engine<A> {
             }
         }
         let peer = &mut self.peers[envelope.peer as usize];
-        let follows = is_small && peer.credit >= credit_for(span.len());
+        let follows = is_small && peer.credit >= credit_for(len);
         if follows {
-            peer.credit -= credit_for(span.len());
+            peer.credit -= credit_for(len);
             let is_plain = !plan.path.staged && plan.offer.is_none() && !mode.gated;
-            if is_plain && peer.outbox.is_empty() && self.send_eager(envelope, span.bytes()) {
+            if is_plain
+                && peer.outbox.is_empty()
+                && let Some(span) = buffer.contiguous()
+                && self.send_eager(envelope, span.bytes())
+            {
                 self.after_post(envelope.peer, mode.batchable);
                 match &self.fault {
                     Some(fault) => report.fail(Failure::Fault(fault.clone())),
@@ -103,7 +124,7 @@ impl<A: Copy> Engine<A> {
                 return Started::Ended(report);
             }
         }
-        self.queue_send(Transfer::new(span, report, mode.gated), plan, follows, mode.batchable)
+        self.queue_send(Transfer::new(buffer, report, mode.gated), plan, follows, mode.batchable)
     }
 
     fn queue_send(
@@ -144,15 +165,24 @@ impl<A: Copy> Engine<A> {
     /// Makes the offer, and readies the route that is taken without it.
     fn prepare_terms(&mut self, id: u32, plan: Plan) {
         let send = &self.sends[id as usize];
-        let (span, peer, follows) =
-            (send.transfer.span, send.transfer.report.envelope.peer, send.follows);
+        let (len, peer, follows) =
+            (send.transfer.buffer.len(), send.transfer.report.envelope.peer, send.follows);
         let limits = *self.limits_for(peer);
         let mut terms = Terms { chunk: limits.bulk as u64, offer: 0 };
-        if span.len() > limits.eager {
-            terms.chunk = self.prepare_pieces(Operation::Send(id), span) as u64;
+        if len > limits.eager {
+            terms.chunk = self.prepare_pieces(Operation::Send(id)) as u64;
         }
-        if plan.offer.is_some() && self.sends[id as usize].transfer.report.failure.is_none() {
-            match self.transport_for(peer).offer(peer as usize, span, Job::Offer(id).token()) {
+        let transfer = &self.sends[id as usize].transfer;
+        if plan.offer.is_some()
+            && transfer.report.failure.is_none()
+            && let Some(blocks) = transfer.buffer.strided()
+        {
+            let (transport, token) = (self.transport_for(peer), Job::Offer(id).token());
+            let offered = match blocks.count {
+                1 => transport.offer(peer as usize, blocks.span, token),
+                _ => transport.offer_strided(peer as usize, blocks, token),
+            };
+            match offered {
                 Ok(offer) => {
                     terms.offer = offer.0;
                     self.sends[id as usize].transfer.holds += 1;
@@ -172,8 +202,8 @@ impl<A: Copy> Engine<A> {
         let transfer = &mut self.sends[id as usize].transfer;
         // A buffer whose gate failed is not even registered: its empty pieces come from staging.
         transfer.report.path.staged |= transfer.report.failure.is_some();
-        let (peer, span) = (transfer.report.envelope.peer, transfer.span);
-        self.prepare_terms(id, self.plan_for(peer, span.len(), span.is_device()));
+        let peer = transfer.report.envelope.peer;
+        self.prepare_terms(id, self.plan_buffer(peer, &self.sends[id as usize].transfer.buffer));
         self.enqueue(peer, Outgoing::Ready(id));
         let send = &self.sends[id as usize];
         if send.follows && send.terms.offer == 0 {
@@ -195,7 +225,7 @@ impl<A: Copy> Engine<A> {
 
     pub(super) fn start_packing(&mut self) {
         while let Some(&id) = self.to_pack.front() {
-            let from = self.sends[id as usize].transfer.span;
+            let from = self.sends[id as usize].transfer.buffer.clone();
             let Some(lease) =
                 self.staging().and_then(|staging| staging.outward.arena.lease(from.len()))
             else {
@@ -203,7 +233,7 @@ impl<A: Copy> Engine<A> {
             };
             self.to_pack.pop_front();
             self.sends[id as usize].payload = Payload::Packing(lease);
-            self.copy(lease.span, from, Job::Pack(id));
+            self.copy(&from, lease.span, Direction::IntoStaging, Job::Pack(id));
         }
     }
 
@@ -255,7 +285,7 @@ impl<A: Copy> Engine<A> {
         let (id, eager) = (grant.send, self.limits_for(peer).eager);
         let send = self.sends.get_mut(id as usize).filter(|send| !send.follows)?;
         let accepted = usize::try_from(grant.accepted).ok()?;
-        if send.transfer.report.envelope.peer != peer || accepted > send.transfer.span.len() {
+        if send.transfer.report.envelope.peer != peer || accepted > send.transfer.buffer.len() {
             return None;
         }
         match send.answer {
@@ -269,11 +299,12 @@ impl<A: Copy> Engine<A> {
             }
             _ => return None,
         }
-        let is_device = send.transfer.span.is_device();
+        let is_device = send.transfer.buffer.is_device();
         let small = self.plan_for(peer, accepted, is_device).path;
         let transfer = &mut self.sends[id as usize].transfer;
-        if accepted < transfer.span.len() {
-            (transfer.span, transfer.report.path) = (transfer.span.part(0, accepted), small);
+        if accepted < transfer.buffer.len() {
+            transfer.buffer.narrow(0, accepted);
+            transfer.report.path = small;
         }
         if flags & flag::UNWANTED != 0 {
             transfer.report.fail(Failure::PeerFinalized);

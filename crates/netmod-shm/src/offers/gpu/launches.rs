@@ -3,10 +3,10 @@
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use gpu_mem::Copies;
+use gpu_mem::{Copies, Strided};
 use rankwire_core::{Copier, Fault, Token};
 
-use crate::{Span, lock};
+use crate::lock;
 
 /// After a launch, further copies gather until it ends or for this long.
 const GATHERING: Duration = Duration::from_micros(20);
@@ -40,8 +40,11 @@ impl Launches {
     }
 
     #[inline]
-    pub fn queue(&mut self, to: Span, from: Span, key: usize) {
-        self.copies.copy(to, from, Token(key as u64));
+    pub fn queue(&mut self, to: Strided, from: Strided, key: usize) {
+        match (to.count, from.count) {
+            (1, 1) => self.copies.copy(to.span, from.span, Token(key as u64)),
+            _ => self.copies.copy_strided(to, from, Token(key as u64)),
+        }
         self.running += 1;
         self.has_queued = true;
     }

@@ -16,7 +16,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use gpu_attr::MemoryKind;
-use gpu_mem::Handle;
+use gpu_mem::{Handle, Strided};
 use rankwire_core::{Copier, Fault, Reason, Token};
 use slab::Slab;
 
@@ -293,10 +293,13 @@ impl Gpu {
         let Some((theirs, mapped)) = self.reach.open(node, slot, transfer, way, pins) else {
             return give_up(node, slot, transfer, len, Why::NotMapped);
         };
-        let (own, theirs) = (transfer.span.part(transfer.done, len), theirs.part(0, len));
+        // Only a bounced transfer comes in several claims, and it has no gaps.
+        let rest = transfer.span.part(transfer.done, transfer.span.len() - transfer.done);
+        let (own, theirs) =
+            (transfer.shape.over(rest, len), transfer.theirs.shape.over(theirs, len));
         let (to, from) = if end == End::Sender { (theirs, own) } else { (own, theirs) };
         if let Some(mut copies) = pinning {
-            copies.copy(to, from, Token(key as u64));
+            copies.copy(to.span, from.span, Token(key as u64));
             self.launches.note_pinned();
         } else {
             self.launches.queue(to, from, key);
@@ -334,7 +337,11 @@ impl Gpu {
             return give_up(node, slot, transfer, 0, Why::NoBounce);
         };
         slot.describe(End::Sender, &side, Some(&handle));
-        self.launches.queue(room.span, rest.part(0, len), key);
+        self.launches.queue(
+            Strided::contiguous(room.span),
+            Strided::contiguous(rest.part(0, len)),
+            key,
+        );
         self.note_flight(transfer, Flight { len, is_bounce: true, mapped: None })
     }
 

@@ -131,8 +131,9 @@ impl Reach {
         };
         let (start, attributes) = mapped.start();
         let address = start + (theirs.address - theirs.base);
+        let extent = theirs.shape.extent(theirs.len);
         // SAFETY: the peer lent this part of what `mapped` maps, and the caller keeps that.
-        let span = unsafe { Span::new(address, theirs.len, theirs.is(Side::DEVICE), attributes) };
+        let span = unsafe { Span::new(address, extent, theirs.is(Side::DEVICE), attributes) };
         Some((span, Some(mapped)))
     }
 
@@ -146,15 +147,16 @@ impl Reach {
     }
 
     fn span_in_process(&mut self, theirs: &Side) -> Option<Span> {
+        let extent = theirs.shape.extent(theirs.len);
         if theirs.backend == 0 {
             self.neighbour = Attributes::HOST;
         } else if theirs.key == 0 || theirs.key != exports::key(&self.neighbour) {
             let start = std::ptr::with_exposed_provenance(theirs.address);
-            self.neighbour = gpu_attr::query(start, theirs.len).ok()?;
+            self.neighbour = gpu_attr::query(start, extent).ok()?;
         }
         let is_device = theirs.is(Side::DEVICE);
         // SAFETY: a rank of this process lent exactly this span.
-        let span = unsafe { Span::new(theirs.address, theirs.len, is_device, self.neighbour) };
+        let span = unsafe { Span::new(theirs.address, extent, is_device, self.neighbour) };
         (self.neighbour.is_device() == is_device).then_some(span)
     }
 }
