@@ -3,11 +3,13 @@
 use std::collections::BTreeMap;
 
 use rustix::thread::{CpuSet, sched_getaffinity};
+use serde::{Deserialize, Serialize};
 
 /// Which CPUs each rank may use.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 pub enum Binding {
     /// An equal share of the cores each, if the ranks fit
+    #[default]
     Auto,
     /// One core each, in rotation
     Core,
@@ -43,6 +45,7 @@ fn allowed_cores() -> Vec<Vec<usize>> {
 
 fn share(binding: Binding, ranks: usize, cores: &[Vec<usize>]) -> Vec<Vec<usize>> {
     match binding {
+        _ if ranks == 0 => Vec::new(),
         Binding::None => Vec::new(),
         Binding::Core => cores.iter().cycle().take(ranks).cloned().collect(),
         Binding::Auto if ranks <= cores.len() => {

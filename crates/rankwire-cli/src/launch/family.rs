@@ -5,7 +5,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::os::unix::fs::MetadataExt;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 use std::{fs, io};
 
 use rustix::io::Errno;
@@ -24,13 +24,16 @@ pub struct Family {
     founded: SystemTime,
     /// Every member that we have come across, living or dead.
     known: HashSet<Pid>,
+    /// Remote shells, which must outlive the ranks. They and their descendants are not members.
+    spared: HashSet<Pid>,
 }
 
 impl Family {
     /// Makes this process inherit the orphans among its descendants.
     pub fn adopt() -> io::Result<Family> {
         rustix::process::set_child_subreaper(Some(getpid()))?;
-        Ok(Family { founded: SystemTime::now() - CLOCK_SLACK, known: HashSet::new() })
+        let (known, spared) = (HashSet::new(), HashSet::new());
+        Ok(Family { founded: SystemTime::now() - CLOCK_SLACK, known, spared })
     }
 
     /// Records a member that its own parent may reap without our seeing it.
@@ -38,22 +41,55 @@ impl Family {
         self.known.insert(pid);
     }
 
-    /// Collects one child that has ended.
-    pub fn reap(&mut self) -> Option<(Pid, WaitStatus)> {
-        wait(WaitOptions::NOHANG).ok()?.inspect(|&(pid, _)| self.note(pid))
+    pub fn spare(&mut self, child: Pid) {
+        self.spared.insert(child);
     }
 
-    /// Sends `signals` to every descendant, parents first, so that a script does not go on to its
-    /// next command.
-    pub fn signal_all(&mut self, signals: &[i32]) {
+    /// Whether no member is running or waiting to be reaped.
+    pub fn is_empty(&self) -> bool {
+        match self.spared.is_empty() {
+            true => !has_children(),
+            false => !self.children_by_parent().contains_key(&getpid()),
+        }
+    }
+
+    /// Kills and reaps every descendant, sparing none, and clears what they leave.
+    pub fn end_all(&mut self) {
+        self.spared.clear();
+        let deadline = Instant::now() + Duration::from_secs(2);
+        while has_children() && Instant::now() < deadline {
+            self.signal_all(&[libc::SIGKILL]);
+            std::thread::sleep(Duration::from_millis(5));
+            while self.reap().is_some() {}
+        }
+        self.remove_shared_memory();
+    }
+
+    /// Collects one child that has ended.
+    pub fn reap(&mut self) -> Option<(Pid, WaitStatus)> {
+        let (pid, status) = wait(WaitOptions::NOHANG).ok()??;
+        self.spared.remove(&pid);
+        self.note(pid);
+        Some((pid, status))
+    }
+
+    fn children_by_parent(&self) -> HashMap<Pid, Vec<Pid>> {
         let mut children = HashMap::<Pid, Vec<Pid>>::new();
         for entry in fs::read_dir("/proc").into_iter().flatten().flatten() {
             if let Some(pid) = entry.file_name().to_str().and_then(parse_pid)
+                && !self.spared.contains(&pid)
                 && let Some(parent) = parent_of(pid)
             {
                 children.entry(parent).or_default().push(pid);
             }
         }
+        children
+    }
+
+    /// Sends `signals` to every descendant, parents first, so that a script does not go on to its
+    /// next command.
+    pub fn signal_all(&mut self, signals: &[i32]) {
+        let mut children = self.children_by_parent();
         let mut parents = vec![getpid()];
         let mut members = HashSet::from([getpid()]);
         while let Some(parent) = parents.pop() {

@@ -9,17 +9,14 @@ use clap::error::ErrorKind;
 use clap::{ArgAction, CommandFactory, FromArgMatches, Parser};
 
 use super::binding::Binding;
+use super::job::{Job, MOST_RANKS, Program};
+use super::placement::{self, Placement, Request};
+use super::{hostfile, slurm};
 
-/// Far above any node's core count, and far below what would bring a node down.
-const MOST_RANKS: usize = 4096;
+/// A year: more than any job gets, and far from overflowing a clock.
+const MOST_SECONDS: f64 = 31_536_000.0;
 
-const DEFAULT_GRACE: Duration = Duration::from_secs(2);
-
-/// Other launchers' flags that place ranks on nodes.
-const MULTI_NODE_FLAGS: &str = "H N f host hosts hostfile machinefile ppn perhost npernode pernode \
-                                nolocal launcher launcher-exec bootstrap rmk rankfile";
-
-/// Start the ranks of a job on this node
+/// Start the ranks of a job
 #[derive(Debug, Parser)]
 #[command(
     version,
@@ -28,10 +25,20 @@ const MULTI_NODE_FLAGS: &str = "H N f host hosts hostfile machinefile ppn perhos
     unless `--` comes before the program's name."
 )]
 pub struct Flags {
-    /// Number of ranks that run this program [default: 1]
+    /// Number of ranks that run this program [default: one for each slot of its hosts]
     #[arg(short = 'n', long = "np", alias = "n", value_name = "N", value_parser = rank_count)]
     #[arg(allow_hyphen_values = true)]
     ranks: Option<usize>,
+    /// Hosts to run on, each with its number of slots [default: Slurm's allocation, or this host]
+    #[arg(short = 'H', long, alias = "hosts", value_name = "HOST[:SLOTS],...")]
+    host: Vec<String>,
+    /// A file of hosts, one on each line, as `HOST:SLOTS` or `HOST slots=SLOTS`
+    #[arg(short = 'f', long, alias = "machinefile", value_name = "FILE", conflicts_with = "host")]
+    hostfile: Option<PathBuf>,
+    /// Ranks on each host in turn, whatever its slots
+    #[arg(short = 'N', long, aliases = ["perhost", "npernode"], value_name = "N")]
+    #[arg(value_parser = rank_count)]
+    ppn: Option<usize>,
     /// Working directory of this program
     #[arg(long, alias = "wd", value_name = "DIR", allow_hyphen_values = true)]
     wdir: Option<PathBuf>,
@@ -41,20 +48,38 @@ pub struct Flags {
     /// Set a variable for every program (also NAME=VALUE)
     #[arg(long, num_args = 2, value_names = ["NAME", "VALUE"], allow_hyphen_values = true)]
     genv: Vec<OsString>,
-    /// Set a variable for every program; ranks inherit the rest of the environment anyway
+    /// Set a variable for every program, or pass ours on to other hosts
     #[arg(short = 'x', value_name = "NAME[=VALUE]")]
     export: Vec<OsString>,
+    /// Pass the whole environment on to other hosts, not only RANKWIRE_* and FI_*
+    #[arg(long, alias = "envall")]
+    genvall: bool,
+    /// Let each rank see only one of its host's GPUs
+    #[arg(long)]
+    gpu_per_rank: bool,
+    /// Report what the ranks wait for and end the job, if it runs this long
+    #[arg(long, value_name = "SECONDS", value_parser = positive_seconds)]
+    timeout: Option<Duration>,
+    /// Write a timeline of all ranks' messages, for Perfetto
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// Start agents with `PROGRAM HOST COMMAND` [default: ssh]
+    #[arg(long, alias = "bootstrap-exec", value_name = "PROGRAM")]
+    launcher_exec: Option<OsString>,
+    /// Time after which a silent host counts as lost [default: 30]
+    #[arg(long, value_name = "SECONDS", value_parser = positive_seconds)]
+    link_timeout: Option<Duration>,
     /// Start each line of output with its rank
     #[arg(short = 'l', long, aliases = ["prepend-rank", "tag-output"])]
     label: bool,
     /// Which CPUs each rank may use [default: auto]
     #[arg(long, value_name = "POLICY")]
     bind_to: Option<Binding>,
-    /// Time that ranks get to end by themselves before they are killed [default: 2]
+    /// Time that ranks get to end by themselves before they are killed [default: 2; 0.5 on failure]
     #[arg(long, value_name = "SECONDS", value_parser = seconds, allow_hyphen_values = true)]
     grace: Option<Duration>,
     /// What other launchers need to be told, and this one always does
-    #[arg(long, aliases = ["allow-run-as-root", "genvall", "envall"], hide = true)]
+    #[arg(long, alias = "allow-run-as-root", hide = true)]
     #[arg(action = ArgAction::Count)]
     oversubscribe: u8,
     /// The program and its own arguments
@@ -62,63 +87,52 @@ pub struct Flags {
     command: Vec<OsString>,
 }
 
-/// What to run, checked.
-#[derive(Debug)]
-pub struct Job {
-    pub programs: Vec<Program>,
-    pub variables: Vec<(OsString, OsString)>,
-    pub label: bool,
-    pub binding: Binding,
-    pub grace: Duration,
-}
-
-/// One part of a job, between colons.
-#[derive(Debug)]
-pub struct Program {
-    pub ranks: usize,
-    pub name: OsString,
-    pub arguments: Vec<OsString>,
-    pub directory: Option<PathBuf>,
-    pub variables: Vec<(OsString, OsString)>,
-}
-
-impl Job {
-    pub fn size(&self) -> usize {
-        self.programs.iter().map(|program| program.ranks).sum()
+/// Adds one part of the command line to `job`.
+fn add(job: &mut Job, placement: &mut Placement, mut flags: Flags) -> Result<(), String> {
+    job.label |= flags.label;
+    job.gpu_per_rank |= flags.gpu_per_rank;
+    job.forward_everything |= flags.genvall;
+    job.binding = flags.bind_to.unwrap_or(job.binding);
+    job.grace = flags.grace.or(job.grace);
+    job.timeout = flags.timeout.or(job.timeout);
+    job.link_timeout = flags.link_timeout.or(job.link_timeout);
+    job.remote_shell = flags.launcher_exec.or(job.remote_shell.take());
+    if flags.trace.is_some() {
+        job.trace = flags.trace;
+        job.variables.push(("RANKWIRE_TRACE".into(), "1".into()));
     }
-
-    /// For each rank in order, the index of its program.
-    pub fn program_indices(&self) -> impl Iterator<Item = usize> {
-        let programs = self.programs.iter().enumerate();
-        programs.flat_map(|(index, program)| std::iter::repeat_n(index, program.ranks))
-    }
-
-    fn add(&mut self, mut flags: Flags) -> Result<(), String> {
-        self.label |= flags.label;
-        self.binding = flags.bind_to.unwrap_or(self.binding);
-        self.grace = flags.grace.unwrap_or(self.grace);
-        self.variables.extend(variables(&flags.genv)?);
-        for assignment in flags.export.iter().filter_map(|word| split_assignment(word)) {
-            self.variables.extend(variables(&assignment)?);
+    job.variables.extend(variables(&flags.genv)?);
+    for word in flags.export {
+        let ours = || Some([word.clone(), std::env::var_os(&word)?]);
+        if let Some(assignment) = split_assignment(&word).or_else(ours) {
+            job.variables.extend(variables(&assignment)?);
         }
-        let directory = flags.wdir.map(|path| {
-            // The trailing dot makes the kernel check that it is a directory, and may be entered.
-            std::fs::metadata(path.join("."))
-                .and_then(|_| path.canonicalize())
-                .map_err(|error| format!("cannot enter -wdir {}: {error}", path.display()))
-        });
-        self.programs.push(Program {
-            ranks: flags.ranks.unwrap_or(1),
-            name: flags.command.remove(0),
-            arguments: flags.command,
-            directory: directory.transpose()?,
-            variables: variables(&flags.env)?,
-        });
-        if self.size() > MOST_RANKS {
-            return Err(format!("a job has at most {MOST_RANKS} ranks, not {}", self.size()));
-        }
-        Ok(())
     }
+    let hosts = match &flags.hostfile {
+        Some(path) => Some(hostfile::read(path)?),
+        None if !flags.host.is_empty() => Some(hostfile::parse_list(&flags.host.join(","))?),
+        None if job.programs.is_empty() => slurm::allocation(|name| std::env::var(name).ok())?,
+        None => None,
+    };
+    let ranks = placement.add(Request { ranks: flags.ranks, hosts, per_host: flags.ppn })?;
+    let mut places = placement.of_rank.iter().rev().take(ranks);
+    let runs_here = places.any(|&host| placement.hosts[host].is_local);
+    let directory = flags.wdir.map(|path| {
+        // The trailing dot makes the kernel check that it is a directory, and may be entered.
+        let found = match runs_here {
+            true => std::fs::metadata(path.join(".")).and_then(|_| path.canonicalize()),
+            false => std::path::absolute(&path),
+        };
+        found.map_err(|error| format!("cannot enter -wdir {}: {error}", path.display()))
+    });
+    job.programs.push(Program {
+        ranks,
+        name: flags.command.remove(0),
+        arguments: flags.command,
+        directory: directory.transpose()?.map(PathBuf::into_os_string),
+        variables: variables(&flags.env)?,
+    });
+    Ok(())
 }
 
 /// Reads the words that follow `name`. A request for help also comes back as an error.
@@ -127,13 +141,7 @@ pub fn parse(name: &str, mut words: &[OsString]) -> Result<Job, clap::Error> {
     let mut grammar = Flags::command().name("rankwire").bin_name(name).override_usage(usage);
     grammar = grammar.no_binary_name(true).args_override_self(true);
     grammar.build();
-    let mut job = Job {
-        programs: Vec::new(),
-        variables: Vec::new(),
-        label: false,
-        binding: Binding::Auto,
-        grace: DEFAULT_GRACE,
-    };
+    let (mut job, mut placement) = (Job::default(), Placement::new(placement::own_names()));
     loop {
         let (mut part, rest) = respell_flags(&grammar, words)
             .map_err(|message| grammar.error(ErrorKind::UnknownArgument, message))?;
@@ -149,10 +157,11 @@ pub fn parse(name: &str, mut words: &[OsString]) -> Result<Job, clap::Error> {
             part.extend_from_slice(command);
         }
         let flags = Flags::from_arg_matches(&grammar.try_get_matches_from_mut(part)?)?;
-        job.add(flags).map_err(|message| grammar.error(ErrorKind::InvalidValue, message))?;
+        add(&mut job, &mut placement, flags)
+            .map_err(|message| grammar.error(ErrorKind::InvalidValue, message))?;
         match next {
             Some(next) => words = next,
-            None => return Ok(job),
+            None => return Ok(Job { hosts: placement.hosts, placement: placement.of_rank, ..job }),
         }
     }
 }
@@ -174,12 +183,6 @@ fn respell_flags<'a>(
         };
         let flag = flag.to_string_lossy();
         let name = flag.trim_start_matches('-');
-        if MULTI_NODE_FLAGS.split(' ').any(|multi_node| multi_node == name) {
-            return Err(format!(
-                "{flag} places ranks on nodes, but this launcher runs on one node only; drop the \
-                 flag, or start the same program with MPICH's mpiexec or `srun --mpi=pmi2`"
-            ));
-        }
         let Some((spelling, argument)) = find_flag(grammar, name) else {
             if name.strip_prefix('n').is_some_and(|count| count.parse::<u64>().is_ok()) {
                 respelled.push(word.clone());
@@ -239,8 +242,13 @@ fn rank_count(text: &str) -> Result<usize, String> {
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {
-    let seconds = text.parse().ok().filter(|seconds| (0.0..=86_400.0).contains(seconds));
-    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to 86400")
+    let seconds = text.parse().ok().filter(|seconds| (0.0..=MOST_SECONDS).contains(seconds));
+    seconds.map(Duration::from_secs_f64).ok_or("give a number of seconds from 0 to a year's")
+}
+
+fn positive_seconds(text: &str) -> Result<Duration, &'static str> {
+    let time = seconds(text).ok().filter(|time| !time.is_zero());
+    time.ok_or("give a number of seconds above 0, and up to a year's")
 }
 
 #[cfg(test)]
@@ -286,8 +294,10 @@ mod tests {
             ("-n -1 a", "from 1 to 4096"),
             ("-n 99999999999999999999 a", "from 1 to 4096"),
             ("-n 4096 a : b", "at most 4096"),
-            ("-hosts x,y a", "one node only"),
-            ("--hostfile=x a", "one node only"),
+            ("-hosts x,y:z a", "`z` is not a number of slots"),
+            ("-H x -f y a", "cannot be used with"),
+            ("-timeout 0 a", "above 0"),
+            ("--hostfile=/no/x a", "cannot read the host file /no/x"),
             ("-frobnicate a", "unknown flag -frobnicate"),
             ("-l=1 a", "takes no value"),
             ("-bind-to socket a", "auto, core, none"),

@@ -1,22 +1,27 @@
 //! The process that the user started: it stands for the job towards the shell.
 
-use std::io::{self, PipeWriter, Write};
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::AsFd;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 use rustix::process::{WaitOptions, waitpid};
 
 use super::family::{self, Family};
-use super::flags::Job;
+use super::inbox::Inbox;
 use super::signals::{self, Received};
 use super::sys::{self, Inheritance};
-use super::{cannot_start, keeper, say};
+use super::{cannot_start, say};
 
-/// Runs `job` and returns its exit code.
-pub fn run(job: &Job) -> io::Result<u8> {
+/// Runs `keep` in a second process, the keeper, and returns its exit code. `role` names the two in
+/// messages. Our stdin is copied to `feed`, if there is one.
+pub fn run(
+    role: &str,
+    feed: Option<PipeWriter>,
+    keep: impl AsyncFnOnce(Inheritance, Inbox) -> io::Result<u8>,
+) -> io::Result<u8> {
     family::check_proc()?;
     let inheritance = Inheritance::take_over(signals::taken());
     let pending = sys::signal_descriptor(signals::taken())?;
@@ -25,11 +30,14 @@ pub fn run(job: &Job) -> io::Result<u8> {
     // The keeper reads signals from this pipe, and takes its end for our death.
     let (from_front, to_keeper) = io::pipe()?;
     let Some(keeper) = sys::fork()? else {
-        drop((to_keeper, pending));
-        let kept = catch_unwind(AssertUnwindSafe(|| keeper::run(job, inheritance, from_front)));
+        drop((to_keeper, pending, feed));
+        let kept = catch_unwind(AssertUnwindSafe(|| be_keeper(keep, inheritance, from_front)));
         sys::exit_now(kept.unwrap_or(Ok(101)).unwrap_or_else(|error| cannot_start(&error)));
     };
-    drop(from_front);
+    drop((from_front, keep));
+    if let Some(feed) = feed {
+        std::thread::spawn(|| copy_stdin(feed));
+    }
 
     let mut pressed_interrupt = false;
     let status = loop {
@@ -42,11 +50,12 @@ pub fn run(job: &Job) -> io::Result<u8> {
             pass_on(received, &to_keeper);
         }
     };
-    if let Some(family) = family {
-        clean_up(family);
+    // A keeper that ended in good order leaves nothing; one that was killed leaves the job to us.
+    if let Some(mut family) = family {
+        family.end_all();
     }
     if let Some(signal) = status.terminating_signal() {
-        say(&format!("the launcher's keeper process was killed by {}", signals::describe(signal)));
+        say(&format!("the {role}'s keeper process was killed by {}", signals::describe(signal)));
         return Ok(signals::exit_code(signal));
     }
     let code = status.exit_status().unwrap_or(1) as u8;
@@ -72,13 +81,31 @@ fn pass_on(received: Received, mut to_keeper: &PipeWriter) {
     }
 }
 
-/// A keeper that ended in good order leaves nothing; one that was killed leaves the job to us.
-fn clean_up(mut family: Family) {
-    let deadline = Instant::now() + Duration::from_secs(2);
-    while family::has_children() && Instant::now() < deadline {
-        family.signal_all(&[libc::SIGKILL]);
-        std::thread::sleep(Duration::from_millis(5));
-        while family.reap().is_some() {}
+fn be_keeper(
+    keep: impl AsyncFnOnce(Inheritance, Inbox) -> io::Result<u8>,
+    inheritance: Inheritance,
+    from_front: PipeReader,
+) -> io::Result<u8> {
+    // Its own name keeps `killall -9 rankwire` from taking both halves of the launcher.
+    rustix::thread::set_name(c"rw-keeper")?;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let code = runtime.block_on(async { keep(inheritance, Inbox::new(from_front)?).await });
+    // A thread may be stuck writing to a reader that never reads.
+    runtime.shutdown_background();
+    code
+}
+
+/// The keeper has left the terminal's session, and would take keys meant for the shell.
+fn copy_stdin(mut feed: PipeWriter) {
+    let mut block = vec![0; 64 * 1024];
+    loop {
+        match io::stdin().read(&mut block) {
+            Ok(len @ 1..) if feed.write_all(&block[..len]).is_ok() => {}
+            // With SIGTTIN blocked, a job in the background gets EIO.
+            Err(error) if matches!(error.raw_os_error(), Some(libc::EIO | libc::EAGAIN)) => {
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            _ => return,
+        }
     }
-    family.remove_shared_memory();
 }

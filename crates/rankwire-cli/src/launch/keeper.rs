@@ -1,21 +1,24 @@
 //! The process that looks after the ranks, from their start until none of their family is left.
 
-use std::io::{self, PipeReader, Write};
+use std::io::{self, PipeReader};
 use std::time::{Duration, Instant};
 
-use rankwire_pmi::{Action, Server};
-use rustix::process::{Pid, WaitStatus};
+use rankwire_pmi::{Action, Secret, Server};
+use tokio::task::spawn_blocking;
 use tokio::time::sleep_until;
 
-use super::family::{self, Family};
-use super::flags::Job;
+use super::conclusion::Conclusion;
+use super::hang::{self, State};
+use super::hosts::{Development, Hosts};
 use super::inbox::Inbox;
-use super::output::{self, Relay};
+use super::inquest::Inquest;
+use super::job::Job;
+use super::node::{News, Order};
+use super::output::{self, Output, Relay};
+use super::say;
 use super::signals::{self, Received};
 use super::sys::{self, Inheritance};
 use super::verdict::{Failure, Ledger, Verdict};
-use super::watch::{Event, Watch};
-use super::{say, spawn};
 
 /// After a successful job, what its ranks left running (a `tee`, say) gets this long to finish.
 const STRAGGLER_TIME: Duration = Duration::from_secs(1);
@@ -32,8 +35,11 @@ const REPEAT_WINDOW: Duration = Duration::from_millis(100);
 /// A second Ctrl-C within this time ends ranks that caught the first.
 const SECOND_PRESS_WINDOW: Duration = Duration::from_secs(2);
 
-/// The least time that an interrupted job gives the reader of its last output.
-const FLUSH_TIME: Duration = Duration::from_secs(1);
+/// A host that has not confirmed the killing by then is left to its agent.
+const HOST_PATIENCE: Duration = Duration::from_secs(1);
+
+/// As from the `timeout` program.
+const TIMEOUT_CODE: u8 = 124;
 
 #[derive(Clone, Copy)]
 enum Phase {
@@ -63,75 +69,77 @@ struct Interrupt {
 
 struct Keeper<'a> {
     job: &'a Job,
-    pids: Vec<Pid>,
-    watch: Watch,
+    hosts: Hosts<'a>,
     server: Server,
     ledger: Ledger,
-    family: Family,
+    inquest: Inquest,
     phase: Phase,
     interrupt: Option<Interrupt>,
+    /// When `--timeout` runs out, until it has.
+    time_limit: Option<Instant>,
     verdict: Option<Verdict>,
+    blames_host: bool,
 }
 
-/// Runs the job in the forked child and returns its exit code.
-pub fn run(job: &Job, inheritance: Inheritance, from_front: PipeReader) -> io::Result<u8> {
-    // Its own name keeps `killall -9 rankwire` from taking both halves of the launcher.
-    rustix::thread::set_name(c"rw-keeper")?;
-    let family = Family::adopt()?;
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let code = runtime.block_on(async {
-        let inbox = Inbox::new(from_front)?;
-        let started = spawn::start(job, inheritance)?;
-        let relay = started.output.start()?;
-        let mut keeper = Keeper {
-            job,
-            ledger: Ledger::new(started.pids.len()),
-            pids: started.pids,
-            watch: started.watch,
-            server: Server::new(&format!("rankwire-{}", std::process::id()), job.program_indices()),
-            family,
-            phase: Phase::Running,
-            interrupt: None,
-            verdict: started.failure,
-        };
-        keeper.supervise(&inbox, &relay).await?;
-        keeper.family.remove_shared_memory();
-        Ok(keeper.conclude(&inbox, relay).await)
-    });
-    // A thread may be stuck writing to a reader that never reads.
-    runtime.shutdown_background();
-    code
+/// Runs the job and returns its exit code. `stdin` is for a rank 0 on another host.
+pub async fn run(
+    job: &Job,
+    inheritance: Inheritance,
+    inbox: Inbox,
+    stdin: Option<PipeReader>,
+) -> io::Result<u8> {
+    let server = Server::new(&format!("rankwire-{}", std::process::id()), job.program_indices());
+    let server = server.placed_on(&job.placement).extended(Secret::random()?);
+    let (inquest, mut output) = (Inquest::new(job)?, Output::new(job)?);
+    let mut keeper = Keeper {
+        job,
+        hosts: Hosts::start(job, inheritance, stdin, &mut output)?,
+        server,
+        ledger: Ledger::new(&job.placement),
+        inquest,
+        phase: Phase::Running,
+        interrupt: None,
+        time_limit: job.timeout.map(|timeout| Instant::now() + timeout),
+        verdict: None,
+        blames_host: false,
+    };
+    let relay = output.start()?;
+    keeper.supervise(&inbox, &relay).await?;
+    keeper.hosts.remove_shared_memory();
+    let insisted = keeper.interrupt.filter(|last| last.is_final).map(|last| last.signal);
+    let conclusion = Conclusion {
+        interrupt: insisted.or(keeper.cause_of_failure()),
+        verdict: keeper.verdict.unwrap_or_default(),
+        blames_host: keeper.blames_host,
+        trace_error: keeper.inquest.trace_error(),
+        grace: job.grace(),
+        hosts: keeper.hosts,
+        relay,
+    };
+    Ok(conclusion.deliver(&inbox).await)
 }
 
 impl Keeper<'_> {
     async fn supervise(&mut self, inbox: &Inbox, relay: &Relay) -> io::Result<()> {
-        let news = sys::readable(self.watch.descriptor().try_clone_to_owned()?)?;
         let mut front_lives = true;
         let mut children_changed = true;
         loop {
-            // Reaped first and judged last, so that all that a rank said before its end is known.
-            let mut exits = Vec::new();
-            if std::mem::take(&mut children_changed) {
-                exits.extend(std::iter::from_fn(|| self.family.reap()));
-            }
+            let developments = self.hosts.developments(std::mem::take(&mut children_changed))?;
             let now = Instant::now();
-            for (rank, event) in self.watch.events()? {
-                self.observe(rank, event, now);
-            }
-            for &(pid, status) in &exits {
-                self.record_exit(pid, status, now);
-            }
+            developments.into_iter().for_each(|development| self.take_in(development, now));
             self.look_for_stranded_ranks(now);
-            let childless = self.ledger.all_exited() && !family::has_children();
+            self.report_hang(now);
+            let childless = self.ledger.all_exited() && self.hosts.is_idle();
             let deadline = self.advance(now, childless);
             if childless
                 || matches!(self.phase, Phase::Killing { since, .. } if now > since + KILL_PATIENCE)
             {
                 return Ok(());
             }
-            let deadline = deadline.into_iter().chain(self.ledger.next_deadline(now)).min();
+            let others = [self.ledger.next_deadline(now), self.inquest.deadline(), self.time_limit];
+            let deadline = others.into_iter().chain([deadline]).flatten().min();
             tokio::select! {
-                ready = news.readable() => ready?.clear_ready(),
+                stirred = self.hosts.stirred() => stirred?,
                 () = sleep_until(deadline.unwrap_or(now).into()), if deadline.is_some() => {}
                 received = inbox.next(front_lives) => match received {
                     Some(Received { signal: libc::SIGCHLD, .. }) => children_changed = true,
@@ -147,63 +155,94 @@ impl Keeper<'_> {
         }
     }
 
-    fn observe(&mut self, rank: usize, event: Event, now: Instant) {
-        // A rank that could not be started has a socket too.
-        if rank >= self.pids.len() {
-            return;
-        }
-        match event {
-            Event::Sent(bytes, sender) => {
-                for action in self.server.receive(rank, &bytes) {
-                    self.perform(rank, action, sender, now);
+    fn take_in(&mut self, development: Development, now: Instant) {
+        match development {
+            Development::Rank(rank, news) => self.observe(rank, news, now),
+            Development::Failed(verdict) => drop(self.verdict.get_or_insert(verdict)),
+            Development::Lost(ranks, verdict) => {
+                ranks.into_iter().for_each(|rank| self.ledger.exit(rank));
+                // Ranks that failed a moment ago did so for want of the host's.
+                if self.verdict.is_none() {
+                    (self.verdict, self.blames_host) = (Some(verdict), true);
                 }
             }
-            Event::Ended => self.ledger.depart(rank),
-            Event::HungUp | Event::JoinerEnded if self.server.is_joined(rank) => {
-                self.ledger.depart(rank);
-                self.ledger.fall_silent(rank, now);
-            }
-            Event::HungUp => self.ledger.fall_silent(rank, now),
-            Event::JoinerEnded => {}
         }
     }
 
-    fn perform(&mut self, rank: usize, action: Action, sender: Option<Pid>, now: Instant) {
+    fn observe(&mut self, rank: usize, news: News, now: Instant) {
+        let misbehaved = |what: &str| Failure::Misbehaved(what.into());
+        if matches!(news, News::Exited(_) | News::Killed(_)) {
+            self.ledger.exit(rank);
+        }
+        match news {
+            News::Sent(bytes) => {
+                for action in self.server.receive(rank, &bytes) {
+                    self.perform(rank, action, now);
+                }
+            }
+            News::Testified(bytes) => {
+                if self.inquest.hear(rank, &bytes).is_err() {
+                    self.ledger.fail(rank, misbehaved("sent a garbled report or trace"), now);
+                }
+            }
+            News::Deaf => self.ledger.fail(rank, misbehaved("does not read its PMI replies"), now),
+            News::Ended => self.ledger.depart(rank),
+            News::HungUp | News::JoinerEnded if self.server.is_joined(rank) => {
+                self.ledger.depart(rank);
+                self.ledger.fall_silent(rank, now);
+            }
+            News::HungUp => self.ledger.fall_silent(rank, now),
+            News::Killed(signal) => self.ledger.fail(rank, Failure::Killed(signal.into()), now),
+            News::Exited(code @ 1..) => self.ledger.fail(rank, Failure::Exited(code), now),
+            News::Exited(0) if self.server.is_joined(rank) => {
+                let what = "exited without finalizing; every rank that joins the job must finalize";
+                self.ledger.fail(rank, misbehaved(what), now);
+            }
+            News::Exited(0) | News::JoinerEnded => {}
+        }
+    }
+
+    fn perform(&mut self, rank: usize, action: Action, now: Instant) {
         match action {
-            Action::Reply { rank, line } => {
-                if !self.watch.reply(rank, &line) {
-                    let failure = Failure::Misbehaved("does not read its PMI replies".into());
-                    self.ledger.fail(rank, failure, now);
-                }
-            }
-            Action::Release(bytes) => {
-                for rank in 0..self.pids.len() {
-                    self.watch.reply(rank, &String::from_utf8_lossy(&bytes));
-                }
-            }
-            Action::Joined => {
-                if let Some(joiner) = sender.filter(|&pid| pid != self.pids[rank]) {
-                    self.family.note(joiner);
-                    self.watch.follow_joiner(rank, joiner);
-                }
-            }
+            Action::Reply { rank, line } => self.hosts.order_for(rank, Order::Reply { rank, line }),
+            Action::Release(bytes) => self.hosts.order_all(&Order::Release(bytes)),
+            Action::Joined => self.hosts.order_for(rank, Order::FollowJoiner(rank)),
             Action::Abort(code) => self.ledger.fail(rank, Failure::Aborted(code), now),
             Action::Violation(what) => self.ledger.fail(rank, Failure::Misbehaved(what), now),
         }
     }
 
-    fn record_exit(&mut self, pid: Pid, status: WaitStatus, now: Instant) {
-        let Some(rank) = self.running_ranks().find(|&rank| self.pids[rank] == pid) else { return };
-        self.ledger.exit(rank);
-        let failure = match (status.terminating_signal(), status.exit_status()) {
-            (Some(signal), _) => Failure::Killed(signal),
-            (_, Some(code @ 1..)) => Failure::Exited(code as u8),
-            _ if self.server.is_joined(rank) => Failure::Misbehaved(
-                "exited without finalizing; every rank that joins the job must finalize".into(),
-            ),
-            _ => return,
+    fn inquire(&mut self, now: Instant) {
+        self.inquest.open(now);
+        self.hosts.order_all(&Order::Inquire);
+    }
+
+    /// Asks the ranks when time runs out, and tells what they said once their answers are in.
+    fn report_hang(&mut self, now: Instant) {
+        if self.time_limit.take_if(|limit| now >= *limit).is_some() {
+            self.inquire(now);
+        }
+        let Some(answers) = self.inquest.close(now, |rank| !self.ledger.has_exited(rank)) else {
+            return;
         };
-        self.ledger.fail(rank, failure, now);
+        let failing = self.verdict.is_some() || self.ledger.first_failure_seen().is_some();
+        if failing || self.ledger.all_exited() {
+            return;
+        }
+        let state =
+            |(rank, answer)| State::new(rank, answer, &self.server, self.ledger.has_exited(rank));
+        let states: Vec<_> = answers.into_iter().enumerate().map(state).collect();
+        let report = hang::report(&states).join("\n  ");
+        if let Some(timeout) = self.job.timeout.filter(|_| self.time_limit.is_none()) {
+            let message = format!("the job was ended by --timeout after {timeout:?}:\n  {report}");
+            self.verdict = Some(Verdict { code: TIMEOUT_CODE, message: Some(message) });
+        } else {
+            spawn_blocking(move || say(&format!("the job goes on; at SIGUSR1:\n  {report}")));
+        }
+    }
+
+    fn signal_all(&mut self, signals: &[i32]) {
+        self.hosts.order_all(&Order::SignalAll(signals.into()));
     }
 
     /// Fails the job if ranks wait in a barrier for one that can never come.
@@ -212,7 +251,7 @@ impl Keeper<'_> {
             return;
         }
         let absent = |&rank: &usize| self.server.is_awaited(rank) && self.ledger.is_gone(rank, now);
-        let Some(rank) = (0..self.pids.len()).find(absent) else { return };
+        let Some(rank) = (0..self.job.size()).find(absent) else { return };
         let what = if self.server.is_joined(rank) {
             "left the job without finalizing, while other ranks wait for it"
         } else if self.server.has_finalized(rank) {
@@ -237,10 +276,12 @@ impl Keeper<'_> {
             self.phase = match self.phase {
                 Phase::Running if self.verdict.is_some() => {
                     // After Ctrl-C the other ranks are already in their handlers.
-                    if self.cause_of_failure().is_none() {
-                        self.family.signal_all(&[libc::SIGTERM, libc::SIGCONT]);
+                    if self.cause_of_failure().is_some() {
+                        Phase::Grace { until: now + self.job.grace() }
+                    } else {
+                        self.signal_all(&[libc::SIGTERM, libc::SIGCONT]);
+                        Phase::Grace { until: now + self.job.grace_after_failure() }
                     }
-                    Phase::Grace { until: now + self.job.grace }
                 }
                 Phase::Running if self.ledger.all_exited() => {
                     Phase::Stragglers { until: now + STRAGGLER_TIME }
@@ -254,8 +295,8 @@ impl Keeper<'_> {
                     return Some(until);
                 }
                 Phase::Stragglers { .. } => {
-                    self.family.signal_all(&[libc::SIGTERM, libc::SIGCONT]);
-                    Phase::Grace { until: now + self.job.grace }
+                    self.signal_all(&[libc::SIGTERM, libc::SIGCONT]);
+                    Phase::Grace { until: now + self.job.grace() }
                 }
                 Phase::Grace { .. } => {
                     // Judged now, since the deaths that follow are our own doing.
@@ -265,7 +306,10 @@ impl Keeper<'_> {
                     Phase::Killing { since: now, next_round: now }
                 }
                 Phase::Killing { since, .. } => {
-                    self.family.signal_all(&[libc::SIGKILL]);
+                    self.signal_all(&[libc::SIGKILL]);
+                    if now > since + HOST_PATIENCE {
+                        self.hosts.abandon_others();
+                    }
                     Phase::Killing { since, next_round: now + KILL_INTERVAL }
                 }
             };
@@ -274,9 +318,7 @@ impl Keeper<'_> {
 
     fn judge(&self) -> Option<Verdict> {
         let (rank, failure) = self.ledger.culprit()?;
-        let program = &self.job.programs[self.job.program_indices().nth(rank)?];
-        let who = format!("rank {rank} ({})", program.name.display());
-        let mut verdict = failure.verdict(&who, self.cause_of_failure());
+        let mut verdict = failure.verdict(&self.job.describe_rank(rank), self.cause_of_failure());
         if verdict.code == signals::exit_code(libc::SIGPIPE) && output::stdout_is_closed() {
             verdict.message = None;
         }
@@ -288,9 +330,10 @@ impl Keeper<'_> {
         let (rank, signal) = (self.running_ranks().next()?, self.interrupt?.signal);
         let message = (signal != libc::SIGKILL).then(|| {
             format!(
-                "rank {rank} was still running {:?} after {}, so the job was killed; --grace \
+                "rank {rank}{} was still running {:?} after {}, so the job was killed; --grace \
                  allows longer",
-                self.job.grace,
+                self.job.whereabouts(rank),
+                self.job.grace(),
                 signals::describe(signal)
             )
         });
@@ -305,7 +348,7 @@ impl Keeper<'_> {
     }
 
     fn running_ranks(&self) -> impl Iterator<Item = usize> {
-        (0..self.pids.len()).filter(|&rank| !self.ledger.has_exited(rank))
+        (0..self.job.size()).filter(|&rank| !self.ledger.has_exited(rank))
     }
 
     fn pass_on(&mut self, Received { signal, from_terminal }: Received, relay: &Relay) {
@@ -316,13 +359,16 @@ impl Keeper<'_> {
         // Ranks hear of a new size from the terminal before their stand-ins have it.
         let resized = signal == libc::SIGWINCH && relay.resize();
         if from_terminal && !resized {
-            return;
+            return self.hosts.order_others(&Order::SignalAll(vec![signal]));
         }
         if is_ending || resized || signal == libc::SIGCONT || signals::STOPPING.contains(&signal) {
-            self.family.signal_all(&[signal]);
+            self.signal_all(&[signal]);
+        } else if signal == libc::SIGUSR1 {
+            self.inquire(Instant::now());
+            self.hosts.order_all(&Order::SignalHandlers(signal));
         } else {
-            // A signal such as SIGUSR1 would kill helper processes that do not expect it.
-            self.running_ranks().for_each(|rank| sys::kill(self.pids[rank], signal));
+            // A signal such as SIGUSR2 would kill helper processes that do not expect it.
+            self.hosts.order_all(&Order::SignalRanks(signal));
         }
     }
 
@@ -344,50 +390,8 @@ impl Keeper<'_> {
             || self.interrupt.is_some_and(|last| last.is_final);
         self.interrupt = Some(Interrupt { signal, at, is_final });
         if is_final && matches!(self.phase, Phase::Running | Phase::Stragglers { .. }) {
-            self.phase = Phase::Grace { until: at + self.job.grace };
+            self.phase = Phase::Grace { until: at + self.job.grace() };
         }
         true
-    }
-
-    /// Delivers the last output and then the verdict. A slow reader is waited for, unless the
-    /// launcher has been told to end.
-    async fn conclude(self, inbox: &Inbox, relay: Relay) -> u8 {
-        let insisted = self.interrupt.filter(|last| last.is_final).map(|last| last.signal);
-        let earlier = insisted.or(self.cause_of_failure());
-        let Verdict { code, message } = self.verdict.unwrap_or_default();
-        let report = async {
-            let delivery = relay.finish().await;
-            let mut code = code;
-            let mut messages = Vec::from_iter(message);
-            if let Some(error) = delivery.error {
-                if code == 0 || code == signals::exit_code(libc::SIGPIPE) {
-                    (code, messages) = (1, Vec::new());
-                }
-                messages.push(format!("cannot write the ranks' output: {error}"));
-            }
-            if family::has_children() {
-                messages.push("some of the job's processes could not be killed".into());
-            }
-            let print = move || {
-                if delivery.mid_line && !messages.is_empty() {
-                    let _ = io::stderr().write_all(b"\n");
-                }
-                messages.iter().for_each(|message| say(message));
-            };
-            let _ = tokio::task::spawn_blocking(print).await;
-            code
-        };
-        let give_up = async {
-            let signal = match earlier {
-                Some(signal) => signal,
-                None => inbox.next_interrupt().await,
-            };
-            tokio::time::sleep(FLUSH_TIME.max(self.job.grace)).await;
-            if code == 0 { signals::exit_code(signal) } else { code }
-        };
-        tokio::select! {
-            code = report => code,
-            code = give_up => code,
-        }
     }
 }

@@ -1,25 +1,43 @@
-//! The launcher: starts a job's ranks on this node and sees them to their end.
+//! The launcher: starts a job's ranks and sees them to their end.
 //!
 //! It is two processes, so that either can clean up when the other is killed. The *front* is the one
 //! that the user started: it passes signals on, and waits. Its child, the *keeper*, leaves the
 //! front's session, starts the ranks, serves PMI, merges their output and adopts their orphans.
+//! On every other host an *agent*, again two processes, does that host's part on the keeper's orders.
 
+mod agent;
 mod binding;
+mod conclusion;
+#[cfg(test)]
+#[path = "../../../rankwire-pmi/tests/mutation/damage.rs"]
+mod damage;
 mod family;
 mod flags;
 mod front;
+mod gpus;
+mod hang;
+mod hostfile;
+mod hosts;
 mod inbox;
+mod inquest;
+mod job;
 mod keeper;
 mod lines;
+mod link;
+mod node;
 mod output;
+mod placement;
+mod remote;
 mod signals;
+mod slurm;
 mod spawn;
 mod sys;
+mod trace;
 mod verdict;
 mod watch;
 
 use std::ffi::OsString;
-use std::io::Write;
+use std::io::{self, Write};
 use std::process::ExitCode;
 
 pub use flags::Flags;
@@ -30,6 +48,9 @@ pub use flags::Flags;
 /// It forks and takes over the process's signals, so call it before starting any thread or GPU
 /// driver, and exit when it returns.
 pub fn main(name: &str, words: &[OsString]) -> ExitCode {
+    if words == [agent::FLAG] {
+        return ExitCode::from(agent::run().unwrap_or_else(|error| cannot_start(&error)));
+    }
     let job = match flags::parse(name, words) {
         Ok(job) => job,
         Err(usage) => {
@@ -37,15 +58,22 @@ pub fn main(name: &str, words: &[OsString]) -> ExitCode {
             return ExitCode::from(usage.exit_code() as u8);
         }
     };
-    ExitCode::from(front::run(&job).unwrap_or_else(|error| cannot_start(&error)))
+    ExitCode::from(run(&job).unwrap_or_else(|error| cannot_start(&error)))
 }
 
-fn cannot_start(error: &std::io::Error) -> u8 {
+fn run(job: &job::Job) -> io::Result<u8> {
+    let (stdin, feed) = (!job.host_of(0).is_local).then(io::pipe).transpose()?.unzip();
+    front::run("launcher", feed, async move |inheritance, inbox| {
+        keeper::run(job, inheritance, inbox, stdin).await
+    })
+}
+
+fn cannot_start(error: &io::Error) -> u8 {
     say(&format!("cannot run the job: {error}"));
     1
 }
 
 /// Writes one line to stderr. Unlike `eprintln!`, it does not panic if nobody is reading.
 fn say(message: &str) {
-    let _ = std::io::stderr().write_all(format!("rankwire: {message}\n").as_bytes());
+    let _ = io::stderr().write_all(format!("rankwire: {message}\n").as_bytes());
 }

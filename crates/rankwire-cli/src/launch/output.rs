@@ -16,7 +16,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, OutputModes};
 use tokio::task::{JoinHandle, spawn_blocking};
 
-use super::flags::Job;
+use super::job::Job;
 use super::lines::Lines;
 
 /// How long an unfinished line may keep other ranks' output from a person, and from a file or pipe.
@@ -26,7 +26,7 @@ const FILE_PATIENCE: Duration = Duration::from_secs(3);
 /// One of the launcher's own streams, and the ranks' streams that feed it.
 struct Destination {
     file: Arc<OwnedFd>,
-    /// By rank; `None` once closed.
+    /// A local rank or another host each; `None` once closed.
     sources: Vec<Option<Arc<OwnedFd>>>,
 }
 
@@ -34,13 +34,14 @@ struct Destination {
 pub struct Output {
     /// Stdout, then stderr unless it is the same file. None if the only rank writes there itself.
     destinations: Vec<Destination>,
-    label: bool,
+    /// What starts each line of each source.
+    labels: Vec<String>,
 }
 
 impl Output {
     pub fn new(job: &Job) -> io::Result<Output> {
         let mut files = Vec::new();
-        if job.size() > 1 || job.label {
+        if job.size() > 1 || job.label || job.uses_other_hosts() {
             files.push(io::stdout().as_fd().try_clone_to_owned()?);
             let (out, err) = (fstat(io::stdout())?, fstat(io::stderr())?);
             // One stream for both keeps each rank's own order of writes.
@@ -48,8 +49,25 @@ impl Output {
                 files.push(io::stderr().as_fd().try_clone_to_owned()?);
             }
         }
+        Ok(Output::to(files))
+    }
+
+    /// Output to `files`, in place of our own streams.
+    pub fn to(files: Vec<OwnedFd>) -> Output {
         let destination = |file| Destination { file: Arc::new(file), sources: Vec::new() };
-        Ok(Output { destinations: files.into_iter().map(destination).collect(), label: job.label })
+        Output { destinations: files.into_iter().map(destination).collect(), labels: Vec::new() }
+    }
+
+    /// Adds another host, whose lines are labelled already, and returns a pipe for each stream.
+    pub fn connect_host(&mut self) -> io::Result<Vec<OwnedFd>> {
+        self.labels.push(String::new());
+        let connect = |destination: &mut Destination| {
+            let (ours, theirs) = io::pipe()?;
+            ioctl_fionbio(&ours, true)?;
+            destination.sources.push(Some(Arc::new(ours.into())));
+            Ok(theirs.into())
+        };
+        self.destinations.iter_mut().map(connect).collect()
     }
 
     pub fn descriptors_per_rank(&self) -> usize {
@@ -57,7 +75,8 @@ impl Output {
     }
 
     /// Gives the next rank its stdout and stderr.
-    pub fn connect(&mut self, command: &mut Command) -> io::Result<()> {
+    pub fn connect(&mut self, command: &mut Command, label: String) -> io::Result<()> {
+        self.labels.push(label);
         for (index, destination) in self.destinations.iter_mut().enumerate() {
             let (ours, theirs) = pseudo_terminal_like(&destination.file)
                 .or_else(|_| io::pipe().map(|(ours, theirs)| (ours.into(), theirs.into())))?;
@@ -81,8 +100,8 @@ impl Output {
             {
                 relay.terminals.push((destination.file.clone(), Arc::downgrade(source)));
             }
-            let job_running = job_running.try_clone()?;
-            relay.pumps.push(spawn_blocking(move || destination.pump(self.label, &job_running)));
+            let (job_running, labels) = (job_running.try_clone()?, self.labels.clone());
+            relay.pumps.push(spawn_blocking(move || destination.pump(labels, &job_running)));
         }
         Ok(relay)
     }
@@ -156,10 +175,9 @@ fn pseudo_terminal_like(file: &OwnedFd) -> io::Result<(OwnedFd, OwnedFd)> {
 impl Destination {
     /// Copies until every source has ended, and says whether the last line is unfinished.
     /// On an error the sources close, so that ranks meet a broken pipe as they would in a shell.
-    fn pump(mut self, label: bool, job_running: &PipeReader) -> io::Result<bool> {
-        let label = |rank| if label { format!("[{rank}] ") } else { String::new() };
+    fn pump(mut self, labels: Vec<String>, job_running: &PipeReader) -> io::Result<bool> {
         let patience = if self.file.is_terminal() { TERMINAL_PATIENCE } else { FILE_PATIENCE };
-        let mut lines = Lines::new((0..self.sources.len()).map(label), patience);
+        let mut lines = Lines::new(labels, patience);
         let (mut block, mut merged) = (vec![0; 64 * 1024], Vec::new());
         // Time spent waiting for our reader is no rank's fault, so only this clock counts.
         let mut now = Duration::ZERO;

@@ -8,6 +8,8 @@ use libc::{
     SIGUSR1, SIGUSR2, SIGVTALRM, SIGWINCH, SIGXCPU, SIGXFSZ,
 };
 
+use rustix::process::Pid;
+
 use super::sys;
 
 /// Signals that ask the job to end.
@@ -52,9 +54,18 @@ impl Received {
     }
 }
 
+/// Whether the process has a handler for `signal`.
+pub fn is_caught(pid: Pid, signal: i32) -> bool {
+    let status = std::fs::read(format!("/proc/{}/status", pid.as_raw_pid())).unwrap_or_default();
+    let status = String::from_utf8_lossy(&status);
+    let mask = status.lines().find_map(|line| line.strip_prefix("SigCgt:"));
+    let mask = mask.and_then(|mask| u64::from_str_radix(mask.trim(), 16).ok());
+    mask.is_some_and(|mask| mask.checked_shr((signal - 1) as u32).is_some_and(|bits| bits & 1 == 1))
+}
+
 /// The exit code that a shell reports for a process killed by `signal`.
 pub fn exit_code(signal: i32) -> u8 {
-    128 + signal as u8
+    128 | signal as u8
 }
 
 /// Such as "signal 11 (SIGSEGV)".

@@ -1,7 +1,7 @@
 //! The system calls that have no safe wrapper. All of the launcher's `unsafe` is here.
 
 use std::io;
-use std::mem::zeroed;
+use std::mem::{offset_of, zeroed};
 use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::Command;
@@ -85,8 +85,12 @@ pub fn signal_descriptor(signals: impl IntoIterator<Item = i32>) -> io::Result<O
 
 /// Registers `descriptor` with the runtime, for reading only.
 pub fn readable(descriptor: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
+    register(descriptor, Interest::READABLE)
+}
+
+pub fn register(descriptor: OwnedFd, interest: Interest) -> io::Result<AsyncFd<OwnedFd>> {
     // SAFETY: the `AsyncFd` owns the descriptor, and the launcher never replaces it.
-    Ok(unsafe { AsyncFd::register_with_interest(descriptor, Interest::READABLE) }?)
+    Ok(unsafe { AsyncFd::register_with_interest(descriptor, interest) }?)
 }
 
 /// The next pending signal's number and `si_code`.
@@ -99,26 +103,39 @@ pub fn next_signal(descriptor: BorrowedFd) -> Option<(i32, i32)> {
     }
 }
 
-/// Reads from a socket that has `SO_PASSCRED`, without waiting, and says which process wrote.
-pub fn receive(socket: BorrowedFd, buffer: &mut [u8]) -> io::Result<(usize, Option<Pid>)> {
-    /// Room for the credentials alone, so that a rank cannot pass descriptors in.
+/// Reads from a socket that has `SO_PASSCRED`, without waiting. It says which process wrote, and
+/// returns the descriptor that came with the bytes, if one did.
+pub fn receive(
+    socket: BorrowedFd,
+    buffer: &mut [u8],
+) -> io::Result<(usize, Option<Pid>, Option<OwnedFd>)> {
+    /// The kernel writes the credentials first.
     #[repr(C)]
     struct Control {
         header: libc::cmsghdr,
         sender: libc::ucred,
+        rights: libc::cmsghdr,
+        descriptor: RawFd,
     }
     let mut data = libc::iovec { iov_base: buffer.as_mut_ptr().cast(), iov_len: buffer.len() };
     // SAFETY: all zeros is valid for both structs, and the message points only at live, writable
-    // memory of the lengths that it states.
+    // memory of the lengths that it states. A descriptor that came is new, and has no other owner.
     unsafe {
         let (mut control, mut message): (Control, libc::msghdr) = (zeroed(), zeroed());
         (message.msg_name, message.msg_iov, message.msg_iovlen) = (null_mut(), &raw mut data, 1);
         message.msg_control = (&raw mut control).cast();
-        message.msg_controllen = size_of::<Control>() as _;
-        let len = libc::recvmsg(socket.as_raw_fd(), &mut message, libc::MSG_DONTWAIT);
+        // Without the padding, in which a second descriptor would fit.
+        message.msg_controllen = (offset_of!(Control, descriptor) + size_of::<RawFd>()) as _;
+        let len = libc::recvmsg(
+            socket.as_raw_fd(),
+            &mut message,
+            libc::MSG_DONTWAIT | libc::MSG_CMSG_CLOEXEC,
+        );
         let len = usize::try_from(len).map_err(|_| io::Error::last_os_error())?;
         let known = control.header.cmsg_type == libc::SCM_CREDENTIALS;
-        Ok((len, Pid::from_raw(control.sender.pid).filter(|_| known)))
+        let has_rights = control.rights.cmsg_type == libc::SCM_RIGHTS;
+        let descriptor = has_rights.then(|| OwnedFd::from_raw_fd(control.descriptor));
+        Ok((len, Pid::from_raw(control.sender.pid).filter(|_| known), descriptor))
     }
 }
 
@@ -144,17 +161,16 @@ impl Inheritance {
     }
 }
 
-/// What a rank's process does between `fork` and `exec`.
-pub struct RankSetup {
+/// What a rank or a remote shell does between `fork` and `exec`.
+pub struct ChildSetup {
     pub inheritance: Inheritance,
     pub cpus: Option<CpuSet>,
-    pub socket: OwnedFd,
-    /// The number that the rank finds `socket` under; the keeper holds a placeholder there.
-    pub socket_number: RawFd,
+    /// A rank's socket, and the number it finds that under; the keeper holds a placeholder there.
+    pub socket: Option<(OwnedFd, RawFd)>,
 }
 
-impl RankSetup {
-    /// Call this on the keeper's main thread: the rank is killed when the spawning thread ends.
+impl ChildSetup {
+    /// Call this on the keeper's main thread: the child is killed when the spawning thread ends.
     pub fn attach(self, command: &mut Command) {
         let keeper = rustix::process::getpid();
         let prepare = move || {
@@ -162,8 +178,10 @@ impl RankSetup {
             if rustix::process::getppid() != Some(keeper) {
                 exit_now(1);
             }
-            // SAFETY: only the placeholder is replaced, and only in the child's table.
-            check(unsafe { libc::dup2(self.socket.as_raw_fd(), self.socket_number) })?;
+            if let Some((socket, number)) = &self.socket {
+                // SAFETY: only the placeholder is replaced, and only in the child's table.
+                check(unsafe { libc::dup2(socket.as_raw_fd(), *number) })?;
+            }
             if let Some(cpus) = &self.cpus {
                 // A sandbox may forbid this, and an unbound rank is still correct.
                 let _ = rustix::thread::sched_setaffinity(None, cpus);

@@ -2,16 +2,18 @@
 
 use std::time::{Duration, Instant};
 
+use serde::{Deserialize, Serialize};
+
 use super::signals;
 
 /// After a failure, other ranks get this long to finish a message or report an error of their own.
 const LINGER: Duration = Duration::from_millis(200);
 
 /// How long a rank that has left the job is given to exit, so that its exit code can be known.
-const SETTLE: Duration = Duration::from_secs(2);
+const SETTLE: Duration = Duration::from_millis(1200);
 
 /// How a job ended.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Verdict {
     pub code: u8,
     pub message: Option<String>,
@@ -35,6 +37,16 @@ pub enum Failure {
 }
 
 impl Failure {
+    /// How much it looks like a rank's response to a dead peer: an error returned, or a panic.
+    fn likeness_to_an_effect(&self) -> u8 {
+        match self {
+            Failure::Exited(1) | Failure::Aborted(1) => 3,
+            Failure::Exited(101) | Failure::Killed(libc::SIGABRT | libc::SIGPIPE) => 2,
+            Failure::Killed(_) => 0,
+            _ => 1,
+        }
+    }
+
     /// `who` names the rank. `interrupt` is the signal, if any, that asked the job to end.
     pub fn verdict(&self, who: &str, interrupt: Option<i32>) -> Verdict {
         let (code, what) = match (self, interrupt) {
@@ -59,6 +71,7 @@ impl Failure {
 
 #[derive(Clone, Default)]
 struct Record {
+    host: usize,
     /// Its place in the order of departures.
     departure: Option<usize>,
     /// Since when it has been unable to speak PMI.
@@ -71,7 +84,8 @@ struct Record {
 ///
 /// A rank *departs* at the first sign that peers could have seen: its process ends, it aborts, or it
 /// drops its connection without finalizing. The first failure is that of the first to depart, which
-/// need not be the first to exit.
+/// need not be the first to exit. News from different hosts has no reliable order, so among the
+/// hosts' first failures the one that looks least like an effect of another is taken.
 pub struct Ledger {
     ranks: Vec<Record>,
     departures: usize,
@@ -79,8 +93,10 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(size: usize) -> Ledger {
-        Ledger { ranks: vec![Record::default(); size], departures: 0, first_failure_seen: None }
+    /// For ranks on these hosts.
+    pub fn new(hosts: &[usize]) -> Ledger {
+        let ranks = hosts.iter().map(|&host| Record { host, ..Record::default() }).collect();
+        Ledger { ranks, departures: 0, first_failure_seen: None }
     }
 
     pub fn depart(&mut self, rank: usize) {
@@ -125,7 +141,12 @@ impl Ledger {
     pub fn culprit(&self) -> Option<(usize, &Failure)> {
         let ranks = self.ranks.iter().enumerate();
         let failed = ranks.filter_map(|(rank, record)| Some((rank, record.failure.as_ref()?)));
-        failed.min_by_key(|&(rank, _)| self.ranks[rank].departure)
+        let mut failed: Vec<_> = failed.collect();
+        failed.sort_by_key(|&(rank, _)| (self.ranks[rank].host, self.ranks[rank].departure));
+        failed.dedup_by_key(|&mut (rank, _)| self.ranks[rank].host);
+        let first_of_each_host = failed.into_iter();
+        first_of_each_host
+            .min_by_key(|&(rank, how)| (how.likeness_to_an_effect(), self.ranks[rank].departure))
     }
 
     /// Whether there is a culprit, and waiting longer would not change it.
@@ -156,7 +177,7 @@ mod tests {
 
     #[test]
     fn the_rank_that_departed_first_is_waited_for_and_blamed() {
-        let (mut ledger, start) = (Ledger::new(3), Instant::now());
+        let (mut ledger, start) = (Ledger::new(&[0; 3]), Instant::now());
         ledger.depart(2);
         ledger.exit(0);
         ledger.fail(0, Failure::Exited(1), start);
@@ -166,6 +187,16 @@ mod tests {
         ledger.fail(2, Failure::Exited(101), start + LINGER);
         assert!(ledger.is_settled(start + LINGER));
         assert_eq!(ledger.culprit(), Some((2, &Failure::Exited(101))));
+    }
+
+    #[test]
+    fn a_crash_on_another_host_is_blamed_even_if_its_news_comes_late() {
+        for (hosts, culprit) in [([0, 0], 0), ([0, 1], 1)] {
+            let mut ledger = Ledger::new(&hosts);
+            ledger.fail(0, Failure::Exited(1), Instant::now());
+            ledger.fail(1, Failure::Killed(libc::SIGSEGV), Instant::now());
+            assert_eq!(ledger.culprit().unwrap().0, culprit);
+        }
     }
 
     #[test]

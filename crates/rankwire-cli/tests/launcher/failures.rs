@@ -92,7 +92,7 @@ fn blocked_job() -> Running {
 }
 
 #[track_caller]
-fn assert_regions_are_gone(ended: &Ended) {
+pub fn assert_regions_are_gone(ended: &Ended) {
     let regions: Vec<_> =
         ended.stdout.lines().filter_map(|line| line.strip_prefix("ready ")).collect();
     assert_eq!(regions.len(), 4);
@@ -142,8 +142,9 @@ fn other_signals_are_passed_on_and_end_nothing() {
         job.signal(Signal::USR1);
         job.await_output("caught", 4 * round);
     }
+    assert!(eventually(|| job.read("stderr").contains("the job goes on")));
     job.signal(Signal::HUP);
-    assert_regions_are_gone(&job.finish().expect(129, ""));
+    assert_regions_are_gone(&job.finish().expect(129, "ranks 0-3 are outside the library"));
 }
 
 fn nonsense_on_the_pmi_socket_fails_the_job() {

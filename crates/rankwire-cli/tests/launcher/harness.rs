@@ -9,7 +9,8 @@ use std::time::{Duration, Instant};
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
-/// A command line that is running. In it, `$RW` is the program and `$RANK` is the test rank.
+/// A command line that is running. In it, `$RW` is the program, `$RANK` the test rank and
+/// `$CI` the folder of scripts.
 pub struct Running {
     child: Child,
     directory: TempDir,
@@ -40,6 +41,9 @@ pub fn start_on(script: &str, terminal: Option<File>) -> Running {
     let mut command = Command::new("bash");
     command.args(["-c", script]).current_dir(&directory);
     command.env("RW", env!("CARGO_BIN_EXE_rankwire")).env("RANK", std::env::current_exe().unwrap());
+    command.env("CI", concat!(env!("CARGO_MANIFEST_DIR"), "/../../ci"));
+    // Inside an allocation, jobs would otherwise go to its hosts.
+    command.env_remove("SLURM_JOB_NODELIST");
     command.env("SCRATCH", directory.path()).env("LC_ALL", "C");
     command.stdin(Stdio::null()).stdout(file("stdout")).stderr(file("stderr"));
     if let Some(terminal) = &terminal {

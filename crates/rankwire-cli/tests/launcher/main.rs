@@ -1,8 +1,11 @@
 //! `rankwire run`, used as a user would. Started with the word `rank`, this program is the rank.
 
+mod clusters;
 mod failures;
 mod harness;
+mod hosts;
 mod rank;
+mod reports;
 mod shell;
 mod streams;
 mod terminal;
@@ -30,11 +33,23 @@ fn main() {
             Ok(())
         })
     };
-    let all = [shell::TESTS, streams::TESTS, failures::TESTS, terminal::TESTS].concat();
+    let all = [
+        shell::TESTS,
+        streams::TESTS,
+        failures::TESTS,
+        terminal::TESTS,
+        hosts::TESTS,
+        reports::TESTS,
+    ]
+    .concat();
     let mut trials: Vec<_> = all.iter().map(trial).collect();
     let has_mpich = Command::new("mpichversion").output().is_ok();
-    for test in shell::MPICH_TESTS {
-        trials.push(trial(test).with_ignored_flag(!has_mpich));
+    for (tests, can_run) in [
+        (shell::MPICH_TESTS, has_mpich),
+        (clusters::SSH_TESTS, clusters::is_available("hosts")),
+        (clusters::SLURM_TESTS, clusters::is_available("slurm")),
+    ] {
+        trials.extend(tests.iter().map(|test| trial(test).with_ignored_flag(!can_run)));
     }
     let mut arguments = Arguments::from_args();
     // These tests mostly wait.

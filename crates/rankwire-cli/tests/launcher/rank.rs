@@ -4,11 +4,15 @@ use std::io::Write;
 use std::process::{Command, exit};
 use std::time::Duration;
 
-use rankwire_pmi::Client;
+use rankwire::Source;
+use rankwire_pmi::{Arrival, Client, Event, Snapshot, Stage, Wait};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, getuid, pidfd_open};
 
 pub fn main(part: &str) {
+    if let "exchange" | "exchange-for-ever" = part {
+        return exchange(part != "exchange").unwrap();
+    }
     let mut client = match Client::from_env() {
         Ok(Some(client)) => client,
         Ok(None) => return println!("alone"),
@@ -27,6 +31,16 @@ pub fn main(part: &str) {
             assert_eq!(all, (0..client.size()).map(payload).collect::<Vec<_>>());
             println!("gathered");
         }
+        "secret" => {
+            let secret = client.secret().unwrap();
+            // More than a socket holds, once gathered.
+            let payload = |rank| vec![rank as u8; 100_000];
+            let all = client.all_gather(&payload(rank)).unwrap();
+            assert!(all.into_iter().eq((0..client.size()).map(payload)));
+            println!("{secret:?}");
+        }
+        "wait-for-next" => wait_for_next(client),
+        "trace" => trace_and_fail(client),
         "join-again" => {
             eprintln!("{}", Client::from_env().unwrap_err());
             let child =
@@ -62,6 +76,72 @@ pub fn main(part: &str) {
 
 fn barrier(client: &mut Client) {
     client.barrier_while(|| std::thread::sleep(Duration::from_millis(5))).unwrap();
+}
+
+/// Through the library, every rank sends to every other, and receives by wildcard. It prints its
+/// local rank, and whose small messages came through shared memory.
+fn exchange(for_ever: bool) -> rankwire::Result<()> {
+    let world = rankwire::init()?;
+    let others: Vec<_> = (0..world.size()).filter(|&rank| rank != world.rank()).collect();
+    let mut near = Vec::new();
+    let lengths = [8, 3_000_000].into_iter().cycle().take(if for_ever { usize::MAX } else { 2 });
+    for (tag, len) in (0..1000).cycle().zip(lengths) {
+        let send = |&to: &usize| world.isend(vec![world.rank() as u8 + 1; len], to, tag);
+        let sends: Vec<_> = others.iter().map(send).collect();
+        let mut heard = Vec::new();
+        for _ in &others {
+            let mut bytes = vec![0; len];
+            let status = world.recv(&mut bytes, Source::Any, tag)?;
+            assert!(bytes == vec![status.peer() as u8 + 1; len]);
+            heard.push(status.peer());
+            near.extend(
+                (tag == 0 && status.route() == rankwire::Route::Ring).then_some(status.peer()),
+            );
+        }
+        heard.sort_unstable();
+        assert_eq!(heard, others);
+        sends.into_iter().try_for_each(|send| send.wait().map(drop))?;
+    }
+    println!("{} near {near:?}", world.local_rank());
+    world.finalize()
+}
+
+/// Tells the launcher, whenever it asks, of a receive from the next rank.
+fn wait_for_next(mut client: Client) -> ! {
+    let inquiries = client.take_inquiries().unwrap();
+    let source = Some(((client.rank() + 1) % client.size()) as u32);
+    let stray = Arrival { source: 1, tag: 8, communicator: 0, len: 16 };
+    let snapshot = Snapshot {
+        waits: vec![Wait::Receive { source, tag: Some(7), communicator: 0 }; 1000],
+        unmatched: Vec::from_iter((client.rank() == 0).then_some(stray)),
+    };
+    barrier(&mut client);
+    println!("ready");
+    loop {
+        poll(&mut [PollFd::new(&inquiries, PollFlags::IN)], None).unwrap();
+        if inquiries.is_asked().unwrap() {
+            inquiries.answer(&snapshot);
+        }
+    }
+}
+
+fn trace_and_fail(mut client: Client) -> ! {
+    assert_eq!(std::env::var("RANKWIRE_TRACE").unwrap(), "1");
+    let now = std::time::UNIX_EPOCH.elapsed().unwrap().as_nanos() as u64;
+    let event = |index: u64| {
+        let start = now + 1000 * index;
+        Event {
+            whole: Stage { name: "send".into(), start, end: start + 1500 },
+            peer: Some(1),
+            bytes: index,
+            reason: "a \"b\"".into(),
+            stages: vec![Stage { name: "pack".into(), start, end: start + 250 }],
+            ..Event::default()
+        }
+    };
+    client.take_inquiries().unwrap().trace(&(0..5000).map(event).collect::<Vec<_>>());
+    barrier(&mut client);
+    exit(3);
 }
 
 fn block() -> ! {
