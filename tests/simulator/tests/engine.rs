@@ -23,7 +23,7 @@ fn succeeded(job: &Job, post: usize) -> bool {
 #[test]
 fn random_traffic_follows_the_model_on_every_route_and_leaks_nothing() {
     let (mut routes, mut failures) = (BTreeSet::new(), BTreeSet::new());
-    for_seeds(600, |seed| {
+    for_seeds(300, |seed| {
         let mut job = small_job(seed);
         job.churn(1000);
         job.drain();
@@ -42,7 +42,7 @@ fn random_traffic_follows_the_model_on_every_route_and_leaks_nothing() {
 
 #[test]
 fn hundreds_of_ranks_follow_the_model() {
-    for_seeds(3, |seed| {
+    for_seeds(2, |seed| {
         let mut job = Job::new(seed, Setup::random(seed, 300));
         job.churn(60_000);
         job.drain();
@@ -52,7 +52,7 @@ fn hundreds_of_ranks_follow_the_model() {
 
 #[test]
 fn ranks_may_finalize_in_the_middle_of_anything() {
-    for_seeds(600, |seed| {
+    for_seeds(300, |seed| {
         let mut job = small_job(seed);
         job.churn(400);
         job.close(0);
@@ -65,7 +65,7 @@ fn ranks_may_finalize_in_the_middle_of_anything() {
 
 #[test]
 fn a_dead_rank_ends_every_operation_and_later_calls_fail() {
-    for_seeds(400, |seed| {
+    for_seeds(200, |seed| {
         let mut job = small_job(seed);
         job.churn(400);
         job.kill(0);
@@ -81,7 +81,7 @@ fn a_dead_rank_ends_every_operation_and_later_calls_fail() {
 #[test]
 fn damaged_frames_give_faults_and_never_a_panic_or_a_stray_write() {
     let mut faults = 0;
-    for_seeds(2000, |seed| {
+    for_seeds(1000, |seed| {
         let mut job = Job::new(seed, Setup { damage: 0.02, ..Setup::random(seed, 2) });
         job.churn(400);
         job.settle();

@@ -1,6 +1,6 @@
 //! Takes a transport's events. The transport is busy polling, so answers are queued, not sent.
 
-use super::receiving::{Announcement, Body, Message};
+use super::delivery::{Announcement, Body, Message};
 use super::{Engine, Job, credit_for};
 use crate::wire::{Announce, Header, Ready, flag, kind, split, whole};
 use crate::{Envelope, Fault, Reason, Route, Sink, Token};

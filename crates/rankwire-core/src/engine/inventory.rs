@@ -1,7 +1,8 @@
 //! Lists what an engine waits for and holds, for hang reports and leak checks.
 
 use super::Engine;
-use super::receiving::{Body, Stage};
+use super::delivery::Body;
+use super::receiving::Stage;
 use crate::staging::Pool;
 use crate::{Envelope, Pattern};
 

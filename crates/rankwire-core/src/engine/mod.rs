@@ -5,8 +5,11 @@
 
 mod arrival;
 mod closing;
+mod config;
 mod copying;
+mod delivery;
 mod inventory;
+mod job;
 mod outbox;
 mod pieces;
 mod progress;
@@ -18,6 +21,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+pub use config::Config;
 pub use inventory::Holdings;
 pub use sending::{SendMode, Started};
 
@@ -28,41 +32,12 @@ use crate::{
     Stats, Token, Transport, plan,
 };
 use copying::Group;
+use delivery::Message;
+use job::Job;
 use outbox::Outgoing;
 use pieces::PieceState;
-use receiving::{Message, Receive};
+use receiving::Receive;
 use sending::Send;
-
-/// The sizes and limits of an engine.
-#[derive(Clone, Copy, Debug)]
-pub struct Config {
-    /// The bytes of a staging chunk.
-    pub chunk: usize,
-    /// Staging chunks in each direction.
-    pub chunks: usize,
-    /// Staging bytes for small messages in each direction; raised to hold two of the largest.
-    pub arena: usize,
-    /// The unreceived eager bytes that one peer may be sent. The same on every rank.
-    pub credit: usize,
-    /// The most sends, and the most receives, that may be pending. At most `1 << 23`.
-    pub max_pending: usize,
-    /// Whether GPU memory may go to a provider that takes it.
-    pub hmem_allowed: bool,
-}
-
-impl Config {
-    /// The defaults for a job of `size` ranks.
-    pub fn for_job(size: usize) -> Self {
-        Self {
-            chunk: 1 << 20,
-            chunks: 8,
-            arena: 4 << 20,
-            credit: ((24 << 20) / size.max(1)).clamp(256 << 10, 8 << 20),
-            max_pending: 1 << 22,
-            hmem_allowed: true,
-        }
-    }
-}
 
 /// Names a send or a receive until its report is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,36 +76,6 @@ impl<A> Transfer<A> {
     #[inline]
     fn new(buffer: Buffer<A>, report: Report, gated: bool) -> Self {
         Self { buffer, report, holds: 1, gated, audience: Audience::Poller, registration: None }
-    }
-}
-
-/// What a [`Token`] stands for.
-#[derive(Clone, Copy)]
-enum Job {
-    Pack(u32),
-    Unpack(u32),
-    Offer(u32),
-    Accept(u32),
-    Piece(u32),
-    Group(u32),
-}
-
-impl Job {
-    fn token(self) -> Token {
-        let (kind, id) = match self {
-            Self::Pack(id) => (0, id),
-            Self::Unpack(id) => (1, id),
-            Self::Offer(id) => (2, id),
-            Self::Accept(id) => (3, id),
-            Self::Piece(id) => (4, id),
-            Self::Group(id) => (5, id),
-        };
-        Token(kind << 32 | u64::from(id))
-    }
-
-    fn of(token: Token) -> Self {
-        let kinds = [Self::Pack, Self::Unpack, Self::Offer, Self::Accept, Self::Piece, Self::Group];
-        kinds[(token.0 >> 32) as usize](token.0 as u32)
     }
 }
 
