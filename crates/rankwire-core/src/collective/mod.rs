@@ -15,11 +15,3 @@ pub use call::{Blocks, Call, Collective, Placement, Reduction, SMALL_REDUCTION, 
 pub use schedule::{Area, Place, Schedule, Step};
 pub use tag::{MAX_PENDING, Sequence, Tag};
 pub use topology::Topology;
-
-/// The rounds of a dissemination barrier: in each, send to the first rank and receive from the
-/// second.
-pub fn barrier_rounds(rank: usize, size: usize) -> impl Iterator<Item = (usize, usize)> {
-    std::iter::successors(Some(1), |distance| Some(distance * 2))
-        .take_while(move |&distance| distance < size)
-        .map(move |distance| ((rank + distance) % size, (rank + size - distance) % size))
-}

@@ -15,7 +15,7 @@ pub const MAX_PENDING: usize = 1 << 16;
 
 /// The place of a call among its communicator's collectives. It wraps round.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Sequence(u32);
+pub struct Sequence(pub u32);
 
 impl Sequence {
     /// The place of the following call.

@@ -1,29 +1,42 @@
-//! Operations that all ranks of a communicator call.
+//! Operations that all ranks of a communicator call. They are methods of
+//! [`Communicator`](crate::Communicator).
+//!
+//! ```
+//! use rankwire::collective::{InPlace, Op};
+//!
+//! let world = rankwire::init()?;
+//! let (mut total, mut peaks) = (0.0, vec![world.rank(); 4]);
+//! world.allreduce(&1.5, &mut total, Op::Sum)?;
+//! world.allreduce(InPlace, &mut peaks, Op::Max)?;
+//! assert_eq!((total, peaks[0]), (1.5 * world.size() as f64, world.size() - 1));
+//! # Ok::<(), rankwire::Error>(())
+//! ```
+//!
+//! - Every rank starts a communicator's collectives in the same order. Threads that start them at
+//!   the same time each use a communicator of their own.
+//! - Each rank may use any kind of memory, for its input and its output alike.
+//! - Counts and ranges are in elements. The blocks of an output must not overlap, and what lies
+//!   between them is left alone.
+//! - In a reduction, [`InPlace`] as the input means that the output holds it.
+//! - A request cannot be cancelled. If it is dropped, it still does its part for the other ranks.
+//! - Where a rank sees that the ranks disagree, its call fails with
+//!   [`ErrorKind::Mismatch`](crate::ErrorKind::Mismatch), as do those of the ranks that wait for it.
+//!   The output is then undefined, and the communicator stays usable.
 
-use rankwire_core::collective::barrier_rounds;
-use rankwire_core::{Envelope, Pattern};
+mod arithmetic;
+mod calls;
+mod census;
+mod channel;
+mod combine;
+mod launch;
+mod messages;
+mod reducer;
+mod run;
+mod scratch;
+mod task;
+mod workshop;
 
-use crate::buffer::Lend;
-use crate::p2p::{BLOCKING, Call};
-use crate::request::Flight;
-use crate::{Communicator, Result};
-
-impl Communicator {
-    /// Blocks until every rank has called it.
-    pub fn barrier(&self) -> Result<()> {
-        let context = &*self.context;
-        let (communicator, nothing) = (context.id + 1, [0_u8; 0]);
-        let mut entered = context.progress.enter();
-        for (to, from) in barrier_rounds(self.rank(), self.size()) {
-            let envelope = Envelope { communicator, peer: context.members.in_job(to)?, tag: 0 };
-            let source = Some(context.members.in_job(from)?);
-            let sent = entered.desk.send(envelope, nothing.lend()?, BLOCKING);
-            Flight::new(context, Call::send(to, 0), sent).finish(context, &mut entered)?;
-            let pattern = Pattern { communicator, source, tag: None };
-            let heard = entered.desk.receive(pattern, nothing.lend()?);
-            let call = Call::receive(from.into(), 0.into());
-            Flight::new(context, call, heard).finish(context, &mut entered)?;
-        }
-        Ok(())
-    }
-}
+pub(crate) use self::channel::Channel;
+pub use self::launch::{InPlace, Input, Output};
+pub use self::reducer::{Number, Op, Reducer};
+pub(crate) use self::workshop::Workshop;

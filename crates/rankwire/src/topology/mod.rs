@@ -1,5 +1,13 @@
 //! New communicators, groups and grids.
+//!
+//! Making a communicator is a [collective](crate::collective) of the one that it comes from.
+//! Dropping its last clone frees it, on that rank alone; requests that are under way go on.
 
-/// Hands out the ids that keep communicators' messages apart.
-#[derive(Default)]
-pub(crate) struct ContextIds;
+mod derive;
+mod grid;
+mod group;
+mod ids;
+
+pub use self::grid::{Axis, Grid};
+pub use self::group::Group;
+pub(crate) use self::ids::ContextIds;

@@ -1,0 +1,148 @@
+//! The working memory of collectives, kept from one call to the next within bounds.
+
+use bytemuck::{Pod, Zeroable};
+use gpu_attr::{Attributes, MemoryKind};
+use gpu_mem::{Allocation, Copies, Device};
+use rankwire_core::Copier;
+
+use crate::buffer::Span;
+use crate::{Error, ErrorKind, Result};
+
+/// Plain memory past this is freed after use.
+const HEAP_KEPT: usize = 32 << 20;
+/// Pinned and device memory stay until the rank ends, since freeing them waits for the whole GPU.
+/// Past these limits, plain memory stands in.
+const PINNED_LIMIT: usize = 64 << 20;
+const DEVICE_LIMIT: usize = 256 << 20;
+
+/// The least that is asked of a driver, so that it is seldom asked.
+const SMALLEST_FROM_DRIVER: usize = 256 << 10;
+/// The most pieces of plain memory that are kept.
+const HEAP_PIECES: usize = 64;
+
+/// Plain memory is made of these, so that it suits any element.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Line([u8; 64]);
+
+impl Line {
+    /// Enough lines for `len` bytes.
+    pub fn zeroed(len: usize) -> Vec<Self> {
+        bytemuck::zeroed_vec(len.div_ceil(size_of::<Self>()))
+    }
+}
+
+enum Owner {
+    Heap(#[expect(dead_code, reason = "reached through the span")] Vec<Line>),
+    /// The `Copies` that pinned it.
+    Pinned,
+    Device(Allocation),
+}
+
+/// A piece of working memory. It must be kept until nothing uses its span.
+pub(super) struct Scratch {
+    pub span: Span,
+    owner: Owner,
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if let Owner::Device(allocation) = &self.owner {
+            netmod_shm::take_back(allocation.attributes());
+        }
+    }
+}
+
+/// The pieces that no collective is using.
+#[derive(Default)]
+pub(super) struct ScratchStore {
+    heap: Vec<Scratch>,
+    heap_bytes: usize,
+    from_drivers: Vec<Scratch>,
+    /// The bytes made so far, whether in use or not.
+    pinned_made: usize,
+    device_made: usize,
+}
+
+impl ScratchStore {
+    /// Plain host memory.
+    #[inline]
+    pub fn heap(&mut self, len: usize) -> Result<Scratch> {
+        if let Some(piece) = take_smallest(&mut self.heap, len, |_| true) {
+            self.heap_bytes -= piece.span.len();
+            return Ok(piece);
+        }
+        let len = if len < HEAP_KEPT { len.next_power_of_two() } else { len };
+        let mut lines =
+            bytemuck::try_zeroed_vec::<Line>(len.div_ceil(size_of::<Line>())).map_err(|()| {
+                Error::new(
+                    ErrorKind::Limit,
+                    format!("cannot allocate {len} bytes of working memory"),
+                )
+            })?;
+        let address = lines.as_mut_ptr().expose_provenance();
+        // SAFETY: the piece owns the lines, and its user keeps it while the span is in use.
+        let span = unsafe { Span::new(address, len, false, Attributes::HOST) };
+        Ok(Scratch { span, owner: Owner::Heap(lines) })
+    }
+
+    /// Host memory, which `copies` has pinned if the limit allows.
+    pub fn pinned(&mut self, copies: &mut Copies, len: usize) -> Result<Scratch> {
+        if let Some(piece) = take_smallest(&mut self.from_drivers, len, |span| !span.is_device()) {
+            return Ok(piece);
+        }
+        match within_limit(&mut self.pinned_made, PINNED_LIMIT, len, |len| copies.staging(len).ok())
+        {
+            Some(span) => Ok(Scratch { span, owner: Owner::Pinned }),
+            None => self.heap(len),
+        }
+    }
+
+    /// Memory of a CUDA device that peers can map, if the limit and the device allow.
+    pub fn device(&mut self, device: &Device, len: usize) -> Option<Scratch> {
+        let is_there = |span: &Span| span.attributes().context() == device.context();
+        take_smallest(&mut self.from_drivers, len, is_there).or_else(|| {
+            let allocate = |len| Allocation::new(device, MemoryKind::CudaDevice, len).ok();
+            let allocation = within_limit(&mut self.device_made, DEVICE_LIMIT, len, allocate)?;
+            // SAFETY: the piece owns the allocation, and its user keeps it while the span is in use.
+            Some(Scratch { span: unsafe { allocation.span() }, owner: Owner::Device(allocation) })
+        })
+    }
+
+    #[inline]
+    pub fn give_back(&mut self, piece: Scratch) {
+        if !matches!(piece.owner, Owner::Heap(_)) {
+            return self.from_drivers.push(piece);
+        }
+        if piece.span.len() <= HEAP_KEPT {
+            self.heap_bytes += piece.span.len();
+            self.heap.push(piece);
+        }
+        while self.heap_bytes > HEAP_KEPT || self.heap.len() > HEAP_PIECES {
+            self.heap_bytes -= self.heap.remove(0).span.len();
+        }
+    }
+}
+
+#[inline]
+fn take_smallest(
+    pieces: &mut Vec<Scratch>,
+    len: usize,
+    suits: impl Fn(&Span) -> bool,
+) -> Option<Scratch> {
+    let spans = pieces.iter().map(|piece| &piece.span).enumerate();
+    let fitting = spans.filter(|(_, span)| span.len() >= len && suits(span));
+    let (index, _) = fitting.min_by_key(|(_, span)| span.len())?;
+    Some(pieces.remove(index))
+}
+
+/// Makes a piece of at least `len` bytes and counts it, unless that would pass the limit.
+fn within_limit<T>(
+    made: &mut usize,
+    limit: usize,
+    len: usize,
+    make: impl FnOnce(usize) -> Option<T>,
+) -> Option<T> {
+    let len = len.max(SMALLEST_FROM_DRIVER).next_power_of_two();
+    (len <= limit - *made).then(|| make(len)).flatten().inspect(|_| *made += len)
+}

@@ -1,0 +1,90 @@
+//! What a rank's collectives share: working memory, and a queue of copies and kernels.
+
+use gpu_attr::Backend;
+use gpu_mem::{Copies, Device};
+use rankwire_core::{Copier, Fault, Token};
+use slab::Slab;
+
+use super::reducer::Combiner;
+use super::scratch::{Scratch, ScratchStore};
+use crate::Result;
+use crate::buffer::Span;
+
+/// Stands for the GPU work that one collective has queued since it last waited.
+#[derive(Clone, Copy)]
+pub(super) struct Batch(usize);
+
+#[derive(Default)]
+struct Tally {
+    running: usize,
+    fault: Option<Fault>,
+}
+
+#[derive(Default)]
+pub(crate) struct Workshop {
+    // Dropped first, since it waits for the GPUs.
+    copies: Copies,
+    pub(super) store: ScratchStore,
+    batches: Slab<Tally>,
+    ended: Vec<(Token, Result<(), Fault>)>,
+}
+
+impl Workshop {
+    /// Host memory that GPUs copy to and from at full speed, as far as the limit allows.
+    pub(super) fn pinned(&mut self, len: usize) -> Result<Scratch> {
+        self.store.pinned(&mut self.copies, len)
+    }
+
+    /// The GPU that can combine in these buffers where they lie, if there is one.
+    pub(super) fn gpu_for(&mut self, combiner: &Combiner, buffers: [Span; 2]) -> Option<Device> {
+        let Combiner::BuiltIn(element, _) = combiner else { return None };
+        let mut used = buffers.iter().filter(|span| !span.is_empty());
+        let first = used.clone().next()?.attributes();
+        let suits = |span: &Span| {
+            span.is_device()
+                && span.attributes().backend() == Some(Backend::Cuda)
+                && span.attributes().context() == first.context()
+                && span.attributes().device() == first.device()
+                && span.address().is_multiple_of(element.size())
+                && self.copies.can_reduce(span)
+        };
+        used.all(suits).then(|| Device::of(first).ok())?
+    }
+
+    pub(super) fn copy(&mut self, batch: &mut Option<Batch>, to: Span, from: Span) {
+        let token = self.count(batch);
+        self.copies.copy(to, from, token);
+    }
+
+    /// Only for a combiner and memory that [`Self::gpu_for`] has found a GPU for.
+    pub(super) fn reduce(
+        &mut self,
+        batch: &mut Option<Batch>,
+        combiner: &Combiner,
+        spans: [Span; 3],
+    ) {
+        let (&Combiner::BuiltIn(element, operation), [to, left, right]) = (combiner, spans) else {
+            unreachable!("functions run on the host")
+        };
+        let token = self.count(batch);
+        self.copies.reduce(to, left, right, element, operation, token);
+    }
+
+    /// Starts what was queued, and gives the batch's verdict if it has ended. Its name is then void.
+    pub(super) fn poll(&mut self, Batch(key): Batch) -> Option<Result<(), Fault>> {
+        self.copies.flush();
+        self.copies.poll(&mut self.ended);
+        for (token, verdict) in self.ended.drain(..) {
+            let tally = &mut self.batches[token.0 as usize];
+            tally.running -= 1;
+            tally.fault = tally.fault.take().or(verdict.err());
+        }
+        (self.batches[key].running == 0).then(|| self.batches.remove(key).fault.map_or(Ok(()), Err))
+    }
+
+    fn count(&mut self, batch: &mut Option<Batch>) -> Token {
+        let Batch(key) = *batch.get_or_insert_with(|| Batch(self.batches.insert(Tally::default())));
+        self.batches[key].running += 1;
+        Token(key as u64)
+    }
+}

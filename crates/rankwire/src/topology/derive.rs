@@ -1,0 +1,96 @@
+//! Makes communicators from another.
+
+use std::hash::BuildHasher;
+use std::sync::Arc;
+
+use rustc_hash::FxBuildHasher;
+
+use super::Group;
+use super::ids::accept_id;
+use crate::collective::{InPlace, Op};
+use crate::communicator::Members;
+use crate::{Communicator, Error, ErrorKind, Result};
+
+/// New communicators. Each call is a [collective](crate::collective) of this one.
+impl Communicator {
+    /// The same ranks in the same order, with a message space of their own.
+    pub fn duplicate(&self) -> Result<Self> {
+        let id = self.agree_on_id("duplicate", ())?;
+        Ok(self.derived(id, self.rank(), self.context.members.clone()))
+    }
+
+    /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
+    /// their rank here.
+    pub fn split(&self, color: usize, key: i64) -> Result<Self> {
+        Ok(self.split_some(Some(color), key)?.expect("a rank with a color is a member"))
+    }
+
+    /// As [`split`](Self::split), but a rank that gives no color joins no communicator.
+    pub fn split_some(&self, color: Option<usize>, key: i64) -> Result<Option<Self>> {
+        let own = [color.is_some().into(), color.unwrap_or(0) as u64, key as u64, self.offer_id()];
+        let mut all = vec![[0_u64; 4]; self.size()];
+        self.allgather([own], &mut all).map_err(|error| error.during("split"))?;
+        // The parts have no rank in common, so they can share the id.
+        let id = accept_id(all.iter().map(|&[.., id]| id).max().unwrap_or(0))?;
+        let is_with_us = |rank: &usize| color.is_some() && all[*rank][..2] == own[..2];
+        let mut ranks: Vec<usize> = (0..self.size()).filter(is_with_us).collect();
+        ranks.sort_by_key(|&rank| all[rank][2] as i64);
+        let in_job = ranks.into_iter().map(|rank| self.context.members.in_job(rank));
+        Ok(self.joined(id, Members::listed(in_job.collect::<Result<_>>()?)))
+    }
+
+    /// Makes a communicator of the ranks on this rank's node, in their order here.
+    pub fn split_by_node(&self) -> Result<Self> {
+        self.split(self.membership.nodes[self.membership.rank] as usize, 0)
+    }
+
+    /// Makes a communicator of a group of this one's ranks. The others get `None`.
+    ///
+    /// Ranks may pass different groups, if all members of each pass that same one.
+    pub fn create(&self, group: &Group) -> Result<Option<Self>> {
+        let places: Option<Vec<usize>> = group.in_job().map(|rank| self.place_of(rank)).collect();
+        let is_member = group.rank().is_some() && places.is_some();
+        let digest = FxBuildHasher.hash_one(&places) as usize;
+        let key = group.rank().unwrap_or(0) as i64;
+        let made = self.split_some(is_member.then_some(digest), key)?;
+        if places.is_none() {
+            return Err(Error::invalid("create: the group has ranks that the communicator lacks"));
+        }
+        if made.as_ref().is_some_and(|made| made.group() != *group) {
+            let text = "create: not every member of the group has passed that same group";
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        }
+        Ok(made)
+    }
+
+    /// The ranks of this communicator, in its order. It sends no message.
+    pub fn group(&self) -> Group {
+        Group::new(self.context.members.clone(), self.membership.rank as u32)
+    }
+
+    /// A new id, once the ranks have found that they all have the same `terms`.
+    pub(super) fn agree_on_id(&self, call: &str, terms: impl std::hash::Hash) -> Result<u32> {
+        let digest = FxBuildHasher.hash_one((call, terms));
+        let mut most = [self.offer_id(), digest, !digest];
+        self.allreduce(InPlace, &mut most, Op::Max).map_err(|error| error.during(call))?;
+        if most[1] != !most[2] {
+            let text = format!("{call}: the ranks have passed different arguments");
+            return Err(Error::new(ErrorKind::Mismatch, text));
+        }
+        accept_id(most[0])
+    }
+
+    /// The communicator of these members, if this rank is one.
+    pub(super) fn joined(&self, id: u32, members: Members) -> Option<Self> {
+        let rank = members.position(self.membership.rank as u32)?;
+        Some(self.derived(id, rank as usize, members))
+    }
+
+    fn derived(&self, id: u32, rank: usize, members: Members) -> Self {
+        Self::new(Arc::clone(&self.membership), id, rank, members)
+    }
+
+    fn place_of(&self, in_job: u32) -> Option<usize> {
+        self.context.members.position(in_job).map(|rank| rank as usize)
+    }
+}

@@ -1,0 +1,67 @@
+//! The ids that keep communicators' messages apart, and the state that goes with each.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rustc_hash::FxHashMap;
+use spin::mutex::SpinMutex;
+
+use crate::collective::{Channel, Workshop};
+use crate::{Communicator, Error, ErrorKind, Result};
+
+/// Hands out ids, and finds the state of each one's collectives.
+///
+/// Every rank of the job owns a share of all ids and never gives one out twice. So threads need no
+/// agreement, and a message left over from a freed communicator cannot reach a new one.
+#[derive(Default)]
+pub(crate) struct ContextIds {
+    given_out: AtomicU64,
+    channels: std::sync::Mutex<FxHashMap<u32, Arc<Channel>>>,
+    workshop: Arc<SpinMutex<Workshop>>,
+}
+
+impl Communicator {
+    /// The state of this communicator's collectives, made on first need.
+    pub(crate) fn channel(&self) -> Arc<Channel> {
+        let channels = &self.membership.context_ids.channels;
+        let mut channels = channels.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
+        if let Some(channel) = channels.get(&self.context.id) {
+            return Arc::clone(channel);
+        }
+        // Those of freed communicators go whenever the table would otherwise grow.
+        if channels.len() == channels.capacity() {
+            channels.retain(|_, channel| channel.context.strong_count() > 0);
+            let live = channels.len();
+            channels.reserve(live);
+        }
+        let channel = Arc::new(Channel::new(&self.context, &self.membership.nodes));
+        channels.insert(self.context.id, Arc::clone(&channel));
+        channel
+    }
+
+    #[inline]
+    pub(crate) fn workshop(&self) -> &Arc<SpinMutex<Workshop>> {
+        &self.membership.context_ids.workshop
+    }
+
+    /// An id out of this rank's share if it is its turn to give one, and otherwise 0. The members
+    /// take turns, so that their shares last equally long.
+    pub(super) fn offer_id(&self) -> u64 {
+        let turn = self.context.id as usize / 2 + self.channel().next_sequence().0 as usize;
+        if turn % self.size() != self.rank() {
+            return 0;
+        }
+        let membership = &self.membership;
+        let round = membership.context_ids.given_out.fetch_add(1, Relaxed) + 1;
+        2 * (round * membership.nodes.len() as u64 + membership.rank as u64)
+    }
+}
+
+/// The id that was offered, if messages can carry it.
+pub(super) fn accept_id(offered: u64) -> Result<u32> {
+    u32::try_from(offered).map_err(|_| {
+        let text = "the job has made about 2^31 communicators, which is the limit; reuse them";
+        Error::new(ErrorKind::Limit, text)
+    })
+}
