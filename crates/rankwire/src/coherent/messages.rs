@@ -1,0 +1,183 @@
+//! Sends and receives of coherent buffers.
+
+use std::sync::{Arc, Mutex};
+
+use bytemuck::Pod;
+use rankwire_core::{Operation, Started};
+
+use super::versions::{Site, Versions};
+use super::{Coherent, Place, lock, no_data, unique};
+use crate::communicator::Context;
+use crate::p2p::{BLOCKING, Call, Inbound, NONBLOCKING, Outbound};
+use crate::progress::{Activity, Desk, Step};
+use crate::request::Held;
+use crate::{Communicator, Error, ErrorKind, Request, Result, Source, Status, Tag};
+
+/// From this size, a GPU's copy within a node beats the CPU's, even if processes share the GPU and
+/// pay 140 µs for the turn.
+const GPU_COPY_FROM: usize = 2 << 20;
+
+impl Communicator {
+    /// Sends the newest version of a coherent buffer from a current copy, and moves none.
+    ///
+    /// Where the host and a GPU both have it, a message of 2 MiB or more leaves from the GPU if it
+    /// goes through shared memory. Any other leaves from the host. Any receive may take it.
+    pub fn send_coherent<T: Pod>(
+        &self,
+        buffer: &Coherent<T>,
+        to: usize,
+        tag: u32,
+    ) -> Result<Status> {
+        let context = &*self.context;
+        let outbound = buffer.outbound(context, to, tag)?;
+        let mut entered = context.progress.enter();
+        outbound.post(context, &mut entered.desk, BLOCKING).finish(context, &mut entered)
+    }
+
+    /// Starts [`send_coherent`](Self::send_coherent). Other clones may be read and sent meanwhile.
+    pub fn isend_coherent<T: Pod + Send + Sync>(
+        &self,
+        buffer: Arc<Coherent<T>>,
+        to: usize,
+        tag: u32,
+    ) -> Request<Arc<Coherent<T>>> {
+        let context = &self.context;
+        match buffer.outbound(context, to, tag) {
+            Ok(outbound) => {
+                let mut entered = context.progress.enter();
+                let flight = outbound.post(context, &mut entered.desk, NONBLOCKING);
+                Request::new(Held::Movable(buffer), context, &entered, flight)
+            }
+            Err(error) => Request::failed(Held::Movable(buffer), error),
+        }
+    }
+
+    /// Receives a message of exactly the buffer's length at `place`, its only current copy after.
+    ///
+    /// A receive that no message matched changes nothing. After any other failure that copy is not
+    /// current, and the others are as they were.
+    pub fn recv_coherent<'a, T: Pod>(
+        &self,
+        buffer: &mut Coherent<T>,
+        place: impl Into<Place<'a>>,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Status> {
+        let context = &*self.context;
+        let (inbound, target) = buffer.inbound(context, place.into(), from.into(), tag.into())?;
+        let mut entered = context.progress.enter();
+        let outcome = inbound.post(context, &mut entered.desk).finish(context, &mut entered);
+        target.record(context, outcome)
+    }
+
+    /// Starts [`recv_coherent`](Self::recv_coherent). If it is cancelled, nothing has changed.
+    pub fn irecv_coherent<'a, T: Pod + Send + Sync>(
+        &self,
+        mut buffer: Coherent<T>,
+        place: impl Into<Place<'a>>,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Request<Coherent<T>> {
+        match buffer.inbound(&self.context, place.into(), from.into(), tag.into()) {
+            Ok((inbound, target)) => {
+                let (context, inbound) = (Arc::clone(&self.context), Some(inbound));
+                let receive = Receive { context, inbound, operation: None, target };
+                Request::start(Held::Movable(buffer), &self.context, Box::new(receive))
+            }
+            Err(error) => Request::failed(Held::Movable(buffer), error),
+        }
+    }
+}
+
+impl<T: Pod> Coherent<T> {
+    fn outbound(&self, context: &Context, to: usize, tag: u32) -> Result<Outbound> {
+        let mut call = Call::send(to, tag);
+        call.len = self.bytes();
+        let envelope = call.envelope(context)?;
+        let prefers_gpu = call.len >= GPU_COPY_FROM
+            && context.progress.enter().desk.engine.limits_for(envelope.peer).one_node;
+        let source = lock(&self.versions).source(!prefers_gpu).ok_or_else(no_data);
+        let loan = call.explain(context, source.and_then(|site| lock(&self.copies).lend(site)))?;
+        Ok(Outbound { call, envelope, loan })
+    }
+
+    fn inbound(
+        &mut self,
+        context: &Context,
+        place: Place<'_>,
+        from: Source,
+        tag: Tag,
+    ) -> Result<(Inbound, Target)> {
+        let mut call = Call::receive(from, tag);
+        call.len = self.bytes();
+        let (pattern, site) = (call.pattern(context)?, place.site());
+        let copies = unique(&mut self.copies);
+        let loan =
+            call.explain(context, copies.allocate(place).and_then(|()| copies.lend_mut(site)))?;
+        Ok((
+            Inbound { call, pattern, loan },
+            Target { call, site, versions: self.versions.clone() },
+        ))
+    }
+}
+
+/// The copy that a receive writes. Nobody can look at its buffer until the receive has ended.
+struct Target {
+    call: Call,
+    site: Site,
+    versions: Arc<Mutex<Versions>>,
+}
+
+impl Target {
+    /// Enters the end of the receive in the books.
+    fn record(&self, context: &Context, outcome: Result<Status>) -> Result<Status> {
+        let outcome = outcome.and_then(|status| self.call.explain(context, self.filled_by(status)));
+        match outcome.as_ref().map_err(Error::kind) {
+            Ok(_) => lock(&self.versions).written(self.site),
+            Err(ErrorKind::Cancelled | ErrorKind::PeerFinalized | ErrorKind::Finalized) => {}
+            Err(_) => lock(&self.versions).spoiled(self.site),
+        }
+        outcome
+    }
+
+    fn filled_by(&self, status: Status) -> Result<Status> {
+        let (bytes, wanted) = (status.bytes(), self.call.len);
+        if bytes == wanted {
+            return Ok(status);
+        }
+        let text = format!(
+            "the message of {bytes} bytes from rank {} does not fill a coherent buffer of {wanted} \
+             bytes; give both ends the same length",
+            status.peer()
+        );
+        Err(Error::new(ErrorKind::Mismatch, text).with_status(status))
+    }
+}
+
+/// A receive that keeps the books when it ends, however its request is waited for.
+struct Receive {
+    context: Arc<Context>,
+    /// Until it is posted.
+    inbound: Option<Inbound>,
+    operation: Option<Operation>,
+    target: Target,
+}
+
+impl Activity for Receive {
+    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
+        let posted = self.inbound.take().map(|it| desk.receive(it.pattern, it.loan));
+        let report = match posted {
+            Some(Started::Ended(report)) => Some(report),
+            Some(Started::Pending(operation)) => {
+                desk.take_report(*self.operation.insert(operation))
+            }
+            None => self.operation.and_then(|operation| desk.take_report(operation)),
+        };
+        let Self { context, target, .. } = self;
+        report.map(|report| target.record(context, target.call.outcome(context, report))).into()
+    }
+
+    fn cancel(&mut self, desk: &mut Desk) -> bool {
+        self.operation.is_some_and(|operation| desk.engine.cancel(operation))
+    }
+}
