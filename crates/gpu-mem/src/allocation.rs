@@ -97,6 +97,16 @@ impl Allocation {
     }
 }
 
+/// Copies `len > 0` bytes between a device's memory and any host memory, and waits for that copy
+/// but for no other GPU work.
+///
+/// # Safety
+/// Both ranges are allocated, and `to` may be written.
+pub unsafe fn copy_now(device: &Device, to: usize, from: usize, len: usize) -> Result<(), Fault> {
+    // SAFETY: the caller's promise is the one asked for.
+    unsafe { device.0.copy_now(to, from, len) }
+}
+
 impl fmt::Debug for Allocation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} bytes of {} memory at {:#x}", self.len, self.attributes.kind(), self.address)

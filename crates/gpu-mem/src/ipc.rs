@@ -45,9 +45,9 @@ impl Handle {
     const NEEDS_FD: usize = 1;
     const SIZE: usize = 8;
     const UUID: usize = 16;
-    const TICKET: usize = 32;
+    pub(crate) const TICKET: usize = 32;
 
-    fn new(device: &Device, size: usize, ticket: &Ticket, needs_fd: bool) -> Self {
+    pub(crate) fn new(device: &Device, size: usize, ticket: &Ticket, needs_fd: bool) -> Self {
         let index = DRIVERS.iter().position(|(backend, _)| *backend == device.backend());
         let mut bytes = [0; HANDLE_LEN];
         bytes[Self::BACKEND] = index.map_or(0, |index| index as u8 + 1);
@@ -79,7 +79,7 @@ impl Handle {
         Uuid(self.field(Self::UUID))
     }
 
-    fn field<const N: usize>(&self, at: usize) -> [u8; N] {
+    pub(crate) fn field<const N: usize>(&self, at: usize) -> [u8; N] {
         std::array::from_fn(|index| self.0[at + index])
     }
 }
@@ -134,6 +134,14 @@ impl Mapping {
         let len = handle.size();
         // SAFETY: the caller does not use the mapping beyond the allocation's life.
         let memory = unsafe { device.0.clone().map(&handle.field(Handle::TICKET), len, fd) }?;
+        Self::new(device, memory, len)
+    }
+
+    pub(crate) fn new(
+        device: &Device,
+        memory: Box<dyn Memory>,
+        len: usize,
+    ) -> Result<Self, Refusal> {
         let (address, unknown) = (memory.address(), "the driver does not know its own mapping");
         let found = gpu_attr::query(ptr::with_exposed_provenance(address), 1)
             .map_err(|error| Refusal::new(unknown, error))?;

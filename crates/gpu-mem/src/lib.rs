@@ -14,12 +14,15 @@ mod ipc;
 mod level_zero;
 mod pages;
 mod reduction;
+mod stream;
 mod strided;
 
-pub use allocation::Allocation;
+pub use allocation::{Allocation, copy_now};
 pub use copies::{Copies, Counts};
 pub use cuda::Fence;
+pub use cuda::pool::{DriverPool, HandleKind, PoolExport, PoolMemory};
 pub use device::{Device, DeviceInfo, Uuid};
 pub use ipc::{Export, HANDLE_LEN, Handle, Mapping, Refusal, export};
 pub use reduction::{Element, Operation};
+pub use stream::{Flag, Relay, Stream, trim_relays};
 pub use strided::Strided;

@@ -6,7 +6,7 @@ use std::fmt;
 use bytemuck::Pod;
 use gpu_attr::{Backend, MemoryKind};
 
-use crate::{Error, GpuBuffer, Result};
+use crate::{Error, GpuBuffer, Result, Stream};
 
 /// A GPU in one context. Clones share the context.
 ///
@@ -67,6 +67,11 @@ impl Device {
     /// Allocates `len` zeroed elements of one of the backend's kinds of memory.
     pub fn alloc_kind<T: Pod>(&self, kind: MemoryKind, len: usize) -> Result<GpuBuffer<T>> {
         GpuBuffer::new(self, kind, len)
+    }
+
+    /// Makes a stream that waits for no other.
+    pub fn new_stream(&self) -> Result<Stream> {
+        Ok(Stream::new(gpu_mem::Stream::new(&self.0).map_err(Error::of_fault)?, None))
     }
 
     /// Waits for the work queued in its context.

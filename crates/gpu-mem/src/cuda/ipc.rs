@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
 
 use gpu_attr::{Attributes, MemoryKind};
 use rankwire_core::Fault;
-use rustix::io::{FdFlags, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 
 use super::api::{Access, Api, Opaque, POSIX_DESCRIPTOR, PointerAttribute};
 use super::context::Context;
@@ -78,6 +78,7 @@ pub(super) fn export(
             // SAFETY: the output is ours, and the driver checks the address.
             let status = unsafe { api.pool_export_pointer(&mut driver_data, memory.base()) };
             status.check("export pool memory").map_err(refused)?;
+            super::pool::note_export(memory);
             (number_pool(api, pool, memory), Some(fd))
         }
         MemoryKind::CudaManaged => return never("CUDA cannot share managed memory"),
@@ -87,7 +88,7 @@ pub(super) fn export(
     Ok((Description { driver_data, gpu: context.uuid, process: *PROCESS, pool }.to_ticket(), fd))
 }
 
-fn export_pool(api: &Api, pool: usize) -> Result<OwnedFd, Fault> {
+pub(super) fn export_pool(api: &Api, pool: usize) -> Result<OwnedFd, Fault> {
     let mut fd = -1;
     // SAFETY: the pool has a live allocation. On success the descriptor is new and ours.
     let fd = unsafe {
@@ -164,6 +165,21 @@ pub(super) fn map(
     Ok(Owned { context, address, origin })
 }
 
+pub(super) fn import_by_descriptor(
+    context: &Arc<Context>,
+    fd: BorrowedFd<'_>,
+) -> Result<Pool, Fault> {
+    // The driver takes the descriptor as a pointer, and refuses number 0 as a null one.
+    let fd = fcntl_dupfd_cloexec(fd, 3).map_err(|error| {
+        Fault::Gpu(format!("cannot copy a pool's descriptor: {error}; raise `ulimit -n`"))
+    })?;
+    let mut handle = 0;
+    // SAFETY: the output is ours, and the descriptor is open.
+    unsafe { context.api.pool_import(&mut handle, fd.as_raw_fd() as usize, POSIX_DESCRIPTOR, 0) }
+        .check("import a pool")?;
+    Ok(Pool { context: context.clone(), handle })
+}
+
 /// Imports a peer's pool, once for all the mappings that are open in it.
 fn import_pool(
     context: &Arc<Context>,
@@ -180,11 +196,7 @@ fn import_pool(
     let pool = match known.and_then(|(_, pool)| pool.upgrade()) {
         Some(pool) => pool,
         None => {
-            let mut handle = 0;
-            // SAFETY: the output is ours. The descriptor is open, and is passed as the pointer.
-            unsafe { api.pool_import(&mut handle, fd.as_raw_fd() as usize, POSIX_DESCRIPTOR, 0) }
-                .check("import a pool")?;
-            let pool = Arc::new(Pool { context: context.clone(), handle });
+            let pool = Arc::new(import_by_descriptor(context, fd)?);
             imported.push((name, Arc::downgrade(&pool)));
             pool
         }

@@ -57,6 +57,7 @@ pub(super) enum Origin {
 /// CUDA memory that is given back on drop.
 pub(super) struct Owned {
     pub context: Arc<Context>,
+    /// 0 once a stream has been told to free it.
     pub address: usize,
     pub origin: Origin,
 }
@@ -69,6 +70,9 @@ impl Memory for Owned {
 
 impl Drop for Owned {
     fn drop(&mut self) {
+        if self.address == 0 {
+            return;
+        }
         // The address of a lost context's memory may be someone else's by now.
         let Ok(_current) = self.context.enter() else { return };
         let (api, address) = (self.context.api, self.address);

@@ -10,7 +10,10 @@ mod memcpy;
 mod memory;
 mod method;
 mod pins;
+pub(crate) mod pool;
 mod queue;
+pub(crate) mod stream;
+mod stream_pages;
 
 use std::ffi::CStr;
 use std::os::fd::{BorrowedFd, OwnedFd};

@@ -4,6 +4,7 @@ mod batch;
 mod gpu;
 mod lane;
 mod memory;
+pub(crate) mod stream;
 
 use std::collections::BTreeMap;
 use std::ptr::{null_mut, with_exposed_provenance_mut};

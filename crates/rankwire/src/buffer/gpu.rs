@@ -3,13 +3,15 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
+use std::sync::OnceLock;
 
 use bytemuck::Pod;
-use gpu_attr::MemoryKind;
+use gpu_attr::{Attributes, Backend, MemoryKind};
 use gpu_mem::Allocation;
 
 use super::view::Extent;
 use super::{Buffer, BufferMut, GpuView, GpuViewMut, Lend, LendMut, Loan};
+use crate::stream::{Borrow, BorrowMut, Region, StreamBuffer, StreamBufferMut, keeper};
 use crate::{Device, Error, ErrorKind, Result, Stream};
 
 /// The bytes of `len` elements.
@@ -24,61 +26,125 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
     })
 }
 
-/// Elements in device, managed, pinned or USM memory, from [`Device::alloc`].
+/// The bytes behind a [`GpuBuffer`], wherever they came from.
+pub(crate) struct Memory {
+    pub address: usize,
+    pub len: usize,
+    pub attributes: Attributes,
+    /// `None` for plain host memory.
+    pub device: Option<Device>,
+    /// The id of the pool that it is from.
+    pub pool: Option<u64>,
+    /// Owns the bytes. It is called once, with the stream whose queued work may still use them.
+    pub give_back: Option<Box<dyn FnOnce(Option<Stream>) + Send + Sync>>,
+}
+
+/// Elements in device, managed, pinned or USM memory from [`Device::alloc`], or in a
+/// [`Pool`](crate::pool::Pool)'s memory.
 ///
-/// Kernels reach it by its [`address`](Self::address). Name their stream with
-/// [`set_stream`](Self::set_stream), or wait for them before the buffer is sent, received or read.
-/// Dropping it may wait for the GPU's other work.
+/// It is an argument of `cudarc`'s kernels, and others reach it by its [`address`](Self::address).
+/// Name their stream with [`set_stream`](Self::set_stream), or wait for them before the buffer is
+/// sent, received, read or dropped. Unless it is a pool's, dropping it may wait for the GPU's other
+/// work.
 pub struct GpuBuffer<T> {
-    allocation: Allocation,
-    stream: Option<Stream>,
+    memory: Memory,
+    stream: OnceLock<Stream>,
     element: PhantomData<T>,
 }
 
 impl<T: Pod> GpuBuffer<T> {
     pub(crate) fn new(device: &Device, kind: MemoryKind, len: usize) -> Result<Self> {
-        let allocation =
-            Allocation::new(&device.0, kind, bytes_of::<T>(len)?).map_err(Error::of_fault)?;
-        Ok(Self { allocation, stream: None, element: PhantomData })
+        let len = bytes_of::<T>(len)?;
+        let allocation = Allocation::new(&device.0, kind, len).map_err(Error::of_fault)?;
+        let (address, attributes) = (allocation.address(), *allocation.attributes());
+        let free = move |stream: Option<Stream>| {
+            keeper::free_when_idle(move || {
+                // Only CUDA's free waits for queued work by itself.
+                if let Some(stream) = stream.filter(|it| it.backend() != Backend::Cuda) {
+                    let _ = stream.synchronize();
+                }
+                netmod_shm::take_back(allocation.attributes());
+            });
+        };
+        let (device, give_back) = (Some(device.clone()), Some(Box::new(free) as _));
+        Ok(Self::wrap(Memory { address, len, attributes, device, pool: None, give_back }, None))
+    }
+
+    pub(crate) fn wrap(memory: Memory, stream: Option<Stream>) -> Self {
+        Self {
+            memory,
+            stream: stream.map_or_else(OnceLock::new, OnceLock::from),
+            element: PhantomData,
+        }
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.memory
     }
 
     /// The number of elements.
     pub fn len(&self) -> usize {
-        self.allocation.len() / size_of::<T>()
+        self.memory.len / size_of::<T>()
     }
 
     /// Whether there are no elements.
     pub fn is_empty(&self) -> bool {
-        self.allocation.is_empty()
+        self.memory.len == 0
     }
 
     /// The kind of memory.
     pub fn kind(&self) -> MemoryKind {
-        self.allocation.attributes().kind()
+        self.memory.attributes.kind()
     }
 
     /// The address of the first element, for kernels.
     pub fn address(&self) -> usize {
-        self.allocation.address()
+        self.memory.address
     }
 
-    /// Makes every later use of the buffer wait for the work that is by then queued on `stream`.
-    pub fn set_stream(&mut self, stream: impl Into<Stream>) {
-        self.stream = Some(stream.into());
+    /// Makes every later use of the buffer, and its free, wait for the work that is by then queued
+    /// on `stream`. A buffer without a stream gets that of its first stream call.
+    ///
+    /// If it had another stream, this waits for the work queued there, and fails if it cannot.
+    pub fn set_stream(&mut self, stream: impl Into<Stream>) -> Result<()> {
+        let stream = stream.into();
+        if self.stream.get() != Some(&stream) {
+            self.await_stream()?;
+            self.stream = stream.into();
+        }
+        Ok(())
     }
 
     /// Copies `elements` in, from index `start`, and waits for the copy.
     pub fn write(&mut self, start: usize, elements: &[T]) -> Result<()> {
-        self.await_stream()?;
-        let bytes = bytemuck::cast_slice(elements);
-        self.allocation.write(bytes_of::<T>(start)?, bytes).map_err(Error::of_fault)
+        let to = self.slice(start..start.saturating_add(elements.len()))?.address();
+        // SAFETY: `slice` checked our range, and both are borrowed until the copy has ended.
+        unsafe { self.copy(to, elements.as_ptr().expose_provenance(), size_of_val(elements)) }
     }
 
     /// Fills `elements`, from index `start`, and waits for the copy.
     pub fn read(&self, start: usize, elements: &mut [T]) -> Result<()> {
+        let from = self.slice(start..start.saturating_add(elements.len()))?.address();
+        // SAFETY: `slice` checked our range, and both are borrowed until the copy has ended.
+        unsafe { self.copy(elements.as_mut_ptr().expose_provenance(), from, size_of_val(elements)) }
+    }
+
+    /// # Safety
+    /// One range is ours and the other is host memory. They are apart, and `to` may be written.
+    unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
         self.await_stream()?;
-        let bytes = bytemuck::cast_slice_mut(elements);
-        self.allocation.read(bytes_of::<T>(start)?, bytes).map_err(Error::of_fault)
+        let bytes = std::ptr::with_exposed_provenance_mut::<u8>;
+        // SAFETY: the caller vouches for the ranges, and without a device ours is host memory too.
+        unsafe {
+            match &self.memory.device {
+                _ if len == 0 => {}
+                Some(device) => {
+                    gpu_mem::copy_now(&device.0, to, from, len).map_err(Error::of_fault)?
+                }
+                None => bytes(to).copy_from_nonoverlapping(bytes(from), len),
+            }
+        }
+        Ok(())
     }
 
     /// Copies all elements to the host.
@@ -113,39 +179,35 @@ impl<T: Pod> GpuBuffer<T> {
 
     /// The start of the elements, which the CPU can access and no kernel is using.
     fn for_cpu(&self) -> Result<*mut T> {
-        use MemoryKind::{CudaManaged, CudaPinned, LevelZeroHost, LevelZeroShared};
+        use MemoryKind::{CudaManaged, CudaPinned, Host, LevelZeroHost, LevelZeroShared};
         let kind = self.kind();
-        if !matches!(kind, CudaManaged | CudaPinned | LevelZeroHost | LevelZeroShared) {
+        if !matches!(kind, Host | CudaManaged | CudaPinned | LevelZeroHost | LevelZeroShared) {
             let text =
                 format!("the CPU cannot access {kind} memory; copy it with `read` or `write`");
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         self.await_stream()?;
-        self.allocation.device().synchronize().map_err(Error::of_fault)?;
+        self.memory.device.as_ref().map_or(Ok(()), Device::synchronize)?;
         Ok(std::ptr::with_exposed_provenance_mut(self.address()))
     }
 
-    fn await_stream(&self) -> Result<()> {
-        self.stream.as_ref().map_or(Ok(()), Stream::synchronize)
+    pub(crate) fn await_stream(&self) -> Result<()> {
+        self.stream.get().map_or(Ok(()), Stream::synchronize)
     }
 
     #[inline]
     fn extent(&self) -> Extent<'_, T> {
-        // SAFETY: the allocation holds these elements for as long as it is borrowed.
-        unsafe {
-            Extent::new(
-                self.address(),
-                self.len(),
-                self.allocation.attributes(),
-                self.stream.as_ref(),
-            )
-        }
+        // SAFETY: the memory holds these elements for as long as it is borrowed.
+        unsafe { Extent::new(self.address(), self.len(), &self.memory.attributes, &self.stream) }
     }
 }
 
 impl<T> Drop for GpuBuffer<T> {
     fn drop(&mut self) {
-        netmod_shm::take_back(self.allocation.attributes());
+        if let Some(give_back) = self.memory.give_back.take() {
+            let stream = self.stream.take();
+            keeper::spare_service_thread(move || give_back(stream));
+        }
     }
 }
 
@@ -169,8 +231,25 @@ impl<T: Pod> LendMut for GpuBuffer<T> {
     }
 }
 
+impl<T: Pod> StreamBuffer for GpuBuffer<T> {}
+
+impl<T: Pod> StreamBufferMut for GpuBuffer<T> {}
+
+impl<T: Pod> Borrow for GpuBuffer<T> {
+    fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>> {
+        self.extent().borrow_on(stream)
+    }
+}
+
+impl<T: Pod> BorrowMut for GpuBuffer<T> {
+    fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>> {
+        self.borrow_on(stream)
+    }
+}
+
 impl<T> fmt::Debug for GpuBuffer<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("GpuBuffer").field(&self.allocation).finish()
+        let Memory { len, attributes, address, .. } = &self.memory;
+        write!(f, "GpuBuffer({len} bytes of {} memory at {address:#x})", attributes.kind())
     }
 }

@@ -12,6 +12,7 @@ use bytemuck::Pod;
 use gpu_attr::Attributes;
 
 pub use self::gpu::GpuBuffer;
+pub(crate) use self::gpu::{Memory, bytes_of};
 pub use self::raw::RawBuffer;
 pub(crate) use self::sealed::{Lend, LendMut, Loan};
 pub use self::shared::SharedBuffer;

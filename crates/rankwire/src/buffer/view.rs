@@ -3,20 +3,22 @@
 use std::fmt;
 use std::marker::PhantomData;
 use std::ops::{Bound, RangeBounds};
+use std::sync::OnceLock;
 
 use bytemuck::Pod;
 use gpu_attr::Attributes;
 
 use super::{Buffer, BufferMut, Lend, LendMut, Loan};
+use crate::stream::{Borrow, BorrowMut, Region, StreamBuffer, StreamBufferMut};
 use crate::{Error, Result, Stream};
 
 /// Elements of a borrowed allocation.
 #[derive(Clone, Copy)]
 pub(crate) struct Extent<'a, T> {
-    address: usize,
+    pub address: usize,
     len: usize,
     attributes: &'a Attributes,
-    stream: Option<&'a Stream>,
+    stream: &'a OnceLock<Stream>,
     element: PhantomData<T>,
 }
 
@@ -28,7 +30,7 @@ impl<'a, T: Pod> Extent<'a, T> {
         address: usize,
         len: usize,
         attributes: &'a Attributes,
-        stream: Option<&'a Stream>,
+        stream: &'a OnceLock<Stream>,
     ) -> Self {
         Self { address, len, attributes, stream, element: PhantomData }
     }
@@ -65,7 +67,20 @@ impl<'a, T: Pod> Extent<'a, T> {
     pub fn lend(&self) -> Result<Loan> {
         // SAFETY: the caller of `new` vouched for the range, and parts stay inside it.
         unsafe { Loan::known(self.address, self.len * size_of::<T>(), *self.attributes) }
-            .after(self.stream)
+            .after(self.stream.get())
+    }
+
+    /// Makes the stream the buffer's own, so that its later use and its free wait for the call.
+    pub fn borrow_on(&self, stream: &Stream) -> Result<Region<'a>> {
+        let len = self.len * size_of::<T>();
+        // SAFETY: the range has these attributes, and is freed only after its stream's calls.
+        let region = unsafe { Region::new(stream, self.address, len, self.attributes) }?;
+        match self.stream.get_or_init(|| stream.clone()) {
+            own if own == stream => Ok(region),
+            own => Err(Error::invalid(format!(
+                "the buffer is ordered on {own:?}, not on {stream:?}; move it with `set_stream`"
+            ))),
+        }
     }
 }
 
@@ -135,6 +150,14 @@ macro_rules! views {
             }
         }
 
+        impl<T: Pod> StreamBuffer for $view<'_, T> {}
+
+        impl<T: Pod> Borrow for $view<'_, T> {
+            fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>> {
+                self.0.borrow_on(stream)
+            }
+        }
+
         impl<T> fmt::Debug for $view<'_, T> {
             fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
                 let Extent { len, address, .. } = self.0;
@@ -152,5 +175,13 @@ impl<T: Pod> LendMut for GpuViewMut<'_, T> {
     #[inline]
     fn lend_mut(&mut self) -> Result<Loan> {
         self.0.lend()
+    }
+}
+
+impl<T: Pod> StreamBufferMut for GpuViewMut<'_, T> {}
+
+impl<T: Pod> BorrowMut for GpuViewMut<'_, T> {
+    fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>> {
+        self.0.borrow_on(stream)
     }
 }

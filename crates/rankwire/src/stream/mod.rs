@@ -1,52 +1,141 @@
-//! The user's GPU streams.
+//! Messages in the order of a GPU stream.
+//!
+//! [`Communicator::on`](crate::Communicator::on) queues a message behind a stream's earlier work
+//! and ahead of its later work, and returns at once.
+//!
+//! ```no_run
+//! # use rankwire::{Backend, Device};
+//! let world = rankwire::init()?;
+//! let (device, peer) = (Device::open(Backend::Cuda, 0)?, 1 - world.rank());
+//! let (stream, edge, mut ghost) =
+//!     (device.new_stream()?, device.alloc::<f32>(512)?, device.alloc::<f32>(512)?);
+//! let done = world.on(&stream).group(|group| {
+//!     group.send(&edge, peer, 0);
+//!     group.recv(&mut ghost, peer, 0);
+//! })?;
+//! // Kernels launched on the stream from here on see the peer's edge.
+//! done.wait()?;
+//! # Ok::<(), rankwire::Error>(())
+//! ```
+//!
+//! The stream itself copies between the buffers and pinned host memory, and waits on a flag while
+//! the CPU moves the bytes. Once a call has returned it needs no other stream and, on CUDA, no
+//! driver call, so neither a shared hardware queue nor a loading kernel can block it.
 
+mod calls;
+mod fence;
+mod group;
+pub(crate) mod keeper;
+mod messages;
+mod passage;
+mod queued;
+mod region;
+
+use std::any::Any;
 use std::ffi::c_void;
 use std::fmt;
 use std::sync::Arc;
 
-use gpu_mem::Fence;
+use gpu_attr::Backend;
 
-use crate::progress::Gate;
-use crate::{Error, Result};
+pub use self::calls::OnStream;
+pub(crate) use self::fence::Fence;
+pub use self::group::Group;
+pub use self::queued::Queued;
+pub(crate) use self::region::{Borrow, BorrowMut, Region};
+pub use self::region::{StreamBuffer, StreamBufferMut};
+use crate::{Device, Error, ErrorKind, Result};
 
-/// A queue of GPU work. `cudarc`'s `&Arc<CudaStream>` converts to it.
+/// A queue of GPU work: a CUDA stream, or a Level Zero immediate command list.
+///
+/// `cudarc`'s `&Arc<CudaStream>` converts to it. Two values are equal if they name the same queue.
 #[derive(Clone)]
-pub struct Stream {
-    context: usize,
-    handle: usize,
-    _owner: Option<Arc<dyn Send + Sync>>,
+pub struct Stream(Arc<Shared>);
+
+struct Shared {
+    commands: gpu_mem::Stream,
+    #[cfg_attr(not(feature = "cudarc-0_19"), expect(dead_code))]
+    owner: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 impl Stream {
+    pub(crate) fn new(
+        commands: gpu_mem::Stream,
+        owner: Option<Arc<dyn Any + Send + Sync>>,
+    ) -> Self {
+        Self(Arc::new(Shared { commands, owner }))
+    }
+
     /// Wraps a `CUstream`, which is null for the default stream, of a `CUcontext`.
     ///
     /// # Safety
-    /// Both stay valid while this value, a clone, or an operation that was given one is alive.
+    /// Both stay valid while this value, a clone, or an operation or buffer that was given one is
+    /// alive.
     pub unsafe fn from_cuda(context: *mut c_void, stream: *mut c_void) -> Self {
         let (context, handle) = (context.expose_provenance(), stream.expose_provenance());
-        Self { context, handle, _owner: None }
+        // SAFETY: the caller's promise is the one asked for.
+        Self::new(unsafe { gpu_mem::Stream::from_cuda(context, handle) }, None)
     }
 
-    #[cfg(feature = "cudarc-0_19")]
-    pub(crate) fn owned_by(self, owner: Arc<dyn Send + Sync>) -> Self {
-        Self { _owner: Some(owner), ..self }
+    /// Wraps an asynchronous immediate command list of a Level Zero device.
+    ///
+    /// # Safety
+    /// The list stays valid while this value, a clone, or an operation or buffer that was given one
+    /// is alive. Meanwhile it is appended to only inside [`with_raw`](Self::with_raw).
+    pub unsafe fn from_level_zero(device: &Device, list: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's promise is the one asked for.
+        let commands =
+            unsafe { gpu_mem::Stream::from_level_zero(&device.0, list.expose_provenance()) };
+        Ok(Self::new(commands.map_err(Error::of_fault)?, None))
     }
 
-    /// The work queued so far, unless it has ended.
-    pub(crate) fn gate(&self) -> Result<Option<Box<dyn Gate>>> {
-        // SAFETY: the caller of `from_cuda` vouched for the handles.
-        let fence = unsafe { Fence::after_stream(self.context, self.handle) };
-        Ok(fence.map_err(Error::of_fault)?.map(|fence| Box::new(fence) as Box<dyn Gate>))
+    /// The backend that runs it.
+    pub fn backend(&self) -> Backend {
+        self.commands().backend()
     }
 
-    /// Waits for the work queued so far.
-    pub(crate) fn synchronize(&self) -> Result<()> {
+    /// Lends the `CUstream`, with its context current, or the `ze_command_list_handle_t`, to queue
+    /// work on. `queue` must not use this stream, or a buffer that has it, in any other way.
+    pub fn with_raw<T>(&self, queue: impl FnOnce(*mut c_void) -> T) -> Result<T> {
+        let handle = std::ptr::with_exposed_provenance_mut(self.commands().handles().1);
+        let (mut queue, mut outcome) = (Some(queue), None);
+        let mut act = || outcome = queue.take().map(|queue| queue(handle));
+        self.commands().with_access(&mut act).map_err(Error::of_fault)?;
+        Ok(outcome.expect("access was given"))
+    }
+
+    /// Waits for the work queued so far, messages included, and lets other threads run meanwhile.
+    pub fn synchronize(&self) -> Result<()> {
         if let Some(mut gate) = self.gate()? {
             while !gate.is_open().map_err(Error::of_fault)? {
                 std::thread::yield_now();
             }
         }
         Ok(())
+    }
+
+    #[inline]
+    pub(crate) fn commands(&self) -> &gpu_mem::Stream {
+        &self.0.commands
+    }
+
+    #[cfg(feature = "cudarc-0_19")]
+    pub(crate) fn owner<T: Any>(&self) -> Option<&T> {
+        self.0.owner.as_deref()?.downcast_ref()
+    }
+
+    /// Fails unless work that is queued now will run once, on a stream that any thread can name.
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        const PER_THREAD: usize = 2;
+        let text = if self.backend() == Backend::Cuda && self.commands().handles().1 == PER_THREAD {
+            "the per-thread default stream differs from thread to thread; create a stream"
+        } else if self.commands().is_capturing().map_err(Error::of_fault)? {
+            "the stream is being captured into a graph, which cannot replay this call; make it \
+             outside the capture, between launches of the graph"
+        } else {
+            return Ok(());
+        };
+        Err(Error::new(ErrorKind::Unsupported, text))
     }
 }
 
@@ -56,8 +145,16 @@ impl From<&Stream> for Stream {
     }
 }
 
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        self.commands().handles() == other.commands().handles()
+    }
+}
+
+impl Eq for Stream {}
+
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Stream({:#x})", self.handle)
+        write!(f, "Stream({:#x})", self.commands().handles().1)
     }
 }

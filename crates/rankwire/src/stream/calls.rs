@@ -1,0 +1,157 @@
+//! The calls of a communicator that are ordered on a stream.
+
+use std::sync::Arc;
+
+use super::messages::{Message, Messages};
+use super::passage::Passage;
+use super::{Group, Queued, Region, Stream, StreamBuffer, StreamBufferMut, keeper};
+use crate::buffer::Loan;
+use crate::progress::Activity;
+use crate::request::Held;
+use crate::{Buffer, BufferMut, Communicator, Error, Result, Source, Tag};
+
+/// A communicator whose calls queue on a stream and return at once. See [the module](super).
+///
+/// They match ordinary calls on the other side, in the order in which they were made. An error
+/// that a call returns means that nothing was queued; later ones come out of its [`Queued`].
+#[derive(Debug)]
+pub struct OnStream<'w> {
+    world: &'w Communicator,
+    stream: Stream,
+}
+
+impl Communicator {
+    /// Orders calls behind a stream's earlier work and ahead of its later work.
+    pub fn on(&self, stream: impl Into<Stream>) -> OnStream<'_> {
+        OnStream { world: self, stream: stream.into() }
+    }
+}
+
+impl OnStream<'_> {
+    /// Sends what the buffer holds when the stream gets here. Later work may overwrite it.
+    ///
+    /// The stream usually goes on without waiting for the receiver, but must not be relied on to:
+    /// use a [`group`](Self::group) to exchange messages.
+    pub fn send(&self, buffer: &impl StreamBuffer, to: usize, tag: u32) -> Result<Queued> {
+        self.group(|group| group.send(buffer, to, tag))
+    }
+
+    /// Holds the stream until a message lies at the start of the buffer.
+    pub fn recv(
+        &self,
+        buffer: &mut impl StreamBufferMut,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Queued> {
+        self.group(|group| group.recv(buffer, from, tag))
+    }
+
+    /// Starts several messages together, and holds the stream once for all of them.
+    ///
+    /// If one fails other than by truncation, the receives that have not matched are cancelled.
+    pub fn group<'a>(&'a self, list: impl FnOnce(&mut Group<'a>)) -> Result<Queued> {
+        self.prepare()?;
+        let context = &self.world.context;
+        let (messages, regions): (Vec<_>, Vec<_>) =
+            Group::collect(context, &self.stream, list)?.into_iter().unzip();
+        let regions = regions.into_iter().zip(messages.iter().map(Message::is_receive)).collect();
+        self.run(regions, |passage| {
+            let loans = (0..).map(|place| passage.loan(place));
+            Ok(Box::new(Messages::new(context, passage, messages.into_iter().zip(loans).collect())))
+        })
+    }
+
+    /// Sends any buffer, host memory included, and owns it until the call has ended.
+    ///
+    /// If the buffer has a stream of its own, the call first waits for the work queued there.
+    pub fn send_owned<B: Buffer + Send + 'static>(
+        &self,
+        buffer: B,
+        to: usize,
+        tag: u32,
+    ) -> Queued<B> {
+        let message = Message::send(&self.world.context, to, tag);
+        self.start_owned(Held::new(buffer, B::IS_INLINE), message, |buffer| buffer.lend())
+    }
+
+    /// Receives into any buffer, which it treats as [`send_owned`](Self::send_owned) does.
+    pub fn recv_owned<B: BufferMut + Send + 'static>(
+        &self,
+        buffer: B,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Queued<B> {
+        let message = Message::receive(&self.world.context, from.into(), tag.into());
+        self.start_owned(Held::new(buffer, B::IS_INLINE), message, B::lend_mut)
+    }
+
+    /// Comes before anything is borrowed, which could spoil a capture.
+    fn prepare(&self) -> Result<()> {
+        keeper::forget_oldest();
+        let rank = self.world.rank();
+        self.stream.check_usable().map_err(|it| it.during(format_args!("rank {rank}: stream call")))
+    }
+
+    /// Runs any activity in the stream's order, on the passage's loans of these regions. Each comes
+    /// with whether it is written.
+    fn run(
+        &self,
+        regions: Vec<(Region<'_>, bool)>,
+        work: impl FnOnce(&Arc<Passage>) -> Result<Box<dyn Activity>>,
+    ) -> Result<Queued> {
+        let listed = regions.iter().map(|(region, is_written)| (region, *is_written));
+        let passage = Passage::new(&self.stream, listed, false)?;
+        let (held, work) = (Held::new((), false), work(&passage)?);
+        // SAFETY: the passage is new, and the regions are dropped below.
+        let queued = unsafe { Queued::start(self.world, &self.stream, &passage, held, work) };
+        // Their guards queue the events that later users of the buffers wait for.
+        if regions.iter().any(|(region, _)| region.guard.is_some()) {
+            let _ = self.stream.with_raw(|_| drop(regions));
+        }
+        Ok(queued)
+    }
+
+    fn start_owned<B: Send + 'static>(
+        &self,
+        mut held: Held<B>,
+        message: Result<Message>,
+        lend: impl FnOnce(&mut B) -> Result<Loan>,
+    ) -> Queued<B> {
+        let context = &self.world.context;
+        let planned = self.prepare().and(message).and_then(|message| {
+            let placed = lend(held.get()).and_then(|loan| self.place(loan, message.is_receive()));
+            Ok((message, message.call.explain(context, placed)?))
+        });
+        match planned {
+            Err(error) => Queued::failed(self.world, held, error),
+            Ok((message, (passage, loan))) => {
+                let work = Box::new(Messages::new(context, &passage, vec![(message, loan)]));
+                // SAFETY: the passage is new, and the buffer is held until the stream has passed.
+                unsafe { Queued::start(self.world, &self.stream, &passage, held, work) }
+            }
+        }
+    }
+
+    /// The passage of an owned buffer, and the loan that stands for it. Host memory needs no relay.
+    fn place(&self, mut loan: Loan, is_written: bool) -> Result<(Arc<Passage>, Loan)> {
+        if let Some(mut gate) = loan.gate.take() {
+            while !gate.is_open().map_err(Error::of_fault)? {
+                std::thread::yield_now();
+            }
+        }
+        let span = loan.span;
+        if !span.is_device() {
+            let passage = Passage::new(&self.stream, [], true)?;
+            // SAFETY: the span is the loan's, and the CPU can access it. Calling pinned memory plain
+            // keeps transports from asking the driver about it.
+            let loan =
+                unsafe { Loan::known(span.address(), span.len(), gpu_attr::Attributes::HOST) };
+            return Ok((Arc::clone(&passage), passage.gated(loan)));
+        }
+        // SAFETY: the caller holds the buffer until the stream has passed.
+        let region =
+            unsafe { Region::new(&self.stream, span.address(), span.len(), span.attributes()) }?;
+        let passage = Passage::new(&self.stream, [(&region, is_written)], false)?;
+        Ok((Arc::clone(&passage), passage.loan(0)))
+    }
+}

@@ -1,0 +1,131 @@
+//! The sends and receives of one stream call.
+
+use std::sync::Arc;
+
+use rankwire_core::{Envelope, Pattern, Reason, Started};
+
+use super::passage::Passage;
+use crate::buffer::Loan;
+use crate::communicator::Context;
+use crate::p2p::{Call, NONBLOCKING};
+use crate::progress::{Activity, Desk, Step};
+use crate::{ErrorKind, Result, Source, Status, Tag};
+
+const RELAYED: Reason = Reason("a stream call's own stream copies through pinned host memory");
+
+#[derive(Clone, Copy)]
+enum Address {
+    To(Envelope),
+    From(Pattern),
+}
+
+/// A send or a receive whose rank and tag have been checked.
+#[derive(Clone, Copy)]
+pub(super) struct Message {
+    pub call: Call,
+    address: Address,
+}
+
+impl Message {
+    pub fn send(context: &Context, to: usize, tag: u32) -> Result<Self> {
+        let call = Call::send(to, tag);
+        Ok(Self { call, address: Address::To(call.envelope(context)?) })
+    }
+
+    pub fn receive(context: &Context, from: Source, tag: Tag) -> Result<Self> {
+        let call = Call::receive(from, tag);
+        Ok(Self { call, address: Address::From(call.pattern(context)?) })
+    }
+
+    pub fn is_receive(&self) -> bool {
+        matches!(self.address, Address::From(_))
+    }
+}
+
+/// Posts its messages at once, so that they take their places in matching, and collects them.
+pub(super) struct Messages {
+    context: Arc<Context>,
+    passage: Arc<Passage>,
+    unposted: Vec<(Message, Loan)>,
+    /// Each with whether its status is the call's.
+    posted: Vec<(Message, rankwire_core::Operation, bool)>,
+    outcome: Result<Status>,
+    is_released: bool,
+}
+
+impl Messages {
+    pub fn new(context: &Arc<Context>, passage: &Arc<Passage>, all: Vec<(Message, Loan)>) -> Self {
+        Self {
+            context: Arc::clone(context),
+            passage: Arc::clone(passage),
+            posted: Vec::with_capacity(all.len()),
+            unposted: all,
+            outcome: Ok(Status::blank(context.rank)),
+            is_released: false,
+        }
+    }
+
+    fn post(&mut self, desk: &mut Desk) {
+        let first_receive = self.unposted.iter().position(|(message, _)| message.is_receive());
+        for (place, (mut message, loan)) in
+            std::mem::take(&mut self.unposted).into_iter().enumerate()
+        {
+            message.call.len = loan.len();
+            let speaks = place == first_receive.unwrap_or(0);
+            let started = match message.address {
+                Address::To(envelope) => desk.send(envelope, loan, NONBLOCKING),
+                Address::From(pattern) => desk.receive(pattern, loan),
+            };
+            match started {
+                Started::Pending(operation) => self.posted.push((message, operation, speaks)),
+                Started::Ended(report) => {
+                    self.note(message.call.outcome(&self.context, report), speaks)
+                }
+            }
+        }
+    }
+
+    /// Keeps the first error, or else the status that speaks for the call.
+    fn note(&mut self, mut outcome: Result<Status>, speaks: bool) {
+        if let (Ok(status), Some(_)) = (&mut outcome, &self.passage.relay) {
+            (status.path.staged, status.path.reason) = (true, RELAYED);
+        }
+        if self.outcome.is_ok() && (speaks || outcome.is_err()) {
+            self.outcome = outcome;
+        }
+    }
+}
+
+impl Activity for Messages {
+    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
+        self.post(desk);
+        // A peer that has lost one message of an exchange may never send its own.
+        if self.outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Truncated) {
+            self.cancel(desk);
+        }
+        let (mut step, mut posted) = (Step::Waiting, std::mem::take(&mut self.posted));
+        posted.retain(|&(message, operation, speaks)| {
+            let Some(report) = desk.take_report(operation) else { return true };
+            self.note(message.call.outcome(&self.context, report), speaks);
+            step = Step::Moved;
+            false
+        });
+        self.posted = posted;
+        if self.posted.is_empty() {
+            return Step::Done(self.outcome.clone());
+        }
+        let only_sends = !self.posted.iter().any(|(message, ..)| message.is_receive());
+        if only_sends && self.passage.has_own_relay() && !self.is_released {
+            self.is_released = true;
+            self.passage.release();
+        }
+        step
+    }
+
+    fn cancel(&mut self, desk: &mut Desk) -> bool {
+        let cancelled =
+            self.posted.iter().filter(|&&(_, operation, _)| desk.engine.cancel(operation));
+        let count = cancelled.count();
+        count > 0 && count == self.posted.len()
+    }
+}

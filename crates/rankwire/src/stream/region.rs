@@ -1,0 +1,73 @@
+//! The GPU buffers that a stream call can borrow.
+
+use gpu_attr::{Attributes, Backend};
+
+pub(crate) use self::sealed::{Borrow, BorrowMut, Region};
+use super::Stream;
+use crate::{Buffer, BufferMut, Error, Result};
+
+/// GPU memory whose later use and free wait for a stream, so that a stream call can borrow it for
+/// no longer than the call: a [`GpuBuffer`](crate::GpuBuffer), `cudarc`'s slices, and their views.
+///
+/// Other buffers are given by ownership, to [`send_owned`](super::OnStream::send_owned):
+///
+/// ```compile_fail,E0277
+/// fn queue(world: &rankwire::Communicator, stream: &rankwire::Stream, numbers: Vec<f32>) {
+///     let _ = world.on(stream).send(&numbers, 1, 0);
+/// }
+/// ```
+pub trait StreamBuffer: Buffer + Borrow {}
+
+/// A [`StreamBuffer`] that can be received into.
+pub trait StreamBufferMut: StreamBuffer + BufferMut + BorrowMut {}
+
+mod sealed {
+    use crate::{Result, Stream};
+
+    /// Anything that is kept only to be dropped.
+    pub trait Guard {}
+
+    impl<T> Guard for T {}
+
+    /// GPU memory that stays allocated until the stream has run what is queued while this lives.
+    pub struct Region<'a> {
+        pub(crate) address: usize,
+        pub(crate) len: usize,
+        pub(crate) guard: Option<Box<dyn Guard + 'a>>,
+    }
+
+    pub trait Borrow {
+        fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>>;
+    }
+
+    pub trait BorrowMut {
+        fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>>;
+    }
+}
+
+impl Region<'_> {
+    /// Checks that the stream can copy the memory without blocking the caller.
+    ///
+    /// # Safety
+    /// The range has these attributes, and stays allocated as the type promises.
+    pub(crate) unsafe fn new(
+        stream: &Stream,
+        address: usize,
+        len: usize,
+        memory: &Attributes,
+    ) -> Result<Self> {
+        let (kind, backend) = (memory.kind(), stream.backend());
+        let text = if len == 0 {
+            return Ok(Self { address, len, guard: None });
+        } else if !memory.is_device() {
+            format!("a stream call cannot borrow {kind} memory; use `send_owned` or `recv_owned`")
+        } else if memory.backend() != Some(backend) {
+            format!("a {backend:?} stream cannot reach {kind} memory; use a stream of its GPU")
+        } else if backend != Backend::Cuda && memory.context() != stream.commands().handles().0 {
+            "the buffer and the stream have different contexts; use a stream of its device".into()
+        } else {
+            return Ok(Self { address, len, guard: None });
+        };
+        Err(Error::invalid(text))
+    }
+}
