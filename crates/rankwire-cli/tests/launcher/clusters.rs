@@ -1,10 +1,11 @@
 //! The library's ranks under real sshd, in network namespaces, and under real Slurm.
 
-use crate::harness::run;
+use crate::harness::{Ended, run};
 
 /// These need what `ci/hosts` needs.
 pub const SSH_TESTS: &[(&str, fn())] = &[
     ("wildcards_match_across_shared_memory_and_tcp", wildcards_match_across_shared_memory_and_tcp),
+    ("killing_the_launcher_or_ssh_leaves_nothing", killing_the_launcher_or_ssh_leaves_nothing),
     ("both_ends_of_a_cut_link_give_up", both_ends_of_a_cut_link_give_up),
 ];
 
@@ -23,13 +24,24 @@ fn wildcards_match_across_shared_memory_and_tcp() {
     assert_eq!(ended.sorted_lines(), lines);
 }
 
-fn both_ends_of_a_cut_link_give_up() {
-    run(r#"$CI/hosts 2 bash -c '
-        $RW run --link-timeout 4 -H host1,host2 sh -c "touch up\$PMI_RANK; exec sleep 99" &
-        until [ -e up0 -a -e up1 ]; do sleep 0.02; done; ip link set link2 down
+/// Does `harm` to a job on two hosts, and waits until none of its processes is left anywhere.
+fn after(harm: &str) -> Ended {
+    run(&format!(
+        r#"$CI/hosts 2 bash -c '
+        $RW run --link-timeout 4 -H host1,host2 sh -c "sleep 99 & touch up\$PMI_RANK; wait" &
+        until [ -e up0 -a -e up1 ]; do sleep 0.02; done; {harm}
         wait $!; code=$?
-        while grep -qsxE "rw-keeper|rankwire|sleep" /proc/*/comm; do sleep 0.1; done; exit $code'"#)
-    .expect(1, "lost rank 1 on host2: no answer for 4s");
+        while grep -qsxE "rw-keeper|rankwire|ssh|sleep" /proc/*/comm; do sleep 0.1; done; exit $code'"#
+    ))
+}
+
+fn killing_the_launcher_or_ssh_leaves_nothing() {
+    assert_eq!(after("kill -KILL $!").code, Some(137));
+    after("kill -KILL $(pgrep -P $(pgrep -P $!) | tail -1)").expect(1, "lost rank 1 on host2");
+}
+
+fn both_ends_of_a_cut_link_give_up() {
+    after("ip link set link2 down").expect(1, "lost rank 1 on host2: no answer for 4s");
 }
 
 fn ranks_start_under_srun_and_in_an_allocation() {

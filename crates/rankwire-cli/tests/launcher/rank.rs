@@ -10,6 +10,10 @@ use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, getuid, pidfd_open};
 
 pub fn main(part: &str) {
+    if part == "meet" {
+        let world = rankwire::init().unwrap();
+        return world.barrier().and_then(|()| world.finalize()).unwrap();
+    }
     if let "exchange" | "exchange-for-ever" = part {
         return exchange(part != "exchange").unwrap();
     }

@@ -14,6 +14,7 @@ crate::tests![
     sigtstp_and_sigcont_sent_to_the_launcher_reach_the_ranks,
     ranks_stay_within_the_launchers_cpus,
     many_ranks_start_under_a_low_descriptor_limit,
+    many_ranks_of_the_library_start_meet_and_stop,
     impossible_sizes_are_refused,
     a_script_can_run_several_programs_in_a_row,
     a_process_that_cannot_join_is_told_why,
@@ -102,6 +103,10 @@ fn many_ranks_start_under_a_low_descriptor_limit() {
     assert_eq!(ended.stdout, "gathered\n".repeat(256));
     let ended = run("ulimit -n 1024; $RW run -n 256 echo x").expect(0, "");
     assert_eq!(ended.stdout, "x\n".repeat(256));
+}
+
+fn many_ranks_of_the_library_start_meet_and_stop() {
+    run("$RW run -n 64 $RANK rank meet").expect(0, "");
 }
 
 fn impossible_sizes_are_refused() {

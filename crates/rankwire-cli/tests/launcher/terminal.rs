@@ -16,6 +16,7 @@ crate::tests![
     a_caught_ctrl_c_arrives_once_and_a_second_ends_the_job,
     ctrl_z_stops_every_rank_until_fg,
     ranks_follow_the_window_size,
+    keys_and_ctrl_c_reach_ranks_on_other_hosts,
 ];
 
 struct Terminal {
@@ -75,6 +76,17 @@ fn ctrl_c_ends_the_job_and_the_script_that_runs_it() {
     terminal.await_text("ready", 3);
     terminal.press("\x03");
     assert_eq!(terminal.job.finish().code, None);
+}
+
+fn keys_and_ctrl_c_reach_ranks_on_other_hosts() {
+    let job = r#"exec $ACROSS -H a,b sh -c 'trap "echo caught; exit" INT; read x; echo got $x; sleep 99 & wait'"#;
+    let mut terminal = Terminal::run(&format!("{}{job}", crate::hosts::RSH));
+    terminal.press("me\n");
+    terminal.await_text("got me\r\n", 1);
+    terminal.await_text("got\r\n", 1);
+    terminal.press("\x03");
+    terminal.await_text("caught", 2);
+    terminal.job.finish();
 }
 
 fn a_caught_ctrl_c_arrives_once_and_a_second_ends_the_job() {
