@@ -1,5 +1,72 @@
-//! Tests of collectives on launched ranks.
+//! Tests of collectives and communicators on launched ranks.
+
+mod arithmetic;
+mod communicators;
+mod disagreement;
+mod model;
+mod requests;
+mod rig;
+
+use rankwire::Communicator;
+use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup};
+
+use crate::rig::Rig;
+
+/// Counts of 8-byte elements on either side of the sizes at which algorithms and routes change.
+const COUNTS: [usize; 5] = [0, 1, 33, 1100, 8200];
+
+fn on_host(world: &Communicator) {
+    model::check_all(&Rig::new(world, None, &Kind::HOST), &COUNTS);
+}
+
+fn on_each_kind(world: &Communicator, gpu: &Gpu) {
+    for kind in gpu.kinds().into_iter().filter(|kind| !Kind::HOST.contains(kind)) {
+        model::check_all(&Rig::new(world, Some(gpu), &[kind]), &[0, 3, 8200]);
+    }
+}
+
+fn on_device(world: &Communicator, gpu: &Gpu) {
+    model::check_all(&Rig::new(world, Some(gpu), &[gpu.device_kind()]), &[3, 8200]);
+}
+
+fn on_mixed_kinds(world: &Communicator, gpu: &Gpu) {
+    model::check_all(&Rig::new(world, Some(gpu), &gpu.kinds()), &[0, 3, 8200]);
+}
 
 fn main() -> std::process::ExitCode {
-    rankwire_suite::main(Vec::new())
+    let agree = |ranks| format!("{ranks}_ranks_agree_with_the_model");
+    let mut cases: Vec<_> = (1..=9).map(|ranks| Case::new(agree(ranks), ranks, on_host)).collect();
+    cases.extend([
+        Case::new(agree(5), 5, on_host).over(Setup::TwoNodes),
+        Case::new(agree(3), 3, on_host).over(Setup::Tcp),
+        Case::new("long_data_goes_in_segments", 3, |world| {
+            model::check_long(&Rig::new(world, None, &[Kind::Host]), 300_001);
+        }),
+        Case::new("every_operation_agrees_with_scalar_arithmetic", 3, |world| {
+            arithmetic::check_all(&Rig::new(world, None, &[Kind::Host]));
+        }),
+    ]);
+    for backend in BACKENDS {
+        let case = |name: &str, ranks, body: fn(&Communicator, &Gpu)| {
+            Case::on_gpu(backend, name, ranks, body)
+        };
+        cases.extend([
+            case("each_kind_agrees_with_the_model", 2, on_each_kind),
+            case(&agree(1), 1, on_device),
+            case(&agree(5), 5, on_device),
+            case("ranks_may_mix_kinds", 3, on_mixed_kinds),
+            case("ranks_may_mix_kinds", 4, on_mixed_kinds).over(Setup::TwoNodes),
+            case("long_data_goes_in_segments", 2, |world, gpu| {
+                model::check_long(&Rig::new(world, Some(gpu), &[gpu.device_kind()]), 2_200_001);
+            }),
+            case("every_operation_agrees_with_scalar_arithmetic", 3, |world, gpu| {
+                arithmetic::check_all(&Rig::new(world, Some(gpu), &[gpu.device_kind()]));
+            }),
+            case("sums_have_the_same_bits_in_any_memory", 5, arithmetic::sums_ignore_memory),
+        ]);
+    }
+    cases.extend(communicators::cases());
+    cases.extend(disagreement::cases());
+    cases.extend(requests::cases());
+    rankwire_suite::main(cases)
 }
