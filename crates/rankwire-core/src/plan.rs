@@ -13,7 +13,27 @@ pub struct Path {
     pub reason: Reason,
 }
 
+const SMALL: &str = "small message";
+
+impl Limits {
+    /// The route of a message that fits a packet.
+    #[inline]
+    pub(crate) fn small_route(&self, len: usize) -> Route {
+        match self.one_node {
+            true => Route::Ring,
+            false if len <= self.inject => Route::Inject,
+            false => Route::Eager,
+        }
+    }
+}
+
 impl Path {
+    /// The path of a host message that went in one packet.
+    #[inline]
+    pub const fn small(route: Route) -> Self {
+        Self { route, staged: false, reason: Reason(SMALL) }
+    }
+
     /// The route that always works for a large message.
     pub(crate) fn staged(reason: Reason) -> Self {
         Self { route: Route::Staged, staged: true, reason }
@@ -49,15 +69,8 @@ pub fn plan(len: usize, is_device: bool, limits: &Limits, hmem_allowed: bool) ->
         _ => None,
     };
     let (route, reason) = if len <= limits.eager {
-        let route = match limits.one_node {
-            true => Route::Ring,
-            false if len <= limits.inject => Route::Inject,
-            false => Route::Eager,
-        };
-        (
-            route,
-            if staged { "small GPU message, packed through host memory" } else { "small message" },
-        )
+        let packed = "small GPU message, packed through host memory";
+        (limits.small_route(len), if staged { packed } else { SMALL })
     } else {
         match (staged, limits.one_node) {
             (false, true) => {

@@ -21,10 +21,20 @@ impl Tally {
     #[inline]
     pub(crate) fn count(&mut self, report: &Report) {
         if report.failure.is_none() {
-            let traffic = &mut self.0[report.path.route as usize][usize::from(report.path.staged)];
-            traffic.messages += 1;
-            traffic.bytes += report.len as u64;
+            self.add(report.path.route, report.path.staged, report.len);
         }
+    }
+
+    #[inline]
+    pub(crate) fn count_small(&mut self, route: Route, len: usize) {
+        self.add(route, false, len);
+    }
+
+    #[inline]
+    fn add(&mut self, route: Route, staged: bool, len: usize) {
+        let traffic = &mut self.0[route as usize][usize::from(staged)];
+        traffic.messages += 1;
+        traffic.bytes += len as u64;
     }
 
     /// The traffic of a route that did, or did not, pass through host staging.

@@ -13,7 +13,8 @@ fn main() -> Result<(), Box<dyn Error>> {
     let world = rankwire::init()?;
     let (outgoing, mut incoming) = ([7_u64; WINDOW], [0_u64; WINDOW]);
     static OWNED: u64 = 7;
-    let mut receives: Vec<_> = (0..WINDOW).map(|_| world.irecv(Box::new(0_u64), 0, 2)).collect();
+    let owned = if form == "owned" { WINDOW } else { 0 };
+    let mut receives: Vec<_> = (0..owned).map(|_| world.irecv(Box::new(0_u64), 0, 2)).collect();
     for _ in 0..messages.parse::<usize>()? / WINDOW {
         match form.as_str() {
             "blocking" => {

@@ -55,6 +55,12 @@ impl Status {
         Self { peer: rank as u32, tag: 0, len: 0, path }
     }
 
+    /// The status of a host message that went in one packet.
+    #[inline(always)]
+    pub(crate) fn small(peer: u32, tag: u32, len: usize, route: Route) -> Self {
+        Self { peer, tag, len, path: Path::small(route) }
+    }
+
     /// The rank at the other end: the source of a receive, or the destination of a send.
     pub fn peer(&self) -> usize {
         self.peer as usize

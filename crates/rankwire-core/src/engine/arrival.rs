@@ -58,6 +58,7 @@ impl<A: Copy> Engine<A> {
         self.read_control_frame(peer, header, rest, eager)
     }
 
+    #[inline(never)]
     fn read_control_frame(
         &mut self,
         peer: u32,
@@ -142,12 +143,22 @@ impl<A: Copy> Engine<A> {
     #[inline]
     fn eager_arrived(&mut self, envelope: Envelope, payload: &[u8]) {
         let receive = self.posted.take(envelope);
-        if let Some(id) = receive
-            && !self.receives[id as usize].transfer.gated
-        {
-            self.fit(id, envelope, payload.len());
-            if self.land(id, payload) {
-                return self.owe_credit(envelope.peer, credit_for(payload.len()));
+        if receive.is_some_and(|id| self.land_briefly(id, envelope, payload)) {
+            self.owe_credit(envelope.peer, credit_for(payload.len()));
+        } else {
+            self.eager_in_full(envelope, payload, receive);
+        }
+    }
+
+    #[inline(never)]
+    fn eager_in_full(&mut self, envelope: Envelope, payload: &[u8], receive: Option<u32>) {
+        if let Some(id) = receive {
+            self.expand(id);
+            if !self.receives[id as usize].transfer.gated {
+                self.fit(id, envelope, payload.len());
+                if self.land(id, payload) {
+                    return self.owe_credit(envelope.peer, credit_for(payload.len()));
+                }
             }
         }
         let body = self.keep(payload);

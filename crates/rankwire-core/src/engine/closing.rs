@@ -69,8 +69,12 @@ impl<A: Copy> Engine<A> {
         self.staging = None;
         self.copier = None;
         let sends = self.sends.iter().map(|(id, _)| Operation::Send(id as u32));
-        let receives = self.receives.iter().map(|(id, _)| Operation::Receive(id as u32));
-        for operation in sends.chain(receives).collect::<Vec<_>>() {
+        let receives = self.receives.ids().filter(|&id| !self.receives.has_ended(id));
+        for operation in sends.chain(receives.map(Operation::Receive)).collect::<Vec<_>>() {
+            if let Operation::Receive(id) = operation {
+                self.expand(id);
+                self.receives[id as usize].stage = Stage::Moving;
+            }
             let transfer = self.transfer(operation);
             if transfer.holds > 0 {
                 (transfer.holds, transfer.registration) = (1, None);
@@ -78,7 +82,6 @@ impl<A: Copy> Engine<A> {
                 self.let_go(operation);
             }
         }
-        self.receives.iter_mut().for_each(|(_, receive)| receive.stage = Stage::Moving);
         self.posted = PostedReceives::default();
         self.backlogged_peers.clear();
         self.deliverable.clear();
@@ -106,10 +109,10 @@ impl<A: Copy> Engine<A> {
 
     /// Fails the unmatched receives that name `source`, or all of them.
     fn unpost_all(&mut self, source: Option<u32>, failure: &Failure) {
-        let doomed = self.receives.iter().filter(|(_, receive)| {
-            matches!(receive.stage, Stage::Posted(pattern) if source.is_none() || pattern.source == source)
+        let doomed = self.receives.ids().filter(|&id| {
+            self.receives.unmatched(id).is_some_and(|it| source.is_none() || it.source == source)
         });
-        for id in doomed.map(|(id, _)| id as u32).collect::<Vec<_>>() {
+        for id in doomed.collect::<Vec<_>>() {
             self.unpost(id, failure.clone());
         }
     }

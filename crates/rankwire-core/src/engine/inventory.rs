@@ -2,7 +2,6 @@
 
 use super::Engine;
 use super::delivery::Body;
-use super::receiving::Stage;
 use crate::staging::Pool;
 use crate::{Envelope, Pattern};
 
@@ -20,10 +19,7 @@ pub struct Holdings {
 impl<A: Copy> Engine<A> {
     /// What each receive that has not matched waits for, in no order.
     pub fn unmatched_receives(&self) -> impl Iterator<Item = Pattern> {
-        self.receives.iter().filter_map(|(_, receive)| match receive.stage {
-            Stage::Posted(pattern) => Some(pattern),
-            _ => None,
-        })
+        self.receives.ids().filter_map(|id| self.receives.unmatched(id))
     }
 
     /// The envelope and length of each message that has no receive, claimed or not, in no order.

@@ -4,6 +4,7 @@
 //! cannot overtake a GPU message that is still being packed.
 
 mod arrival;
+mod briefs;
 mod closing;
 mod config;
 mod copying;
@@ -21,6 +22,7 @@ use std::collections::VecDeque;
 use rustc_hash::FxHashMap;
 use slab::Slab;
 
+pub use briefs::Landed;
 pub use config::Config;
 pub use inventory::Holdings;
 pub use sending::{SendMode, Started};
@@ -28,15 +30,15 @@ pub use sending::{SendMode, Started};
 use crate::matcher::{PostedReceives, UnexpectedMessages};
 use crate::staging::Staging;
 use crate::{
-    Buffer, Copier, Envelope, Failure, Fault, Limits, Offer, Plan, Registration, Report, Span,
-    Stats, Token, Transport, plan,
+    Buffer, Copier, Envelope, Failure, Fault, Limits, Offer, Path, Plan, Registration, Report,
+    Span, Stats, Token, Transport, plan,
 };
+use briefs::Receives;
 use copying::Group;
 use delivery::Message;
 use job::Job;
 use outbox::Outgoing;
 use pieces::PieceState;
-use receiving::Receive;
 use sending::Send;
 
 /// Names a send or a receive until its report is taken.
@@ -111,7 +113,7 @@ pub struct Engine<A> {
     nowhere: Span<A>,
 
     sends: Slab<Send<A>>,
-    receives: Slab<Receive<A>>,
+    receives: Receives<A>,
     messages: Slab<Message>,
     pieces: Slab<PieceState<A>>,
     unfinished: usize,
@@ -194,7 +196,7 @@ impl<A: Copy> Engine<A> {
             config,
             nowhere: Span::empty(host),
             sends: Slab::new(),
-            receives: Slab::new(),
+            receives: Receives::new(),
             messages: Slab::new(),
             pieces: Slab::new(),
             unfinished: 0,
@@ -233,22 +235,34 @@ impl<A: Copy> Engine<A> {
     pub fn has_ended(&self, operation: Operation) -> bool {
         match operation {
             Operation::Send(id) => self.sends[id as usize].transfer.holds == 0,
-            Operation::Receive(id) => self.receives[id as usize].transfer.holds == 0,
+            Operation::Receive(id) => self.receives.has_ended(id),
         }
     }
 
     /// Takes the report of an operation that has ended. Its name is then free for another.
     #[inline]
     pub fn take_report(&mut self, operation: Operation) -> Option<Report> {
-        self.has_ended(operation).then(|| match operation {
+        if let Some(Landed { envelope, len, route }) = self.take_landed(operation) {
+            return Some(Report::new(envelope, len, Path::small(route)));
+        }
+        self.has_ended(operation).then(|| self.remove(operation))
+    }
+
+    fn remove(&mut self, operation: Operation) -> Report {
+        match operation {
             Operation::Send(id) => self.sends.remove(id as usize).transfer.report,
             Operation::Receive(id) => self.receives.remove(id as usize).transfer.report,
-        })
+        }
     }
 
     /// Asks for an operation that has not ended to be listed by [`Self::next_watched`] when it does.
     pub fn watch(&mut self, operation: Operation) {
-        self.transfer(operation).audience = Audience::Watcher;
+        if let Operation::Receive(id) = operation {
+            self.expand(id);
+        }
+        if let Some(transfer) = self.find(operation) {
+            transfer.audience = Audience::Watcher;
+        }
     }
 
     /// A watched operation that has ended. Each is listed once, unless its report is taken first.
@@ -360,6 +374,12 @@ impl<A: Copy> Engine<A> {
         }
     }
 
+    /// Whether an operation can be posted beside `pending` others.
+    #[inline]
+    fn is_open(&self, pending: usize) -> bool {
+        self.fault.is_none() && !self.is_closing && pending < self.config.max_pending
+    }
+
     /// Why no operation can be posted beside `pending` others, if so.
     #[inline]
     fn obstacle(&self, pending: usize) -> Option<Failure> {
@@ -382,7 +402,12 @@ impl<A: Copy> Engine<A> {
     /// Keeps the first fault and gives `None` in its place.
     #[inline]
     fn checked<T>(&mut self, result: Result<T, Fault>) -> Option<T> {
-        result.map_err(|fault| self.fault.get_or_insert(fault)).ok()
+        result.map_err(|fault| self.note(fault)).ok()
+    }
+
+    #[cold]
+    fn note(&mut self, fault: Fault) {
+        self.fault.get_or_insert(fault);
     }
 
     /// The staging memory, allocated on first need.

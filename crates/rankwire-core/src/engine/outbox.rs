@@ -24,6 +24,7 @@ fn header(kind: u8, flags: u8) -> Header {
 }
 
 impl<A: Copy> Engine<A> {
+    #[inline(never)]
     pub(super) fn enqueue(&mut self, peer: u32, frame: Outgoing) {
         self.peers[peer as usize].outbox.push_back(frame);
         self.mark_backlogged(peer);
@@ -47,12 +48,12 @@ impl<A: Copy> Engine<A> {
     }
 
     /// Returns whether the transport took the frame.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_eager(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
         self.send_envelope(envelope, header(kind::EAGER, 0), (), payload)
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_envelope<B: Pod>(
         &mut self,
         envelope: Envelope,
@@ -68,7 +69,7 @@ impl<A: Copy> Engine<A> {
         taken
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_frame<B: Pod>(&mut self, peer: u32, header: Header, body: B, payload: &[u8]) -> bool {
         let credit = self.peers[peer as usize].credit_owed as u32;
         let head = Head::new(Header { credit, ..header }, body);

@@ -3,7 +3,7 @@
 use super::{Audience, Claimed, Engine, Operation, Started, Transfer};
 use crate::staging::Lease;
 use crate::wire::Grant;
-use crate::{Buffer, Envelope, Failure, Pattern, Span};
+use crate::{Buffer, Envelope, Failure, Pattern, Report, Span};
 
 #[derive(Clone, Copy)]
 pub(super) enum Stage<A> {
@@ -44,9 +44,22 @@ impl<A: Copy> Engine<A> {
         buffer: Buffer<A>,
         gated: bool,
     ) -> Started {
+        if !gated
+            && let Some(span) = buffer.contiguous()
+            && let Some(operation) = self.receive_briefly(pattern, span)
+        {
+            return Started::Pending(operation);
+        }
+        self.receive_in_full(pattern, buffer, gated)
+    }
+
+    pub(super) fn unmatched_report(&self, pattern: Pattern) -> Report {
         let peer = pattern.source.unwrap_or(0);
-        let mut report =
-            self.blank_report(Envelope { communicator: pattern.communicator, peer, tag: 0 });
+        self.blank_report(Envelope { communicator: pattern.communicator, peer, tag: 0 })
+    }
+
+    fn receive_in_full(&mut self, pattern: Pattern, buffer: Buffer<A>, gated: bool) -> Started {
+        let mut report = self.unmatched_report(pattern);
         if let Some(failure) = self.obstacle(self.receives.len()) {
             report.fail(failure);
             return Started::Ended(report);
@@ -122,18 +135,16 @@ impl<A: Copy> Engine<A> {
     /// What a receive waits for, if it has not matched.
     pub fn unmatched(&self, operation: Operation) -> Option<Pattern> {
         match operation {
-            Operation::Receive(id) => match self.receives[id as usize].stage {
-                Stage::Posted(pattern) => Some(pattern),
-                _ => None,
-            },
+            Operation::Receive(id) => self.receives.unmatched(id),
             Operation::Send(_) => None,
         }
     }
 
     /// Ends a receive with a failure if it has not matched, and says whether it had not.
     pub(super) fn unpost(&mut self, id: u32, failure: Failure) -> bool {
+        let Some(pattern) = self.receives.unmatched(id) else { return false };
+        self.expand(id);
         let receive = &mut self.receives[id as usize];
-        let Stage::Posted(pattern) = receive.stage else { return false };
         receive.stage = Stage::Moving;
         receive.transfer.report.fail(failure);
         self.posted.remove(pattern, id);
@@ -142,7 +153,7 @@ impl<A: Copy> Engine<A> {
     }
 
     #[inline]
-    fn can_never_match(&self, pattern: Pattern) -> bool {
+    pub(super) fn can_never_match(&self, pattern: Pattern) -> bool {
         pattern.source.is_some_and(|source| self.peers[source as usize].has_finalized)
     }
 
@@ -180,6 +191,7 @@ impl<A: Copy> Engine<A> {
     }
 
     pub(super) fn pair(&mut self, id: u32, message_id: u32) {
+        self.expand(id);
         let message = &mut self.messages[message_id as usize];
         message.receive = Some(id);
         let (envelope, len) = (message.envelope, message.len);

@@ -71,22 +71,31 @@ impl<A: Copy> Engine<A> {
     /// Posts a send to `envelope.peer`, which must be a rank of the job.
     #[inline]
     pub fn send(&mut self, envelope: Envelope, span: Span<A>, mode: SendMode) -> Started {
-        self.post_send(envelope, span.into(), mode)
+        self.send_laid_out(envelope, span.into(), mode)
     }
 
     /// Like [`Self::send`], from a buffer that may have a layout. The receive may have any other.
+    #[inline]
     pub fn send_laid_out(
         &mut self,
         envelope: Envelope,
         buffer: Buffer<A>,
         mode: SendMode,
     ) -> Started {
-        self.post_send(envelope, buffer, mode)
+        if !mode.synchronous
+            && !mode.gated
+            && let Some(span) = buffer.contiguous().filter(|it| !it.is_device() || it.is_empty())
+            && span.len() <= self.limits_for(envelope.peer).eager
+            && let Some(route) = self.send_at_once(envelope, span.bytes(), mode.batchable)
+        {
+            return Started::Ended(Report::new(envelope, span.len(), Path::small(route)));
+        }
+        self.send_in_full(envelope, buffer, mode)
     }
 
-    // Inlined, so that a plain send loses every test for a layout.
-    #[inline(always)]
-    fn post_send(&mut self, envelope: Envelope, buffer: Buffer<A>, mode: SendMode) -> Started {
+    fn send_in_full(&mut self, envelope: Envelope, buffer: Buffer<A>, mode: SendMode) -> Started {
+        // A transport may just have refused the short way with a fault.
+        self.break_down_on_fault();
         let (plan, len) = (self.plan_buffer(envelope.peer, &buffer), buffer.len());
         let mut report = Report::new(envelope, len, plan.path);
         let peer = &self.peers[envelope.peer as usize];
@@ -110,19 +119,6 @@ impl<A: Copy> Engine<A> {
         let follows = is_small && peer.credit >= credit_for(len);
         if follows {
             peer.credit -= credit_for(len);
-            let is_plain = !plan.path.staged && plan.offer.is_none() && !mode.gated;
-            if is_plain
-                && peer.outbox.is_empty()
-                && let Some(span) = buffer.contiguous()
-                && self.send_eager(envelope, span.bytes())
-            {
-                self.after_post(envelope.peer, mode.batchable);
-                match &self.fault {
-                    Some(fault) => report.fail(Failure::Fault(fault.clone())),
-                    None => self.stats.sent.count(&report),
-                }
-                return Started::Ended(report);
-            }
         }
         self.queue_send(Transfer::new(buffer, report, mode.gated), plan, follows, mode.batchable)
     }

@@ -26,9 +26,15 @@ impl PostedReceives {
     /// Removes the oldest receive that wants this message.
     #[inline]
     pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
-        if self.indexed != [0; SHAPES]
-            && let Some(id) = self.take_indexed(envelope)
-        {
+        if self.indexed == [0; SHAPES] && self.fresh.front()?.0.matches(envelope) {
+            return self.fresh.pop_front().map(|(_, id)| id);
+        }
+        self.search(envelope)
+    }
+
+    #[inline(never)]
+    fn search(&mut self, envelope: Envelope) -> Option<u32> {
+        if let Some(id) = self.take_indexed(envelope) {
             return Some(id);
         }
         while let Some((pattern, id)) = self.fresh.pop_front() {

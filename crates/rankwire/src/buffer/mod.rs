@@ -92,6 +92,12 @@ impl Loan {
         Ok(self)
     }
 
+    /// Whether it is host memory that can be used now, as it lies.
+    #[inline(always)]
+    pub(crate) fn is_plain(&self) -> bool {
+        !self.span.is_device() && self.gate.is_none()
+    }
+
     /// The bytes of a message that fills it.
     #[inline]
     pub(crate) fn len(&self) -> usize {

@@ -116,13 +116,13 @@ impl Communicator {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send_blocking(&self, outbound: Outbound, mode: SendMode) -> Result<Status> {
         let mut entered = self.context.progress.enter();
         outbound.post(&self.context, &mut entered.desk, mode).finish(&self.context, &mut entered)
     }
 
-    #[inline]
+    #[inline(always)]
     fn recv_blocking(&self, inbound: Inbound) -> Result<Status> {
         let mut entered = self.context.progress.enter();
         inbound.post(&self.context, &mut entered.desk).finish(&self.context, &mut entered)

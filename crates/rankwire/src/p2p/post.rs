@@ -7,7 +7,7 @@ use crate::buffer::Loan;
 use crate::communicator::Context;
 use crate::progress::Desk;
 use crate::request::Flight;
-use crate::{Buffer, BufferMut, Result, Source, Tag};
+use crate::{Buffer, BufferMut, Result, Source, Status, Tag};
 
 pub(crate) const BLOCKING: SendMode =
     SendMode { synchronous: false, gated: false, batchable: false };
@@ -40,7 +40,16 @@ impl Outbound {
     /// The buffer must stay, unchanged, until the flight has ended.
     #[inline(always)]
     pub fn post(self, context: &Context, desk: &mut Desk, mode: SendMode) -> Flight {
-        Flight::new(context, self.call, desk.send(self.envelope, self.loan, mode))
+        let Self { call, envelope, loan } = self;
+        if !mode.synchronous
+            && !mode.gated
+            && loan.is_plain()
+            && let Some(route) = desk.send_at_once(envelope, loan.span.bytes(), mode.batchable)
+        {
+            let peer = context.members.position(envelope.peer).unwrap_or(0);
+            return Flight::Ended(Ok(Status::small(peer, envelope.tag, call.len, route)));
+        }
+        Flight::new(context, call, desk.send(envelope, loan, mode))
     }
 }
 
@@ -67,6 +76,12 @@ impl Inbound {
     /// The buffer must stay, untouched, until the flight has ended.
     #[inline(always)]
     pub fn post(self, context: &Context, desk: &mut Desk) -> Flight {
-        Flight::new(context, self.call, desk.receive(self.pattern, self.loan))
+        let Self { call, pattern, loan } = self;
+        if loan.is_plain()
+            && let Some(operation) = desk.engine.receive_briefly(pattern, loan.span)
+        {
+            return Flight::of_operation(call, operation);
+        }
+        Flight::new(context, call, desk.receive(pattern, loan))
     }
 }

@@ -3,7 +3,9 @@
 use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
-use rankwire_core::{Claimed, Envelope, Fault, Operation, Pattern, Report, SendMode, Started};
+use rankwire_core::{
+    Claimed, Envelope, Fault, Operation, Pattern, Report, Route, SendMode, Started,
+};
 use rustc_hash::FxHashMap;
 
 use crate::buffer::Loan;
@@ -42,8 +44,12 @@ impl Desk {
         Self { engine, gates, last_tick, size, only_caller: thread_mark() }
     }
 
+    /// One copy of the engine's short way, however many types of buffer a program sends.
+    pub fn send_at_once(&mut self, to: Envelope, bytes: &[u8], batchable: bool) -> Option<Route> {
+        self.engine.send_at_once(to, bytes, batchable)
+    }
+
     /// Posts a send. The loan's memory must stay until the report is out.
-    #[inline]
     pub fn send(&mut self, envelope: Envelope, loan: Loan, mode: SendMode) -> Started {
         let gated = mode.gated || loan.gate.is_some();
         let started = self.engine.send(envelope, loan.span, SendMode { gated, ..mode });
@@ -52,7 +58,6 @@ impl Desk {
     }
 
     /// Posts a receive. The loan's memory must stay until the report is out.
-    #[inline]
     pub fn receive(&mut self, pattern: Pattern, loan: Loan) -> Started {
         let started = self.engine.receive(pattern, loan.span, loan.gate.is_some());
         self.keep_gate(&started, loan.gate);

@@ -98,12 +98,16 @@ impl Progress {
 }
 
 /// Releases the lock, then wakes and frees what became due under it.
-#[inline]
+#[inline(always)]
 fn release(mut state: SpinMutexGuard<'_, State>) {
-    if state.has_errands() {
+    #[inline(never)]
+    fn with_errands(mut state: SpinMutexGuard<'_, State>) {
         let errands = state.take_errands();
         drop(state);
         errands.run();
+    }
+    if state.has_errands() {
+        with_errands(state);
     }
 }
 
@@ -157,7 +161,7 @@ impl DerefMut for Entered<'_> {
 }
 
 impl Drop for Entered<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         let Some(mut state) = self.state.take() else { return };
         // Sleepers armed the transports, and this call may have undone that.

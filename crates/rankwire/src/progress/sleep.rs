@@ -58,7 +58,7 @@ impl Entered<'_> {
             || (self.needs_polling && self.has_activities());
         let (shortest, longest) = if must_poll { UNANNOUNCED } else { ANNOUNCED };
         // Rings the other sleepers, if need be, before this thread is one of them.
-        self.has_errands();
+        self.gather_errands();
         self.sleepers.push(Arc::clone(&bell));
         self.unlocked(|| bell.sleep(&descriptors, (idle / 8).clamp(shortest, longest)));
         self.sleepers.retain(|other| !Arc::ptr_eq(other, &bell));

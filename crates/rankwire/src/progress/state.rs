@@ -218,8 +218,13 @@ impl State {
         self.errands.get_or_insert_default()
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_errands(&mut self) -> bool {
+        let is_alone = self.listeners.is_empty() && self.sleepers.is_empty();
+        if is_alone { self.errands.is_some() } else { self.gather_errands() }
+    }
+
+    pub(super) fn gather_errands(&mut self) -> bool {
         self.notify();
         let must_ring = std::mem::take(&mut self.is_disturbed) && !self.sleepers.is_empty();
         if must_ring {

@@ -2,11 +2,11 @@
 
 use std::time::Instant;
 
-use rankwire_core::Started;
+use rankwire_core::{Landed, Operation, Started};
 
 use crate::communicator::Context;
 use crate::p2p::Call;
-use crate::progress::{State, Step, Work};
+use crate::progress::{Entered, State, Step, Work};
 use crate::{Result, Status};
 
 /// Nameable only here, though a sealed trait hands it out.
@@ -22,14 +22,16 @@ pub struct Running {
 }
 
 impl Flight {
-    #[inline]
     pub(crate) fn new(context: &Context, call: Call, started: Started) -> Self {
         match started {
             Started::Ended(report) => Self::Ended(call.outcome(context, report)),
-            Started::Pending(operation) => {
-                Self::Running(Running { work: Work::Operation(operation), call })
-            }
+            Started::Pending(operation) => Self::of_operation(call, operation),
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn of_operation(call: Call, operation: Operation) -> Self {
+        Self::Running(Running { work: Work::Operation(operation), call })
     }
 
     pub(crate) fn of_activity(work: Work) -> Self {
@@ -52,7 +54,7 @@ impl Flight {
     }
 
     /// As [`Self::update`], for a thread that is blocked.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn update_blocked(
         &mut self,
         context: &Context,
@@ -65,25 +67,34 @@ impl Flight {
     }
 
     /// Blocks until the work has ended.
-    #[inline]
-    pub(crate) fn finish(
-        self,
-        context: &Context,
-        entered: &mut crate::progress::Entered<'_>,
-    ) -> Result<Status> {
+    #[inline(always)]
+    pub(crate) fn finish(self, context: &Context, entered: &mut Entered<'_>) -> Result<Status> {
         match self {
             Self::Ended(outcome) => outcome,
-            Self::Running(running) => {
-                let mut alone_since = None;
-                entered.wait(|state| Step::from(running.step(context, state, &mut alone_since)))
-            }
+            Self::Running(running) => running.wait(context, entered),
         }
     }
 }
 
 impl Running {
-    #[inline]
+    fn wait(&self, context: &Context, entered: &mut Entered<'_>) -> Result<Status> {
+        let mut alone_since = None;
+        entered.wait(|state| Step::from(self.step(context, state, &mut alone_since)))
+    }
+
+    #[inline(always)]
     fn take_outcome(&self, context: &Context, state: &mut State) -> Option<Result<Status>> {
+        if let Work::Operation(operation) = self.work
+            && let Some(Landed { envelope, len, route }) = state.desk.engine.take_landed(operation)
+        {
+            let peer = context.members.position(envelope.peer).unwrap_or(0);
+            return Some(Ok(Status::small(peer, envelope.tag, len, route)));
+        }
+        if state.has_ended(self.work) { self.take_in_full(context, state) } else { None }
+    }
+
+    #[inline(never)]
+    fn take_in_full(&self, context: &Context, state: &mut State) -> Option<Result<Status>> {
         match self.work {
             Work::Operation(operation) => {
                 state.take_report(operation).map(|report| self.call.outcome(context, report))
@@ -92,23 +103,26 @@ impl Running {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn step(
         &self,
         context: &Context,
         state: &mut State,
         alone_since: &mut Option<Instant>,
     ) -> Option<Result<Status>> {
-        if state.has_ended(self.work) {
-            return self.take_outcome(context, state);
+        match self.take_outcome(context, state) {
+            None if self.call.takes_any_source() && state.desk.is_deserted(alone_since) => {
+                self.give_up(context, state)
+            }
+            outcome => outcome,
         }
-        if self.call.takes_any_source()
-            && state.desk.is_deserted(alone_since)
-            && state.cancel(self.work)
-        {
-            self.take_outcome(context, state);
-            return Some(Err(self.call.deserted(context)));
-        }
-        None
+    }
+
+    #[cold]
+    fn give_up(&self, context: &Context, state: &mut State) -> Option<Result<Status>> {
+        state.cancel(self.work).then(|| {
+            self.take_in_full(context, state);
+            Err(self.call.deserted(context))
+        })
     }
 }
