@@ -20,6 +20,7 @@ pub struct Case {
     pub(crate) variables: Vec<(String, OsString)>,
     pub(crate) rank_variables: Vec<(usize, String, OsString)>,
     pub(crate) wrapper: Vec<String>,
+    pub(crate) enclosure: Vec<String>,
     pub(crate) timeout: Duration,
     pub(crate) is_alone: bool,
     pub(crate) can_run: bool,
@@ -66,6 +67,7 @@ impl Case {
             variables: Vec::new(),
             rank_variables: Vec::new(),
             wrapper: Vec::new(),
+            enclosure: Vec::new(),
             timeout: Duration::from_secs(120),
             is_alone: false,
             can_run: true,
@@ -101,6 +103,12 @@ impl Case {
     /// Runs each rank under another command, such as `valgrind`.
     pub fn under(mut self, command: &[&str]) -> Self {
         self.wrapper = command.iter().map(|&word| word.into()).collect();
+        self
+    }
+
+    /// Runs the launcher under another command, which must end by executing it.
+    pub fn inside(mut self, command: &[&str]) -> Self {
+        self.enclosure = command.iter().map(|&word| word.into()).collect();
         self
     }
 

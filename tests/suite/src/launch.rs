@@ -73,7 +73,9 @@ pub(crate) fn launch(case: &Case) -> Outcome {
 }
 
 fn command(case: &Case) -> Command {
-    let mut command = Command::new(launcher());
+    let mut words = case.enclosure.iter().map(Path::new).chain([launcher()]);
+    let mut command = Command::new(words.next().expect("the launcher is among them"));
+    command.args(words);
     // Jobs run side by side, and would all be bound to the same cores.
     command.args(["run", "--label", "--bind-to", "none", "-n", &case.ranks.to_string(), "--"]);
     command.args(&case.wrapper).arg(env::current_exe().unwrap());

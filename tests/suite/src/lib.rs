@@ -38,6 +38,8 @@ mod failures;
 mod gpu;
 mod launch;
 mod pattern;
+#[cfg(doctest)]
+mod promises;
 mod runner;
 mod setup;
 

@@ -1,24 +1,54 @@
 //! Tests of point-to-point messages on launched ranks.
 
-use rankwire::Communicator;
-use rankwire_suite::{BACKENDS, Case, Gpu, Setup};
+mod calls;
+mod completion;
+#[path = "../../../../crates/gpu-mem/tests/conformance/cuda/user.rs"]
+#[allow(dead_code, unused_imports, reason = "gpu-mem's tests use the rest")]
+mod cuda_user;
+mod environment;
+mod failure;
+mod footprint;
+mod gpu_lifetime;
+mod hmem;
+mod kinds;
+mod large;
+mod load;
+mod machine;
+mod requests;
+mod staging;
+mod threads;
+mod thresholds;
 
-fn bytes_arrive(world: &Communicator, gpu: &Gpu) {
-    for kind in gpu.kinds() {
-        let buffer = gpu.buffer(kind, 3 << 20);
-        if world.rank() == 0 {
-            buffer.fill(.., 7);
-            world.send(&buffer.part(..), 1, 0).unwrap();
-        } else {
-            world.recv(&mut buffer.part(..), 0, 0).unwrap();
-            buffer.expect(.., 7, kind);
-        }
-    }
+const KIB: usize = 1 << 10;
+const MIB: usize = 1 << 20;
+const GIB: usize = 1 << 30;
+
+/// Makes a case that is named after its function, and has a GPU if a backend comes first.
+#[macro_export]
+macro_rules! case {
+    ($ranks:literal, $body:ident) => {
+        rankwire_suite::Case::new(stringify!($body), $ranks, $body)
+    };
+    ($backend:expr, $ranks:literal, $body:ident) => {
+        rankwire_suite::Case::on_gpu($backend, stringify!($body), $ranks, $body)
+    };
 }
 
 fn main() -> std::process::ExitCode {
-    use Setup::*;
-    let setups = [SharedMemory, Tcp, Tcp2, FabricShm, Strict, StrictRefusing, TwoNodes];
-    let case = |backend, setup| Case::on_gpu(backend, "bytes_arrive", 2, bytes_arrive).over(setup);
-    rankwire_suite::main(setups.into_iter().flat_map(|setup| BACKENDS.map(|it| case(it, setup))))
+    let lists = [
+        large::cases,
+        kinds::cases,
+        hmem::cases,
+        calls::cases,
+        staging::cases,
+        gpu_lifetime::cases,
+        completion::cases,
+        load::cases,
+        requests::cases,
+        threads::cases,
+        failure::cases,
+        environment::cases,
+        footprint::cases,
+    ];
+    rankwire_suite::main(lists.into_iter().flat_map(|list| list()))
 }

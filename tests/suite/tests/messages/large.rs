@@ -1,0 +1,113 @@
+//! Messages of many megabytes, and of more than four gigabytes.
+
+use rankwire::{Backend, Communicator, MemoryKind, Route};
+use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup, TestBuffer, expect};
+
+use crate::machine::has_memory;
+use crate::{GIB, MIB, case};
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for setup in [Setup::SharedMemory, Setup::Tcp] {
+        cases.push(in_host_memory(case!(2, more_than_four_gib_arrive).over(setup), 9));
+    }
+    for backend in BACKENDS {
+        // The test driver's device memory is the machine's.
+        let sized =
+            |case, gib| if backend == Backend::Cuda { case } else { in_host_memory(case, gib) };
+        for setup in [Setup::SharedMemory, Setup::Tcp, Setup::with_hmem(backend)] {
+            cases.push(sized(
+                case!(backend, 2, a_gib_goes_between_host_pinned_and_device).over(setup),
+                5,
+            ));
+        }
+        for setup in [Setup::SharedMemory, Setup::Tcp] {
+            cases.push(sized(
+                case!(backend, 2, more_than_four_gib_of_device_memory_arrive).over(setup),
+                9,
+            ));
+        }
+    }
+    cases.extend([
+        case!(Backend::Cuda, 2, memory_that_cannot_be_exported_arrives_and_says_why),
+        case!(Backend::LevelZero, 2, memory_that_cannot_be_exported_arrives_and_says_why)
+            .env("ZE_TEST_DRIVER", "refuse-ipc-export"),
+    ]);
+    cases
+}
+
+fn in_host_memory(case: Case, gib: usize) -> Case {
+    case.only_if(has_memory(gib * GIB)).alone().timeout(300)
+}
+
+/// Sends the first `len` bytes, which rank 0 has filled from `seed`.
+fn transfer(
+    world: &Communicator,
+    buffer: &TestBuffer,
+    len: usize,
+    seed: u64,
+    what: &str,
+) -> rankwire::Status {
+    let status = if world.rank() == 0 {
+        world.send(&buffer.part(..len), 1, 0).unwrap()
+    } else {
+        let status = world.recv(&mut buffer.part(..len), 0, 0).unwrap();
+        buffer.expect(..len, seed, what);
+        status
+    };
+    expect!(status.bytes() == len, "{what}: {status:?}");
+    status
+}
+
+fn fill_and_transfer(
+    world: &Communicator,
+    gpu: Option<&Gpu>,
+    kind: Kind,
+    len: usize,
+) -> rankwire::Status {
+    let buffer = TestBuffer::new(gpu, kind, len);
+    if world.rank() == 0 {
+        buffer.fill(.., 1);
+    }
+    transfer(world, &buffer, len, 1, &format!("{len} B of {kind}"))
+}
+
+fn more_than_four_gib_arrive(world: &Communicator) {
+    fill_and_transfer(world, None, Kind::Host, 4 * GIB + 1);
+}
+
+fn more_than_four_gib_of_device_memory_arrive(world: &Communicator, gpu: &Gpu) {
+    fill_and_transfer(world, Some(gpu), gpu.device_kind(), 4 * GIB + 1);
+}
+
+fn a_gib_goes_between_host_pinned_and_device(world: &Communicator, gpu: &Gpu) {
+    let is_cuda = gpu.backend() == Backend::Cuda;
+    let pinned = if is_cuda { MemoryKind::CudaPinned } else { MemoryKind::LevelZeroHost };
+    let kinds = [Kind::Host, Kind::Gpu(pinned), gpu.device_kind()];
+    let filled = |(kind, seed)| {
+        let buffer = gpu.buffer(kind, GIB);
+        buffer.fill(.., seed);
+        buffer
+    };
+    let sources: Vec<_> =
+        kinds.into_iter().zip(0..).filter(|_| world.rank() == 0).map(filled).collect();
+    for to in kinds {
+        let target = (world.rank() == 1).then(|| gpu.buffer(to, GIB));
+        for (index, from) in kinds.into_iter().enumerate() {
+            let buffer = target.as_ref().unwrap_or_else(|| &sources[index]);
+            transfer(world, buffer, GIB, index as u64, &format!("{from}>{to}"));
+        }
+    }
+}
+
+fn memory_that_cannot_be_exported_arrives_and_says_why(world: &Communicator, gpu: &Gpu) {
+    for kind in gpu.kinds().into_iter().filter(|kind| kind.is_device()) {
+        fill_and_transfer(world, Some(gpu), kind, 8);
+        let status = fill_and_transfer(world, Some(gpu), kind, 64 * MIB);
+        let is_opaque = gpu.backend() == Backend::LevelZero
+            || matches!(kind, Kind::CudaSlice | Kind::Gpu(MemoryKind::CudaManaged));
+        let explains = ["export", "map", "bounce"].iter().any(|it| status.reason().contains(it));
+        let is_ipc = status.route() == Route::Ipc;
+        expect!(if is_ipc { !is_opaque } else { explains }, "{kind}: {status:?}");
+    }
+}

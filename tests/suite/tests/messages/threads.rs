@@ -1,0 +1,135 @@
+//! Calls from many threads, and waiting on executors.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::mpsc::{SyncSender, sync_channel};
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread;
+use std::time::{Duration, Instant, SystemTime};
+
+use rankwire::{Backend, Communicator};
+use rankwire_suite::{BACKENDS, Case, Gpu, Setup, expect};
+
+use crate::cuda_user::current_context;
+use crate::machine::cpu_time;
+use crate::{MIB, case};
+
+const TICK: Duration = Duration::from_millis(10);
+const SILENCE: Duration = Duration::from_secs(5);
+
+pub fn cases() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for setup in [Setup::SharedMemory, Setup::Tcp] {
+        cases.push(case!(4, waiting_ranks_rest_and_wake).over(setup));
+        cases.push(case!(2, eight_threads_share_a_communicator).over(setup));
+    }
+    cases.push(case!(2, eight_threads_share_a_communicator).over(Setup::Strict));
+    for backend in BACKENDS {
+        for setup in [Setup::SharedMemory, Setup::Tcp, Setup::with_hmem(backend)] {
+            cases.push(
+                case!(backend, 2, threads_that_never_used_the_gpu_move_its_memory).over(setup),
+            );
+        }
+    }
+    cases
+}
+
+fn eight_threads_share_a_communicator(world: &Communicator) {
+    let (rank, peer) = (world.rank() as u32, 1 - world.rank());
+    let exchange = |tag: u32| {
+        let message = |from: u32, number: u32| {
+            vec![[from, tag, number]; if number % 500 == 499 { 10_000 } else { 1 }]
+        };
+        for first in (0..10_000).step_by(20) {
+            let post = |number| {
+                let room = message(9, number);
+                (world.isend(message(rank, number), peer, tag), world.irecv(room, peer, tag))
+            };
+            let requests: Vec<_> = (first..first + 20).map(post).collect();
+            for ((send, receive), number) in requests.into_iter().zip(first..) {
+                send.wait().unwrap();
+                assert!(receive.wait().unwrap().0 == message(1 - rank, number), "{tag}: {number}");
+            }
+        }
+    };
+    thread::scope(|scope| (0..8).for_each(|tag| _ = scope.spawn(move || exchange(tag))));
+}
+
+struct Bell(SyncSender<()>);
+
+impl Wake for Bell {
+    fn wake(self: Arc<Self>) {
+        let _ = self.0.try_send(());
+    }
+}
+
+/// An executor that polls only when woken, and counts the ticks of a timer in between.
+fn on_own_executor<T>(future: impl Future<Output = T>) -> (T, u32) {
+    let (mut future, mut ticks, (bell, rung)) = (pin!(future), 0, sync_channel(1));
+    let waker = Waker::from(Arc::new(Bell(bell)));
+    loop {
+        if let Poll::Ready(value) = future.as_mut().poll(&mut Context::from_waker(&waker)) {
+            return (value, ticks);
+        }
+        while rung.recv_timeout(TICK).is_err() {
+            ticks += 1;
+        }
+    }
+}
+
+fn on_tokio<T>(future: impl Future<Output = T>) -> (T, u32) {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    runtime.block_on(async {
+        let (mut future, mut ticks) = (pin!(future), 0);
+        loop {
+            tokio::select! {
+                value = &mut future => return (value, ticks),
+                () = tokio::time::sleep(TICK) => ticks += 1,
+            }
+        }
+    })
+}
+
+fn waiting_ranks_rest_and_wake(world: &Communicator) {
+    let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
+    world.barrier().unwrap();
+    if world.rank() == 0 {
+        thread::sleep(SILENCE);
+        return (1..4).for_each(|rank| _ = world.send(&now(), rank, 0).unwrap());
+    }
+    let (started, cpu_before, request) = (Instant::now(), cpu_time(), world.irecv(0_f64, 0, 0));
+    let (how, (outcome, ticks), most_cpu) = match world.rank() {
+        1 => ("blocked", (request.wait(), u32::MAX), 0.01),
+        2 => ("on tokio", on_tokio(request), 0.05),
+        _ => ("on its own executor", on_own_executor(request), 0.05),
+    };
+    let delay = now() - outcome.unwrap().0;
+    let share = (cpu_time() - cpu_before).div_duration_f64(started.elapsed());
+    expect!(share < most_cpu, "{how}, a rank used {:.1}% of a core", share * 100.0);
+    expect!(ticks > 50, "{how}, the timer fired {ticks} times");
+    expect!(delay < 1.0, "{how}, a rank woke after {delay:.1} s");
+}
+
+fn threads_that_never_used_the_gpu_move_its_memory(world: &Communicator, gpu: &Gpu) {
+    let (rank, peer, is_cuda) = (world.rank(), 1 - world.rank(), gpu.backend() == Backend::Cuda);
+    let context = || is_cuda.then(current_context);
+    for (len, is_awaited) in [(3 * MIB, true), (8, true), (3 * MIB, false), (8, false)] {
+        let [ours, theirs] = [(); 2].map(|()| gpu.buffer(gpu.device_kind(), len));
+        ours.fill(.., rank as u64);
+        let (outgoing, mut incoming, on_main) = (ours.part(..), theirs.part(..), context());
+        let exchange = move || {
+            if is_awaited {
+                let (send, receive) =
+                    (world.isend(outgoing, peer, 0), world.irecv(incoming, peer, 0));
+                on_own_executor(async { send.await.and(receive.await) }).0.unwrap();
+            } else {
+                world.sendrecv(&outgoing, peer, 0, &mut incoming, peer, 0).unwrap();
+            }
+            context()
+        };
+        let on_thread = thread::scope(|scope| scope.spawn(exchange).join().unwrap());
+        world.barrier().unwrap();
+        expect!(on_thread.unwrap_or(0) == 0 && context() == on_main, "{len} B changed a context");
+        theirs.expect(.., peer as u64, format_args!("{len} B, awaited: {is_awaited}"));
+    }
+}
