@@ -97,13 +97,15 @@ impl Progress {
         let mut entered = Entered { progress: self, state: Some(self.lock()) };
         let is_relieved = |state: &mut State| {
             let is_relieved = !state.has_work()
+                || !state.sleepers.is_empty()
                 || self.polls.load(Relaxed) != seen
                 || self.service.is_dismissed.load(SeqCst);
             Step::from(is_relieved.then_some(()))
         };
         entered.drive(Patience::SHARED_CORE, |entered| State::poll(entered), is_relieved);
         let mut state = entered.state.take().expect("the lock is held");
-        let has_work = state.has_work();
+        // A sleeping caller polls for itself, and summons this thread when it leaves.
+        let has_work = state.has_work() && state.sleepers.is_empty();
         state.is_served = has_work;
         release(state);
         has_work

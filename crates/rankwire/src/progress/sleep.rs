@@ -1,5 +1,6 @@
 //! Sleeps until a transport has an event, another thread rings, or time is up.
 
+use std::cell::Cell;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,6 +13,12 @@ use super::Entered;
 /// Where every event is announced, the time-out only covers a wake-up that raced with arming.
 const ANNOUNCED: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
 const UNANNOUNCED: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(4));
+
+thread_local! {
+    /// Kept between sleeps, which on a crowded node come with every message.
+    static DESCRIPTORS: Cell<Vec<i32>> = const { Cell::new(Vec::new()) };
+    static WATCHED: Cell<Vec<libc::pollfd>> = const { Cell::new(Vec::new()) };
+}
 
 /// Wakes one sleeping thread. Without a descriptor to spare, the thread's time-out does.
 pub(super) struct Bell(Option<OwnedFd>);
@@ -31,7 +38,9 @@ impl Bell {
     fn sleep(&self, descriptors: &[i32], limit: Duration) {
         let own = self.0.as_ref().map(AsRawFd::as_raw_fd);
         let watch = |&fd| libc::pollfd { fd, events: libc::POLLIN, revents: 0 };
-        let mut watched: Vec<_> = own.iter().chain(descriptors).map(watch).collect();
+        let mut watched = WATCHED.try_with(Cell::take).unwrap_or_default();
+        watched.clear();
+        watched.extend(own.iter().chain(descriptors).map(watch));
         let limit = libc::timespec { tv_sec: 0, tv_nsec: limit.subsec_nanos().into() };
         // SAFETY: the array and the time are ours. Numbers, and not borrowed descriptors, since a
         // fault on another thread may close them, which only ends the sleep.
@@ -39,14 +48,21 @@ impl Bell {
         if let Some(descriptor) = self.0.as_ref().filter(|_| watched[0].revents != 0) {
             let _ = rustix::io::read(descriptor, &mut [0_u8; 8]);
         }
+        let _ = WATCHED.try_with(|spare| spare.set(watched));
     }
 }
 
 impl Entered<'_> {
     /// Sleeps for a small part of the time spent `idle` at most, so that it adds little delay.
     pub(super) fn sleep(&mut self, idle: Duration, must_poll: bool) {
-        let mut descriptors = Vec::new();
-        let answer = self.desk.engine.arm(&mut descriptors);
+        let mut descriptors = DESCRIPTORS.try_with(Cell::take).unwrap_or_default();
+        descriptors.clear();
+        self.sleep_on(&mut descriptors, idle, must_poll);
+        let _ = DESCRIPTORS.try_with(|spare| spare.set(descriptors));
+    }
+
+    fn sleep_on(&mut self, descriptors: &mut Vec<i32>, idle: Duration, must_poll: bool) {
+        let answer = self.desk.engine.arm(descriptors);
         if answer == Some(Sleep::NotNow) {
             return self.unlocked(std::thread::yield_now);
         }
@@ -60,7 +76,7 @@ impl Entered<'_> {
         // Rings the other sleepers, if need be, before this thread is one of them.
         self.gather_errands();
         self.sleepers.push(Arc::clone(&bell));
-        self.unlocked(|| bell.sleep(&descriptors, (idle / 8).clamp(shortest, longest)));
+        self.unlocked(|| bell.sleep(descriptors, (idle / 8).clamp(shortest, longest)));
         self.sleepers.retain(|other| !Arc::ptr_eq(other, &bell));
         self.spare_bells.push(bell);
     }
