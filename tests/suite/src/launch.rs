@@ -80,6 +80,8 @@ fn command(case: &Case) -> Command {
     command.args(["run", "--label", "--bind-to", "none", "-n", &case.ranks.to_string(), "--"]);
     command.args(&case.wrapper).arg(env::current_exe().unwrap());
     command.args([AS_RANK, &case.trial_name()]).env("FI_TCP_IFACE", "lo");
+    // The backtraces of several ranks would bury what they said.
+    command.env_remove("RUST_BACKTRACE");
     if case.backend != Some(Backend::LevelZero) {
         command.env_remove(ze_test_driver::LOADER_VARIABLE);
     }

@@ -30,7 +30,8 @@ pub fn cases() -> Vec<Case> {
         let name = "start_up_leaves_the_choice_of_gpu_open";
         cases.push(Case::new(name, 2, move |world| pick_gpu_late(world, backend)).with(backend));
     }
-    let counted = Case::program("registrations_of_freed_memory_are_dropped", 2, count_registrations);
+    let counted =
+        Case::program("registrations_of_freed_memory_are_dropped", 2, count_registrations);
     cases.push(counted.with(Backend::LevelZero).over(Setup::Strict));
     cases
 }

@@ -83,7 +83,8 @@ pub fn cases() -> Vec<Case> {
 /// One message, as one of its ends sees it.
 struct Cell {
     own: Kind,
-    other: Kind,
+    /// The sender's kind and the receiver's.
+    pair: [Kind; 2],
     len: usize,
     /// The longest message that libfabric carries together with its envelope.
     eager: usize,
@@ -127,7 +128,7 @@ impl Cell {
     }
 
     fn fits_node(&self, status: &Status, rule: Rule) -> bool {
-        let pair = [self.own, self.other];
+        let pair = self.pair;
         let (is_large, has_gpu) = (self.len >= MIB, pair.iter().any(|kind| kind.is_device()));
         let has_shared = pair.contains(&Kind::SharedHost);
         let both_plain = pair.iter().all(|kind| {
@@ -143,7 +144,9 @@ impl Cell {
             }
             Route::Ring | Route::Staged => {
                 let is_forbidden = status.reason().contains("the kernel forbids");
-                let has_faster = if has_gpu { both_plain && has_ipc } else { may_copy };
+                // A sender that may not copy offers only shared memory, to save a round trip.
+                let offers = pair[0] == Kind::SharedHost || rule != Rule::OneNodeWithoutCopies;
+                let has_faster = if has_gpu { both_plain && has_ipc } else { offers };
                 status.is_staged() == self.must_be_kept_from_host_transport()
                     && (!is_large || !has_faster || is_forbidden)
             }
@@ -171,17 +174,17 @@ fn run(world: &Communicator, gpu: &Gpu, rule: Rule) {
                 seed += 1;
                 let timing = if is_early { "early" } else { "late" };
                 let name = |len| format!("{from}>{to} {len} B {timing}");
-                let (own, other, outcomes) = if world.rank() == 0 {
+                let (own, outcomes) = if world.rank() == 0 {
                     source.fill(.., seed);
-                    (from, to, send(world, source, &places, is_early))
+                    (from, send(world, source, &places, is_early))
                 } else {
                     target.fill(.., !seed);
                     let outcomes = receive(world, target, &places, is_early);
                     check_bytes(&target.read(..), &places, seed, &name);
-                    (to, from, outcomes)
+                    (to, outcomes)
                 };
                 for (len, outcome) in places.iter().map(Range::len).zip(outcomes) {
-                    let cell = Cell { own, other, len, eager };
+                    let cell = Cell { own, pair: [from, to], len, eager };
                     match outcome {
                         Ok(it) if it.bytes() == len && rule.allows(&cell, &it) => {}
                         Ok(it) => {

@@ -98,10 +98,11 @@ fn waiting_ranks_rest_and_wake(world: &Communicator) {
         return (1..4).for_each(|rank| _ = world.send(&now(), rank, 0).unwrap());
     }
     let (started, cpu_before, request) = (Instant::now(), cpu_time(), world.irecv(0_f64, 0, 0));
+    // With an executor, the share includes what its timer costs.
     let (how, (outcome, ticks), most_cpu) = match world.rank() {
         1 => ("blocked", (request.wait(), u32::MAX), 0.01),
-        2 => ("on tokio", on_tokio(request), 0.05),
-        _ => ("on its own executor", on_own_executor(request), 0.05),
+        2 => ("on tokio", on_tokio(request), 0.1),
+        _ => ("on its own executor", on_own_executor(request), 0.1),
     };
     let delay = now() - outcome.unwrap().0;
     let share = (cpu_time() - cpu_before).div_duration_f64(started.elapsed());
