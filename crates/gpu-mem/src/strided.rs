@@ -3,50 +3,26 @@
 use gpu_attr::Attributes;
 use rankwire_core::{Fault, Span};
 
-/// `count` blocks of `block` bytes, whose starts lie `stride` bytes apart.
-#[derive(Clone, Copy, Debug)]
-pub struct Strided {
-    /// Starts with the first block and holds the last. Bytes between blocks are never touched.
-    pub span: Span<Attributes>,
-    /// Bytes in a block.
-    pub block: usize,
-    /// At least `block`, if there are several blocks.
-    pub stride: usize,
-    /// The number of blocks.
-    pub count: usize,
-}
+/// Equally spaced blocks. Its span may go on past the last.
+pub type Strided = rankwire_core::Strided<Attributes>;
 
-impl Strided {
-    /// A whole span as one block.
-    #[inline]
-    pub fn contiguous(span: Span<Attributes>) -> Self {
-        Self { span, block: span.len(), stride: span.len(), count: 1 }
+/// The same bytes with a span that ends with them, as one block if they have no gaps.
+pub(crate) fn checked(shape: Strided) -> Result<Strided, Fault> {
+    let Strided { span, block, stride, count } = shape;
+    let refused = |why: &str| {
+        Fault::Gpu(format!("{count} blocks of {block} bytes with stride {stride} {why}"))
+    };
+    if block == 0 || count == 0 {
+        return Ok(Strided::contiguous(span.part(0, 0)));
     }
-
-    /// The same bytes with a span that ends with them, as one block if they have no gaps.
-    pub(crate) fn checked(self) -> Result<Self, Fault> {
-        let Self { span, block, stride, count } = self;
-        let refused = |why: &str| {
-            Fault::Gpu(format!("{count} blocks of {block} bytes with stride {stride} {why}"))
-        };
-        if block == 0 || count == 0 {
-            return Ok(Self::contiguous(span.part(0, 0)));
-        }
-        if count > 1 && stride < block {
-            return Err(refused("overlap; copy them one by one"));
-        }
-        let extent = (count - 1).checked_mul(stride).and_then(|last| last.checked_add(block));
-        let extent = extent.filter(|&extent| extent <= span.len());
-        let extent = extent.ok_or_else(|| refused(&format!("leave a span of {}", span.len())))?;
-        let span = span.part(0, extent);
-        Ok(if extent == block * count { Self::contiguous(span) } else { Self { span, ..self } })
+    if count > 1 && stride < block {
+        return Err(refused("overlap; copy them one by one"));
     }
-
-    /// The packed length of a checked shape.
-    #[inline]
-    pub(crate) fn len(&self) -> usize {
-        self.block * self.count
-    }
+    let extent = (count - 1).checked_mul(stride).and_then(|last| last.checked_add(block));
+    let extent = extent.filter(|&extent| extent <= span.len());
+    let extent = extent.ok_or_else(|| refused(&format!("leave a span of {}", span.len())))?;
+    let span = span.part(0, extent);
+    Ok(if extent == block * count { Strided::contiguous(span) } else { Strided { span, ..shape } })
 }
 
 /// A checked shape, from one of its packed bytes on.
@@ -141,14 +117,14 @@ pub(crate) fn rects(
 /// At most `most` rectangles that copy one whole checked shape to another, if so few will do.
 pub(crate) fn few_rects(to: Strided, from: Strided, most: usize) -> Option<Vec<Rect>> {
     let first = |len| rects(Cursor::start(to), Cursor::start(from), len);
-    let direct: Vec<_> = first(to.len()).take(most + 1).collect();
+    let direct: Vec<_> = first(to.packed_len()).take(most + 1).collect();
     if direct.len() <= most {
         return Some(direct);
     }
     // Both shapes start a block after each period, so a piece of the first recurs at one pitch.
     let period = to.block / greatest_common_divisor(to.block, from.block) * from.block;
     let (to_pitch, from_pitch) = (period / to.block * to.stride, period / from.block * from.stride);
-    let repeated = |piece| Rect { to_pitch, from_pitch, height: to.len() / period, ..piece };
+    let repeated = |piece| Rect { to_pitch, from_pitch, height: to.packed_len() / period, ..piece };
     let periodic: Vec<_> =
         first(period).flat_map(Rect::rows).map(repeated).take(most + 1).collect();
     (periodic.len() <= most).then_some(periodic)

@@ -10,7 +10,7 @@ use self::lanes::{Client, Lanes};
 use self::relay::Relay;
 use crate::backend::{Ended, Reduction};
 use crate::pages::Pages;
-use crate::strided::{Cursor, Rect, copy_on_cpu, few_rects, rects};
+use crate::strided::{self, Cursor, Rect, copy_on_cpu, few_rects, rects};
 use crate::{Device, Element, Operation, Strided};
 
 /// Two shapes that need more rectangles than this are packed and unpacked by the relay.
@@ -145,18 +145,18 @@ impl Copies {
     }
 
     fn queue_strided(&mut self, to: Strided, from: Strided, token: Token) -> Result<(), Fault> {
-        let (to, from) = (to.checked()?, from.checked()?);
+        let (to, from) = (strided::checked(to)?, strided::checked(from)?);
         if to.count == 1 && from.count == 1 {
             return self.queue(to.span, from.span, true, token);
         }
-        check_lengths(to.len(), from.len())?;
+        check_lengths(to.packed_len(), from.packed_len())?;
         let (target, source) = (Cursor::start(to), Cursor::start(from));
         let (spans, client) = ((&to.span, &from.span), Client::Caller(token));
         let queued = if !to.span.is_device() && !from.span.is_device() {
-            self.ended.push((token, copy_on_cpu(target, source, to.len())));
+            self.ended.push((token, copy_on_cpu(target, source, to.packed_len())));
             true
         } else if to.count == 1 || from.count == 1 || to.block == from.block {
-            self.lanes.queue(spans, rects(target, source, to.len()), true, client)?
+            self.lanes.queue(spans, rects(target, source, to.packed_len()), true, client)?
         } else if let Some(rects) = few_rects(to, from, MOST_RECTS) {
             self.lanes.queue(spans, rects, true, client)?
         } else {
@@ -226,6 +226,11 @@ impl Copier<Attributes> for Copies {
         if let Err(fault) = self.queue(to, from, false, token) {
             self.ended.push((token, Err(fault)));
         }
+    }
+
+    fn copy_strided(&mut self, to: Strided, from: Strided, token: Token) -> bool {
+        Copies::copy_strided(self, to, from, token);
+        true
     }
 
     #[inline]

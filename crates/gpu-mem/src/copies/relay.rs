@@ -87,7 +87,7 @@ impl Relay {
             self.ring = Some((pages, span));
         }
         let transfer =
-            Transfer { to, from, is_layout, token, cut: 0, left: to.len(), result: Ok(()) };
+            Transfer { to, from, is_layout, token, cut: 0, left: to.packed_len(), result: Ok(()) };
         self.waiting.push_back(self.transfers.insert(transfer));
         Ok(())
     }
@@ -125,7 +125,7 @@ impl Relay {
     fn cut_piece(&mut self) -> Option<(u64, bool)> {
         let (&key, (_, ring)) = (self.waiting.front()?, self.ring.as_ref()?);
         let transfer = &mut self.transfers[key];
-        let len = PIECE_LEN.min(transfer.to.len() - transfer.cut);
+        let len = PIECE_LEN.min(transfer.to.packed_len() - transfer.cut);
         let wraps = self.taken % RING_LEN + len > RING_LEN;
         let start = if wraps { self.taken.next_multiple_of(RING_LEN) } else { self.taken };
         let end = (start + len).next_multiple_of(PIECE_ALIGN);
@@ -136,7 +136,7 @@ impl Relay {
         let slot = ring.part(start % RING_LEN, len);
         let at = transfer.cut;
         transfer.cut += len;
-        if transfer.cut == transfer.to.len() {
+        if transfer.cut == transfer.to.packed_len() {
             self.waiting.pop_front();
         }
         self.pieces.push_back(Piece { transfer: key, at, slot, end, leg: Leg::IntoRing });

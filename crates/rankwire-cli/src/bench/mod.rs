@@ -25,7 +25,7 @@ pub struct Flags {
     memory: Memory,
     /// What to measure, with commas between
     #[arg(long, value_enum, value_name = "LIST", value_delimiter = ',', ignore_case = true)]
-    #[arg(default_value = "latency,bandwidth,rate")]
+    #[arg(default_value = "latency,bandwidth,rate,strided,allreduce")]
     tests: Vec<Test>,
     /// Print test,memory,bytes,value,unit in place of a table
     #[arg(long)]
@@ -60,6 +60,10 @@ enum Test {
     Bandwidth,
     /// Windows of 64 messages of 8 bytes
     Rate,
+    /// Half a ping-pong of 64-byte blocks, 128 bytes apart
+    Strided,
+    /// A sum of floats over all ranks
+    Allreduce,
     /// A plain copy within one rank, as a limit
     Copy,
     /// The cost of a message, by the number of pending receives
@@ -140,6 +144,8 @@ fn measure<A: Arena>(
             Test::Latency => (workload.latency(bytes)? * 1e6, "us"),
             Test::Bandwidth => (workload.rate(bytes)? * bytes as f64 / 1e9, "GB/s"),
             Test::Rate => (workload.rate(bytes)? / 1e6, "Mmsg/s"),
+            Test::Strided => (workload.strided(bytes)? * 1e6, "us"),
+            Test::Allreduce => (workload.allreduce(bytes)? * 1e6, "us"),
             Test::Copy => {
                 (limits::copies(world, flags.memory, bytes)? * bytes as f64 / 1e9, "GB/s")
             }

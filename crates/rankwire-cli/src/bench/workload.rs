@@ -2,7 +2,9 @@
 
 use std::time::Instant;
 
-use rankwire::Communicator;
+use rankwire::collective::Op;
+use rankwire::layout::{LaidOut, Layout};
+use rankwire::{Buffer, BufferMut, Communicator};
 
 use super::arena::{ARENA, Arena, Window};
 use super::{Result, Test};
@@ -12,6 +14,7 @@ const PENDING_RECEIVES: [usize; 2] = [1000, 100_000];
 const ROUNDS: usize = 5;
 const ROUND_SECONDS: f64 = 0.04;
 const WINDOW: usize = 64;
+const BLOCK: usize = 64;
 /// Elements between scattered buffers. It varies nothing else, since it keeps their alignment.
 const GAP: usize = 64;
 
@@ -22,6 +25,8 @@ pub fn rows(tests: &[Test]) -> Vec<(Test, usize)> {
             (Test::Latency, true),
             (Test::Rate, bytes == 8),
             (Test::Bandwidth, bytes >= 4096),
+            (Test::Strided, bytes == 65536 || bytes == 1 << 20),
+            (Test::Allreduce, bytes <= 16 << 20),
             (Test::Copy, bytes == 64 << 20),
         ];
         rows.into_iter().filter_map(move |(test, applies)| applies.then_some((test, bytes)))
@@ -41,10 +46,7 @@ pub fn seconds_per_step(
         let start = Instant::now();
         (0..steps).try_for_each(|_| step())?;
         let mut seconds = start.elapsed().as_secs_f64() / steps as f64;
-        match world.rank() {
-            0 => (1..world.size()).try_for_each(|rank| world.send(&seconds, rank, 0).map(drop))?,
-            _ => drop(world.recv(&mut seconds, 0, 0)?),
-        }
+        world.broadcast(&mut seconds, 0)?;
         Ok(seconds)
     };
     timed(2)?;
@@ -57,6 +59,26 @@ pub fn seconds_per_step(
 /// Small whole numbers, so that a sum is exact in any order.
 fn pattern(rank: usize, index: usize) -> f32 {
     (((index * 2_654_435_761) >> 7) % 1021 + rank + 1) as f32
+}
+
+fn half_ping_pong(
+    world: &Communicator,
+    bytes: usize,
+    outgoing: impl Buffer,
+    mut incoming: impl BufferMut,
+) -> Result<f64> {
+    let rank = world.rank();
+    let seconds = seconds_per_step(world, bytes, || {
+        if rank == 0 {
+            world.send(&outgoing, 1, 1)?;
+            world.recv(&mut incoming, 1, 1)?;
+        } else if rank == 1 {
+            world.recv(&mut incoming, 0, 1)?;
+            world.send(&outgoing, 0, 1)?;
+        }
+        Ok(())
+    });
+    Ok(seconds? / 2.0)
 }
 
 pub struct Workload<'a, A> {
@@ -75,23 +97,41 @@ impl<'a, A: Arena> Workload<'a, A> {
     pub fn latency(&mut self, bytes: usize) -> Result<f64> {
         let (world, window) = (self.world, Window::single(bytes / size_of::<f32>()));
         self.fill(window)?;
-        let seconds = {
-            let (outgoing, mut incoming) =
-                (self.outgoing.parts(window)?, self.incoming.parts_mut(window)?);
-            let (outgoing, incoming, rank) = (&outgoing[0], &mut incoming[0], world.rank());
-            seconds_per_step(world, bytes, || {
-                if rank == 0 {
-                    world.send(outgoing, 1, 1)?;
-                    world.recv(incoming, 1, 1)?;
-                } else if rank == 1 {
-                    world.recv(incoming, 0, 1)?;
-                    world.send(outgoing, 0, 1)?;
-                }
-                Ok(())
-            })?
-        };
-        self.check(window)?;
-        Ok(seconds / 2.0)
+        let (outgoing, incoming) = self.whole(window)?;
+        let seconds = half_ping_pong(world, bytes, outgoing, incoming)?;
+        self.check(window).map(|()| seconds)
+    }
+
+    /// As [`Self::latency`], with gaps as long as the blocks.
+    pub fn strided(&mut self, bytes: usize) -> Result<f64> {
+        let (world, len) = (self.world, BLOCK / size_of::<f32>());
+        let blocks = Window { count: bytes / BLOCK, len, pitch: 2 * len };
+        let layout = Layout::of::<f32>().strided(blocks.count, blocks.len, blocks.pitch)?;
+        self.fill(blocks)?;
+        let (outgoing, incoming) = self.whole(Window::single(blocks.extent()))?;
+        let (outgoing, incoming) =
+            (LaidOut::new(outgoing, &layout), LaidOut::new(incoming, &layout));
+        let seconds = half_ping_pong(world, bytes, outgoing, incoming)?;
+        self.check(blocks).map(|()| seconds)
+    }
+
+    /// Seconds for one sum.
+    pub fn allreduce(&mut self, bytes: usize) -> Result<f64> {
+        let (world, window) = (self.world, Window::single(bytes / size_of::<f32>()));
+        self.fill(window)?;
+        let (terms, mut sums) = self.whole(window)?;
+        let step = move || Ok(world.allreduce(&terms, &mut sums, Op::Sum)?);
+        let seconds = seconds_per_step(world, bytes, step)?;
+        let sum = |index| (0..world.size()).map(|rank| pattern(rank, index)).sum();
+        self.compare(window.len, sum).map(|()| seconds)
+    }
+
+    /// The first part of each arena.
+    fn whole(
+        &mut self,
+        window: Window,
+    ) -> Result<(impl Buffer<Element = f32>, impl BufferMut<Element = f32>)> {
+        Ok((self.outgoing.parts(window)?.remove(0), self.incoming.parts_mut(window)?.remove(0)))
     }
 
     /// Messages a second, in windows that each end with an empty reply.

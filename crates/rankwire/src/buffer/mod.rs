@@ -17,7 +17,7 @@ pub use self::raw::RawBuffer;
 pub(crate) use self::sealed::{Lend, LendMut, Loan};
 pub use self::shared::SharedBuffer;
 pub use self::view::{GpuView, GpuViewMut};
-use crate::{Result, Stream};
+use crate::{Error, ErrorKind, Result, Stream};
 
 pub(crate) type Span = rankwire_core::Span<Attributes>;
 
@@ -47,17 +47,31 @@ mod sealed {
         pub(crate) span: Span,
         /// GPU work that still uses the memory.
         pub(crate) gate: Option<Box<dyn Gate>>,
+        /// The parts of the span that belong to the buffer, if it has gaps.
+        pub(crate) spread: Option<Box<rankwire_core::Buffer<gpu_attr::Attributes>>>,
     }
 
     pub trait Lend {
         /// Whether the bytes lie within the value, and so move with it.
         const IS_INLINE: bool = false;
 
+        /// Fails for a buffer with gaps.
         fn lend(&self) -> Result<Loan>;
+
+        /// For callers that honour [`Loan::spread`].
+        #[inline(always)]
+        fn lend_spread(&self) -> Result<Loan> {
+            self.lend()
+        }
     }
 
     pub trait LendMut {
         fn lend_mut(&mut self) -> Result<Loan>;
+
+        #[inline(always)]
+        fn lend_spread_mut(&mut self) -> Result<Loan> {
+            self.lend_mut()
+        }
     }
 }
 
@@ -80,7 +94,7 @@ impl Loan {
         // SAFETY: every caller of `lend` keeps the buffer, borrowed as it was, until its work has
         // ended. The CPU can access whatever no driver calls device memory.
         let span = unsafe { Span::new(address, len, attributes.is_device(), attributes) };
-        Self { span, gate: None }
+        Self { span, gate: None, spread: None }
     }
 
     /// Holds the loan back until the work now queued on a stream has ended.
@@ -95,13 +109,22 @@ impl Loan {
     /// Whether it is host memory that can be used now, as it lies.
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
-        !self.span.is_device() && self.gate.is_none()
+        !self.span.is_device() && self.gate.is_none() && self.spread.is_none()
     }
 
     /// The bytes of a message that fills it.
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.span.len()
+        self.spread.as_ref().map_or(self.span.len(), |spread| spread.len())
+    }
+
+    pub(crate) fn without_gaps(self) -> Result<Self> {
+        if self.spread.is_some() {
+            let text = "only plain sends and receives take a buffer with gaps; send it to this \
+                        rank into a contiguous buffer, and use that";
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        Ok(self)
     }
 }
 
@@ -117,6 +140,11 @@ macro_rules! through_pointer {
             fn lend(&self) -> Result<Loan> {
                 (**self).lend()
             }
+
+            #[inline(always)]
+            fn lend_spread(&self) -> Result<Loan> {
+                (**self).lend_spread()
+            }
         }
     )*};
 }
@@ -129,6 +157,11 @@ macro_rules! through_unique_pointer {
             #[inline(always)]
             fn lend_mut(&mut self) -> Result<Loan> {
                 (**self).lend_mut()
+            }
+
+            #[inline(always)]
+            fn lend_spread_mut(&mut self) -> Result<Loan> {
+                (**self).lend_spread_mut()
             }
         }
     )*};

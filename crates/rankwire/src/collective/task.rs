@@ -29,7 +29,7 @@ pub(crate) struct Arguments<'a> {
 
 #[inline]
 fn nothing() -> Loan {
-    Loan { span: Span::empty(Attributes::HOST), gate: None }
+    Loan { span: Span::empty(Attributes::HOST), gate: None, spread: None }
 }
 
 impl Task {

@@ -1,13 +1,17 @@
 //! Point-to-point calls: blocking, and as requests that own their buffers.
 
 mod call;
+mod persistent;
 mod post;
 mod probe;
 mod scope;
+#[cfg(feature = "serde")]
+mod values;
 
 use rankwire_core::SendMode;
 
 pub(crate) use self::call::Call;
+pub use self::persistent::Persistent;
 pub(crate) use self::post::{BLOCKING, Inbound, NONBLOCKING, Outbound, synchronous};
 pub use self::probe::{Message, Probed};
 pub use self::scope::{Scope, ScopedRequest};

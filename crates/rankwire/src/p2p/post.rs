@@ -32,7 +32,7 @@ impl Outbound {
         tag: u32,
     ) -> Result<Self> {
         let mut call = Call::send(to, tag);
-        let loan = call.explain(context, buffer.lend())?;
+        let loan = call.explain(context, buffer.lend_spread())?;
         call.len = loan.len();
         Ok(Self { call, envelope: call.envelope(context)?, loan })
     }
@@ -68,7 +68,7 @@ impl Inbound {
         tag: Tag,
     ) -> Result<Self> {
         let mut call = Call::receive(from, tag);
-        let loan = call.explain(context, buffer.lend_mut())?;
+        let loan = call.explain(context, buffer.lend_spread_mut())?;
         call.len = loan.len();
         Ok(Self { call, pattern: call.pattern(context)?, loan })
     }

@@ -4,11 +4,11 @@ use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
 use rankwire_core::{
-    Claimed, Envelope, Fault, Operation, Pattern, Report, Route, SendMode, Started,
+    Buffer, Claimed, Envelope, Fault, Operation, Pattern, Report, Route, SendMode, Started,
 };
 use rustc_hash::FxHashMap;
 
-use crate::buffer::Loan;
+use crate::buffer::{Loan, Span};
 
 pub(crate) type Engine = rankwire_core::Engine<Attributes>;
 
@@ -52,21 +52,33 @@ impl Desk {
     /// Posts a send. The loan's memory must stay until the report is out.
     pub fn send(&mut self, envelope: Envelope, loan: Loan, mode: SendMode) -> Started {
         let gated = mode.gated || loan.gate.is_some();
-        let started = self.engine.send(envelope, loan.span, SendMode { gated, ..mode });
+        let started = self.engine.send_laid_out(
+            envelope,
+            bytes_of(loan.span, loan.spread),
+            SendMode { gated, ..mode },
+        );
         self.keep_gate(&started, loan.gate);
         started
     }
 
     /// Posts a receive. The loan's memory must stay until the report is out.
     pub fn receive(&mut self, pattern: Pattern, loan: Loan) -> Started {
-        let started = self.engine.receive(pattern, loan.span, loan.gate.is_some());
+        let started = self.engine.receive_laid_out(
+            pattern,
+            bytes_of(loan.span, loan.spread),
+            loan.gate.is_some(),
+        );
         self.keep_gate(&started, loan.gate);
         started
     }
 
     /// As [`Self::receive`], for a message that was claimed.
     pub fn receive_claimed(&mut self, message: Claimed, loan: Loan) -> Started {
-        let started = self.engine.receive_claimed(message, loan.span, loan.gate.is_some());
+        let started = self.engine.receive_claimed_laid_out(
+            message,
+            bytes_of(loan.span, loan.spread),
+            loan.gate.is_some(),
+        );
         self.keep_gate(&started, loan.gate);
         started
     }
@@ -140,6 +152,10 @@ impl Desk {
             && self.only_caller != 0
             && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE_ALONE
     }
+}
+
+fn bytes_of(span: Span, spread: Option<Box<Buffer<Attributes>>>) -> Buffer<Attributes> {
+    spread.map_or_else(|| span.into(), |spread| *spread)
 }
 
 /// Differs between live threads, and is cheaper than their id.
