@@ -194,6 +194,10 @@ impl Transport<Attributes> for ShmTransport {
         self.offers.offer(&self.node, member, blocks, token)
     }
 
+    fn has_gpu_turn(&self, peer: usize) -> bool {
+        self.member(peer).is_ok_and(|member| crate::offers::has_shared_turn(&self.node, member))
+    }
+
     fn withdraw(&mut self, offer: Offer) -> bool {
         self.offers.withdraw(offer)
     }

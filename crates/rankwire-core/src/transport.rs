@@ -185,6 +185,11 @@ pub trait Transport<A>: Send {
     /// Turns a peer's offer down, unless it was withdrawn.
     fn decline(&mut self, _peer: usize, _offer: Offer) {}
 
+    /// Whether this end, and not `peer`, would make their next copy on a GPU that they share.
+    fn has_gpu_turn(&self, _peer: usize) -> bool {
+        false
+    }
+
     /// Does a bounded amount of work and reports events. Returns whether anything moved.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault>;
 

@@ -16,7 +16,7 @@ use slab::Slab;
 
 use self::board::Board;
 use self::gpu::Gpu;
-pub use self::gpu::{IpcCounts, take_back};
+pub use self::gpu::{IpcCounts, has_shared_turn, take_back};
 use self::host::Host;
 use self::side::{Shape, Side};
 use self::slot::End;

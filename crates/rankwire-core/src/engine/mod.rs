@@ -303,6 +303,12 @@ impl<A: Copy> Engine<A> {
         &self.stats
     }
 
+    /// Whether this rank, and not `peer`, would make their next copy on a GPU that they share.
+    pub fn has_gpu_turn(&self, peer: u32) -> bool {
+        let transport = self.transports.get(self.peers[peer as usize].link);
+        transport.is_some_and(|transport| transport.has_gpu_turn(peer as usize))
+    }
+
     /// The limits of the transport that serves a rank.
     #[inline]
     pub fn limits_for(&self, peer: u32) -> &Limits {

@@ -31,6 +31,8 @@ pub(super) struct Census {
     /// The name of the rank's GPU, or zeros.
     gpu: [Vote; 2],
     uses_gpu: u64,
+    /// The rank's claim to lead, above its number.
+    claim: u64,
 }
 
 impl Census {
@@ -43,7 +45,14 @@ impl Census {
             len: Vote::new(len as u64),
             gpu: name.map(Vote::new),
             uses_gpu: gpu.is_some().into(),
+            claim: 0,
         }
+    }
+
+    /// The rank that already makes the device copies of most pairs should run the kernels too, so
+    /// that the GPU stays with one process. `turns` counts this rank's.
+    pub fn claim_lead(&mut self, rank: usize, turns: usize) {
+        self.claim = (turns as u64) << 32 | rank as u64;
     }
 
     /// The allreduce that takes it.
@@ -58,7 +67,7 @@ impl Census {
         self.len.is_unanimous().then_some(if self.uses_gpu == 0 {
             Placement::Host
         } else if is_one_node && self.gpu.iter().all(|vote| vote.is_unanimous()) {
-            Placement::OneGpu { leader: 0 }
+            Placement::OneGpu { leader: self.claim as u32 as usize }
         } else {
             Placement::Gpus
         })
@@ -74,7 +83,7 @@ mod tests {
         let mut total = Census::default();
         for &(len, gpu) in ranks {
             let (len, uses_gpu) = (Vote::new(len), (gpu != 0).into());
-            let own = Census { len, gpu: [Vote::new(0), Vote::new(gpu)], uses_gpu };
+            let own = Census { len, gpu: [Vote::new(0), Vote::new(gpu)], uses_gpu, claim: 0 };
             let words = bytemuck::cast_slice_mut::<_, u64>(std::slice::from_mut(&mut total));
             words
                 .iter_mut()

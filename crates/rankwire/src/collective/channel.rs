@@ -133,7 +133,7 @@ impl Channel {
 }
 
 /// The job's rank of each member.
-fn in_job(context: &Context) -> impl Iterator<Item = u32> {
+pub(super) fn in_job(context: &Context) -> impl Iterator<Item = u32> {
     (0..context.members.len()).filter_map(|rank| context.members.in_job(rank).ok())
 }
 

@@ -14,7 +14,7 @@ use rankwire_core::collective::{
 use spin::mutex::SpinMutex;
 
 use super::census::Census;
-use super::channel::{Channel, Sweeper};
+use super::channel::{Channel, Sweeper, in_job};
 use super::combine::combine;
 use super::messages::{Messages, mismatch};
 use super::scratch::Scratch;
@@ -182,6 +182,10 @@ impl Run {
             if reduction.len > SMALL_REDUCTION {
                 self.gpu = setting.workshop.lock().gpu_for(combiner, self.areas);
                 self.kit.census[0] = Census::new(reduction.len, self.gpu.as_ref());
+                if self.gpu.is_some() && self.kit.channel.topology.is_one_node() {
+                    let turns = in_job(setting.context).filter(|&peer| engine.has_gpu_turn(peer));
+                    self.kit.census[0].claim_lead(setting.context.rank, turns.count());
+                }
                 self.areas = self.kit.census.each_mut().map(|census| {
                     let address = std::ptr::from_mut(census).expose_provenance();
                     // SAFETY: the kit is boxed, and these are left alone until the phase has ended.

@@ -72,13 +72,13 @@ pub fn handful(world: &Communicator, gpu: &Gpu) {
     let mut buffer = gpu.device().alloc::<u64>(2 * BLOCKS).unwrap();
     let numbers: Vec<u64> = (0..2 * BLOCKS as u64).collect();
     buffer.write(0, &numbers[..(1 - world.rank()) * numbers.len()]).unwrap();
-    let before = ze_test_driver::counters().copies;
+    let before = ze_test_driver::counters().copy_calls;
     match world.rank() {
         0 => world.send(&LaidOut::new(&buffer, &layout), 1, 0),
         _ => world.recv(&mut LaidOut::new(&mut buffer, &layout), 0, 0),
     }
     .unwrap();
-    let copies = ze_test_driver::counters().copies - before;
+    let copies = ze_test_driver::counters().copy_calls - before;
     assert!((1..=8).contains(&copies), "{copies} copies");
     let is_kept = |number: u64| world.rank() == 0 || number.is_multiple_of(2);
     let due: Vec<_> = numbers.into_iter().map(|it| if is_kept(it) { it } else { 0 }).collect();

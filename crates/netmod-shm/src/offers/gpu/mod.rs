@@ -379,7 +379,12 @@ fn has_turn(node: &Node, transfer: &Transfer) -> bool {
     if !transfer.gpu.shares_gpu {
         return transfer.end == End::Receiver;
     }
-    let (low, high) = (node.me.min(transfer.peer), node.me.max(transfer.peer));
+    has_shared_turn(node, transfer.peer)
+}
+
+/// Whether this end makes the pair's next copy on a GPU that both use.
+pub fn has_shared_turn(node: &Node, peer: usize) -> bool {
+    let (low, high) = (node.me.min(peer), node.me.max(peer));
     let word = node.members[low].header.higher_has_turn[high / 64].load(Relaxed);
     (word >> (high % 64) & 1 == 1) == (node.me == high)
 }
