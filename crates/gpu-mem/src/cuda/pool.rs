@@ -234,9 +234,10 @@ impl PoolMemory {
         let (address, mut is_freed) = (self.address(), false);
         // First, since another thread may be given the address at once.
         exported().remove(&address);
-        // SAFETY: the memory is ours, and the stream is live.
-        let _ = stream
-            .with_access(&mut || is_freed = unsafe { free(address, stream.handles().1) }.is_ok());
+        let _ = stream.with_access(&mut || {
+            // SAFETY: the memory is ours, and the stream is live.
+            is_freed = unsafe { free(address, stream.handles().1) }.is_ok();
+        });
         if !is_freed {
             return Err(self);
         }

@@ -56,7 +56,7 @@ impl<T: Pod> Copies<T> {
             earlier.map_or_else(|| device.synchronize(), Stream::synchronize)?;
         }
         self.allocate(place)?;
-        self.gpu_mut(place.site()).set_stream(&stream);
+        self.gpu_mut(place.site()).set_stream(&stream)?;
         let index = self.index(place.site());
         self.gpus[index].stream = Some(stream);
         Ok(())

@@ -39,4 +39,5 @@ mod workshop;
 pub(crate) use self::channel::Channel;
 pub use self::launch::{InPlace, Input, Output};
 pub use self::reducer::{Number, Op, Reducer};
+pub(crate) use self::task::{Arguments, Task};
 pub(crate) use self::workshop::Workshop;

@@ -153,8 +153,8 @@ impl Arena {
     fn zero(&self, range: Range, stream: Option<&Stream>) -> Result<()> {
         let Range { address, len } = range;
         match (stream, &self.device) {
-            // SAFETY: the range is the caller's, and is reused only after the stream's work.
             (Some(stream), _) => {
+                // SAFETY: the range is the caller's, and is reused only after the stream's work.
                 unsafe { stream.commands().zero(address, len) }.map_err(Error::of_fault)
             }
             (None, Some(device)) => {

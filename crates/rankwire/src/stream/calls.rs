@@ -16,8 +16,8 @@ use crate::{Buffer, BufferMut, Communicator, Error, Result, Source, Tag};
 /// that a call returns means that nothing was queued; later ones come out of its [`Queued`].
 #[derive(Debug)]
 pub struct OnStream<'w> {
-    world: &'w Communicator,
-    stream: Stream,
+    pub(super) world: &'w Communicator,
+    pub(super) stream: Stream,
 }
 
 impl Communicator {
@@ -86,7 +86,7 @@ impl OnStream<'_> {
     }
 
     /// Comes before anything is borrowed, which could spoil a capture.
-    fn prepare(&self) -> Result<()> {
+    pub(super) fn prepare(&self) -> Result<()> {
         keeper::forget_oldest();
         let rank = self.world.rank();
         self.stream.check_usable().map_err(|it| it.during(format_args!("rank {rank}: stream call")))
@@ -94,7 +94,7 @@ impl OnStream<'_> {
 
     /// Runs any activity in the stream's order, on the passage's loans of these regions. Each comes
     /// with whether it is written.
-    fn run(
+    pub(super) fn run(
         &self,
         regions: Vec<(Region<'_>, bool)>,
         work: impl FnOnce(&Arc<Passage>) -> Result<Box<dyn Activity>>,

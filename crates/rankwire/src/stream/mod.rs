@@ -23,6 +23,7 @@
 //! driver call, so neither a shared hardware queue nor a loading kernel can block it.
 
 mod calls;
+mod collectives;
 mod fence;
 mod group;
 pub(crate) mod keeper;
