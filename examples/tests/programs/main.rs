@@ -1,5 +1,6 @@
 //! Runs the example programs under the launcher, as their users do.
 
+mod cg;
 mod cholesky;
 mod heat;
 mod relay;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         ("heat", heat::TRIALS),
         ("relay", relay::TRIALS),
         ("cholesky", cholesky::TRIALS),
+        ("cg", cg::TRIALS),
     ];
     let has_cuda = Device::count(Backend::Cuda) > 0;
     let mut trials = Vec::new();
