@@ -12,6 +12,7 @@ pub const TRIALS: Trials = named![
     mistakes_are_named_and_leave_the_old_picture,
     cuda_agrees_with_the_host_over_shared_memory,
     cuda_agrees_with_the_host_over_tcp,
+    cuda_agrees_with_the_host_when_ordered_on_a_stream,
 ];
 
 const SMALL: &str = "--width 67 --height 45 --steps 60";
@@ -60,6 +61,7 @@ fn mistakes_are_named_and_leave_the_old_picture(folder: &Folder) {
     folder.launch(2, "heat --memory host -o missing/heat.png").fails_saying("cannot write");
     let without_gpu = folder.launch(2, "heat --memory device").env("CUDA_VISIBLE_DEVICES", "");
     without_gpu.fails_saying("--memory host");
+    folder.launch(2, "heat --memory host --stream").fails_saying("--stream needs");
     assert_eq!((folder.names(), folder.read("heat.png")), (vec!["heat.png".into()], b"old".into()));
 }
 
@@ -69,4 +71,11 @@ fn cuda_agrees_with_the_host_over_shared_memory(folder: &Folder) {
 
 fn cuda_agrees_with_the_host_over_tcp(folder: &Folder) {
     agree(folder, "ofi", "--memory device", &[(1, WIDE), (2, SMALL), (4, WIDE)]);
+}
+
+fn cuda_agrees_with_the_host_when_ordered_on_a_stream(folder: &Folder) {
+    // More steps than a stream's queue holds.
+    let long = "--width 256 --height 256 --steps 1500";
+    agree(folder, "shm", "--stream", &[(1, SMALL), (2, long), (4, WIDE)]);
+    agree(folder, "ofi", "--stream", &[(2, WIDE)]);
 }

@@ -53,7 +53,7 @@ impl Gpu {
 fn upload<T: Pod>(cuda: &Cuda, elements: &[T]) -> Result<GpuBuffer<T>> {
     let mut buffer = cuda.device.alloc(elements.len())?;
     buffer.write(0, elements)?;
-    buffer.set_stream(&cuda.stream);
+    buffer.set_stream(&cuda.stream)?;
     Ok(buffer)
 }
 

@@ -3,12 +3,13 @@
 mod gpu;
 mod host;
 mod picture;
+mod streamed;
 mod strip;
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::{Parser, value_parser};
 use rankwire::Communicator;
 use rankwire_examples::{Cuda, Memory, Output};
@@ -36,6 +37,9 @@ struct Options {
     /// Where the plate is kept
     #[arg(long, value_enum, ignore_case = true, default_value_t = Memory::Auto)]
     memory: Memory,
+    /// Queue the exchanges on the GPU's stream, so that the host never waits in the loop
+    #[arg(long)]
+    stream: bool,
     /// The PNG to write
     #[arg(long, short, default_value = "heat.png")]
     output: PathBuf,
@@ -57,6 +61,8 @@ fn simulate(world: &Communicator, options: &Options) -> Result<()> {
     let strip = Strip::new(width, height, world.rank(), ranks);
     let cuda = Cuda::open(world, options.memory, include_str!("../../../kernels/heat.ptx"))?;
     let (place, (cells, time)) = match &cuda {
+        Some(cuda) if options.stream => ("pool", streamed::run(world, cuda, &strip, *steps)?),
+        None if options.stream => bail!("--stream needs device memory on a CUDA GPU; leave it out"),
         Some(cuda) => ("device", gpu::blocking(world, cuda, &strip, *steps)?),
         None => ("host", host::blocking(world, &strip, *steps)?),
     };
