@@ -1,1 +1,44 @@
-//! The MPI 5 standard ABI over rankwire.
+//! The MPI 5 standard ABI over rankwire: `libmpi_abi.so.1`.
+//!
+//! `abi/functions.txt` lists each function under the module that implements it. The build script
+//! exports its forms, which all call the one Rust function of that name in lower case.
+
+// The standard decides how many arguments a function has.
+#![allow(clippy::too_many_arguments)]
+
+mod args;
+mod attributes;
+mod boundary;
+mod collective;
+mod comm;
+mod conversion;
+mod datatype;
+mod environment;
+mod error;
+mod handlers;
+mod info;
+mod memory;
+mod op;
+mod p2p;
+mod registry;
+mod request;
+mod status;
+
+/// The standard's constants, without their prefix. Some are of use only to C.
+#[allow(dead_code)]
+mod abi {
+    include!(concat!(env!("OUT_DIR"), "/constants.rs"));
+}
+
+// Calls without arguments are generated like the rest.
+#[allow(clippy::redundant_closure)]
+mod exports {
+    use crate::abi::COMM_SELF;
+    use crate::args::{Handle, Integers, Ptr};
+    use crate::request::Form;
+    use crate::status::Status;
+
+    include!(concat!(env!("OUT_DIR"), "/exports.rs"));
+}
+
+const _: () = assert!(size_of::<usize>() == 8, "handles and MPI_Aint are taken to have 64 bits");

@@ -1,0 +1,90 @@
+//! Writes the Rust constants, and the exported symbols that call the implementations.
+
+use crate::table::{Constant, Form, Function, HANDLES, Parameter};
+
+pub fn constants(constants: &[Constant]) -> String {
+    let (mut text, mut names) = (String::new(), String::new());
+    for Constant { c_type, name, value } in constants {
+        let rust_type = match *c_type {
+            "int" => "i32",
+            "MPI_Offset" => "i64",
+            _ => "usize",
+        };
+        let prefix = if name.starts_with('2') { "TWO_" } else { "" };
+        text += &format!(
+            "pub const {prefix}{}: {rust_type} = {value};\n",
+            name.trim_start_matches('2')
+        );
+        if *c_type == "MPI_Datatype" || name.starts_with("ERR_") || *name == "SUCCESS" {
+            names += &format!("({value}, \"MPI_{name}\"),");
+        }
+    }
+    text + &format!(
+        "/// Error classes and datatypes, whose values differ.\npub const NAMES: &[(usize, &str)] = &[{names}];\n"
+    )
+}
+
+fn scalar(base: &str) -> &'static str {
+    match base {
+        "int" => "i32",
+        "double" => "f64",
+        "Aint" | "Count" | "Offset" => "i64",
+        "Status" => "Status",
+        _ if HANDLES.contains(&base) => "Handle",
+        _ => "u8",
+    }
+}
+
+/// A parameter's type at the boundary, and the argument that the implementation gets for it.
+fn crossing(parameter: &Parameter, name: &str) -> (String, String) {
+    let element = scalar(parameter.base);
+    match (parameter.declarator.contains(['*', '[']), parameter.varies) {
+        (true, true) => (format!("Ptr<{element}>"), format!("Integers::from({name})")),
+        (true, false) => (format!("Ptr<{element}>"), name.to_owned()),
+        (false, true) if element == "i32" => (element.to_owned(), format!("i64::from({name})")),
+        (false, _) => (element.to_owned(), name.to_owned()),
+    }
+}
+
+pub fn export(function: &Function) -> String {
+    let Function { module, family, name, .. } = function;
+    let (mut declared, mut passed, mut comm) = (Vec::new(), Vec::new(), None);
+    // Further arguments of a variadic call are the caller's to clean up, and are never read.
+    let all = function.parameters.iter().chain(&function.trailing).filter(|it| it.base != "...");
+    for (index, parameter) in all.enumerate() {
+        let local = format!("_p{index}");
+        let (rust_type, argument) = crossing(parameter, &local);
+        declared.push(format!("{local}: {rust_type}"));
+        passed.push(argument);
+        if parameter.base == "Comm" && rust_type == "Handle" {
+            comm.get_or_insert(local);
+        }
+    }
+    if function.form != Form::Only {
+        let last = passed.split_off(function.parameters.len()).pop();
+        let last = last.unwrap_or_else(|| "Ptr::NULL".to_owned());
+        passed.push(match function.form {
+            Form::Immediate => format!("Form::Immediate({last})"),
+            Form::Persistent => format!("Form::Persistent({last})"),
+            _ => format!("Form::Blocking({last})"),
+        });
+    }
+    passed.extend(function.width.map(|is_large| is_large.to_string()));
+
+    let (passed, comm) = (passed.join(", "), comm.unwrap_or_else(|| "COMM_SELF".to_owned()));
+    let call = format!("crate::{module}::{}({passed})", family.to_lowercase());
+    let body = match *module {
+        "unsupported" => format!("crate::boundary::unsupported({name:?}, {comm})"),
+        "conversion" if family.ends_with("toint") => format!("crate::conversion::to_int({passed})"),
+        "conversion" => format!("crate::conversion::from_int({:?}, {passed})", function.returns),
+        _ if function.returns != "int" || family.starts_with("X_Query") => call,
+        _ => format!("crate::boundary::enter({name:?}, {comm}, || {call})"),
+    };
+    // A tool that replaces the MPI_ name calls the PMPI_ one, so neither may call the other.
+    let signature = format!("({}) -> {}", declared.join(", "), scalar(function.returns));
+    ["", "P"]
+        .map(|p| {
+            format!("#[unsafe(no_mangle)]\nextern \"C\" fn {p}{name}{signature} {{ {body} }}\n")
+        })
+        .concat()
+}

@@ -1,0 +1,144 @@
+//! Reads the tables of constants and functions.
+
+/// The kinds of handle, by their C names without the prefix.
+pub const HANDLES: [&str; 11] = [
+    "Comm",
+    "Datatype",
+    "Errhandler",
+    "File",
+    "Group",
+    "Info",
+    "Message",
+    "Op",
+    "Request",
+    "Session",
+    "Win",
+];
+
+/// Each line of a table, with the heading that it stands under.
+fn rows(table: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
+    let mut heading = "";
+    table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).filter_map(
+        move |line| {
+            let Some(new) = line.strip_prefix('[') else { return Some((heading, line)) };
+            heading = new.trim_end_matches(']');
+            None
+        },
+    )
+}
+
+pub struct Constant {
+    pub c_type: &'static str,
+    pub name: &'static str,
+    pub value: &'static str,
+}
+
+pub fn constants() -> Vec<Constant> {
+    let mut all = Vec::new();
+    for (heading, line) in rows(include_str!("../abi/constants.txt")) {
+        let c_type = heading.split(':').next().unwrap_or(heading);
+        let pairs = line.split(' ').map(|pair| pair.split_once('=').expect("NAME=VALUE"));
+        all.extend(pairs.map(|(name, value)| Constant { c_type, name, value }));
+    }
+    all
+}
+
+#[derive(Clone)]
+pub struct Parameter {
+    pub is_const: bool,
+    /// The type under any pointers and brackets.
+    pub base: &'static str,
+    /// The name, with its stars and brackets.
+    pub declarator: &'static str,
+    /// Whether the large-count form has another type here.
+    pub varies: bool,
+}
+
+impl Parameter {
+    fn parse(text: &'static str, is_large: bool) -> Self {
+        let bare = text.trim_start_matches("const ");
+        let (types, declarator) = bare.split_once(' ').unwrap_or((bare, ""));
+        let (small, large) = types.split_once('|').unwrap_or((types, types));
+        let base = if is_large { large } else { small };
+        Self { is_const: bare != text, base, declarator, varies: small != large }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Form {
+    /// The function has no other forms.
+    Only,
+    Blocking,
+    Immediate,
+    Persistent,
+}
+
+pub struct Function {
+    pub module: &'static str,
+    /// The name in the table, which all forms share.
+    pub family: &'static str,
+    pub name: String,
+    pub returns: &'static str,
+    /// The parameters that all forms share.
+    pub parameters: Vec<Parameter>,
+    /// The info object, request or status of this form.
+    pub trailing: Vec<Parameter>,
+    pub form: Form,
+    /// Whether this is the large-count form, if the implementation asks.
+    pub width: Option<bool>,
+}
+
+pub fn functions() -> Vec<Function> {
+    rows(include_str!("../abi/functions.txt"))
+        .flat_map(|(module, row)| family(module, row))
+        .collect()
+}
+
+fn family(module: &'static str, row: &'static str) -> Vec<Function> {
+    let (head, rest) = row.split_once('(').expect("a parameter list");
+    let (list, marks) = rest.split_once(')').expect("a closing parenthesis");
+    let (returns, family) = head.split_once(' ').unwrap_or(("int", head));
+    let mut shared: Vec<_> = list.split(", ").filter(|text| !text.is_empty()).collect();
+
+    let mut forms = vec![(family.to_owned(), Form::Only, vec![])];
+    if marks.contains("+immediate") {
+        let status = shared.pop_if(|last| last.starts_with("Status "));
+        forms[0] = (family.to_owned(), Form::Blocking, status.into_iter().collect());
+        forms.push((
+            format!("I{}", family.to_lowercase()),
+            Form::Immediate,
+            vec!["Request *request"],
+        ));
+    }
+    for (mark, trailing) in [
+        ("+persistent", vec!["Request *request"]),
+        ("+hinted", vec!["Info info", "Request *request"]),
+    ] {
+        if marks.contains(mark) {
+            forms.push((format!("{family}_init"), Form::Persistent, trailing));
+        }
+    }
+
+    let suffixes = [("", true), ("_c", list.contains('|')), ("_x", marks.contains("+x"))];
+    let mut all = Vec::new();
+    for (name, form, trailing) in forms {
+        for (suffix, _) in suffixes.iter().filter(|(_, exists)| *exists) {
+            let is_large = !suffix.is_empty();
+            let parse = |texts: &[&'static str]| {
+                texts.iter().map(|text| Parameter::parse(text, is_large)).collect()
+            };
+            let prefix = if family.starts_with("X_") { "MPI" } else { "MPI_" };
+            all.push(Function {
+                module,
+                family,
+                name: format!("{prefix}{name}{suffix}"),
+                returns,
+                parameters: parse(&shared),
+                trailing: parse(&trailing),
+                form,
+                width: marks.contains("+width").then_some(is_large),
+            });
+        }
+    }
+    all
+}

@@ -1,0 +1,189 @@
+//! Attributes that the program caches on communicators and datatypes, and their names.
+
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+
+use crate::abi::*;
+use crate::args::{Handle, Ptr};
+use crate::error::{self, Result, fail, returned};
+use crate::registry::{FIRST_SLOT, lock};
+use crate::{comm, datatype};
+
+type CopyFn = unsafe extern "C" fn(Handle, i32, Ptr<u8>, Ptr<u8>, *mut Ptr<u8>, *mut i32) -> i32;
+type DeleteFn = unsafe extern "C" fn(Handle, i32, Ptr<u8>, Ptr<u8>) -> i32;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Owner {
+    Comm,
+    Datatype,
+}
+
+/// Each attribute has a copy, so it outlives the freeing of its key.
+#[derive(Clone, Copy)]
+pub struct Key {
+    id: i32,
+    owner: Owner,
+    copy: Ptr<u8>,
+    delete: Ptr<u8>,
+    state: Ptr<u8>,
+}
+
+/// In the order in which they were set.
+pub type Attributes = Mutex<Vec<(Key, Ptr<u8>)>>;
+
+static KEYS: Mutex<Vec<Key>> = Mutex::new(Vec::new());
+
+fn create(owner: Owner, copy: Ptr<u8>, delete: Ptr<u8>, new: Ptr<i32>, state: Ptr<u8>) -> Result {
+    static NEXT: AtomicI32 = AtomicI32::new(FIRST_SLOT as i32);
+    let id = NEXT.fetch_add(1, Relaxed);
+    new.set(id).map(|()| lock(&KEYS).push(Key { id, owner, copy, delete, state }))
+}
+
+fn key(owner: Owner, id: i32) -> Result<Key> {
+    let found = lock(&KEYS).iter().copied().find(|key| key.id == id && key.owner == owner);
+    found.ok_or_else(|| fail!(ERR_KEYVAL, "{id} is not a key that was made for such objects"))
+}
+
+fn free(owner: Owner, id: Ptr<i32>) -> Result {
+    let freed = key(owner, id.get()?)?;
+    lock(&KEYS).retain(|key| key.id != freed.id);
+    id.set(KEYVAL_INVALID)
+}
+
+fn value(attributes: &Attributes, key: Key) -> Option<Ptr<u8>> {
+    lock(attributes).iter().find(|(other, _)| other.id == key.id).map(|(_, value)| *value)
+}
+
+fn get(attributes: &Attributes, key: Key, out: Ptr<u8>, flag: Ptr<i32>) -> Result {
+    let value = value(attributes, key);
+    flag.set(value.is_some().into())?;
+    value.map_or(Ok(()), |value| out.cast().set(value))
+}
+
+fn delete(attributes: &Attributes, object: Handle, key: Key) -> Result {
+    // SAFETY: this is a delete function, of the one shape that all kinds of object share.
+    let callback: Option<DeleteFn> = unsafe { key.delete.callback() };
+    if let (Some(value), Some(callback)) = (value(attributes, key), callback) {
+        // SAFETY: the program gave it for this call.
+        returned(unsafe { callback(object, key.id, value, key.state) })?;
+    }
+    lock(attributes).retain(|(other, _)| other.id != key.id);
+    Ok(())
+}
+
+fn set(attributes: &Attributes, object: Handle, key: Key, value: Ptr<u8>) -> Result {
+    delete(attributes, object, key).map(|()| lock(attributes).push((key, value)))
+}
+
+/// The newest goes first, as the standard asks of `MPI_COMM_SELF`.
+pub fn delete_all(attributes: &Attributes, object: Handle) -> Result {
+    let newest = || lock(attributes).last().map(|(key, _)| *key);
+    while let Some(key) = newest() {
+        delete(attributes, object, key)?;
+    }
+    Ok(())
+}
+
+/// What a duplicate of the object starts with.
+pub fn copy_all(attributes: &Attributes, object: Handle) -> Result<Attributes> {
+    let (originals, mut copies) = (lock(attributes).clone(), Vec::new());
+    for (key, value) in originals {
+        let (mut copy, mut keep) = (value, i32::from(key.copy.address() == COMM_DUP_FN));
+        // SAFETY: this is a copy function unless it is the constant that was just ruled out.
+        if let (0, Some(callback)) = (keep, unsafe { key.copy.callback::<CopyFn>() }) {
+            // SAFETY: the program gave it for this call.
+            returned(unsafe { callback(object, key.id, key.state, value, &mut copy, &mut keep) })?;
+        }
+        copies.extend((keep != 0).then_some((key, copy)));
+    }
+    Ok(Mutex::new(copies))
+}
+
+/// The program gets a pointer to the value, which must stay.
+fn predefined(id: i32) -> Option<&'static AtomicI32> {
+    static VALUES: [AtomicI32; 7] = [const { AtomicI32::new(0) }; 7];
+    let value = match id {
+        TAG_UB => i32::MAX,
+        IO => ANY_SOURCE,
+        HOST => PROC_NULL,
+        WTIME_IS_GLOBAL => 0,
+        LASTUSEDCODE => error::last_used_class(),
+        _ => return None,
+    };
+    Some(&VALUES[(id - TAG_UB) as usize]).inspect(|place| place.store(value, Relaxed))
+}
+
+pub fn comm_create_keyval(copy: Ptr<u8>, delete: Ptr<u8>, new: Ptr<i32>, state: Ptr<u8>) -> Result {
+    create(Owner::Comm, copy, delete, new, state)
+}
+
+pub fn comm_free_keyval(id: Ptr<i32>) -> Result {
+    free(Owner::Comm, id)
+}
+
+pub fn comm_set_attr(comm: Handle, id: i32, value: Ptr<u8>) -> Result {
+    set(&comm::get(comm)?.attributes, comm, key(Owner::Comm, id)?, value)
+}
+
+pub fn comm_get_attr(comm: Handle, id: i32, out: Ptr<u8>, flag: Ptr<i32>) -> Result {
+    let comm = comm::get(comm)?;
+    if !(TAG_UB..=UNIVERSE_SIZE).contains(&id) {
+        return get(&comm.attributes, key(Owner::Comm, id)?, out, flag);
+    }
+    let value = predefined(id);
+    flag.set(value.is_some().into())?;
+    value.map_or(Ok(()), |value| out.cast().set(value))
+}
+
+pub fn comm_delete_attr(comm: Handle, id: i32) -> Result {
+    delete(&comm::get(comm)?.attributes, comm, key(Owner::Comm, id)?)
+}
+
+pub use {
+    comm_create_keyval as keyval_create, comm_delete_attr as attr_delete,
+    comm_free_keyval as keyval_free, comm_get_attr as attr_get, comm_set_attr as attr_put,
+};
+
+pub fn type_create_keyval(copy: Ptr<u8>, delete: Ptr<u8>, new: Ptr<i32>, state: Ptr<u8>) -> Result {
+    create(Owner::Datatype, copy, delete, new, state)
+}
+
+pub fn type_free_keyval(id: Ptr<i32>) -> Result {
+    free(Owner::Datatype, id)
+}
+
+pub fn type_set_attr(datatype: Handle, id: i32, value: Ptr<u8>) -> Result {
+    set(&datatype::get(datatype)?.attributes, datatype, key(Owner::Datatype, id)?, value)
+}
+
+pub fn type_get_attr(datatype: Handle, id: i32, out: Ptr<u8>, flag: Ptr<i32>) -> Result {
+    get(&datatype::get(datatype)?.attributes, key(Owner::Datatype, id)?, out, flag)
+}
+
+pub fn type_delete_attr(datatype: Handle, id: i32) -> Result {
+    delete(&datatype::get(datatype)?.attributes, datatype, key(Owner::Datatype, id)?)
+}
+
+pub fn comm_set_name(comm: Handle, name: Ptr<u8>) -> Result {
+    *lock(&comm::get(comm)?.name) = name.text()?;
+    Ok(())
+}
+
+pub fn comm_get_name(comm: Handle, name: Ptr<u8>, len: Ptr<i32>) -> Result {
+    if comm == COMM_NULL {
+        return len.set(name.set_text(b"MPI_COMM_NULL", MAX_OBJECT_NAME)?);
+    }
+    len.set(name.set_text(&lock(&comm::get(comm)?.name), MAX_OBJECT_NAME)?)
+}
+
+pub fn type_set_name(datatype: Handle, name: Ptr<u8>) -> Result {
+    *lock(&datatype::get(datatype)?.name) = name.text()?;
+    Ok(())
+}
+
+pub fn type_get_name(datatype: Handle, name: Ptr<u8>, len: Ptr<i32>) -> Result {
+    if datatype == DATATYPE_NULL {
+        return len.set(name.set_text(b"MPI_DATATYPE_NULL", MAX_OBJECT_NAME)?);
+    }
+    len.set(name.set_text(&lock(&datatype::get(datatype)?.name), MAX_OBJECT_NAME)?)
+}

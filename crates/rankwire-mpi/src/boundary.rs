@@ -1,0 +1,32 @@
+//! Turns the result of a call, or a panic, into what C sees.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::abi::*;
+use crate::args::Handle;
+use crate::error::{Error, Result, fail};
+use crate::handlers;
+
+#[inline(always)]
+pub fn enter(function: &'static str, comm: Handle, call: impl FnOnce() -> Result) -> i32 {
+    match catch_unwind(AssertUnwindSafe(call)) {
+        Ok(Ok(())) => SUCCESS,
+        Ok(Err(error)) => raise(function, comm, error),
+        Err(_) => raise(function, comm, fail!(ERR_INTERN, "a bug in rankwire; please report it")),
+    }
+}
+
+#[cold]
+#[inline(never)]
+fn raise(function: &str, comm: Handle, error: Error) -> i32 {
+    let code = error.code(function);
+    handlers::invoke(error.0.comm.unwrap_or(comm), code);
+    code
+}
+
+#[inline(never)]
+pub fn unsupported(function: &str, comm: Handle) -> i32 {
+    let error = fail!(ERR_UNSUPPORTED_OPERATION, "rankwire does not provide this function");
+    // The standard keeps the tools interface away from error handlers.
+    if function.starts_with("MPI_T_") { error.code(function) } else { raise(function, comm, error) }
+}

@@ -1,0 +1,145 @@
+//! Starts a checked collective on the program's memory.
+
+use std::ops::Range;
+
+use rankwire::collective::{InPlace, Reducer};
+use rankwire::{Pending, Request};
+
+use crate::comm::Comm;
+use crate::error::Result;
+use crate::memory::{Blocks, Delivery};
+use crate::registry::Shared;
+use crate::request::{Operation, Task, Work};
+use crate::status::Outcome;
+
+pub enum Kind {
+    Barrier,
+    Broadcast(usize),
+    Gather(usize),
+    Gatherv(usize),
+    Scatter(usize),
+    Scatterv(usize),
+    Allgather,
+    Allgatherv,
+    Alltoall,
+    Alltoallv,
+    Reduce(Reducer<u8>, usize),
+    Allreduce(Reducer<u8>),
+    /// With each rank's bytes.
+    ReduceScatter(Reducer<u8>, Vec<usize>),
+    Scan(Reducer<u8>),
+    Exscan(Reducer<u8>),
+}
+
+pub struct Collective {
+    pub comm: Shared<Comm>,
+    pub kind: Kind,
+    /// `None` in place.
+    pub input: Option<Blocks>,
+    /// `None` in place.
+    pub output: Option<Blocks>,
+}
+
+struct Running<B: Send + 'static> {
+    request: Request<B>,
+    delivery: Delivery,
+}
+
+impl<B: Send + 'static> Task for Running<B> {
+    fn test(&mut self) -> bool {
+        self.request.test()
+    }
+
+    fn outcome(&mut self) -> Outcome {
+        let ended = Outcome::of(self.request.outcome().expect("it has ended"), 0);
+        ended.result.and_then(|()| self.delivery.finish(usize::MAX)).into()
+    }
+
+    fn pending(&mut self) -> Option<&mut dyn Pending> {
+        Some(&mut self.request)
+    }
+}
+
+impl Collective {
+    fn launch(&self, blocks: bool) -> Result<Work> {
+        let (ranks, nothing) = (&self.comm.ranks, Blocks::None);
+        let (input, sent, _) = self.input.as_ref().unwrap_or(&nothing).join()?;
+        let (output, received, mut delivery) = self.output.as_ref().unwrap_or(&nothing).join()?;
+        let (input, mut output) = (input.lend(), output.lend());
+        let (sent, received): (&[Range<usize>], &[Range<usize>]) = (&sent, &received);
+
+        // Each form of each call has a type of its own.
+        macro_rules! either {
+            ($blocking:expr, $request:expr) => {
+                if blocks {
+                    $blocking?;
+                    Work::Ended(delivery.finish(usize::MAX).into())
+                } else {
+                    Work::Other(Box::new(Running { request: $request, delivery }))
+                }
+            };
+        }
+        macro_rules! call {
+            ($blocking:ident, $request:ident $(, $argument:expr)*) => {
+                match self.input {
+                    None => either!(
+                        ranks.$blocking(InPlace, &mut output $(, $argument)*),
+                        ranks.$request(InPlace, output $(, $argument)*)
+                    ),
+                    _ => call!(apart $blocking, $request $(, $argument)*),
+                }
+            };
+            (scattering $blocking:ident, $request:ident $(, $argument:expr)*) => {
+                match self.output {
+                    None => either!(
+                        ranks.$blocking(&input, InPlace $(, $argument)*),
+                        ranks.$request(input, InPlace $(, $argument)*)
+                    ),
+                    _ => call!(apart $blocking, $request $(, $argument)*),
+                }
+            };
+            (apart $blocking:ident, $request:ident $(, $argument:expr)*) => {
+                either!(
+                    ranks.$blocking(&input, &mut output $(, $argument)*),
+                    ranks.$request(input, output $(, $argument)*)
+                )
+            };
+        }
+
+        Ok(match &self.kind {
+            Kind::Barrier => either!(ranks.barrier(), ranks.ibarrier()),
+            Kind::Broadcast(root) if *root == ranks.rank() => {
+                let mut input = input;
+                either!(ranks.broadcast(&mut input, *root), ranks.ibroadcast(input, *root))
+            }
+            Kind::Broadcast(root) => {
+                either!(ranks.broadcast(&mut output, *root), ranks.ibroadcast(output, *root))
+            }
+            Kind::Gather(root) => call!(gather, igather, *root),
+            Kind::Gatherv(root) => call!(gatherv, igatherv, received, *root),
+            Kind::Scatter(root) => call!(scattering scatter, iscatter, *root),
+            Kind::Scatterv(root) => call!(scattering scatterv, iscatterv, sent, *root),
+            Kind::Allgather => call!(allgather, iallgather),
+            Kind::Allgatherv => call!(allgatherv, iallgatherv, received),
+            Kind::Alltoall => call!(alltoall, ialltoall),
+            Kind::Alltoallv => call!(alltoallv, ialltoallv, sent, received),
+            Kind::Reduce(reducer, root) => call!(reduce, ireduce, reducer, *root),
+            Kind::Allreduce(reducer) => call!(allreduce, iallreduce, reducer),
+            Kind::ReduceScatter(reducer, lens) => {
+                call!(reduce_scatterv, ireduce_scatterv, lens, reducer)
+            }
+            Kind::Scan(reducer) => call!(scan, iscan, reducer),
+            Kind::Exscan(reducer) => call!(exscan, iexscan, reducer),
+        })
+    }
+}
+
+impl Operation for Collective {
+    fn start(&self) -> Result<Work> {
+        self.launch(false)
+    }
+
+    fn run(&self) -> Result<Outcome> {
+        Ok(self.launch(true)?.conclude())
+    }
+}

@@ -1,0 +1,183 @@
+//! Communicators.
+
+pub mod cartesian;
+pub mod group;
+
+use std::sync::{Mutex, OnceLock};
+
+use rankwire::Communicator;
+use rankwire::topology::Grid;
+
+use crate::abi::*;
+use crate::args::{Handle, Ptr};
+use crate::attributes::{self, Attributes};
+use crate::environment::is_finalized;
+use crate::error::{Error, Result, ensure, fail};
+use crate::handlers::Handler;
+use crate::info::{self, check_hints};
+use crate::p2p::buffered::Attachment;
+use crate::registry::{Registry, Shared, lock};
+
+pub struct Comm {
+    pub ranks: Communicator,
+    grid: Option<Grid>,
+    pub handler: Mutex<Handler>,
+    pub name: Mutex<Vec<u8>>,
+    pub attributes: Attributes,
+    pub attachment: Attachment,
+}
+
+pub static COMMS: Registry<Shared<Comm>> = Registry::new("communicator", ERR_COMM, COMM_NULL);
+
+struct Predefined {
+    world: Comm,
+    alone: Comm,
+    loopback: Mutex<Communicator>,
+}
+
+static PREDEFINED: OnceLock<Predefined> = OnceLock::new();
+
+pub fn predefine(world: Communicator) -> Result {
+    let alone = world.split(world.rank(), 0)?;
+    let loopback = Mutex::new(alone.duplicate()?);
+    let named = |ranks, name: &str| Comm {
+        name: Mutex::new(name.into()),
+        ..Comm::new(ranks, Handler::FATAL)
+    };
+    let (world, alone) = (named(world, "MPI_COMM_WORLD"), named(alone, "MPI_COMM_SELF"));
+    PREDEFINED.get_or_init(|| Predefined { world, alone, loopback });
+    Ok(())
+}
+
+#[inline(always)]
+fn predefined() -> Result<&'static Predefined> {
+    PREDEFINED.get().filter(|_| !is_finalized()).ok_or_else(not_running)
+}
+
+#[cold]
+fn not_running() -> Error {
+    fail!(ERR_OTHER, "this call belongs between MPI_Init and MPI_Finalize")
+}
+
+#[inline(always)]
+pub fn get(handle: Handle) -> Result<Shared<Comm>> {
+    let predefined = predefined()?;
+    match handle {
+        COMM_WORLD => Ok(Shared::Predefined(&predefined.world)),
+        COMM_SELF => Ok(Shared::Predefined(&predefined.alone)),
+        _ => COMMS.get(handle),
+    }
+}
+
+/// Lends a communicator of this rank alone, whose messages copy between any kinds of memory.
+pub fn with_loopback(visit: impl FnOnce(&Communicator) -> rankwire::Result<()>) -> Result {
+    Ok(visit(&lock(&predefined()?.loopback))?)
+}
+
+impl Comm {
+    fn new(ranks: Communicator, handler: Handler) -> Self {
+        let (name, attributes, attachment) = Default::default();
+        Self { ranks, grid: None, handler: Mutex::new(handler), name, attributes, attachment }
+    }
+
+    #[inline(always)]
+    pub fn member(&self, rank: i32, class: i32) -> Result<usize> {
+        let size = self.ranks.size();
+        ensure!((rank as usize) < size, class, "there is no rank {rank} among {size}");
+        Ok(rank as usize)
+    }
+
+    fn child(&self, ranks: Communicator) -> Self {
+        Self::new(ranks, lock(&self.handler).clone())
+    }
+
+    fn child_grid(&self, grid: Grid) -> Self {
+        let child = self.child(Communicator::clone(&grid));
+        Self { grid: Some(grid), ..child }
+    }
+}
+
+fn publish(comm: Option<Comm>, new: Ptr<Handle>) -> Result {
+    comm.map_or_else(|| new.set(COMM_NULL), |comm| COMMS.publish(Shared::new(comm), new))
+}
+
+pub fn comm_rank(comm: Handle, rank: Ptr<i32>) -> Result {
+    rank.set(get(comm)?.ranks.rank() as i32)
+}
+
+pub fn comm_size(comm: Handle, size: Ptr<i32>) -> Result {
+    size.set(get(comm)?.ranks.size() as i32)
+}
+
+pub fn comm_compare(first: Handle, second: Handle, result: Ptr<i32>) -> Result {
+    result.set(match group::compare(&get(first)?.ranks.group(), &get(second)?.ranks.group()) {
+        IDENT if first != second => CONGRUENT,
+        likeness => likeness,
+    })
+}
+
+pub fn comm_dup(handle: Handle, new: Ptr<Handle>) -> Result {
+    let comm = get(handle)?;
+    let twin = match &comm.grid {
+        Some(grid) => comm.child_grid(grid.subgrid(&vec![true; grid.axes().len()])?),
+        None => comm.child(comm.ranks.duplicate()?),
+    };
+    publish(Some(Comm { attributes: attributes::copy_all(&comm.attributes, handle)?, ..twin }), new)
+}
+
+pub fn comm_dup_with_info(comm: Handle, info: Handle, new: Ptr<Handle>) -> Result {
+    check_hints(info).and_then(|()| comm_dup(comm, new))
+}
+
+pub fn comm_create(comm: Handle, group: Handle, new: Ptr<Handle>) -> Result {
+    let comm = get(comm)?;
+    publish(comm.ranks.create(&group::get(group)?)?.map(|ranks| comm.child(ranks)), new)
+}
+
+pub fn comm_split(comm: Handle, color: i32, key: i32, new: Ptr<Handle>) -> Result {
+    let comm = get(comm)?;
+    ensure!(color >= 0 || color == UNDEFINED, ERR_ARG, "the color {color} is negative");
+    let part = comm.ranks.split_some(usize::try_from(color).ok(), key.into())?;
+    publish(part.map(|ranks| comm.child(ranks)), new)
+}
+
+/// Nodes are the only hardware that is known, so the other kinds give no communicator.
+pub fn comm_split_type(
+    comm: Handle,
+    kind: i32,
+    key: i32,
+    info: Handle,
+    new: Ptr<Handle>,
+) -> Result {
+    let comm = check_hints(info).and(get(comm))?;
+    let is_known = matches!(kind, UNDEFINED | COMM_TYPE_SHARED..=COMM_TYPE_RESOURCE_GUIDED);
+    ensure!(is_known, ERR_ARG, "{kind} is no MPI_COMM_TYPE_ value");
+    let color = (kind == COMM_TYPE_SHARED).then_some(0);
+    let part = comm.ranks.split_by_node()?.split_some(color, key.into())?;
+    publish(part.map(|ranks| comm.child(ranks)), new)
+}
+
+pub fn comm_free(comm: Ptr<Handle>) -> Result {
+    let handle = comm.get()?;
+    let deleted = COMMS.get(handle).and_then(|it| attributes::delete_all(&it.attributes, handle));
+    deleted.map_err(|error| error.on(handle))?;
+    COMMS.free(comm).map(drop)
+}
+
+/// No inter-communicator can be made.
+pub fn comm_test_inter(comm: Handle, flag: Ptr<i32>) -> Result {
+    get(comm).and_then(|_| flag.set(0))
+}
+
+/// No job is spawned by another.
+pub fn comm_get_parent(parent: Ptr<Handle>) -> Result {
+    parent.set(COMM_NULL)
+}
+
+pub fn comm_set_info(comm: Handle, info: Handle) -> Result {
+    get(comm).and(check_hints(info))
+}
+
+pub fn comm_get_info(comm: Handle, hints_in_use: Ptr<Handle>) -> Result {
+    get(comm).and_then(|_| info::info_create(hints_in_use))
+}

@@ -1,0 +1,272 @@
+//! From a pointer, a count and a datatype to a buffer that rankwire takes.
+//!
+//! Dense data is lent as it lies. Other data is packed into host memory, run by run.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use rankwire::RawBuffer;
+
+use crate::abi::*;
+use crate::args::{self, Handle, Ptr};
+use crate::comm;
+use crate::datatype::{self, Type, too_large};
+use crate::error::{Result, ensure};
+
+/// Linux maps nothing below this, so it catches null, `MPI_IN_PLACE` and offsets from them.
+const LOWEST_ADDRESS: i64 = 4096;
+
+/// Items of a committed datatype in the program's memory, of any kind.
+///
+/// The program has promised to leave them alone until the operation on them has ended.
+#[derive(Clone)]
+pub struct Region {
+    origin: i64,
+    count: i64,
+    len: usize,
+    datatype: Type,
+}
+
+impl Region {
+    #[inline(always)]
+    pub fn new(buffer: Ptr<u8>, count: i64, datatype: Handle) -> Result<Self> {
+        Self::at(buffer, 0, count, datatype)
+    }
+
+    /// The items that start `offset` bytes into a buffer.
+    #[inline(always)]
+    pub fn at(buffer: Ptr<u8>, offset: i64, count: i64, datatype: Handle) -> Result<Self> {
+        args::count(count)?;
+        let (datatype, origin) =
+            (datatype::get(datatype)?, (buffer.address() as i64).wrapping_add(offset));
+        let is_committed = datatype.is_committed.load(Relaxed);
+        ensure!(is_committed, ERR_TYPE, "the datatype is not committed; call MPI_Type_commit");
+        let len = count.checked_mul(datatype.size).ok_or_else(too_large)? as usize;
+        let is_mapped = len == 0 || origin.wrapping_add(datatype.true_lb) >= LOWEST_ADDRESS;
+        ensure!(
+            is_mapped,
+            ERR_BUFFER,
+            "the buffer is null, or is MPI_IN_PLACE where it may not be"
+        );
+        Ok(Self { origin, count, len, datatype })
+    }
+
+    /// The bytes of its message.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Where it lies, if it is one run of bytes.
+    #[inline]
+    pub fn dense(&self) -> Option<Bytes> {
+        let start = self.origin.wrapping_add(self.datatype.true_lb) as usize;
+        self.datatype.is_dense_for(self.count).then_some(Bytes {
+            start,
+            len: self.len,
+            owner: None,
+        })
+    }
+
+    /// Its message, for as long as the program leaves it alone.
+    #[inline]
+    pub fn outgoing(&self) -> Result<Bytes> {
+        self.dense().map_or_else(|| self.snapshot(), Ok)
+    }
+
+    /// A copy of its message.
+    pub fn snapshot(&self) -> Result<Bytes> {
+        let bytes = Bytes::allocate(self.len)?;
+        self.read(&bytes).map(|()| bytes)
+    }
+
+    /// Where its message is to arrive, and what then remains to be done.
+    #[inline]
+    pub fn incoming(&self) -> Result<(Bytes, Delivery)> {
+        if let Some(bytes) = self.dense() {
+            return Ok((bytes, Delivery::default()));
+        }
+        let bytes = Bytes::allocate(self.len)?;
+        Ok((bytes.clone(), Delivery::new(bytes, vec![self.clone()])))
+    }
+
+    pub fn copy_to(&self, other: &Self) -> Result {
+        other.write(&self.outgoing()?)
+    }
+
+    pub fn read(&self, to: &Bytes) -> Result {
+        self.pair_runs(to, |copy, own, packed, len| copy(own, packed, len))
+    }
+
+    /// `from` may be shorter than the region.
+    pub fn write(&self, from: &Bytes) -> Result {
+        self.pair_runs(from, |copy, own, packed, len| copy(packed, own, len))
+    }
+
+    fn pair_runs(
+        &self,
+        packed: &Bytes,
+        visit: impl Fn(CopyFn, usize, usize, usize) -> Result,
+    ) -> Result {
+        let (is_packed_on_gpu, mut done) = (is_on_gpu(packed.start, packed.len)?, 0);
+        self.datatype.runs(self.origin, self.count, &mut |start, len| {
+            let (start, at, len) =
+                (start as usize, packed.start + done, (len as usize).min(packed.len - done));
+            done += len;
+            if len == 0 {
+                return Ok(());
+            }
+            let needs_gpu = is_packed_on_gpu || is_on_gpu(start, len)?;
+            visit(if needs_gpu { copy_anywhere } else { copy_on_host }, start, at, len)
+        })
+    }
+}
+
+type CopyFn = fn(usize, usize, usize) -> Result;
+
+fn is_on_gpu(start: usize, len: usize) -> Result<bool> {
+    let attributes = gpu_attr::query(std::ptr::with_exposed_provenance(start), len);
+    Ok(attributes.map_err(rankwire::Error::from)?.is_device())
+}
+
+fn copy_on_host(from: usize, to: usize, len: usize) -> Result {
+    let from = std::ptr::with_exposed_provenance::<u8>(from);
+    // SAFETY: both are runs of a `Region` or of `Bytes`, and the drivers have called them host memory.
+    unsafe { from.copy_to(std::ptr::with_exposed_provenance_mut(to), len) };
+    Ok(())
+}
+
+fn copy_anywhere(from: usize, to: usize, len: usize) -> Result {
+    let [from, mut to] = [from, to].map(|start| Bytes { start, len, owner: None }.lend());
+    comm::with_loopback(|own| own.sendrecv(&from, 0, 0, &mut to, 0, 0).map(drop))
+}
+
+/// Aligned for any element.
+struct Heap(*mut libc::c_void);
+
+// SAFETY: it is only ever freed through this.
+unsafe impl Send for Heap {}
+// SAFETY: as above.
+unsafe impl Sync for Heap {}
+
+impl Drop for Heap {
+    fn drop(&mut self) {
+        // SAFETY: it came from `calloc`, and the last `Bytes` in it has gone.
+        unsafe { libc::free(self.0) }
+    }
+}
+
+/// One run of bytes: the program's, or ours.
+#[derive(Clone, Default)]
+pub struct Bytes {
+    start: usize,
+    len: usize,
+    owner: Option<Arc<Heap>>,
+}
+
+impl Bytes {
+    pub fn allocate(len: usize) -> Result<Self> {
+        // SAFETY: any size may be asked for.
+        let heap = Heap(unsafe { libc::calloc(len.max(1), 1) });
+        ensure!(!heap.0.is_null(), ERR_NO_MEM, "there is no room to pack {len} bytes");
+        Ok(Self { start: heap.0.expose_provenance(), len, owner: Some(Arc::new(heap)) })
+    }
+
+    /// The bytes of a copy that is ours alone.
+    pub fn as_mut_slice(&mut self) -> &mut [u8] {
+        assert!(self.owner.as_mut().is_some_and(|owner| Arc::get_mut(owner).is_some()));
+        // SAFETY: it is initialised host memory, and nothing else refers to it.
+        unsafe {
+            std::slice::from_raw_parts_mut(
+                std::ptr::with_exposed_provenance_mut(self.start),
+                self.len,
+            )
+        }
+    }
+
+    /// As much of `len` bytes at `offset` as there is.
+    pub fn part(&self, offset: usize, len: usize) -> Self {
+        let offset = offset.min(self.len);
+        Self {
+            start: self.start + offset,
+            len: len.min(self.len - offset),
+            owner: self.owner.clone(),
+        }
+    }
+
+    #[inline]
+    pub fn lend(self) -> RawBuffer {
+        // SAFETY: the program keeps its memory until the operation has ended, and `owner` keeps ours.
+        let buffer =
+            unsafe { RawBuffer::new(std::ptr::with_exposed_provenance(self.start), self.len) };
+        match self.owner {
+            None => buffer,
+            Some(owner) => buffer.with_owner(owner),
+        }
+    }
+}
+
+/// Takes packed bytes, once they have arrived, to the regions that they are for.
+#[derive(Default)]
+pub struct Delivery(Option<Box<(Bytes, Vec<Region>)>>);
+
+impl Delivery {
+    pub fn new(packed: Bytes, regions: Vec<Region>) -> Self {
+        Self(Some(Box::new((packed, regions))))
+    }
+
+    /// Delivers the first `len` bytes, once.
+    #[inline]
+    pub fn finish(&mut self, len: usize) -> Result {
+        let Some(pending) = self.0.take() else { return Ok(()) };
+        let (packed, mut offset) = (pending.0.part(0, len), 0);
+        pending.1.iter().try_for_each(|region| {
+            offset += region.len;
+            region.write(&packed.part(offset - region.len, region.len))
+        })
+    }
+}
+
+/// One side of a collective.
+pub enum Blocks {
+    /// The arguments mean nothing on this rank.
+    None,
+    Whole(Region),
+    PerRank(Vec<Region>),
+}
+
+impl Blocks {
+    /// One buffer that holds the blocks' present bytes, with each rank's range in it.
+    pub fn join(&self) -> Result<(Bytes, Vec<Range<usize>>, Delivery)> {
+        let regions = match self {
+            Self::None => return Ok(Default::default()),
+            Self::Whole(region) => match region.dense() {
+                Some(bytes) => return Ok((bytes, Vec::new(), Delivery::default())),
+                None => std::slice::from_ref(region),
+            },
+            Self::PerRank(regions) => regions,
+        };
+        if let Some(runs) = regions.iter().map(Region::dense).collect::<Option<Vec<_>>>() {
+            let filled = || runs.iter().filter(|run| run.len > 0);
+            let start = filled().map(|run| run.start).min().unwrap_or(0);
+            let len = filled().map(|run| run.start + run.len - start).max().unwrap_or(0);
+            let range = |run: &Bytes| {
+                if run.len == 0 { 0..0 } else { run.start - start..run.start - start + run.len }
+            };
+            return Ok((
+                Bytes { start, len, owner: None },
+                runs.iter().map(range).collect(),
+                Delivery::default(),
+            ));
+        }
+        let packed = Bytes::allocate(regions.iter().fold(0, |len, it| it.len.saturating_add(len)))?;
+        let (mut ranges, mut offset) = (Vec::new(), 0);
+        for region in regions {
+            region.read(&packed.part(offset, region.len))?;
+            ranges.push(offset..offset + region.len);
+            offset += region.len;
+        }
+        Ok((packed.clone(), ranges, Delivery::new(packed, regions.to_vec())))
+    }
+}

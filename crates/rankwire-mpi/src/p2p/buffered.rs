@@ -1,0 +1,144 @@
+//! Buffered sends. Copies are kept in our own memory; the attached buffer only sets their limit.
+
+use std::collections::VecDeque;
+use std::sync::Mutex;
+
+use super::Send;
+use crate::abi::*;
+use crate::args::{self, Handle, Integers, Ptr};
+use crate::comm;
+use crate::error::{Result, ensure, fail};
+use crate::registry::lock;
+use crate::request::{self, Form, Task, Work};
+use crate::status::Outcome;
+
+pub struct Attached {
+    address: Ptr<u8>,
+    size: usize,
+    used: usize,
+    /// The sends under way, with their lengths.
+    sends: VecDeque<(Work, usize)>,
+}
+
+pub type Attachment = Mutex<Option<Attached>>;
+
+static OF_PROCESS: Attachment = Mutex::new(None);
+
+impl Attached {
+    /// Forgets the oldest sends that have ended.
+    fn reclaim(&mut self) -> Result {
+        while self.sends.front_mut().is_some_and(|(work, _)| work.test()) {
+            let Some((work, len)) = self.sends.pop_front() else { break };
+            self.used -= len;
+            work.finish().result?;
+        }
+        Ok(())
+    }
+
+    fn send(&mut self, send: &Send) -> Result {
+        self.reclaim()?;
+        let (len, Self { size, used, .. }) = (send.data.len(), &*self);
+        let fits = self.address.address() == BUFFER_AUTOMATIC || len <= size - used;
+        ensure!(
+            fits,
+            ERR_BUFFER,
+            "{len} bytes do not fit: {used} of {size} are in use; attach more"
+        );
+        let mut work = send.post(send.data.snapshot()?);
+        // Nobody waits for this send, so it must not be held back to share a system call.
+        work.test();
+        self.sends.push_back((work, len));
+        self.used += len;
+        Ok(())
+    }
+}
+
+pub fn bsend(
+    buffer: Ptr<u8>,
+    count: i64,
+    datatype: Handle,
+    to: i32,
+    tag: i32,
+    comm: Handle,
+    form: Form,
+) -> Result {
+    let send = Send::new(buffer, count, datatype, to, tag, comm)?;
+    form.perform(comm, move || {
+        if send.to.is_some() {
+            let (mut own, mut shared) = (lock(&send.comm.attachment), lock(&OF_PROCESS));
+            own.as_mut().or(shared.as_mut()).ok_or_else(none_attached)?.send(&send)?;
+        }
+        Ok(Work::Ended(Outcome::EMPTY))
+    })
+}
+
+fn none_attached() -> crate::error::Error {
+    fail!(ERR_BUFFER, "no buffer is attached; call MPI_Buffer_attach first")
+}
+
+fn attach(attachment: &Attachment, address: Ptr<u8>, size: i64) -> Result {
+    let size = if address.address() == BUFFER_AUTOMATIC { 0 } else { args::count(size)? };
+    let mut attachment = lock(attachment);
+    ensure!(attachment.is_none(), ERR_BUFFER, "a buffer is attached already; detach it first");
+    *attachment = Some(Attached { address, size, used: 0, sends: VecDeque::new() });
+    Ok(())
+}
+
+fn detach(attachment: &Attachment, address: Ptr<u8>, size: Integers) -> Result {
+    let flushed = flush(attachment).finish().result;
+    let attached = lock(attachment).take().ok_or_else(none_attached)?;
+    address.cast().set(attached.address).and(size.set(attached.size as i64)).and(flushed)
+}
+
+struct Flush(VecDeque<(Work, usize)>);
+
+impl Task for Flush {
+    fn test(&mut self) -> bool {
+        self.0.iter_mut().all(|(work, _)| work.test())
+    }
+
+    fn outcome(&mut self) -> Outcome {
+        self.0.iter_mut().try_for_each(|(work, _)| work.outcome().result).into()
+    }
+}
+
+fn flush(attachment: &Attachment) -> Work {
+    let sends = lock(attachment).as_mut().map(|attached| {
+        attached.used = 0;
+        std::mem::take(&mut attached.sends)
+    });
+    Work::Other(Box::new(Flush(sends.unwrap_or_default())))
+}
+
+pub fn buffer_attach(address: Ptr<u8>, size: i64) -> Result {
+    attach(&OF_PROCESS, address, size)
+}
+
+pub fn buffer_detach(address: Ptr<u8>, size: Integers) -> Result {
+    detach(&OF_PROCESS, address, size)
+}
+
+pub fn buffer_flush() -> Result {
+    flush(&OF_PROCESS).finish().result
+}
+
+pub fn buffer_iflush(request: Ptr<Handle>) -> Result {
+    request.check().and_then(|()| request::publish(COMM_SELF, flush(&OF_PROCESS), request))
+}
+
+pub fn comm_attach_buffer(comm: Handle, address: Ptr<u8>, size: i64) -> Result {
+    attach(&comm::get(comm)?.attachment, address, size)
+}
+
+pub fn comm_detach_buffer(comm: Handle, address: Ptr<u8>, size: Integers) -> Result {
+    detach(&comm::get(comm)?.attachment, address, size)
+}
+
+pub fn comm_flush_buffer(comm: Handle) -> Result {
+    flush(&comm::get(comm)?.attachment).finish().result
+}
+
+pub fn comm_iflush_buffer(comm: Handle, request: Ptr<Handle>) -> Result {
+    request.check()?;
+    request::publish(comm, flush(&comm::get(comm)?.attachment), request)
+}

@@ -1,0 +1,245 @@
+//! Sends and receives, in all modes and forms.
+
+pub mod buffered;
+pub mod probe;
+
+use rankwire::{Source, Tag};
+
+use crate::abi::*;
+use crate::args::{Handle, Ptr};
+use crate::comm::{self, Comm};
+use crate::error::{Result, ensure};
+use crate::memory::{Bytes, Delivery, Region};
+use crate::registry::Shared;
+use crate::request::{Form, Operation, Task, Work};
+use crate::status::Outcome;
+
+/// The messages that a receive or a probe accepts. `None` for `MPI_PROC_NULL`.
+#[inline(always)]
+fn pattern(comm: &Comm, source: i32, tag: i32) -> Result<Option<(Source, Tag)>> {
+    let tag = if tag == ANY_TAG { Tag::Any } else { Tag::Exactly(checked_tag(tag)?) };
+    Ok(match source {
+        PROC_NULL => None,
+        ANY_SOURCE => Some((Source::Any, tag)),
+        rank => Some((Source::Rank(comm.member(rank, ERR_RANK)?), tag)),
+    })
+}
+
+#[inline(always)]
+pub fn checked_tag(tag: i32) -> Result<u32> {
+    ensure!(tag >= 0, ERR_TAG, "the tag {tag} is negative");
+    Ok(tag as u32)
+}
+
+struct Send {
+    comm: Shared<Comm>,
+    data: Region,
+    /// `None` for `MPI_PROC_NULL`.
+    to: Option<usize>,
+    tag: u32,
+    is_synchronous: bool,
+}
+
+impl Send {
+    #[inline(always)]
+    fn new(
+        buffer: Ptr<u8>,
+        count: i64,
+        datatype: Handle,
+        to: i32,
+        tag: i32,
+        comm: Handle,
+    ) -> Result<Self> {
+        let (comm, data) = (comm::get(comm)?, Region::new(buffer, count, datatype)?);
+        let to = if to == PROC_NULL { None } else { Some(comm.member(to, ERR_RANK)?) };
+        Ok(Self { comm, data, to, tag: checked_tag(tag)?, is_synchronous: false })
+    }
+
+    #[inline(always)]
+    fn post(&self, bytes: Bytes) -> Work {
+        let (Some(to), ranks) = (self.to, &self.comm.ranks) else {
+            return Work::Ended(Outcome::NO_PEER);
+        };
+        let buffer = bytes.lend();
+        let request = if self.is_synchronous {
+            ranks.issend(buffer, to, self.tag)
+        } else {
+            ranks.isend(buffer, to, self.tag)
+        };
+        Work::Message { request, room: self.data.len(), delivery: Delivery::default() }
+    }
+}
+
+impl Operation for Send {
+    #[inline(always)]
+    fn start(&self) -> Result<Work> {
+        Ok(self.post(self.data.outgoing()?))
+    }
+
+    #[inline(always)]
+    fn run(&self) -> Result<Outcome> {
+        let (Some(to), ranks) = (self.to, &self.comm.ranks) else { return Ok(Outcome::NO_PEER) };
+        let buffer = self.data.outgoing()?.lend();
+        if self.is_synchronous {
+            ranks.ssend(&buffer, to, self.tag)
+        } else {
+            ranks.send(&buffer, to, self.tag)
+        }?;
+        Ok(Outcome::EMPTY)
+    }
+}
+
+struct Receive {
+    comm: Shared<Comm>,
+    data: Region,
+    pattern: Option<(Source, Tag)>,
+}
+
+impl Receive {
+    #[inline(always)]
+    fn new(
+        buffer: Ptr<u8>,
+        count: i64,
+        datatype: Handle,
+        from: i32,
+        tag: i32,
+        comm: Handle,
+    ) -> Result<Self> {
+        let (comm, data) = (comm::get(comm)?, Region::new(buffer, count, datatype)?);
+        Ok(Self { pattern: pattern(&comm, from, tag)?, comm, data })
+    }
+}
+
+impl Operation for Receive {
+    #[inline(always)]
+    fn start(&self) -> Result<Work> {
+        let Some((from, tag)) = self.pattern else { return Ok(Work::Ended(Outcome::NO_PEER)) };
+        let (bytes, delivery) = self.data.incoming()?;
+        let request = self.comm.ranks.irecv(bytes.lend(), from, tag);
+        Ok(Work::Message { request, room: self.data.len(), delivery })
+    }
+
+    #[inline(always)]
+    fn run(&self) -> Result<Outcome> {
+        let (Some((from, tag)), Some(bytes)) = (self.pattern, self.data.dense()) else {
+            return Ok(self.start()?.finish());
+        };
+        let ended = self.comm.ranks.recv(&mut bytes.lend(), from, tag);
+        Ok(Outcome::of(ended.as_ref().copied(), self.data.len()))
+    }
+}
+
+/// A send and a receive behind one request.
+struct Exchange {
+    send: Work,
+    receive: Work,
+}
+
+impl Task for Exchange {
+    fn test(&mut self) -> bool {
+        self.send.test() && self.receive.test()
+    }
+
+    fn outcome(&mut self) -> Outcome {
+        let Outcome { status, result } = self.receive.outcome();
+        Outcome { status, result: self.send.outcome().result.and(result) }
+    }
+
+    fn cancel(&mut self) -> Result {
+        self.receive.cancel()
+    }
+}
+
+fn exchange(send: Send, bytes: Bytes, receive: Receive, comm: Handle, form: Form) -> Result {
+    let start =
+        move || receive.start().map(|receive| Exchange { receive, send: send.post(bytes.clone()) });
+    let Form::Blocking(status) = form else {
+        return form.perform(comm, move || Ok(Work::Other(Box::new(start()?))));
+    };
+    let mut both = start()?;
+    both.send.wait();
+    if both.send.outcome().result.is_err() {
+        both.cancel()?;
+    }
+    both.receive.wait();
+    both.outcome().write(status)
+}
+
+#[inline(always)]
+pub fn send(
+    buffer: Ptr<u8>,
+    count: i64,
+    datatype: Handle,
+    to: i32,
+    tag: i32,
+    comm: Handle,
+    form: Form,
+) -> Result {
+    form.perform(comm, Send::new(buffer, count, datatype, to, tag, comm)?)
+}
+
+/// Knowing that the receive is posted gains nothing here.
+pub use send as rsend;
+
+pub fn ssend(
+    buffer: Ptr<u8>,
+    count: i64,
+    datatype: Handle,
+    to: i32,
+    tag: i32,
+    comm: Handle,
+    form: Form,
+) -> Result {
+    form.perform(
+        comm,
+        Send { is_synchronous: true, ..Send::new(buffer, count, datatype, to, tag, comm)? },
+    )
+}
+
+#[inline(always)]
+pub fn recv(
+    buffer: Ptr<u8>,
+    count: i64,
+    datatype: Handle,
+    from: i32,
+    tag: i32,
+    comm: Handle,
+    form: Form,
+) -> Result {
+    form.perform(comm, Receive::new(buffer, count, datatype, from, tag, comm)?)
+}
+
+pub fn sendrecv(
+    outgoing: Ptr<u8>,
+    send_count: i64,
+    send_type: Handle,
+    to: i32,
+    send_tag: i32,
+    incoming: Ptr<u8>,
+    count: i64,
+    datatype: Handle,
+    from: i32,
+    tag: i32,
+    comm: Handle,
+    form: Form,
+) -> Result {
+    let send = Send::new(outgoing, send_count, send_type, to, send_tag, comm)?;
+    let bytes = send.data.outgoing()?;
+    exchange(send, bytes, Receive::new(incoming, count, datatype, from, tag, comm)?, comm, form)
+}
+
+pub fn sendrecv_replace(
+    buffer: Ptr<u8>,
+    count: i64,
+    datatype: Handle,
+    to: i32,
+    send_tag: i32,
+    from: i32,
+    tag: i32,
+    comm: Handle,
+    form: Form,
+) -> Result {
+    let send = Send::new(buffer, count, datatype, to, send_tag, comm)?;
+    let bytes = send.data.snapshot()?;
+    exchange(send, bytes, Receive::new(buffer, count, datatype, from, tag, comm)?, comm, form)
+}

@@ -1,0 +1,136 @@
+//! The objects behind handles.
+//!
+//! A handle holds a slot's number in its low half, and a stamp that no other handle has had in its
+//! high half. So a freed, made-up or wrongly typed handle is recognised, and is never followed.
+
+use std::ops::Deref;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::args::{Handle, Ptr};
+use crate::error::{Error, Result, fail};
+
+/// The standard keeps the values below this for predefined handles.
+pub const FIRST_SLOT: usize = 4096;
+
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+#[inline]
+pub fn slot_of(handle: Handle) -> usize {
+    (handle as u32 as usize).wrapping_sub(FIRST_SLOT)
+}
+
+/// An object that outlives its handle while it is in use. A predefined one costs no counting.
+pub enum Shared<T: 'static> {
+    Predefined(&'static T),
+    Made(Arc<T>),
+}
+
+impl<T> Shared<T> {
+    pub fn new(object: T) -> Self {
+        Self::Made(Arc::new(object))
+    }
+}
+
+impl<T> Clone for Shared<T> {
+    fn clone(&self) -> Self {
+        match self {
+            Self::Predefined(object) => Self::Predefined(object),
+            Self::Made(object) => Self::Made(Arc::clone(object)),
+        }
+    }
+}
+
+impl<T> Deref for Shared<T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        match self {
+            Self::Predefined(object) => object,
+            Self::Made(object) => object,
+        }
+    }
+}
+
+struct Slots<T> {
+    all: Vec<Option<(Handle, T)>>,
+    free: Vec<usize>,
+}
+
+/// The objects of one kind that the program has made.
+pub struct Registry<T> {
+    slots: Mutex<Slots<T>>,
+    noun: &'static str,
+    class: i32,
+    null: Handle,
+}
+
+impl<T> Registry<T> {
+    pub const fn new(noun: &'static str, class: i32, null: Handle) -> Self {
+        Self { slots: Mutex::new(Slots { all: Vec::new(), free: Vec::new() }), noun, class, null }
+    }
+
+    pub fn insert(&self, object: T) -> Handle {
+        static STAMP: AtomicU32 = AtomicU32::new(1);
+        let mut slots = lock(&self.slots);
+        let slot = slots.free.pop().unwrap_or_else(|| {
+            slots.all.push(None);
+            slots.all.len() - 1
+        });
+        let handle = (STAMP.fetch_add(1, Relaxed) as usize) << 32 | (slot + FIRST_SLOT);
+        slots.all[slot] = Some((handle, object));
+        handle
+    }
+
+    /// Gives the program a handle to a new object.
+    pub fn publish(&self, object: T, handle: Ptr<Handle>) -> Result {
+        handle.check()?;
+        handle.set(self.insert(object))
+    }
+
+    /// `visit` must not call the program, which may call back.
+    pub fn with<R>(&self, handle: Handle, visit: impl FnOnce(&mut T) -> R) -> Result<R> {
+        match lock(&self.slots).all.get_mut(slot_of(handle)) {
+            Some(Some((current, object))) if *current == handle => Ok(visit(object)),
+            _ => Err(self.invalid(handle)),
+        }
+    }
+
+    pub fn get(&self, handle: Handle) -> Result<T>
+    where
+        T: Clone,
+    {
+        self.with(handle, |object| object.clone())
+    }
+
+    pub fn remove(&self, handle: Handle) -> Result<T> {
+        let (mut slots, slot) = (lock(&self.slots), slot_of(handle));
+        let taken = slots.all.get_mut(slot).and_then(|it| it.take_if(|it| it.0 == handle));
+        let (_, object) = taken.ok_or_else(|| self.invalid(handle))?;
+        slots.free.push(slot);
+        Ok(object)
+    }
+
+    /// Takes an object out, and makes the program's handle null.
+    pub fn free(&self, handle: Ptr<Handle>) -> Result<T> {
+        let object = self.remove(handle.get()?)?;
+        handle.set(self.null).map(|()| object)
+    }
+
+    pub fn handle_in(&self, slot: usize) -> Option<Handle> {
+        Some(lock(&self.slots).all.get(slot)?.as_ref()?.0)
+    }
+
+    #[cold]
+    fn invalid(&self, handle: Handle) -> Error {
+        let why = match handle {
+            _ if handle == self.null => "is the null handle",
+            1..FIRST_SLOT => "is a predefined handle that cannot be used here",
+            _ => "has been freed, or was never made",
+        };
+        fail!(self.class, "the {} {handle:#x} {why}", self.noun)
+    }
+}

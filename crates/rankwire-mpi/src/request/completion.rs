@@ -1,0 +1,285 @@
+//! The wait, test and get-status families.
+
+use super::Work;
+use super::table::Claim;
+use super::work::poll_until;
+use crate::abi::*;
+use crate::args::{self, Handle, Ptr};
+use crate::environment::is_concurrent;
+use crate::error::{Error, Result, fail};
+use crate::status::{Outcome, Status};
+
+#[derive(Clone, Copy, PartialEq)]
+enum Mode {
+    Wait,
+    Test,
+    /// As `Test`, but the request stays as it is.
+    Look,
+}
+
+/// An active request, and its place in the program's array.
+struct Active {
+    index: usize,
+    claim: Claim,
+}
+
+impl Active {
+    #[inline(always)]
+    fn at(requests: Ptr<Handle>, index: usize) -> Result<Option<Self>> {
+        let handle = requests.at(index).get()?;
+        let claim = if handle == REQUEST_NULL { None } else { Some(Claim::new(handle)?) };
+        Ok(claim.filter(|claim| claim.work.is_some()).map(|claim| Self { index, claim }))
+    }
+
+    #[inline]
+    fn among(count: i32, requests: Ptr<Handle>) -> Result<Vec<Self>> {
+        let mut active = Vec::with_capacity(args::count(count)?.min(1 << 16));
+        for index in 0..count as usize {
+            active.extend(Self::at(requests, index)?);
+        }
+        Ok(active)
+    }
+
+    #[inline(always)]
+    fn work(&mut self) -> &mut Work {
+        self.claim.work.as_mut().expect("it is active")
+    }
+
+    /// Gives the outcome of a request that has ended.
+    #[inline(always)]
+    fn end(mut self, requests: Ptr<Handle>, mode: Mode) -> Outcome {
+        let mut outcome =
+            if mode == Mode::Look { self.work().outcome() } else { self.work().conclude() };
+        outcome.result = outcome.result.map_err(|error| error.on(self.claim.comm));
+        if mode != Mode::Look && self.claim.recipe.is_some() {
+            self.claim.deactivate();
+        } else if mode != Mode::Look {
+            self.claim.remove();
+            outcome.result = outcome.result.and(requests.at(self.index).set(REQUEST_NULL));
+        }
+        outcome
+    }
+}
+
+/// Whether the engine alone can end the wait. Another thread may ask to cancel a receive.
+#[inline]
+fn can_block(active: &mut [Active]) -> bool {
+    !is_concurrent()
+        && active
+            .iter_mut()
+            .all(|it| matches!(it.work(), Work::Message { .. }) || it.work().pending().is_some())
+}
+
+#[inline]
+fn pending(active: &mut [Active]) -> Vec<&mut dyn rankwire::Pending> {
+    let mut all = Vec::with_capacity(active.len());
+    all.extend(active.iter_mut().filter_map(|it| it.work().pending()));
+    all
+}
+
+/// Writes the statuses of several requests. If any has failed, each tells its own error.
+struct Statuses {
+    array: Ptr<Status>,
+    failures: Vec<(usize, Error)>,
+}
+
+impl Statuses {
+    #[inline(always)]
+    fn write(&mut self, place: usize, outcome: Outcome) {
+        if let Err(error) = outcome.write(self.array.at(place)) {
+            self.failures.push((place, error));
+        }
+    }
+
+    fn finish(self, len: usize) -> Result {
+        let Some((_, first)) = self.failures.first() else { return Ok(()) };
+        if !self.array.is_null() {
+            let set = |place, code| crate::status::status_set_error(self.array.at(place), code);
+            (0..len).try_for_each(|place| set(place, SUCCESS))?;
+            self.failures
+                .iter()
+                .try_for_each(|(place, error)| set(*place, error.code("a request")))?;
+        }
+        Err(fail!(ERR_IN_STATUS, "{}", first.0.text).on(first.0.comm.unwrap_or(COMM_SELF)))
+    }
+}
+
+#[inline(always)]
+fn one(request: Ptr<Handle>, status: Ptr<Status>, mode: Mode) -> Result<bool> {
+    let Some(mut active) = Active::at(request, 0)? else {
+        return Status::EMPTY.write(status).map(|()| true);
+    };
+    match mode {
+        Mode::Wait if is_concurrent() => poll_until(|| active.claim.test()),
+        Mode::Wait => active.work().wait(),
+        _ if !active.claim.test() => return Ok(false),
+        _ => {}
+    }
+    active.end(request, mode).write(status).map(|()| true)
+}
+
+#[inline(always)]
+fn all(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>, mode: Mode) -> Result<bool> {
+    let mut active = Active::among(count, requests)?;
+    match mode {
+        Mode::Wait if can_block(&mut active) => rankwire::wait_all(&mut pending(&mut active)),
+        Mode::Wait => active.iter_mut().for_each(|it| poll_until(|| it.claim.test())),
+        _ if !active.iter_mut().all(|it| it.claim.test()) => return Ok(false),
+        _ => {}
+    }
+    if active.len() < count as usize {
+        (0..count as usize).try_for_each(|index| Status::EMPTY.write(statuses.at(index)))?;
+    }
+    let mut statuses = Statuses { array: statuses, failures: Vec::new() };
+    active.into_iter().for_each(|it| statuses.write(it.index, it.end(requests, mode)));
+    statuses.finish(count as usize).map(|()| true)
+}
+
+/// The place of a request that has ended, among at least one.
+fn first_ended(active: &mut [Active], mode: Mode) -> Option<usize> {
+    if can_block(active) {
+        let pending = &mut pending(active);
+        return if mode == Mode::Wait {
+            rankwire::wait_any(pending)
+        } else {
+            rankwire::test_any(pending)
+        };
+    }
+    let mut found = None;
+    poll_until(|| {
+        found = active.iter_mut().position(|it| it.claim.test());
+        found.is_some() || mode != Mode::Wait
+    });
+    found
+}
+
+fn any(
+    count: i32,
+    requests: Ptr<Handle>,
+    index: Ptr<i32>,
+    status: Ptr<Status>,
+    mode: Mode,
+) -> Result<bool> {
+    let mut active = Active::among(count, requests)?;
+    index.set(UNDEFINED)?;
+    if active.is_empty() {
+        return Status::EMPTY.write(status).map(|()| true);
+    }
+    let Some(place) = first_ended(&mut active, mode) else { return Ok(false) };
+    index.set(active[place].index as i32)?;
+    active.swap_remove(place).end(requests, mode).write(status).map(|()| true)
+}
+
+fn some(
+    count: i32,
+    requests: Ptr<Handle>,
+    ended: Ptr<i32>,
+    indices: Ptr<i32>,
+    statuses: Ptr<Status>,
+    mode: Mode,
+) -> Result {
+    let mut active = Active::among(count, requests)?;
+    if active.is_empty() {
+        return ended.set(UNDEFINED);
+    }
+    ended.check().and(indices.check())?;
+    let first = first_ended(&mut active, mode).unwrap_or(active.len());
+    let (mut statuses, mut len) = (Statuses { array: statuses, failures: Vec::new() }, 0);
+    for it in active.extract_if(first.., |it| it.claim.test()) {
+        indices.at(len).set(it.index as i32)?;
+        statuses.write(len, it.end(requests, mode));
+        len += 1;
+    }
+    ended.set(len as i32).and(statuses.finish(len))
+}
+
+/// A request that has failed has ended.
+#[inline]
+fn flagged(flag: Ptr<i32>, test: impl FnOnce() -> Result<bool>) -> Result {
+    flag.set(1)?;
+    flag.set(test()?.into())
+}
+
+#[inline]
+pub fn wait(request: Ptr<Handle>, status: Ptr<Status>) -> Result {
+    one(request, status, Mode::Wait).map(drop)
+}
+
+pub fn test(request: Ptr<Handle>, flag: Ptr<i32>, status: Ptr<Status>) -> Result {
+    flagged(flag, || one(request, status, Mode::Test))
+}
+
+pub fn request_get_status(request: Handle, flag: Ptr<i32>, status: Ptr<Status>) -> Result {
+    flagged(flag, || Ptr::lend(request, |request| one(request, status, Mode::Look)))
+}
+
+pub fn waitall(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>) -> Result {
+    all(count, requests, statuses, Mode::Wait).map(drop)
+}
+
+pub fn testall(count: i32, requests: Ptr<Handle>, flag: Ptr<i32>, statuses: Ptr<Status>) -> Result {
+    flagged(flag, || all(count, requests, statuses, Mode::Test))
+}
+
+pub fn request_get_status_all(
+    count: i32,
+    requests: Ptr<Handle>,
+    flag: Ptr<i32>,
+    statuses: Ptr<Status>,
+) -> Result {
+    flagged(flag, || all(count, requests, statuses, Mode::Look))
+}
+
+pub fn waitany(count: i32, requests: Ptr<Handle>, index: Ptr<i32>, status: Ptr<Status>) -> Result {
+    any(count, requests, index, status, Mode::Wait).map(drop)
+}
+
+pub fn testany(
+    count: i32,
+    requests: Ptr<Handle>,
+    index: Ptr<i32>,
+    flag: Ptr<i32>,
+    status: Ptr<Status>,
+) -> Result {
+    flagged(flag, || any(count, requests, index, status, Mode::Test))
+}
+
+pub fn request_get_status_any(
+    count: i32,
+    requests: Ptr<Handle>,
+    index: Ptr<i32>,
+    flag: Ptr<i32>,
+    status: Ptr<Status>,
+) -> Result {
+    flagged(flag, || any(count, requests, index, status, Mode::Look))
+}
+
+pub fn waitsome(
+    count: i32,
+    requests: Ptr<Handle>,
+    ended: Ptr<i32>,
+    indices: Ptr<i32>,
+    statuses: Ptr<Status>,
+) -> Result {
+    some(count, requests, ended, indices, statuses, Mode::Wait)
+}
+
+pub fn testsome(
+    count: i32,
+    requests: Ptr<Handle>,
+    ended: Ptr<i32>,
+    indices: Ptr<i32>,
+    statuses: Ptr<Status>,
+) -> Result {
+    some(count, requests, ended, indices, statuses, Mode::Test)
+}
+
+pub fn request_get_status_some(
+    count: i32,
+    requests: Ptr<Handle>,
+    ended: Ptr<i32>,
+    indices: Ptr<i32>,
+    statuses: Ptr<Status>,
+) -> Result {
+    some(count, requests, ended, indices, statuses, Mode::Look)
+}

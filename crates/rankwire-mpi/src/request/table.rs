@@ -1,0 +1,182 @@
+//! The requests behind handles, which are stamped like those of a `Registry`.
+//!
+//! A small message costs little more than a lock does, so there are locks only for programs that
+//! asked for `MPI_THREAD_MULTIPLE`. The others have promised to make one call at a time.
+
+use std::cell::UnsafeCell;
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
+use std::sync::{Mutex, OnceLock};
+
+use super::{Operation, Work};
+use crate::abi::*;
+use crate::args::Handle;
+use crate::environment::is_concurrent;
+use crate::error::{Result, fail};
+use crate::registry::{FIRST_SLOT, lock, slot_of};
+
+#[derive(Default)]
+pub struct Entry {
+    /// Whose error handler hears of a failure.
+    pub comm: Handle,
+    /// `None` while a persistent request is inactive.
+    pub work: Option<Work>,
+    /// What a persistent request starts.
+    pub recipe: Option<Box<dyn Operation>>,
+}
+
+#[derive(Default)]
+struct Slot {
+    /// 0 while it is vacant.
+    handle: AtomicUsize,
+    is_claimed: AtomicBool,
+    is_cancel_asked: AtomicBool,
+    entry: UnsafeCell<Entry>,
+}
+
+// SAFETY: `entry` is reached only by whoever took the slot from `VACANT`, or holds its claim.
+unsafe impl Sync for Slot {}
+
+/// Chunk `n` has the slots whose handles' low halves start with bit `n`. Slots never move.
+static CHUNKS: [OnceLock<Box<[Slot]>>; 32] = [const { OnceLock::new() }; 32];
+
+/// The next handle of each vacant slot.
+struct Vacant(UnsafeCell<Vec<(Handle, &'static Slot)>>, Mutex<()>);
+
+// SAFETY: the list is reached only through `with_vacant`.
+unsafe impl Sync for Vacant {}
+
+#[inline(always)]
+fn with_vacant<R>(visit: impl FnOnce(&mut Vec<(Handle, &'static Slot)>) -> R) -> R {
+    static VACANT: Vacant = Vacant(UnsafeCell::new(Vec::new()), Mutex::new(()));
+    let _guard = is_concurrent().then(|| lock(&VACANT.1));
+    // SAFETY: the lock, or the program's promise, keeps other threads out.
+    visit(unsafe { &mut *VACANT.0.get() })
+}
+
+/// Stamps count down from the top, to stay clear of those of other kinds of handle.
+const STAMP: Handle = 1 << 32;
+
+#[cold]
+fn grow(vacant: &mut Vec<(Handle, &'static Slot)>) -> (Handle, &'static Slot) {
+    let mut bits = FIRST_SLOT.ilog2() as usize..CHUNKS.len();
+    let bit = bits.find(|&bit| CHUNKS[bit].get().is_none()).expect("memory ends before handles do");
+    let chunk = CHUNKS[bit].get_or_init(|| (0..1_usize << bit).map(|_| Slot::default()).collect());
+    let handle = |index: usize| ((1 << bit) + index).wrapping_sub(STAMP);
+    vacant.extend((1..chunk.len()).rev().map(|index| (handle(index), &chunk[index])));
+    (handle(0), &chunk[0])
+}
+
+#[inline(always)]
+fn find(handle: Handle) -> Option<&'static Slot> {
+    let number = handle as u32;
+    let bit = number.checked_ilog2()?;
+    CHUNKS[bit as usize].get()?.get((number - (1 << bit)) as usize)
+}
+
+pub fn handle_in(slot: usize) -> Option<Handle> {
+    let handle = find(slot.wrapping_add(FIRST_SLOT))?.handle.load(Acquire);
+    (slot_of(handle) == slot).then_some(handle)
+}
+
+#[inline(always)]
+pub fn insert(entry: Entry) -> Handle {
+    let (handle, slot) = with_vacant(|vacant| vacant.pop().unwrap_or_else(|| grow(vacant)));
+    // SAFETY: the slot has just been taken from `VACANT`, and its old entry holds nothing.
+    unsafe { slot.entry.get().write(entry) };
+    slot.handle.store(handle, Release);
+    handle
+}
+
+/// The sole use of a request, for one call.
+pub struct Claim(&'static Slot);
+
+impl Claim {
+    #[inline(always)]
+    pub fn new(handle: Handle) -> Result<Self> {
+        Self::take(handle)?.map_err(|_| {
+            fail!(ERR_REQUEST, "the request is named twice, or another thread waits for it")
+        })
+    }
+
+    /// If another thread has the request, it is asked to cancel it.
+    pub fn or_ask_to_cancel(handle: Handle) -> Result<Option<Self>> {
+        Ok(Self::take(handle)?.map_err(|slot| slot.is_cancel_asked.store(true, Relaxed)).ok())
+    }
+
+    #[inline(always)]
+    fn take(handle: Handle) -> Result<std::result::Result<Self, &'static Slot>> {
+        let invalid = || {
+            fail!(ERR_REQUEST, "the request {handle:#x} is null, has been freed, or was never made")
+        };
+        let slot = find(handle).ok_or_else(invalid)?;
+        let is_current = || slot.handle.load(Acquire) == handle;
+        if !is_current() {
+            return Err(invalid());
+        }
+        let was_claimed = if is_concurrent() {
+            slot.is_claimed.swap(true, Acquire)
+        } else {
+            slot.is_claimed.load(Relaxed)
+        };
+        if was_claimed {
+            return Ok(Err(slot));
+        }
+        slot.is_claimed.store(true, Relaxed);
+        Some(Self(slot)).filter(|_| is_current()).map(Ok).ok_or_else(invalid)
+    }
+
+    /// Makes progress, and says whether there is nothing left to wait for.
+    pub fn test(&mut self) -> bool {
+        let is_cancel_asked =
+            self.0.is_cancel_asked.load(Relaxed) && self.0.is_cancel_asked.swap(false, Relaxed);
+        self.work.as_mut().is_none_or(|work| {
+            if is_cancel_asked {
+                let _ = work.cancel();
+            }
+            work.test()
+        })
+    }
+
+    /// Makes the request inactive. It is too late to cancel it.
+    #[inline(always)]
+    pub fn deactivate(&mut self) {
+        self.work = None;
+        self.0.is_cancel_asked.store(false, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn remove(mut self) {
+        self.deactivate();
+        self.recipe = None;
+        let (slot, next) = (self.0, self.0.handle.load(Relaxed).wrapping_sub(STAMP));
+        slot.handle.store(0, Release);
+        drop(self);
+        with_vacant(|vacant| vacant.push((next, slot)));
+    }
+}
+
+impl Deref for Claim {
+    type Target = Entry;
+
+    #[inline]
+    fn deref(&self) -> &Entry {
+        // SAFETY: this is the slot's one claim.
+        unsafe { &*self.0.entry.get() }
+    }
+}
+
+impl DerefMut for Claim {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Entry {
+        // SAFETY: this is the slot's one claim.
+        unsafe { &mut *self.0.entry.get() }
+    }
+}
+
+impl Drop for Claim {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.is_claimed.store(false, Release);
+    }
+}

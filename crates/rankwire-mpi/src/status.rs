@@ -1,0 +1,129 @@
+//! `MPI_Status`, and how an operation's end is written to it.
+
+use rankwire::ErrorKind;
+
+use crate::abi::*;
+use crate::args::{self, Handle, Integers, Ptr};
+use crate::datatype;
+use crate::error::{Error, Result};
+
+#[repr(C, packed(4))]
+#[derive(Clone, Copy)]
+pub struct Status {
+    pub source: i32,
+    pub tag: i32,
+    pub error: i32,
+    is_cancelled: i32,
+    pub bytes: usize,
+    unused: i32,
+}
+
+impl Status {
+    pub const EMPTY: Self = Self::new(ANY_SOURCE, ANY_TAG, 0);
+    pub const NO_PEER: Self = Self::new(PROC_NULL, ANY_TAG, 0);
+
+    #[inline]
+    pub const fn new(source: i32, tag: i32, bytes: usize) -> Self {
+        Self { source, tag, error: SUCCESS, is_cancelled: 0, bytes, unused: 0 }
+    }
+
+    /// Leaves `MPI_ERROR` alone, which only calls with several statuses set.
+    #[inline]
+    pub fn write(self, to: Ptr<Self>) -> Result {
+        if to.is_null() { Ok(()) } else { to.set(Self { error: to.get()?.error, ..self }) }
+    }
+}
+
+/// How an operation ended. A failed one has a status too.
+#[derive(Clone)]
+pub struct Outcome {
+    pub status: Status,
+    pub result: Result,
+}
+
+impl Outcome {
+    pub const EMPTY: Self = Self { status: Status::EMPTY, result: Ok(()) };
+    pub const NO_PEER: Self = Self { status: Status::NO_PEER, result: Ok(()) };
+
+    /// The end of a transfer whose buffer has `room` bytes.
+    #[inline]
+    pub fn of(ended: rankwire::Result<rankwire::Status, &rankwire::Error>, room: usize) -> Self {
+        let convert = |it: rankwire::Status| {
+            Status::new(it.peer() as i32, it.tag() as i32, it.bytes().min(room))
+        };
+        match ended {
+            Ok(status) => Self { status: convert(status), result: Ok(()) },
+            Err(error) if error.kind() == ErrorKind::Cancelled => {
+                Self { status: Status { is_cancelled: 1, ..Status::EMPTY }, result: Ok(()) }
+            }
+            Err(error) => Self {
+                status: error.status().map_or(Status::EMPTY, convert),
+                result: Err(Error::from(error.clone())),
+            },
+        }
+    }
+
+    #[inline]
+    pub fn write(self, status: Ptr<Status>) -> Result {
+        self.status.write(status).and(self.result)
+    }
+}
+
+impl From<Result> for Outcome {
+    fn from(result: Result) -> Self {
+        Self { status: Status::EMPTY, result }
+    }
+}
+
+pub fn get_count(status: Ptr<Status>, datatype: Handle, count: Integers) -> Result {
+    let (bytes, size) = (status.get()?.bytes as i64, datatype::get(datatype)?.size);
+    count.set(match bytes.checked_rem(size) {
+        None if bytes == 0 => 0,
+        Some(0) => bytes / size,
+        _ => UNDEFINED.into(),
+    })
+}
+
+pub fn get_elements(status: Ptr<Status>, datatype: Handle, count: Integers) -> Result {
+    let bytes = status.get()?.bytes as i64;
+    let (elements, used) = datatype::get(datatype)?.prefix(bytes, |it| it.size);
+    count.set(if used == bytes { elements } else { UNDEFINED.into() })
+}
+
+pub fn status_set_elements(status: Ptr<Status>, datatype: Handle, count: i64) -> Result {
+    args::count(count)?;
+    let (_, bytes) = datatype::get(datatype)?.prefix(count, |it| it.elements);
+    status.set(Status { bytes: bytes as usize, ..status.get()? })
+}
+
+pub fn test_cancelled(status: Ptr<Status>, flag: Ptr<i32>) -> Result {
+    flag.set(status.get()?.is_cancelled)
+}
+
+pub fn status_set_cancelled(status: Ptr<Status>, flag: i32) -> Result {
+    status.set(Status { is_cancelled: (flag != 0).into(), ..status.get()? })
+}
+
+pub fn status_get_source(status: Ptr<Status>, source: Ptr<i32>) -> Result {
+    source.set(status.get()?.source)
+}
+
+pub fn status_get_tag(status: Ptr<Status>, tag: Ptr<i32>) -> Result {
+    tag.set(status.get()?.tag)
+}
+
+pub fn status_get_error(status: Ptr<Status>, error: Ptr<i32>) -> Result {
+    error.set(status.get()?.error)
+}
+
+pub fn status_set_source(status: Ptr<Status>, source: i32) -> Result {
+    status.set(Status { source, ..status.get()? })
+}
+
+pub fn status_set_tag(status: Ptr<Status>, tag: i32) -> Result {
+    status.set(Status { tag, ..status.get()? })
+}
+
+pub fn status_set_error(status: Ptr<Status>, error: i32) -> Result {
+    status.set(Status { error, ..status.get()? })
+}

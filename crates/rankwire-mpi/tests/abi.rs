@@ -1,0 +1,122 @@
+//! Tests a prefix made by `ci/dist`, with C programs that its own `mpicc` compiles.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode};
+use std::sync::LazyLock;
+
+use libtest_mimic::{Arguments, Trial};
+
+const CRATE: &str = env!("CARGO_MANIFEST_DIR");
+const HEADER: &str = include_str!(concat!(env!("OUT_DIR"), "/mpi.h"));
+
+/// It is moved after it is made, to a path with a space.
+static PREFIX: LazyLock<PathBuf> = LazyLock::new(|| {
+    let [made, moved] =
+        ["mpi", "moved mpi"].map(|it| Path::new(env!("CARGO_TARGET_TMPDIR")).join(it));
+    output(Command::new(format!("{CRATE}/../../ci/dist")).arg("--debug").arg(&made));
+    let _ = fs::remove_dir_all(&moved);
+    fs::rename(made, &moved).unwrap();
+    moved
+});
+
+fn output(command: &mut Command) -> String {
+    let done = command.env_remove("LD_LIBRARY_PATH").env("FI_TCP_IFACE", "lo").output().unwrap();
+    let errors = String::from_utf8_lossy(&done.stderr);
+    assert!(done.status.success(), "{command:?}: {}\n{errors}", done.status);
+    String::from_utf8(done.stdout).unwrap()
+}
+
+/// Compiles a program with these flags, runs it on some ranks, and gives what it prints.
+fn run(name: &str, flags: &[String], ranks: &str) -> String {
+    let folder = tempfile::tempdir().unwrap();
+    let (source, program) = (format!("{CRATE}/tests/programs/{name}.c"), folder.path().join(name));
+    let mut mpicc = Command::new(PREFIX.join("bin/mpicc"));
+    output(mpicc.args(["-Wall", "-Werror", &source, "-o"]).arg(&program).args(flags));
+    output(
+        Command::new("timeout")
+            .arg("120")
+            .arg(PREFIX.join("bin/mpiexec"))
+            .args(["-n", ranks])
+            .arg(program),
+    )
+}
+
+fn words(text: &str) -> impl Iterator<Item = &str> {
+    text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_')
+}
+
+fn functions(header: &str) -> impl Iterator<Item = &str> {
+    let declarations =
+        header.lines().filter(|line| line.contains(");") && !line.starts_with("typedef"));
+    declarations.filter_map(|line| words(line).nth(1)).filter(|name| name.contains("MPI_"))
+}
+
+fn assert_exported(header: &str) {
+    let symbols = output(
+        Command::new("nm").args(["-D", "--defined-only"]).arg(PREFIX.join("lib/libmpi_abi.so.1")),
+    );
+    let symbols: Vec<_> = words(&symbols).collect();
+    assert!(functions(header).count() > 1300);
+    assert_eq!(functions(header).find(|name| !symbols.contains(name)), None);
+}
+
+fn mpich_header() -> Option<PathBuf> {
+    let path = std::env::var_os("PATH")?;
+    let folders = std::env::split_paths(&path).filter(|folder| folder.join("mpiexec").exists());
+    folders.map(|folder| folder.join("../include/mpi_abi.h")).find(|header| header.exists())
+}
+
+fn the_abi_is_that_of_mpichs_header() {
+    let path = mpich_header().expect("MPICH 5's mpiexec is on the PATH");
+    let theirs = fs::read_to_string(&path).unwrap();
+    let definitions = theirs
+        .lines()
+        .filter_map(|line| line.strip_prefix("#define ").or(line.contains(" = ").then_some(line)));
+    let names = definitions.filter_map(|line| words(line.trim()).next());
+    let is_constant = |name: &&str| {
+        name.starts_with("MPI_") && *name != "MPI_H_ABI" && *name == name.to_uppercase()
+    };
+    let shown: String = names.filter(is_constant).map(|name| format!("SHOW({name})\n")).collect();
+    assert!(shown.lines().count() > 300);
+    let list = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&list, shown).unwrap();
+    let [ours, expected] = [PREFIX.join("include/mpi.h"), path].map(|header| {
+        run(
+            "layouts",
+            &[format!("-DHEADER={header:?}"), format!("-DCONSTANTS={:?}", list.path())],
+            "1",
+        )
+    });
+    assert_eq!(ours, expected);
+    assert_exported(&theirs);
+}
+
+fn the_docs_say_which_functions_work() {
+    let docs = fs::read_to_string(format!("{CRATE}/../../docs/mpi.md")).unwrap();
+    let table = include_str!(concat!(env!("OUT_DIR"), "/functions.md"));
+    assert!(docs.contains(table), "docs/mpi.md should have this table:\n{table}");
+}
+
+fn main() -> ExitCode {
+    fn trial(name: &str, test: impl FnOnce() + Send + 'static) -> Trial {
+        Trial::test(name, || {
+            test();
+            Ok(())
+        })
+    }
+    let programs = [
+        "messages_arrive_in_every_mode",
+        "bad_arguments_give_their_error_class",
+        "collectives_give_the_standard_results",
+    ];
+    let mut trials = Vec::from(programs.map(|name| trial(name, || _ = run(name, &[], "3"))));
+    trials.extend([
+        trial("every_declared_function_is_exported", || assert_exported(HEADER)),
+        trial("the_docs_say_which_functions_work", the_docs_say_which_functions_work),
+        trial("the_abi_is_that_of_mpichs_header", the_abi_is_that_of_mpichs_header)
+            .with_ignored_flag(mpich_header().is_none()),
+    ]);
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, trials).exit_code()
+}

@@ -1,0 +1,21 @@
+/* What the test programs share. */
+#include <mpi.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define WORLD MPI_COMM_WORLD
+#define CHECK(holds) \
+    ((holds) ? (void)0 : (fprintf(stderr, "line %d: %s\n", __LINE__, #holds), exit(1)))
+
+static int rank, size, next, previous;
+
+static inline void start(int level) {
+    int provided;
+    MPI_Init_thread(NULL, NULL, level, &provided);
+    CHECK(provided == level);
+    MPI_Comm_rank(WORLD, &rank);
+    MPI_Comm_size(WORLD, &size);
+    next = (rank + 1) % size;
+    previous = (rank + size - 1) % size;
+}
