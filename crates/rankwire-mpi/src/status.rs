@@ -43,6 +43,8 @@ pub struct Outcome {
 
 impl Outcome {
     pub const EMPTY: Self = Self { status: Status::EMPTY, result: Ok(()) };
+    pub const CANCELLED: Self =
+        Self { status: Status { is_cancelled: 1, ..Status::EMPTY }, result: Ok(()) };
     pub const NO_PEER: Self = Self { status: Status::NO_PEER, result: Ok(()) };
 
     /// The end of a transfer whose buffer has `room` bytes.
@@ -53,9 +55,7 @@ impl Outcome {
         };
         match ended {
             Ok(status) => Self { status: convert(status), result: Ok(()) },
-            Err(error) if error.kind() == ErrorKind::Cancelled => {
-                Self { status: Status { is_cancelled: 1, ..Status::EMPTY }, result: Ok(()) }
-            }
+            Err(error) if error.kind() == ErrorKind::Cancelled => Self::CANCELLED,
             Err(error) => Self {
                 status: error.status().map_or(Status::EMPTY, convert),
                 result: Err(Error::from(error.clone())),

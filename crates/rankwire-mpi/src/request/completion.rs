@@ -64,10 +64,7 @@ impl Active {
 /// Whether the engine alone can end the wait. Another thread may ask to cancel a receive.
 #[inline]
 fn can_block(active: &mut [Active]) -> bool {
-    !is_concurrent()
-        && active
-            .iter_mut()
-            .all(|it| matches!(it.work(), Work::Message { .. }) || it.work().pending().is_some())
+    !is_concurrent() && active.iter_mut().all(|it| it.work().pending().is_some())
 }
 
 #[inline]

@@ -1,6 +1,6 @@
 //! An operation under way.
 
-use rankwire::{Pending, RawBuffer, Request};
+use rankwire::{ErrorKind, Pending, RawBuffer, Request};
 
 use crate::error::Result;
 use crate::memory::Delivery;
@@ -65,7 +65,16 @@ impl Work {
     pub fn cancel(&mut self) -> Result {
         match self {
             Self::Ended(_) => {}
-            Self::Message { request, .. } => _ = request.try_cancel(),
+            Self::Message { request, .. } => {
+                // A peer may finalize first, which fails the request. Nothing has moved then.
+                if !request.try_cancel()
+                    && request.test()
+                    && let Some(Err(error)) = request.outcome()
+                    && error.kind() == ErrorKind::PeerFinalized
+                {
+                    *self = Self::Ended(Outcome::CANCELLED);
+                }
+            }
             Self::Other(task) => task.cancel()?,
         }
         Ok(())
