@@ -15,8 +15,10 @@ pub struct Status {
     pub error: i32,
     is_cancelled: i32,
     pub bytes: usize,
-    unused: i32,
+    unused: [i32; 2],
 }
+
+const _: () = assert!(size_of::<Status>() == 32, "the ABI gives a status eight ints");
 
 impl Status {
     pub const EMPTY: Self = Self::new(ANY_SOURCE, ANY_TAG, 0);
@@ -24,7 +26,7 @@ impl Status {
 
     #[inline]
     pub const fn new(source: i32, tag: i32, bytes: usize) -> Self {
-        Self { source, tag, error: SUCCESS, is_cancelled: 0, bytes, unused: 0 }
+        Self { source, tag, error: SUCCESS, is_cancelled: 0, bytes, unused: [0; 2] }
     }
 
     /// Leaves `MPI_ERROR` alone, which only calls with several statuses set.

@@ -23,8 +23,9 @@ int main(void) {
     MPI_Send_init(&round, 1, MPI_INT, next, 5, WORLD, &pair[1]);
     for (round = 0; round < 3; round++) {
         MPI_Startall(2, pair);
-        MPI_Waitall(2, pair, MPI_STATUSES_IGNORE);
-        CHECK(got == round);
+        MPI_Status both[2];
+        MPI_Waitall(2, pair, both);
+        CHECK(got == round && both[0].MPI_SOURCE == previous && both[1].MPI_SOURCE == next);
     }
     MPI_Waitany(2, pair, &index, &status);
     CHECK(index == MPI_UNDEFINED);
