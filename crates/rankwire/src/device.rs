@@ -21,9 +21,13 @@ impl Device {
     }
 
     /// Opens a GPU in its default context. For CUDA that is the primary one, as in `cudarc`.
+    ///
+    /// The first call for a GPU loads the library's kernels, which waits for those that are running.
     pub fn open(backend: Backend, ordinal: usize) -> Result<Self> {
         let ordinal = u32::try_from(ordinal).unwrap_or(u32::MAX);
-        gpu_mem::Device::open(backend, ordinal).map(Self).map_err(Error::of_fault)
+        let device = gpu_mem::Device::open(backend, ordinal).map_err(Error::of_fault)?;
+        device.load_kernels();
+        Ok(Self(device))
     }
 
     /// Uses the application's own Level Zero context and device.

@@ -7,11 +7,6 @@ use super::{Engine, Job, Operation, Transfer, credit_for};
 use crate::wire::{Grant, Terms, flag};
 use crate::{Envelope, Failure, Fault, Offer, Path, Reason, Route};
 
-/// Buffers of unexpected messages are kept for reuse within these bounds.
-const SPARE_BUFFERS: usize = 1024;
-const SPARE_LARGE_BUFFERS: usize = 32;
-const LARGE_BUFFER: usize = 4096;
-
 #[derive(Clone, Copy)]
 pub(super) struct Announcement {
     pub serial: u64,
@@ -225,28 +220,13 @@ impl<A: Copy> Engine<A> {
             Body::Announced(announcement) if announcement.follows => {
                 self.awaited.remove(&(message.envelope.peer, announcement.serial));
             }
-            Body::Bytes(buffer) => {
-                let room = if buffer.capacity() > LARGE_BUFFER {
-                    SPARE_LARGE_BUFFERS
-                } else {
-                    SPARE_BUFFERS
-                };
-                if self.spare_buffers.len() < room {
-                    self.spare_buffers.push(buffer);
-                }
-            }
+            Body::Bytes(buffer) => self.spares.give_back(buffer),
             _ => {}
         }
     }
 
     pub(super) fn keep(&mut self, payload: &[u8]) -> Body {
-        // Credit bounds the bytes kept only if a small message never sits in a large buffer.
-        let fits = |buffer: &Vec<u8>| buffer.capacity() <= 2 * credit_for(payload.len());
-        let mut buffer = self.spare_buffers.pop().filter(fits).unwrap_or_default();
-        buffer.clear();
-        buffer.reserve_exact(payload.len());
-        buffer.extend_from_slice(payload);
-        Body::Bytes(buffer)
+        Body::Bytes(self.spares.copy_of(payload))
     }
 }
 

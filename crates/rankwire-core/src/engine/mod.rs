@@ -16,6 +16,7 @@ mod pieces;
 mod progress;
 mod receiving;
 mod sending;
+mod spares;
 
 use std::collections::VecDeque;
 
@@ -40,6 +41,7 @@ use job::Job;
 use outbox::Outgoing;
 use pieces::PieceState;
 use sending::Send;
+use spares::Spares;
 
 /// Names a send or a receive until its report is taken.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -121,7 +123,7 @@ pub struct Engine<A> {
     unexpected: UnexpectedMessages,
     /// Announced messages that expect another frame, by sender and serial.
     awaited: FxHashMap<(u32, u64), u32>,
-    spare_buffers: Vec<Vec<u8>>,
+    spares: Spares,
 
     staging: Option<Staging<A>>,
     /// Where a small laid-out host message is packed.
@@ -203,7 +205,7 @@ impl<A: Copy> Engine<A> {
             posted: PostedReceives::default(),
             unexpected: UnexpectedMessages::default(),
             awaited: FxHashMap::default(),
-            spare_buffers: Vec::new(),
+            spares: Spares::default(),
             staging: None,
             scratch: Vec::new(),
             groups: Slab::new(),

@@ -35,7 +35,7 @@ impl Card {
             (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect();
         let (lowest, highest) = (cpus.first().unwrap_or(&0), cpus.last().unwrap_or(&0));
         let facts = Facts {
-            wire_version: WIRE_VERSION.into(),
+            wire_version: WIRE_VERSION,
             shares_memory: (settings.transport != TransportChoice::Ofi).into(),
             node_name: FxBuildHasher.hash_one(&settings.node),
             unexpected_bytes: settings.unexpected_bytes as u64,
@@ -52,7 +52,7 @@ impl Card {
     pub fn parse(rank: usize, bytes: &[u8]) -> Result<Self> {
         let version = bytes.first_chunk().map_or(0, |version| u32::from_ne_bytes(*version));
         let parts = bytes.split_at_checked(size_of::<Facts>());
-        let Some((facts, address)) = parts.filter(|_| version == u32::from(WIRE_VERSION)) else {
+        let Some((facts, address)) = parts.filter(|_| version == WIRE_VERSION) else {
             let text = format!(
                 "rank {rank} speaks wire version {version} and this rank {WIRE_VERSION}; build all \
                  ranks with one release of rankwire"

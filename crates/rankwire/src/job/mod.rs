@@ -73,7 +73,11 @@ impl Membership {
 
     /// Fails every operation, without waiting for any peer.
     fn abandon(&self, fault: Fault) {
-        self.progress.enter().desk.engine.abandon(fault);
+        let mut entered = self.progress.enter();
+        entered.desk.engine.abandon(fault);
+        // Activities see the fault, and release the streams that they hold.
+        entered.poll();
+        drop(entered);
         self.progress.dismiss_service();
     }
 

@@ -92,6 +92,7 @@ pub struct PartMut<'a, T>(Part<'a, T>);
 /// assert_eq!(grid, [2, 1, 2, 1, 4, 3, 4, 3]);
 /// # Ok::<(), rankwire::Error>(())
 /// ```
+#[expect(clippy::type_complexity, reason = "a name would hide the two lists")]
 pub fn split<'a, T: Pod>(
     buffer: &'a mut (impl BufferMut<Element = T> + ?Sized),
     to_send: &[Layout],
