@@ -12,7 +12,7 @@ from . import CompareError
 
 OURS = "rankwire"
 COLUMNS = ["test", "bytes", "unit", "contender", "role", "median", "rounds"]
-TEST_ORDER = ["latency", "rate", "bandwidth"]
+TEST_ORDER = ["latency", "rate", "bandwidth", "strided", "allreduce"]
 
 
 class Role(Enum):
