@@ -125,6 +125,9 @@ impl From<gpu_attr::Error> for Error {
 }
 
 /// The error of a request, with the buffer that it owned. `?` turns it into an [`Error`].
+///
+/// `?` into `anyhow::Error` or another boxed error keeps the buffer too, and so needs
+/// `B: Send + Sync + 'static`. `.map_err(rankwire::Error::from)?` drops it, and works for any `B`.
 #[non_exhaustive]
 pub struct Failed<B> {
     /// What went wrong.

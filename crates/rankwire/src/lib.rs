@@ -18,6 +18,13 @@
 //! | blocking | [`send`](Communicator::send), [`recv`](Communicator::recv) | borrowed for the call |
 //! | [`Request`], also a future | [`isend`](Communicator::isend), [`irecv`](Communicator::irecv) | owned, and given back |
 //! | scoped | [`scope`](Communicator::scope) | borrowed for the scope |
+//!
+//! | feature | adds |
+//! |---|---|
+//! | `cudarc-0_19` (default) | the slices, views and streams of `cudarc` 0.19 |
+//! | `default-cuda-version` (default) | a CUDA version for `cudarc`; turn it off to pick your own |
+//! | `ndarray-0_17` | the arrays and views of `ndarray` 0.17 |
+//! | `serde` | `send_value` and `recv_value` |
 
 mod buffer;
 pub mod coherent;
@@ -42,7 +49,7 @@ pub use gpu_attr::{Backend, MemoryKind};
 pub use rankwire_core::Route;
 
 pub use crate::buffer::{
-    Buffer, BufferMut, GpuBuffer, GpuView, GpuViewMut, RawBuffer, SharedBuffer,
+    BorrowedBuffer, Buffer, BufferMut, GpuBuffer, GpuView, GpuViewMut, RawBuffer, SharedBuffer,
 };
 pub use crate::communicator::Communicator;
 pub use crate::device::Device;

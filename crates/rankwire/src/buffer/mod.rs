@@ -1,5 +1,6 @@
 //! The types that can be sent and received, and how each lends its memory.
 
+mod borrowed;
 #[cfg(feature = "cudarc-0_19")]
 mod cudarc_0_19;
 mod gpu;
@@ -11,6 +12,7 @@ mod view;
 use bytemuck::Pod;
 use gpu_attr::Attributes;
 
+pub use self::borrowed::BorrowedBuffer;
 pub use self::gpu::GpuBuffer;
 pub(crate) use self::gpu::{Memory, bytes_of};
 pub use self::raw::RawBuffer;

@@ -13,8 +13,9 @@ use crate::{Error, Result};
 
 /// A slice of host memory that the other ranks of the node can map.
 ///
-/// Large messages from or into any part of it are plain memory copies, which is faster than the
-/// kernel's cross-process copy and works where that is forbidden. A forked child shares its bytes.
+/// A large message from any part of it is a plain memory copy, which is faster than the kernel's
+/// cross-process copy and works where that is forbidden. With cross-process copies off, a message
+/// into it from other host memory takes the ring. A forked child shares its bytes.
 pub struct SharedBuffer<T> {
     memory: netmod_shm::SharedBuffer,
     element: PhantomData<T>,

@@ -12,7 +12,7 @@ use super::{Inbound, NONBLOCKING, Outbound, synchronous};
 use crate::communicator::Context;
 use crate::progress::{Entered, Step};
 use crate::request::{Flight, sealed};
-use crate::{Buffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
+use crate::{BorrowedBuffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
 
 /// How long a panic waits for a scope's transfers before it takes the rank out of the job.
 const PATIENCE_IN_PANIC: Duration = Duration::from_secs(1);
@@ -23,7 +23,7 @@ thread_local! {
     static SPARE_FLIGHTS: Cell<Slab<Flight>> = const { Cell::new(Slab::new()) };
 }
 
-/// Posts operations on borrowed buffers. See [`Communicator::scope`].
+/// Posts operations on references and views: any [`BorrowedBuffer`]. See [`Communicator::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
     context: &'env Context,
     /// Everything that has yet to end, or has failed and was not waited for.
@@ -148,33 +148,33 @@ impl<'scope> Scope<'scope, '_> {
     #[inline]
     pub fn isend(
         &'scope self,
-        buffer: &'scope (impl Buffer + ?Sized),
+        buffer: impl BorrowedBuffer + 'scope,
         to: usize,
         tag: u32,
     ) -> ScopedRequest<'scope> {
-        self.send(Outbound::new(self.context, buffer, to, tag), NONBLOCKING)
+        self.send(Outbound::new(self.context, &buffer, to, tag), NONBLOCKING)
     }
 
     /// Starts a send that ends only after a receive has matched it.
     pub fn issend(
         &'scope self,
-        buffer: &'scope (impl Buffer + ?Sized),
+        buffer: impl BorrowedBuffer + 'scope,
         to: usize,
         tag: u32,
     ) -> ScopedRequest<'scope> {
-        self.send(Outbound::new(self.context, buffer, to, tag), synchronous(NONBLOCKING))
+        self.send(Outbound::new(self.context, &buffer, to, tag), synchronous(NONBLOCKING))
     }
 
     /// Starts a receive, as [`Communicator::irecv`] does.
     #[inline]
     pub fn irecv(
         &'scope self,
-        buffer: &'scope mut (impl BufferMut + ?Sized),
+        mut buffer: impl BorrowedBuffer + BufferMut + 'scope,
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> ScopedRequest<'scope> {
         let context = self.context;
-        self.keep(match Inbound::new(context, buffer, from.into(), tag.into()) {
+        self.keep(match Inbound::new(context, &mut buffer, from.into(), tag.into()) {
             Ok(inbound) => inbound.post(context, &mut context.progress.enter().desk),
             Err(error) => Flight::Ended(Err(error)),
         })
