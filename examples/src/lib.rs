@@ -43,8 +43,8 @@ impl Memory {
             return Ok(None);
         }
         for &backend in backends {
-            if let Some(ordinal) = world.local_rank().checked_rem(Device::count(backend)) {
-                return Ok(Some(Device::open(backend, ordinal)?));
+            if let Some(device) = Device::for_rank(world, backend)? {
+                return Ok(Some(device));
             }
         }
         if self == Self::Device {

@@ -6,7 +6,7 @@ use std::fmt;
 use bytemuck::Pod;
 use gpu_attr::{Backend, MemoryKind};
 
-use crate::{Error, GpuBuffer, Result, Stream};
+use crate::{Communicator, Error, GpuBuffer, Result, Stream};
 
 /// A GPU in one context. Clones share the context.
 ///
@@ -28,6 +28,13 @@ impl Device {
         let device = gpu_mem::Device::open(backend, ordinal).map_err(Error::of_fault)?;
         device.load_kernels();
         Ok(Self(device))
+    }
+
+    /// Opens this rank's GPU, or gives `None` if the backend has none. A node's ranks take its GPUs
+    /// in turn, by their [`local_rank`](Communicator::local_rank).
+    pub fn for_rank(world: &Communicator, backend: Backend) -> Result<Option<Self>> {
+        let ordinal = world.local_rank().checked_rem(Self::count(backend));
+        ordinal.map(|ordinal| Self::open(backend, ordinal)).transpose()
     }
 
     /// Uses the application's own Level Zero context and device.

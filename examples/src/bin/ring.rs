@@ -8,8 +8,8 @@ fn main() -> rankwire::Result<()> {
     let (next, previous) = ((rank + 1) % size, (rank + size - 1) % size);
     let (mine, mut theirs) = (vec![rank as f32; 1 << 20], vec![0.0_f32; 1 << 20]);
 
-    let status = if Device::count(Backend::Cuda) > 0 {
-        let mut on_gpu = Device::open(Backend::Cuda, 0)?.alloc::<f32>(mine.len())?;
+    let status = if let Some(device) = Device::for_rank(&world, Backend::Cuda)? {
+        let mut on_gpu = device.alloc::<f32>(mine.len())?;
         on_gpu.write(0, &mine)?;
         world.sendrecv(&on_gpu, next, 0, &mut theirs, previous, 0)?
     } else {

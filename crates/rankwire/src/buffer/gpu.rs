@@ -117,40 +117,17 @@ impl<T: Pod> GpuBuffer<T> {
 
     /// Copies `elements` in, from index `start`, and waits for the copy.
     pub fn write(&mut self, start: usize, elements: &[T]) -> Result<()> {
-        let to = self.slice(start..start.saturating_add(elements.len()))?.address();
-        // SAFETY: `slice` checked our range, and both are borrowed until the copy has ended.
-        unsafe { self.copy(to, elements.as_ptr().expose_provenance(), size_of_val(elements)) }
+        self.slice_mut(..)?.write(start, elements)
     }
 
     /// Fills `elements`, from index `start`, and waits for the copy.
     pub fn read(&self, start: usize, elements: &mut [T]) -> Result<()> {
-        let from = self.slice(start..start.saturating_add(elements.len()))?.address();
-        // SAFETY: `slice` checked our range, and both are borrowed until the copy has ended.
-        unsafe { self.copy(elements.as_mut_ptr().expose_provenance(), from, size_of_val(elements)) }
-    }
-
-    /// # Safety
-    /// One range is ours and the other is host memory. They are apart, and `to` may be written.
-    unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
-        self.await_stream()?;
-        let bytes = std::ptr::with_exposed_provenance_mut::<u8>;
-        // SAFETY: the caller vouches for the ranges, and without a device ours is host memory too.
-        unsafe {
-            match &self.memory.device {
-                _ if len == 0 => {}
-                Some(device) => {
-                    gpu_mem::copy_now(&device.0, to, from, len).map_err(Error::of_fault)?
-                }
-                None => bytes(to).copy_from_nonoverlapping(bytes(from), len),
-            }
-        }
-        Ok(())
+        self.extent().read(start, elements)
     }
 
     /// Copies all elements to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut elements = bytemuck::zeroed_vec(self.len());
-        self.read(0, &mut elements).map(|()| elements)
+        self.slice(..)?.to_vec()
     }
 
     /// A part of the buffer, to send.
@@ -198,7 +175,7 @@ impl<T: Pod> GpuBuffer<T> {
     #[inline]
     fn extent(&self) -> Extent<'_, T> {
         // SAFETY: the memory holds these elements for as long as it is borrowed.
-        unsafe { Extent::new(self.address(), self.len(), &self.memory.attributes, &self.stream) }
+        unsafe { Extent::new(self.address(), self.len(), &self.memory, &self.stream) }
     }
 }
 

@@ -6,9 +6,8 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::OnceLock;
 
 use bytemuck::Pod;
-use gpu_attr::Attributes;
 
-use super::{Buffer, BufferMut, Lend, LendMut, Loan};
+use super::{Buffer, BufferMut, Lend, LendMut, Loan, Memory};
 use crate::stream::{Borrow, BorrowMut, Region, StreamBuffer, StreamBufferMut};
 use crate::{Error, Result, Stream};
 
@@ -17,22 +16,22 @@ use crate::{Error, Result, Stream};
 pub(crate) struct Extent<'a, T> {
     pub address: usize,
     len: usize,
-    attributes: &'a Attributes,
+    memory: &'a Memory,
     stream: &'a OnceLock<Stream>,
     element: PhantomData<T>,
 }
 
 impl<'a, T: Pod> Extent<'a, T> {
     /// # Safety
-    /// `len` elements lie at `address` for `'a`, in an allocation with these attributes.
+    /// `len` elements lie at `address` for `'a`, within this memory.
     #[inline]
     pub unsafe fn new(
         address: usize,
         len: usize,
-        attributes: &'a Attributes,
+        memory: &'a Memory,
         stream: &'a OnceLock<Stream>,
     ) -> Self {
-        Self { address, len, attributes, stream, element: PhantomData }
+        Self { address, len, memory, stream, element: PhantomData }
     }
 
     #[inline]
@@ -63,10 +62,34 @@ impl<'a, T: Pod> Extent<'a, T> {
         (0..self.len).step_by(len).map(move |start| self.within(start, len.min(self.len - start)))
     }
 
+    pub fn read(self, start: usize, elements: &mut [T]) -> Result<()> {
+        let from = self.part(start..start.saturating_add(elements.len()))?.address;
+        // SAFETY: `part` checked our range, and both are borrowed until the copy has ended.
+        unsafe { self.copy(elements.as_mut_ptr().expose_provenance(), from, size_of_val(elements)) }
+    }
+
+    /// # Safety
+    /// One range is ours and the other is host memory. They are apart, and `to` may be written.
+    unsafe fn copy(&self, to: usize, from: usize, len: usize) -> Result<()> {
+        self.stream.get().map_or(Ok(()), Stream::synchronize)?;
+        let bytes = std::ptr::with_exposed_provenance_mut::<u8>;
+        // SAFETY: the caller vouches for the ranges, and without a device ours is host memory too.
+        unsafe {
+            match &self.memory.device {
+                _ if len == 0 => {}
+                Some(device) => {
+                    gpu_mem::copy_now(&device.0, to, from, len).map_err(Error::of_fault)?
+                }
+                None => bytes(to).copy_from_nonoverlapping(bytes(from), len),
+            }
+        }
+        Ok(())
+    }
+
     #[inline]
     pub fn lend(&self) -> Result<Loan> {
         // SAFETY: the caller of `new` vouched for the range, and parts stay inside it.
-        unsafe { Loan::known(self.address, self.len * size_of::<T>(), *self.attributes) }
+        unsafe { Loan::known(self.address, self.len * size_of::<T>(), self.memory.attributes) }
             .after(self.stream.get())
     }
 
@@ -74,7 +97,7 @@ impl<'a, T: Pod> Extent<'a, T> {
     pub fn borrow_on(&self, stream: &Stream) -> Result<Region<'a>> {
         let len = self.len * size_of::<T>();
         // SAFETY: the range has these attributes, and is freed only after its stream's calls.
-        let region = unsafe { Region::new(stream, self.address, len, self.attributes) }?;
+        let region = unsafe { Region::new(stream, self.address, len, &self.memory.attributes) }?;
         match self.stream.get_or_init(|| stream.clone()) {
             own if own == stream => Ok(region),
             own => Err(Error::invalid(format!(
@@ -104,7 +127,19 @@ impl<'a, T: Pod> GpuView<'a, T> {
 }
 
 impl<'a, T: Pod> GpuViewMut<'a, T> {
-    /// A part of this part.
+    /// Copies `elements` in, from index `start`, and waits for the copy.
+    pub fn write(&mut self, start: usize, elements: &[T]) -> Result<()> {
+        let to = self.0.part(start..start.saturating_add(elements.len()))?.address;
+        // SAFETY: `part` checked our range, and both are borrowed until the copy has ended.
+        unsafe { self.0.copy(to, elements.as_ptr().expose_provenance(), size_of_val(elements)) }
+    }
+
+    /// A part of this part, to send.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<GpuView<'_, T>> {
+        self.0.part(range).map(GpuView)
+    }
+
+    /// A part of this part, to receive into.
     pub fn slice_mut(&mut self, range: impl RangeBounds<usize>) -> Result<GpuViewMut<'_, T>> {
         self.0.part(range).map(GpuViewMut)
     }
@@ -136,6 +171,17 @@ macro_rules! views {
             /// The address of the first element, for kernels.
             pub fn address(&self) -> usize {
                 self.0.address
+            }
+
+            /// Fills `elements`, from index `start`, and waits for the copy.
+            pub fn read(&self, start: usize, elements: &mut [T]) -> Result<()> {
+                self.0.read(start, elements)
+            }
+
+            /// Copies all elements to the host.
+            pub fn to_vec(&self) -> Result<Vec<T>> {
+                let mut elements = bytemuck::zeroed_vec(self.len());
+                self.read(0, &mut elements).map(|()| elements)
             }
         }
 

@@ -30,12 +30,11 @@ pub fn run(
         for step in 1..=steps {
             let (mut top_ghost, rest) = now.slice_mut(..)?.split_at(width)?;
             let (own, mut bottom_ghost) = rest.split_at(cells)?;
-            let (earlier, last) = own.split_at(strip.last_row())?;
-            let first = earlier.chunks(width).next();
+            let (first, last) = (own.slice(..width)?, own.slice(strip.last_row()..)?);
             exchanges.push_back(on_stream.group(|group| {
                 group.recv(&mut top_ghost, strip.above, DOWNWARDS);
                 group.recv(&mut bottom_ghost, strip.below, UPWARDS);
-                group.send(first.as_ref().unwrap_or(&last), strip.above, UPWARDS);
+                group.send(&first, strip.above, UPWARDS);
                 group.send(&last, strip.below, DOWNWARDS);
             })?);
             let (to, from) = (next.address(), now.address());
