@@ -29,11 +29,19 @@ impl Allocation {
             return Err(Fault::Gpu(format!("{len} bytes are more than any allocation can hold")));
         }
         // Drivers refuse length 0, and an empty allocation should still have a kind.
-        let held = len.max(1);
-        let memory = device.0.clone().allocate(kind, held)?;
+        Self::wrap(device, device.0.clone().allocate(kind, len.max(1))?, len)
+    }
+
+    /// Allocates `len` bytes of ordinary device memory with any contents. On CUDA it queues no work,
+    /// so it cannot wait behind a stream that shares a hardware queue and waits for the caller.
+    pub fn for_scratch(device: &Device, len: usize) -> Result<Self, Fault> {
+        Self::wrap(device, device.0.clone().allocate_scratch(len.max(1))?, len)
+    }
+
+    fn wrap(device: &Device, memory: Box<dyn Memory>, len: usize) -> Result<Self, Fault> {
         let address = memory.address();
-        let attributes = gpu_attr::query(ptr::with_exposed_provenance(address), held)
-            .map_err(|error| Fault::Gpu(format!("new {kind} memory is unusable: {error}")))?;
+        let attributes = gpu_attr::query(ptr::with_exposed_provenance(address), len.max(1))
+            .map_err(|error| Fault::Gpu(format!("new GPU memory is unusable: {error}")))?;
         Ok(Self { memory, address, len, attributes, device: device.clone() })
     }
 

@@ -58,6 +58,11 @@ pub(crate) trait Gpu: Send + Sync {
     /// Allocates `len > 0` bytes of one of this backend's kinds, and waits until they are zero.
     fn allocate(self: Arc<Self>, kind: MemoryKind, len: usize) -> Result<Box<dyn Memory>, Fault>;
 
+    /// As [`crate::Allocation::for_scratch`], for `len > 0`.
+    fn allocate_scratch(self: Arc<Self>, len: usize) -> Result<Box<dyn Memory>, Fault> {
+        self.allocate(MemoryKind::LevelZeroDevice, len)
+    }
+
     /// Copies `len > 0` bytes and waits. One range is this GPU's, the other any host memory.
     ///
     /// # Safety

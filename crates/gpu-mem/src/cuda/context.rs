@@ -110,6 +110,7 @@ impl Context {
             api.host_register(canary, page.len(), PORTABLE_AND_MAPPED).check("pin host memory")?;
         }
         mem::forget(page);
+        crate::exit::precede_drivers();
         let (is_primary, pool, lost) = (primary == handle, Mutex::default(), false.into());
         Ok(Self {
             api,

@@ -1,17 +1,18 @@
 //! Exporting and mapping CUDA memory: `cuMemAlloc` allocations, and pools made for sharing.
 
 use std::hash::{BuildHasher, RandomState};
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
-use std::sync::{Arc, LazyLock, Mutex, PoisonError, Weak};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
+use std::sync::{Arc, LazyLock, Mutex, PoisonError};
 
 use gpu_attr::{Attributes, MemoryKind};
 use rankwire_core::Fault;
-use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
+use rustix::io::{FdFlags, fcntl_setfd};
 
 use super::api::{Access, Api, Opaque, POSIX_DESCRIPTOR, PointerAttribute};
 use super::context::Context;
+use super::imported::Imported;
 use super::memory::{Origin, Owned, Pool};
-use crate::backend::Ticket;
+use crate::backend::{Memory, Ticket};
 use crate::{Refusal, Uuid};
 
 /// Names this process. Process ids repeat across containers.
@@ -138,74 +139,33 @@ pub(super) fn map(
     context: Arc<Context>,
     ticket: &Ticket,
     fd: Option<BorrowedFd<'_>>,
-) -> Result<Owned, Refusal> {
+) -> Result<Box<dyn Memory>, Refusal> {
     const ENABLE_PEER_ACCESS: u32 = 1;
-    let mut description = Description::from_ticket(ticket);
+    let description = Description::from_ticket(ticket);
     if description.process == *PROCESS {
         return Err(Refusal::new("CUDA cannot map an allocation into its own process", ""));
     }
     let refused = because("the CUDA driver would not map the peer's allocation");
     let (api, _current) = (context.api, context.enter().map_err(&refused)?);
-    let mut address = 0;
-    let origin = if description.pool == 0 {
+    if description.pool == 0 {
+        let mut address = 0;
         // SAFETY: the output is ours, and the driver checks the handle.
         let status =
             unsafe { api.ipc_open(&mut address, description.driver_data, ENABLE_PEER_ACCESS) };
         status.check("open an IPC handle").map_err(refused)?;
-        Origin::Peer
-    } else {
-        let fd = fd.ok_or_else(|| Refusal::new("the pool's file descriptor did not arrive", ""))?;
-        let pool = import_pool(&context, &description, fd).map_err(&refused)?;
-        let data = &mut description.driver_data;
-        // SAFETY: the pool is live, the output is ours, and the driver checks the data.
-        let status = unsafe { api.pool_import_pointer(&mut address, pool.handle, data) };
-        status.check("import pool memory").map_err(refused)?;
-        Origin::Pool { _kept: pool }
-    };
-    Ok(Owned { context, address, origin })
-}
-
-pub(super) fn import_by_descriptor(
-    context: &Arc<Context>,
-    fd: BorrowedFd<'_>,
-) -> Result<Pool, Fault> {
-    // The driver takes the descriptor as a pointer, and refuses number 0 as a null one.
-    let fd = fcntl_dupfd_cloexec(fd, 3).map_err(|error| {
-        Fault::Gpu(format!("cannot copy a pool's descriptor: {error}; raise `ulimit -n`"))
-    })?;
-    let mut handle = 0;
-    // SAFETY: the output is ours, and the descriptor is open.
-    unsafe { context.api.pool_import(&mut handle, fd.as_raw_fd() as usize, POSIX_DESCRIPTOR, 0) }
-        .check("import a pool")?;
-    Ok(Pool { context: context.clone(), handle })
-}
-
-/// Imports a peer's pool, once for all the mappings that are open in it.
-fn import_pool(
-    context: &Arc<Context>,
-    description: &Description,
-    fd: BorrowedFd<'_>,
-) -> Result<Arc<Pool>, Fault> {
-    type Name = (u64, u64);
-    static IMPORTED: Mutex<Vec<(Name, Weak<Pool>)>> = Mutex::new(Vec::new());
-
-    let (api, name) = (context.api, (description.process, description.pool));
-    let mut imported = IMPORTED.lock().unwrap_or_else(PoisonError::into_inner);
-    imported.retain(|(_, pool)| pool.strong_count() > 0);
-    let known = imported.iter().find(|(known, _)| *known == name);
-    let pool = match known.and_then(|(_, pool)| pool.upgrade()) {
-        Some(pool) => pool,
-        None => {
-            let pool = Arc::new(import_by_descriptor(context, fd)?);
-            imported.push((name, Arc::downgrade(&pool)));
-            pool
+        return Ok(Box::new(Owned { context, address, origin: Origin::Peer }));
+    }
+    let fd = fd.ok_or_else(|| Refusal::new("the pool's file descriptor did not arrive", ""))?;
+    let reach = |pool: &Pool| {
+        // Only the GPU that holds a pool can reach it from the start.
+        if description.gpu == context.uuid {
+            return Ok(());
         }
-    };
-    // Only the GPU that holds a pool can reach it from the start.
-    if description.gpu != context.uuid {
         // SAFETY: the pool is live and the list has one entry.
         unsafe { api.pool_set_access(pool.handle, &Access::read_write(context.device), 1) }
-            .check("reach a pool on another GPU")?;
-    }
-    Ok(pool)
+            .check("reach a pool on another GPU")
+    };
+    let pool = ((description.process, description.pool), fd);
+    let imported = Imported::of_peer(&context, pool, description.driver_data, reach);
+    Ok(Box::new(imported.map_err(refused)?))
 }

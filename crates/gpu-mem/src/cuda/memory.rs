@@ -142,6 +142,14 @@ pub(super) fn allocate(
     }
 }
 
+/// Allocates `len > 0` bytes of device memory, and leaves them as they are.
+pub(super) fn allocate_scratch(context: Arc<Context>, len: usize) -> Result<Owned, Fault> {
+    let (_current, mut address) = (context.enter()?, 0);
+    // SAFETY: the context is current and the output is ours.
+    unsafe { context.api.alloc(&mut address, len) }.check("allocate working memory")?;
+    Ok(Owned { context, address, origin: Origin::Device })
+}
+
 fn map_virtual(context: &Arc<Context>, len: usize, doing: &str) -> Result<Owned, Fault> {
     let (api, properties) = (context.api, Properties::resident(context.device, 0));
     let (mut granularity, mut address, mut backing) = (0, 0, 0);

@@ -3,6 +3,7 @@
 mod api;
 mod context;
 mod fence;
+mod imported;
 mod ipc;
 mod kernels;
 mod lane;
@@ -118,6 +119,10 @@ impl Gpu for Context {
         Ok(Box::new(memory::allocate(self, kind, len)?))
     }
 
+    fn allocate_scratch(self: Arc<Self>, len: usize) -> Result<Box<dyn Memory>, Fault> {
+        Ok(Box::new(memory::allocate_scratch(self, len)?))
+    }
+
     unsafe fn copy_now(&self, to: usize, from: usize, len: usize) -> Result<(), Fault> {
         let current = self.enter()?;
         let stream = Stream::new(self.api, &current)?;
@@ -145,6 +150,6 @@ impl Gpu for Context {
         _len: usize,
         fd: Option<BorrowedFd<'_>>,
     ) -> Result<Box<dyn Memory>, Refusal> {
-        Ok(Box::new(ipc::map(self, ticket, fd)?))
+        ipc::map(self, ticket, fd)
     }
 }

@@ -9,7 +9,8 @@ use rankwire_core::Fault;
 
 use super::api::{Access, Opaque, POSIX_DESCRIPTOR, Properties, Status};
 use super::context::{Context, Stream as OwnStream};
-use super::ipc::{export_pool, import_by_descriptor};
+use super::imported::{Imported, import_by_descriptor};
+use super::ipc::export_pool;
 use super::memory::{Origin, Owned, Pool};
 use super::stream::find;
 use crate::{Device, Handle, Mapping, Refusal, Stream};
@@ -47,6 +48,12 @@ fn context_of(device: &Device) -> Result<Arc<Context>, Fault> {
     Context::primary(super::api::api()?, device.handle() as i32)
 }
 
+/// Whether the system has given this user one of the channels that fabric handles go through.
+fn has_fabric_channel() -> bool {
+    let channels = std::fs::read_dir("/dev/nvidia-caps-imex-channels").into_iter().flatten();
+    channels.flatten().any(|it| rustix::fs::access(it.path(), rustix::fs::Access::READ_OK).is_ok())
+}
+
 /// A pool of a CUDA device. The driver keeps it until its last allocation has been freed.
 pub struct DriverPool(Arc<Pool>);
 
@@ -58,8 +65,11 @@ impl DriverPool {
         context_of(device).is_ok_and(|context| match kind {
             HandleKind::None => context.supports(POOLS, 1),
             HandleKind::Descriptor => context.supports(POOL_HANDLE_TYPES, POSIX_DESCRIPTOR),
-            // The attribute says nothing of the channel that the system must have set up.
-            HandleKind::Fabric => Self::new(device, kind, 1, 0).is_ok(),
+            // Without a channel the driver makes such a pool, and only then refuses to export it.
+            HandleKind::Fabric => {
+                has_fabric_channel()
+                    && Self::new(device, kind, 0, 0).is_ok_and(|pool| pool.export(kind).is_ok())
+            }
         })
     }
 
@@ -196,19 +206,9 @@ impl DriverPool {
     /// `handle` came from [`Self::export_memory`], and the allocation outlives the mapping.
     pub unsafe fn map(&self, device: &Device, handle: &Handle) -> Result<Mapping, Refusal> {
         let refused = |fault| Refusal::new("the CUDA driver would not map the buffer", fault);
-        let (context, mut address) = (&self.0.context, 0);
-        let _current = context.enter().map_err(refused)?;
-        let mut data = Opaque(handle.field(Handle::TICKET));
-        // SAFETY: the pool is live, the output is ours, and the caller vouches for the data.
-        let status =
-            unsafe { context.api.pool_import_pointer(&mut address, self.0.handle, &mut data) };
-        status.check("import pool memory").map_err(refused)?;
-        let origin = Origin::Pool { _kept: self.0.clone() };
-        Mapping::new(
-            device,
-            Box::new(Owned { context: context.clone(), address, origin }),
-            handle.size(),
-        )
+        let _current = self.0.context.enter().map_err(refused)?;
+        let imported = Imported::of_pool(&self.0, Opaque(handle.field(Handle::TICKET)));
+        Mapping::new(device, Box::new(imported.map_err(refused)?), handle.size())
     }
 }
 

@@ -1,7 +1,7 @@
 //! One Level Zero device in one context.
 
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Once, Weak};
 
 use gpu_attr::level_zero::{Context, Registration, platform};
 use gpu_attr::{Attributes, Backend, MemoryKind};
@@ -36,7 +36,9 @@ impl ZeGpu {
         device: ze_device_handle_t,
         registration: Option<Registration>,
     ) -> Result<Arc<dyn Gpu>, Fault> {
+        static STARTED: Once = Once::new();
         let platform = platform().map_err(fault)?;
+        STARTED.call_once(crate::exit::precede_drivers);
         let ordinal = platform.ordinal(device);
         Ok(Arc::new(Self {
             ze: platform.ze,

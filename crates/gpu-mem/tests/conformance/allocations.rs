@@ -9,6 +9,7 @@ use crate::{Trials, named};
 pub const TRIALS: Trials = named![
     every_kind_is_allocated_zeroed_and_described,
     reads_and_writes_keep_within_bounds,
+    scratch_is_ordinary_device_memory,
     memory_leads_back_to_its_device,
     impossible_allocations_are_faults,
     dropped_allocations_give_their_memory_back,
@@ -40,6 +41,14 @@ fn reads_and_writes_keep_within_bounds(device: &Device) {
         allocation.read(6, &mut found).unwrap();
         assert_eq!(found, [0, 1, 2, 3], "{kind}");
     }
+}
+
+fn scratch_is_ordinary_device_memory(device: &Device) {
+    let (scratch, mut found) = (Allocation::for_scratch(device, 10).unwrap(), [0; 3]);
+    assert_eq!((scratch.attributes().kind(), scratch.len()), (device_kind(device), 10));
+    scratch.write(7, &[1, 2, 3]).unwrap();
+    scratch.read(7, &mut found).unwrap();
+    assert_eq!(found, [1, 2, 3]);
 }
 
 fn memory_leads_back_to_its_device(device: &Device) {

@@ -4,6 +4,11 @@ use std::time::{Duration, Instant};
 
 /// Polls between looks at the clock while spinning.
 const POLLS_PER_LOOK: u32 = 64;
+/// A yield that takes this long gave a whole time slice to a thread that does not yield back, such
+/// as one in `cuStreamSynchronize`. A sleeper, unlike a yielder, gets the core back when it wakes.
+const LOST_SLICE: Duration = Duration::from_micros(500);
+/// How long sleeps then take the place of yields.
+const WARY_FOR: Duration = Duration::from_millis(250);
 
 /// What to do before the next poll.
 pub(super) enum Pause {
@@ -18,15 +23,22 @@ pub(super) enum Pause {
 pub(super) struct Patience {
     spin: Duration,
     yielding: Duration,
+    /// Whether it stops yielding when that loses it time slices.
+    is_wary: bool,
 }
 
 impl Patience {
     /// For a thread that has a core to itself.
-    pub const OWN_CORE: Self =
-        Self { spin: Duration::from_micros(30), yielding: Duration::from_millis(2) };
+    pub const OWN_CORE: Self = Self {
+        spin: Duration::from_micros(30),
+        yielding: Duration::from_millis(2),
+        is_wary: false,
+    };
     /// For a thread whose core others need.
     pub const SHARED_CORE: Self =
-        Self { spin: Duration::ZERO, yielding: Duration::from_micros(200) };
+        Self { spin: Duration::ZERO, yielding: Duration::from_micros(200), is_wary: false };
+    /// For the service thread, whose core a caller may spin on while its stream waits for us.
+    pub const SERVICE: Self = Self { is_wary: true, ..Self::SHARED_CORE };
 }
 
 /// The time since a thread's last event.
@@ -35,17 +47,23 @@ pub(super) struct Idle {
     polls: u32,
     since: Option<Instant>,
     is_spinning: bool,
+    yielded_at: Option<Instant>,
+    lost_slice_at: Option<Instant>,
 }
 
 impl Idle {
     #[inline]
     pub fn new(patience: Patience) -> Self {
-        Self { patience, polls: 0, since: None, is_spinning: !patience.spin.is_zero() }
+        let is_spinning = !patience.spin.is_zero();
+        Self { patience, polls: 0, since: None, is_spinning, yielded_at: None, lost_slice_at: None }
     }
 
     #[inline]
     pub fn reset(&mut self) {
-        *self = Self::new(self.patience);
+        if self.yielded_at.is_some() {
+            self.judge_yield(Instant::now());
+        }
+        (self.polls, self.since, self.is_spinning) = (0, None, !self.patience.spin.is_zero());
     }
 
     #[inline]
@@ -54,17 +72,48 @@ impl Idle {
         if self.is_spinning && !self.polls.is_multiple_of(POLLS_PER_LOOK) {
             return Pause::None;
         }
-        self.by_the_clock()
+        self.by_the_clock(Instant::now())
     }
 
-    fn by_the_clock(&mut self) -> Pause {
-        let now = Instant::now();
+    fn judge_yield(&mut self, now: Instant) {
+        if self.yielded_at.take().is_some_and(|start| now - start >= LOST_SLICE) {
+            self.lost_slice_at = Some(now);
+        }
+    }
+
+    fn by_the_clock(&mut self, now: Instant) -> Pause {
+        self.judge_yield(now);
         let idle = now - *self.since.get_or_insert(now);
         self.is_spinning = idle < self.patience.spin;
+        let may_yield = self.lost_slice_at.is_none_or(|then| now - then >= WARY_FOR);
         match idle {
             _ if self.is_spinning => Pause::None,
-            idle if idle < self.patience.yielding => Pause::Yield,
+            idle if idle < self.patience.yielding && may_yield => {
+                self.yielded_at = self.patience.is_wary.then_some(now);
+                Pause::Yield
+            }
             idle => Pause::Sleep(idle),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_service_thread_sleeps_for_a_while_after_losing_a_time_slice() {
+        for (patience, is_wary) in [(Patience::SERVICE, true), (Patience::SHARED_CORE, false)] {
+            let (mut idle, start) = (Idle::new(patience), Instant::now());
+            let mut yields_after_an_event_at = |time| {
+                idle.since = None;
+                matches!(idle.by_the_clock(start + time), Pause::Yield)
+            };
+            assert!(yields_after_an_event_at(Duration::ZERO));
+            assert!(yields_after_an_event_at(LOST_SLICE / 2));
+            assert_eq!(yields_after_an_event_at(2 * LOST_SLICE), !is_wary);
+            assert_eq!(yields_after_an_event_at(WARY_FOR), !is_wary);
+            assert!(yields_after_an_event_at(2 * WARY_FOR));
         }
     }
 }

@@ -1,10 +1,13 @@
 //! The thread that makes progress for futures, and for transfers whose rank is computing.
 
+use std::num::NonZeroU64;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::Duration;
+
+use gpu_mem::ExitHold;
 
 use super::idle::Patience;
 use super::{Entered, Progress, State, Step, release};
@@ -12,6 +15,8 @@ use super::{Entered, Progress, State, Step, release};
 /// How long it leaves work to callers. The longer they keep polling, the less often it looks.
 const FIRST_DOZE: Duration = Duration::from_micros(500);
 const LONGEST_DOZE: Duration = Duration::from_millis(4);
+/// In nanoseconds. The default of 50 µs would triple its shortest sleeps.
+const TIMER_SLACK: Option<NonZeroU64> = NonZeroU64::new(1000);
 
 #[derive(Default)]
 pub(super) struct Service {
@@ -71,6 +76,7 @@ impl Progress {
     }
 
     fn serve(self: Arc<Self>) {
+        let _ = rustix::thread::set_current_timer_slack(TIMER_SLACK);
         let (mut seen, mut doze) = (self.polls.load(Relaxed), FIRST_DOZE);
         loop {
             if !self.service.is_urgent.load(SeqCst) {
@@ -86,23 +92,24 @@ impl Progress {
                 continue;
             }
             doze = FIRST_DOZE;
-            if !self.stand_in(seen) {
+            if !ExitHold::take().is_some_and(|hold| self.stand_in(seen, &hold)) {
                 thread::park();
             }
         }
     }
 
     /// Polls until a caller does or the work is done. Returns whether any is left.
-    fn stand_in(self: &Arc<Self>, seen: u64) -> bool {
+    fn stand_in(self: &Arc<Self>, seen: u64, hold: &ExitHold) -> bool {
         let mut entered = Entered { progress: self, state: Some(self.lock()) };
         let is_relieved = |state: &mut State| {
             let is_relieved = !state.has_work()
                 || !state.sleepers.is_empty()
                 || self.polls.load(Relaxed) != seen
+                || hold.is_awaited()
                 || self.service.is_dismissed.load(SeqCst);
             Step::from(is_relieved.then_some(()))
         };
-        entered.drive(Patience::SHARED_CORE, |entered| State::poll(entered), is_relieved);
+        entered.drive(Patience::SERVICE, |entered| State::poll(entered), is_relieved);
         let mut state = entered.state.take().expect("the lock is held");
         // A sleeping caller polls for itself, and summons this thread when it leaves.
         let has_work = state.has_work() && state.sleepers.is_empty();

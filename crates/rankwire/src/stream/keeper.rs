@@ -10,6 +10,8 @@ use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, RwLock, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
+use gpu_mem::ExitHold;
+
 use super::Stream;
 use super::passage::{Passage, Relay};
 use crate::Communicator;
@@ -134,7 +136,7 @@ pub(crate) fn spare_service_thread(act: impl FnOnce() + Send + 'static) {
 }
 
 fn keep() {
-    loop {
+    while let Some(hold) = ExitHold::take() {
         let mut chores = mem::take(&mut lists().chores);
         chores.retain_mut(|chore| !chore());
         let freeing = FREEING.read();
@@ -153,8 +155,11 @@ fn keep() {
             true => (!lists.watched.is_empty()).then_some(WATCH_PAUSE),
         };
         lists.is_parked = pause.is_none();
-        drop(lists);
+        drop((lists, hold));
         pause.map_or_else(thread::park, thread::park_timeout);
+    }
+    loop {
+        thread::park();
     }
 }
 

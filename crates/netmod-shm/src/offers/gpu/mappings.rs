@@ -10,7 +10,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use gpu_attr::Attributes;
-use gpu_mem::{Copies, Mapping};
+use gpu_mem::{Copies, ExitHold, Mapping};
 use rustc_hash::FxHashMap;
 use rustix::thread::futex;
 
@@ -247,7 +247,10 @@ fn keep_tidy(shared: &Mutex<Cache>, unmapping: &Unmapping) {
         drop(cache);
 
         let count = evicted.len();
-        drop(evicted);
+        match ExitHold::take() {
+            Some(_hold) => drop(evicted),
+            None => std::mem::forget(evicted),
+        }
 
         let mut cache = lock(shared);
         cache.unmapping -= count;
