@@ -1,5 +1,7 @@
 //! `cholesky` finds the factor wherever its tiles are worked on.
 
+use std::thread;
+
 use crate::rig::{Folder, value};
 use crate::{Trials, named};
 
@@ -7,8 +9,8 @@ pub const TRIALS: Trials = named![
     every_split_works_on_the_host,
     tiles_need_not_divide_the_matrix,
     too_many_tiles_are_refused,
-    cuda_factors_small_matrices,
-    cuda_factors_a_large_matrix,
+    cuda_factors_with_every_policy,
+    cuda_tiles_need_not_divide_the_matrix,
 ];
 
 /// Checks the residual, and that only the splits that were taken moved a tile.
@@ -23,6 +25,7 @@ fn check(
     let words = format!("cholesky --size {size} --tile {tile} --split {split} --memory {memory}");
     let printed = folder.launch(ranks, &words).over(transport).succeeds();
     let residual: f64 = value(&printed, "residual").parse().unwrap();
+    println!("{words}, on {ranks} ranks: residual {residual:e}");
     assert!(residual < 1e-5, "{printed}");
     let tiles = size.div_ceil(tile);
     let taken = match split {
@@ -59,15 +62,21 @@ fn too_many_tiles_are_refused(folder: &Folder) {
     folder.launch(2, "cholesky --size 4096 --tile 1").fails_saying("--tile 32 or more");
 }
 
-fn cuda_factors_small_matrices(folder: &Folder) {
-    check(folder, "device", "shm", 1, [256, 128], "sometimes");
-    check(folder, "device", "shm", 2, [256, 128], "never");
-    check(folder, "device", "shm", 4, [256, 128], "always");
-    check(folder, "device", "ofi", 3, [431, 70], "sometimes");
+fn cuda_factors_with_every_policy(folder: &Folder) {
+    // The policies run side by side, which makes twelve ranks at most.
+    thread::scope(|scope| {
+        for split in ["always", "never", "sometimes"] {
+            scope.spawn(move || {
+                for shape in [[256, 128], [4096, 256]] {
+                    for ranks in [1, 2, 4] {
+                        check(folder, "device", "shm", ranks, shape, split);
+                    }
+                }
+            });
+        }
+    });
 }
 
-fn cuda_factors_a_large_matrix(folder: &Folder) {
-    for (ranks, split) in [(1, "always"), (2, "never"), (4, "sometimes")] {
-        check(folder, "device", "shm", ranks, [4096, 256], split);
-    }
+fn cuda_tiles_need_not_divide_the_matrix(folder: &Folder) {
+    check(folder, "device", "ofi", 3, [431, 70], "sometimes");
 }

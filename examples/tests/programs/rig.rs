@@ -60,7 +60,8 @@ impl Folder {
     }
 
     pub fn launch(&self, ranks: usize, words: &str) -> Job {
-        self.shell(&format!("exec \"$RANKWIRE\" run -n {ranks} {words}"))
+        // Jobs run side by side, and would all be bound to the same cores.
+        self.shell(&format!("exec \"$RANKWIRE\" run --bind-to none -n {ranks} {words}"))
     }
 }
 

@@ -10,7 +10,7 @@ use libtest_mimic::{Arguments, Failed, Trial};
 use rankwire::Device;
 
 use crate::launch::{AS_RANK, launch};
-use crate::{BACKENDS, Case, Setup, failures};
+use crate::{BACKENDS, Case, Setup, crash, failures};
 
 /// Runs the cases as libtest would. Call it before starting any thread.
 pub fn main(cases: impl IntoIterator<Item = Case>) -> ExitCode {
@@ -69,6 +69,7 @@ fn be_rank(case: Case) -> ExitCode {
         // SAFETY: no other thread has started.
         unsafe { env::set_var(name, value) };
     }
+    crash::report_faults();
     (case.body)();
     if failures::count() > 0 {
         eprintln!("{} checks failed", failures::count());

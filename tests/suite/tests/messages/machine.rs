@@ -29,6 +29,10 @@ pub fn cpu_time() -> Duration {
     clock_gettime(ClockId::ProcessCPUTime).try_into().unwrap()
 }
 
+pub fn thread_cpu_time() -> Duration {
+    clock_gettime(ClockId::ThreadCPUTime).try_into().unwrap()
+}
+
 /// Whether a command works here. A rank does not ask, since its runner has.
 pub fn can_run(command: &[&str]) -> bool {
     std::env::var_os("RANKWIRE_RANK").is_some() || {

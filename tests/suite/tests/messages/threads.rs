@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::task::{Context, Poll, Wake, Waker};
 use std::thread;
@@ -11,7 +12,7 @@ use rankwire::{Backend, Communicator};
 use rankwire_suite::{BACKENDS, Case, Gpu, Setup, expect};
 
 use crate::cuda_user::current_context;
-use crate::machine::cpu_time;
+use crate::machine::{cpu_time, thread_cpu_time};
 use crate::{MIB, case};
 
 const TICK: Duration = Duration::from_millis(10);
@@ -80,14 +81,29 @@ fn on_own_executor<T>(future: impl Future<Output = T>) -> (T, u32) {
 fn on_tokio<T>(future: impl Future<Output = T>) -> (T, u32) {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
     runtime.block_on(async {
-        let (mut future, mut ticks) = (pin!(future), 0);
-        loop {
-            tokio::select! {
-                value = &mut future => return (value, ticks),
-                () = tokio::time::sleep(TICK) => ticks += 1,
+        // The timer is a task of its own, so that its ticks do not poll the future.
+        let ticks = Arc::new(AtomicU32::new(0));
+        let counted = Arc::clone(&ticks);
+        tokio::spawn(async move {
+            loop {
+                tokio::time::sleep(TICK).await;
+                counted.fetch_add(1, Ordering::Relaxed);
             }
-        }
+        });
+        (future.await, ticks.load(Ordering::Relaxed))
     })
+}
+
+/// Adds the CPU time of `work` to `total`.
+fn metered<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
+    let (before, outcome) = (thread_cpu_time(), work());
+    *total += thread_cpu_time() - before;
+    outcome
+}
+
+async fn meter_polls<T>(total: &mut Duration, future: impl Future<Output = T>) -> T {
+    let mut future = pin!(future);
+    std::future::poll_fn(|task| metered(total, || future.as_mut().poll(task))).await
 }
 
 fn waiting_ranks_rest_and_wake(world: &Communicator) {
@@ -98,15 +114,18 @@ fn waiting_ranks_rest_and_wake(world: &Communicator) {
         return (1..4).for_each(|rank| _ = world.send(&now(), rank, 0).unwrap());
     }
     let (started, cpu_before, request) = (Instant::now(), cpu_time(), world.irecv(0_f64, 0, 0));
-    // With an executor, the share includes what its timer costs.
-    let (how, (outcome, ticks), most_cpu) = match world.rank() {
-        1 => ("blocked", (request.wait(), u32::MAX), 0.01),
-        2 => ("on tokio", on_tokio(request), 0.1),
-        _ => ("on its own executor", on_own_executor(request), 0.1),
+    // An executor's timer costs more on a busy machine, so of its thread only our polls count.
+    let (thread_before, mut in_polls) = (thread_cpu_time(), Duration::ZERO);
+    let (how, (outcome, ticks)) = match world.rank() {
+        1 => ("blocked", (metered(&mut in_polls, || request.wait()), u32::MAX)),
+        2 => ("on tokio", on_tokio(meter_polls(&mut in_polls, request))),
+        _ => ("on its own executor", on_own_executor(meter_polls(&mut in_polls, request))),
     };
     let delay = now() - outcome.unwrap().0;
-    let share = (cpu_time() - cpu_before).div_duration_f64(started.elapsed());
-    expect!(share < most_cpu, "{how}, a rank used {:.1}% of a core", share * 100.0);
+    let on_this_thread = thread_cpu_time() - thread_before;
+    let ours = cpu_time() - cpu_before + in_polls - on_this_thread;
+    let share = ours.div_duration_f64(started.elapsed());
+    expect!(share < 0.01, "{how}, a rank used {:.1}% of a core", share * 100.0);
     expect!(ticks > 50, "{how}, the timer fired {ticks} times");
     expect!(delay < 1.0, "{how}, a rank woke after {delay:.1} s");
 }

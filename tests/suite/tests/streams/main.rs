@@ -1,6 +1,7 @@
 //! Tests of pools and of stream-ordered calls on launched ranks.
 
 mod cuda;
+mod exit;
 mod failures;
 mod order;
 mod pools;
@@ -46,6 +47,11 @@ fn main() -> std::process::ExitCode {
             })
             .with(backend),
         ]);
+        // What a driver does at exit depends on all that came before, so each also runs alone.
+        let alone =
+            |check: &'static [Check]| job(backend, &format!("pools::{}", check[0].0), check);
+        cases.extend(pools::CHECKS.chunks(1).filter(|_| backend == Backend::Cuda).map(alone));
+        cases.extend(exit::cases(backend));
     }
     let one_queue = job(Backend::Cuda, "calls_keep_order_on_one_hardware_queue", order::CHECKS);
     cases.extend([

@@ -19,6 +19,7 @@ pub const CHECKS: &[Check] = named![
     live_buffers_are_zeroed_and_never_overlap,
     unused_memory_beyond_the_threshold_is_released,
     an_unsupported_handle_type_is_named_with_the_supported_ones,
+    views_read_and_write_their_own_part,
 ];
 
 fn messages_from_a_pool_take_the_ipc_route(world: &Communicator, gpu: &Gpu) {
@@ -113,7 +114,7 @@ fn an_unsupported_handle_type_is_named_with_the_supported_ones(_: &Communicator,
     match Pool::new(gpu.device(), options) {
         Ok(pool) => {
             assert!(supported.contains(&fabric));
-            println!("exporting a fabric pool: {:?}", pool.export().map(drop));
+            pool.export().unwrap();
         }
         Err(error) => {
             let words = "handle type fabric; it can have: none, POSIX descriptor";
@@ -124,6 +125,19 @@ fn an_unsupported_handle_type_is_named_with_the_supported_ones(_: &Communicator,
     expect!(error.to_string().ends_with("fabric; it can have: none"), "{error}");
     let private = Pool::new(gpu.device(), Options::new().handle_type(HandleType::None)).unwrap();
     assert_eq!(private.export().unwrap_err().kind(), ErrorKind::Unsupported);
+}
+
+fn views_read_and_write_their_own_part(_: &Communicator, gpu: &Gpu) {
+    for pool in pools(gpu, Options::new()) {
+        let mut buffer = pool.alloc_now::<u32>(6).unwrap();
+        let (mut left, mut right) = buffer.slice_mut(1..).unwrap().split_at(2).unwrap();
+        left.write(1, &[7]).unwrap();
+        right.write(0, &[8, 9]).unwrap();
+        assert_eq!(left.write(1, &[1, 1]).unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_eq!(left.read(usize::MAX, &mut [0]).unwrap_err().kind(), ErrorKind::InvalidArgument);
+        assert_eq!(right.slice(1..).unwrap().to_vec().unwrap(), [9, 0]);
+        assert_eq!(buffer.to_vec().unwrap(), [0, 0, 7, 8, 9, 0]);
+    }
 }
 
 const CHILD: &str = "TEST_IMPORTS_POOL";
