@@ -43,6 +43,7 @@ fn files_as_people_save_them_are_read_alike(folder: &Folder) {
     let clean = chain(3);
     let variants = [
         format!("\u{feff}{}", clean.replace('\n', "\r\n")),
+        clean.replace('\n', "\r"),
         clean.to_uppercase().replace(' ', " \t").replace('\n', "\n\n% a note\n  "),
         clean.replace("real", "integer").replace(".0", "").trim_end().to_owned(),
         clean.replace("2.0", "+.2D+01").replace("2 1 -", "1 2 -"),

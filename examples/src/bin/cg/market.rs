@@ -14,7 +14,10 @@ type Line<'a> = (&'a str, usize);
 pub fn read(path: &Path) -> Result<CsMat<f64>> {
     let bytes = std::fs::read(path)?;
     ensure!(!bytes.starts_with(b"\x1f\x8b"), "it is compressed; unpack it first");
-    let text = String::from_utf8_lossy(&bytes);
+    let mut text = String::from_utf8_lossy(&bytes);
+    if !text.contains('\n') {
+        text = text.replace('\r', "\n").into();
+    }
     let lines = text.trim_start_matches('\u{feff}').lines().map(str::trim).zip(1..);
     let mut lines = lines.filter(|(line, _)| !line.is_empty());
     let is_one_triangle = banner(lines.next().context("it is empty")?.0)?;
