@@ -155,6 +155,8 @@ pub fn remove_error_string(code: i32) -> Result {
 pub fn remove_error_code(code: i32) -> Result {
     let has_codes = lock(&CODES).iter().any(|(other, (class, _))| *class == code && *other != code);
     ensure!(!has_codes, ERR_ARG, "the class {code} still has codes; remove them first");
+    let has_text = code > ERR_LASTCODE && !describe(code)?.1.is_empty();
+    ensure!(!has_text, ERR_ARG, "the code {code} still has a string; remove that first");
     remove_error_string(code)?;
     lock(&CODES).remove(&code);
     Ok(())

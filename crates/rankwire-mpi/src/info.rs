@@ -13,7 +13,11 @@ fn get(handle: Handle) -> Result<Info> {
     if handle == INFO_ENV { Ok(environment()) } else { INFOS.get(handle) }
 }
 
-/// Checks hints, none of which is acted on.
+pub fn has_hint(handle: Handle, key: &str, value: &str) -> bool {
+    get(handle).is_ok_and(|info| info.contains(&(key.into(), value.into())))
+}
+
+/// Checks that a handle is one of hints, or null.
 pub fn check_hints(handle: Handle) -> Result {
     if handle == INFO_NULL { Ok(()) } else { get(handle).map(drop) }
 }

@@ -3,9 +3,11 @@
 //! A handle holds a slot's number in its low half, and a stamp that no other handle has had in its
 //! high half. So a freed, made-up or wrongly typed handle is recognised, and is never followed.
 
+use std::cell::RefCell;
 use std::ops::Deref;
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::thread::LocalKey;
 
 use crate::args::{Handle, Ptr};
 use crate::error::{Error, Result, fail};
@@ -63,6 +65,8 @@ struct Slots<T> {
 /// The objects of one kind that the program has made.
 pub struct Registry<T> {
     slots: Mutex<Slots<T>>,
+    /// How often a handle has lost its object.
+    changes: AtomicU64,
     noun: &'static str,
     class: i32,
     null: Handle,
@@ -70,7 +74,8 @@ pub struct Registry<T> {
 
 impl<T> Registry<T> {
     pub const fn new(noun: &'static str, class: i32, null: Handle) -> Self {
-        Self { slots: Mutex::new(Slots { all: Vec::new(), free: Vec::new() }), noun, class, null }
+        let slots = Mutex::new(Slots { all: Vec::new(), free: Vec::new() });
+        Self { slots, changes: AtomicU64::new(0), noun, class, null }
     }
 
     pub fn insert(&self, object: T) -> Handle {
@@ -111,7 +116,16 @@ impl<T> Registry<T> {
         let taken = slots.all.get_mut(slot).and_then(|it| it.take_if(|it| it.0 == handle));
         let (_, object) = taken.ok_or_else(|| self.invalid(handle))?;
         slots.free.push(slot);
+        self.changes.fetch_add(1, Relaxed);
         Ok(object)
+    }
+
+    /// Gives a handle another object, and returns the old one.
+    pub fn replace(&self, handle: Handle, new: T) -> Result<T> {
+        self.with(handle, |object| {
+            self.changes.fetch_add(1, Relaxed);
+            std::mem::replace(object, new)
+        })
     }
 
     /// Takes an object out, and makes the program's handle null.
@@ -132,5 +146,43 @@ impl<T> Registry<T> {
             _ => "has been freed, or was never made",
         };
         fail!(self.class, "the {} {handle:#x} {why}", self.noun)
+    }
+}
+
+/// The handles that one thread has used lately, each with its registry's `changes` at that time.
+pub struct Recent<T>(RefCell<[(Handle, u64, Weak<T>); RECENT]>);
+
+const RECENT: usize = 32;
+
+impl<T> Recent<T> {
+    pub const fn new() -> Self {
+        Self(RefCell::new([const { (0, 0, Weak::new()) }; RECENT]))
+    }
+}
+
+impl<T> Registry<Shared<T>> {
+    /// As `get`, but takes no lock for a handle that this thread has used lately.
+    #[inline]
+    pub fn get_through(
+        &self,
+        recent: &'static LocalKey<Recent<T>>,
+        handle: Handle,
+    ) -> Result<Shared<T>> {
+        let look = |recent: &Recent<T>| {
+            let (changes, entry) =
+                (self.changes.load(Relaxed), &mut recent.0.borrow_mut()[handle % RECENT]);
+            if (entry.0, entry.1) == (handle, changes)
+                && let Some(object) = entry.2.upgrade()
+            {
+                return Ok(Shared::Made(object));
+            }
+            let found = self.get(handle)?;
+            if let Shared::Made(object) = &found {
+                *entry = (handle, changes, Arc::downgrade(object));
+            }
+            Ok(found)
+        };
+        // Exit handlers call in after the thread's own storage has gone.
+        recent.try_with(look).unwrap_or_else(|_| self.get(handle))
     }
 }

@@ -29,10 +29,20 @@ impl Status {
         Self { source, tag, error: SUCCESS, is_cancelled: 0, bytes, unused: [0; 2] }
     }
 
+    #[inline(always)]
+    fn of(status: rankwire::Status, room: usize) -> Self {
+        Self::new(status.peer() as i32, status.tag() as i32, status.bytes().min(room))
+    }
+
     /// Leaves `MPI_ERROR` alone, which only calls with several statuses set.
     #[inline]
     pub fn write(self, to: Ptr<Self>) -> Result {
         if to.is_null() { Ok(()) } else { to.set(Self { error: to.get()?.error, ..self }) }
+    }
+
+    /// The status of a null or inactive request, whose `MPI_ERROR` the standard fixes too.
+    pub fn write_empty(to: Ptr<Self>) -> Result {
+        if to.is_null() { Ok(()) } else { to.set(Self::EMPTY) }
     }
 }
 
@@ -50,19 +60,21 @@ impl Outcome {
     pub const NO_PEER: Self = Self { status: Status::NO_PEER, result: Ok(()) };
 
     /// The end of a transfer whose buffer has `room` bytes.
-    #[inline]
+    #[inline(always)]
     pub fn of(ended: rankwire::Result<rankwire::Status, &rankwire::Error>, room: usize) -> Self {
-        let convert = |it: rankwire::Status| {
-            Status::new(it.peer() as i32, it.tag() as i32, it.bytes().min(room))
-        };
         match ended {
-            Ok(status) => Self { status: convert(status), result: Ok(()) },
-            Err(error) if error.kind() == ErrorKind::Cancelled => Self::CANCELLED,
-            Err(error) => Self {
-                status: error.status().map_or(Status::EMPTY, convert),
-                result: Err(Error::from(error.clone())),
-            },
+            Ok(status) => Self { status: Status::of(status, room), result: Ok(()) },
+            Err(error) => Self::of_error(error, room),
         }
+    }
+
+    #[cold]
+    fn of_error(error: &rankwire::Error, room: usize) -> Self {
+        if error.kind() == ErrorKind::Cancelled {
+            return Self::CANCELLED;
+        }
+        let status = error.status().map_or(Status::EMPTY, |it| Status::of(it, room));
+        Self { status, result: Err(Error::from(error.clone())) }
     }
 
     #[inline]

@@ -29,17 +29,26 @@ fn output(command: &mut Command) -> String {
 
 /// Compiles a program with these flags, runs it on some ranks, and gives what it prints.
 fn run(name: &str, flags: &[String], ranks: &str) -> String {
+    run_with(name, flags, ranks, |_| {})
+}
+
+fn run_with(name: &str, flags: &[String], ranks: &str, adjust: impl Fn(&mut Command)) -> String {
     let folder = tempfile::tempdir().unwrap();
     let (source, program) = (format!("{CRATE}/tests/programs/{name}.c"), folder.path().join(name));
     let mut mpicc = Command::new(PREFIX.join("bin/mpicc"));
-    output(mpicc.args(["-Wall", "-Werror", &source, "-o"]).arg(&program).args(flags));
-    output(
-        Command::new("timeout")
-            .arg("120")
-            .arg(PREFIX.join("bin/mpiexec"))
-            .args(["-n", ranks])
-            .arg(program),
-    )
+    output(mpicc.args(["-Wall", "-Werror", "-pthread", &source, "-o"]).arg(&program).args(flags));
+    let mut job = Command::new("timeout");
+    adjust(job.arg("120").arg(PREFIX.join("bin/mpiexec")).args(["-n", ranks]).arg(program));
+    output(&mut job)
+}
+
+fn buffers_may_be_host_device_or_shared_memory() {
+    let printed = run_with("any_memory", &["-ldl".into()], "3", |job| {
+        job.arg("level-zero").env(ze_test_driver::LOADER_VARIABLE, ze_test_driver::path());
+        // As with Intel's driver, any context then knows the program's memory.
+        job.env(ze_test_driver::SWITCHES_VARIABLE, ze_test_driver::Switch::GlobalPointers.name());
+    });
+    assert!(printed.contains("9 passed"), "{printed}");
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
@@ -109,10 +118,15 @@ fn main() -> ExitCode {
         "messages_arrive_in_every_mode",
         "bad_arguments_give_their_error_class",
         "collectives_give_the_standard_results",
+        "communicators_and_threads_do_not_block_each_other",
     ];
     let mut trials = Vec::from(programs.map(|name| trial(name, || _ = run(name, &[], "3"))));
     trials.extend([
         trial("every_declared_function_is_exported", || assert_exported(HEADER)),
+        trial(
+            "buffers_may_be_host_device_or_shared_memory",
+            buffers_may_be_host_device_or_shared_memory,
+        ),
         trial("the_docs_say_which_functions_work", the_docs_say_which_functions_work),
         trial("the_abi_is_that_of_mpichs_header", the_abi_is_that_of_mpichs_header)
             .with_ignored_flag(mpich_header().is_none()),

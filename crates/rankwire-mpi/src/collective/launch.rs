@@ -3,13 +3,12 @@
 use std::ops::Range;
 
 use rankwire::collective::{InPlace, Reducer};
-use rankwire::{Pending, Request};
 
 use crate::comm::Comm;
 use crate::error::Result;
-use crate::memory::{Blocks, Delivery};
+use crate::memory::Blocks;
 use crate::registry::Shared;
-use crate::request::{Operation, Task, Work};
+use crate::request::{Operation, Work};
 use crate::status::Outcome;
 
 pub enum Kind {
@@ -40,26 +39,6 @@ pub struct Collective {
     pub output: Option<Blocks>,
 }
 
-struct Running<B: Send + 'static> {
-    request: Request<B>,
-    delivery: Delivery,
-}
-
-impl<B: Send + 'static> Task for Running<B> {
-    fn test(&mut self) -> bool {
-        self.request.test()
-    }
-
-    fn outcome(&mut self) -> Outcome {
-        let ended = Outcome::of(self.request.outcome().expect("it has ended"), 0);
-        ended.result.and_then(|()| self.delivery.finish(usize::MAX)).into()
-    }
-
-    fn pending(&mut self) -> Option<&mut dyn Pending> {
-        Some(&mut self.request)
-    }
-}
-
 impl Collective {
     fn launch(&self, blocks: bool) -> Result<Work> {
         let (ranks, nothing) = (&self.comm.ranks, Blocks::None);
@@ -75,7 +54,7 @@ impl Collective {
                     $blocking?;
                     Work::Ended(delivery.finish(usize::MAX).into())
                 } else {
-                    Work::Other(Box::new(Running { request: $request, delivery }))
+                    Work::running($request, None, delivery)
                 }
             };
         }

@@ -2,7 +2,7 @@
 
 mod launch;
 
-use rankwire::collective::Reducer;
+use rankwire::collective::{InPlace, Reducer};
 
 use self::launch::{Collective, Kind};
 use crate::abi::*;
@@ -285,6 +285,7 @@ fn reduce_all(
     )
 }
 
+#[inline]
 pub fn allreduce(
     from: Ptr<u8>,
     to: Ptr<u8>,
@@ -294,6 +295,19 @@ pub fn allreduce(
     comm: Handle,
     form: Form,
 ) -> Result {
+    // The call that programs make most often needs none of the general form's lists.
+    if let (Form::Blocking(_), Some(reducer)) = (form, op::native(op, datatype)) {
+        let (comm, output) = (comm::get(comm)?, Region::new(to, count, datatype)?);
+        let dense = |region: Region| region.dense().expect("a basic type has no gaps").lend();
+        let mut output = dense(output);
+        return Ok(match from.address() {
+            IN_PLACE => comm.ranks.allreduce(InPlace, &mut output, reducer),
+            _ => {
+                let input = dense(Region::new(from, count, datatype)?);
+                comm.ranks.allreduce(&input, &mut output, reducer)
+            }
+        }?);
+    }
     reduce_all(Kind::Allreduce, [from, to], count, datatype, op, comm, form)
 }
 

@@ -1,6 +1,7 @@
 //! Communicators.
 
 pub mod cartesian;
+pub mod duplicate;
 pub mod group;
 
 use std::sync::{Mutex, OnceLock};
@@ -16,7 +17,8 @@ use crate::error::{Error, Result, ensure, fail};
 use crate::handlers::Handler;
 use crate::info::{self, check_hints};
 use crate::p2p::buffered::Attachment;
-use crate::registry::{Registry, Shared, lock};
+use crate::p2p::checked_tag;
+use crate::registry::{Recent, Registry, Shared, lock};
 
 pub struct Comm {
     pub ranks: Communicator,
@@ -33,19 +35,20 @@ struct Predefined {
     world: Comm,
     alone: Comm,
     loopback: Mutex<Communicator>,
+    for_alarms: Communicator,
 }
 
 static PREDEFINED: OnceLock<Predefined> = OnceLock::new();
 
 pub fn predefine(world: Communicator) -> Result {
     let alone = world.split(world.rank(), 0)?;
-    let loopback = Mutex::new(alone.duplicate()?);
+    let (loopback, for_alarms) = (Mutex::new(alone.duplicate()?), alone.duplicate()?);
     let named = |ranks, name: &str| Comm {
         name: Mutex::new(name.into()),
         ..Comm::new(ranks, Handler::FATAL)
     };
     let (world, alone) = (named(world, "MPI_COMM_WORLD"), named(alone, "MPI_COMM_SELF"));
-    PREDEFINED.get_or_init(|| Predefined { world, alone, loopback });
+    PREDEFINED.get_or_init(|| Predefined { world, alone, loopback, for_alarms });
     Ok(())
 }
 
@@ -65,8 +68,19 @@ pub fn get(handle: Handle) -> Result<Shared<Comm>> {
     match handle {
         COMM_WORLD => Ok(Shared::Predefined(&predefined.world)),
         COMM_SELF => Ok(Shared::Predefined(&predefined.alone)),
-        _ => COMMS.get(handle),
+        _ => derived(handle),
     }
+}
+
+#[inline(never)]
+fn derived(handle: Handle) -> Result<Shared<Comm>> {
+    thread_local!(static RECENT: Recent<Comm> = const { Recent::new() });
+    COMMS.get_through(&RECENT, handle)
+}
+
+/// A communicator of this rank alone, whose messages wake its threads.
+pub fn for_alarms() -> Result<&'static Communicator> {
+    predefined().map(|it| &it.for_alarms)
 }
 
 /// Lends a communicator of this rank alone, whose messages copy between any kinds of memory.
@@ -116,22 +130,15 @@ pub fn comm_compare(first: Handle, second: Handle, result: Ptr<i32>) -> Result {
     })
 }
 
-pub fn comm_dup(handle: Handle, new: Ptr<Handle>) -> Result {
-    let comm = get(handle)?;
-    let twin = match &comm.grid {
-        Some(grid) => comm.child_grid(grid.subgrid(&vec![true; grid.axes().len()])?),
-        None => comm.child(comm.ranks.duplicate()?),
-    };
-    publish(Some(Comm { attributes: attributes::copy_all(&comm.attributes, handle)?, ..twin }), new)
-}
-
-pub fn comm_dup_with_info(comm: Handle, info: Handle, new: Ptr<Handle>) -> Result {
-    check_hints(info).and_then(|()| comm_dup(comm, new))
-}
-
 pub fn comm_create(comm: Handle, group: Handle, new: Ptr<Handle>) -> Result {
     let comm = get(comm)?;
     publish(comm.ranks.create(&group::get(group)?)?.map(|ranks| comm.child(ranks)), new)
+}
+
+pub fn comm_create_group(comm: Handle, group: Handle, tag: i32, new: Ptr<Handle>) -> Result {
+    let comm = get(comm)?;
+    let made = comm.ranks.create_among(&group::get(group)?, checked_tag(tag)?)?;
+    publish(made.map(|ranks| comm.child(ranks)), new)
 }
 
 pub fn comm_split(comm: Handle, color: i32, key: i32, new: Ptr<Handle>) -> Result {
@@ -141,7 +148,7 @@ pub fn comm_split(comm: Handle, color: i32, key: i32, new: Ptr<Handle>) -> Resul
     publish(part.map(|ranks| comm.child(ranks)), new)
 }
 
-/// Nodes are the only hardware that is known, so the other kinds give no communicator.
+/// Nodes are the only hardware that is known, so asking for any other gives no communicator.
 pub fn comm_split_type(
     comm: Handle,
     kind: i32,
@@ -152,7 +159,9 @@ pub fn comm_split_type(
     let comm = check_hints(info).and(get(comm))?;
     let is_known = matches!(kind, UNDEFINED | COMM_TYPE_SHARED..=COMM_TYPE_RESOURCE_GUIDED);
     ensure!(is_known, ERR_ARG, "{kind} is no MPI_COMM_TYPE_ value");
-    let color = (kind == COMM_TYPE_SHARED).then_some(0);
+    let is_guided = matches!(kind, COMM_TYPE_HW_GUIDED | COMM_TYPE_RESOURCE_GUIDED);
+    let names_nodes = info::has_hint(info, "mpi_hw_resource_type", "mpi_shared_memory");
+    let color = (kind == COMM_TYPE_SHARED || is_guided && names_nodes).then_some(0);
     let part = comm.ranks.split_by_node()?.split_some(color, key.into())?;
     publish(part.map(|ranks| comm.child(ranks)), new)
 }

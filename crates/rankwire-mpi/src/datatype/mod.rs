@@ -2,26 +2,34 @@
 
 pub mod array;
 pub mod construct;
+pub mod external;
 pub mod pack;
 pub mod predefined;
 pub mod query;
+pub mod shape;
 
-use std::sync::Mutex;
 use std::sync::atomic::AtomicBool;
+use std::sync::{Mutex, OnceLock};
 
 use crate::abi::*;
 use crate::args::Handle;
 use crate::attributes::Attributes;
 use crate::error::{Result, fail};
-use crate::registry::{Registry, Shared};
+use crate::registry::{Recent, Registry, Shared};
 
 pub type Type = Shared<Datatype>;
 
 pub static TYPES: Registry<Type> = Registry::new("datatype", ERR_TYPE, DATATYPE_NULL);
 
-#[inline]
+#[inline(always)]
 pub fn get(handle: Handle) -> Result<Type> {
-    predefined::get(handle).map_or_else(|| TYPES.get(handle), |it| Ok(Shared::Predefined(it)))
+    predefined::get(handle).map_or_else(|| derived(handle), |it| Ok(Shared::Predefined(it)))
+}
+
+#[inline(never)]
+fn derived(handle: Handle) -> Result<Type> {
+    thread_local!(static RECENT: Recent<Datatype> = const { Recent::new() });
+    TYPES.get_through(&RECENT, handle)
 }
 
 /// `count` runs, `stride` bytes apart from `offset` on, each of `len` items one extent apart.
@@ -86,6 +94,7 @@ pub struct Datatype {
     /// Its handle, if it is predefined.
     pub handle: Option<Handle>,
     pub contents: Contents,
+    shape: OnceLock<Option<shape::Shape>>,
     pub is_committed: AtomicBool,
     pub name: Mutex<Vec<u8>>,
     pub attributes: Attributes,

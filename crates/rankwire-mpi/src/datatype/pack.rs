@@ -8,7 +8,7 @@ use crate::error::{Result, ensure};
 use crate::memory::Region;
 
 /// Gives `copy` the next `len` bytes of a packed buffer, and moves its position past them.
-fn advance(
+pub(super) fn advance(
     packed: Ptr<u8>,
     size: i64,
     position: Integers,

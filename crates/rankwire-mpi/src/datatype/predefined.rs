@@ -1,6 +1,6 @@
 //! The predefined datatypes.
 
-use std::sync::OnceLock;
+use std::sync::{LazyLock, OnceLock};
 
 use super::{Contents, Datatype, Part};
 use crate::abi::*;
@@ -66,8 +66,15 @@ const PAIRS: [[Handle; 3]; 9] = [
 ];
 
 /// The class and size of a basic type.
+#[inline]
 pub fn basic(handle: Handle) -> Option<(Class, i64)> {
-    BASIC.iter().find(|row| row.2.contains(&handle)).map(|row| (row.0, row.1))
+    static BY_HANDLE: LazyLock<[Option<(Class, i64)>; 256]> = LazyLock::new(|| {
+        std::array::from_fn(|index| {
+            let row = BASIC.iter().find(|row| row.2.contains(&(DATATYPE_NULL + index)));
+            row.map(|row| (row.0, row.1))
+        })
+    });
+    *BY_HANDLE.get(handle.wrapping_sub(DATATYPE_NULL))?
 }
 
 /// The value's and the index's types.
@@ -75,7 +82,7 @@ pub fn pair(handle: Handle) -> Option<[Handle; 2]> {
     PAIRS.iter().find(|row| row[0] == handle).map(|row| [row[1], row[2]])
 }
 
-#[inline]
+#[inline(always)]
 pub fn get(handle: Handle) -> Option<&'static Datatype> {
     static ALL: [OnceLock<Option<Datatype>>; 256] = [const { OnceLock::new() }; 256];
     ALL.get(handle.wrapping_sub(DATATYPE_NULL))?.get_or_init(|| describe(handle)).as_ref()

@@ -55,7 +55,8 @@ fn applies(op: Op, class: Class) -> bool {
 }
 
 /// rankwire's own reduction, which can run on a GPU.
-fn native(op: Handle, element: Handle) -> Option<Reducer<u8>> {
+#[inline]
+pub fn native(op: Handle, element: Handle) -> Option<Reducer<u8>> {
     fn on<T: Number>(op: Op) -> Reducer<u8> {
         Reducer::<T>::from(op).on_bytes()
     }

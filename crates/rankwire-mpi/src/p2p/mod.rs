@@ -3,7 +3,7 @@
 pub mod buffered;
 pub mod probe;
 
-use rankwire::{Source, Tag};
+use rankwire::{Buffer, Request, Source, Tag};
 
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
@@ -56,30 +56,44 @@ impl Send {
     }
 
     #[inline(always)]
-    fn post(&self, bytes: Bytes) -> Work {
-        let (Some(to), ranks) = (self.to, &self.comm.ranks) else {
-            return Work::Ended(Outcome::NO_PEER);
-        };
-        let buffer = bytes.lend();
-        let request = if self.is_synchronous {
-            ranks.issend(buffer, to, self.tag)
+    fn request<B: Buffer + std::marker::Send>(&self, buffer: B, to: usize) -> Request<B> {
+        if self.is_synchronous {
+            self.comm.ranks.issend(buffer, to, self.tag)
         } else {
-            ranks.isend(buffer, to, self.tag)
-        };
-        Work::Message { request, room: self.data.len(), delivery: Delivery::default() }
+            self.comm.ranks.isend(buffer, to, self.tag)
+        }
+    }
+
+    #[inline(always)]
+    fn post(&self, bytes: Bytes) -> Work {
+        let Some(to) = self.to else { return Work::Ended(Outcome::NO_PEER) };
+        Work::Message { request: self.request(bytes.lend(), to), room: self.data.len() }
+    }
+
+    #[inline(never)]
+    fn start_with_gaps(&self) -> Result<Work> {
+        let Some(to) = self.to else { return Ok(Work::Ended(Outcome::NO_PEER)) };
+        let Some(spread) = self.data.spread() else { return Ok(self.post(self.data.snapshot()?)) };
+        let request = self.request(spread.buffer, to);
+        Ok(Work::running(request, Some(self.data.len()), Delivery::default()))
     }
 }
 
 impl Operation for Send {
     #[inline(always)]
     fn start(&self) -> Result<Work> {
-        Ok(self.post(self.data.outgoing()?))
+        match self.data.dense() {
+            Some(bytes) => Ok(self.post(bytes)),
+            None => self.start_with_gaps(),
+        }
     }
 
     #[inline(always)]
     fn run(&self) -> Result<Outcome> {
-        let (Some(to), ranks) = (self.to, &self.comm.ranks) else { return Ok(Outcome::NO_PEER) };
-        let buffer = self.data.outgoing()?.lend();
+        let (Some(to), Some(bytes)) = (self.to, self.data.dense()) else {
+            return Ok(self.start_with_gaps()?.finish());
+        };
+        let (ranks, buffer) = (&self.comm.ranks, bytes.lend());
         if self.is_synchronous {
             ranks.ssend(&buffer, to, self.tag)
         } else {
@@ -108,15 +122,30 @@ impl Receive {
         let (comm, data) = (comm::get(comm)?, Region::new(buffer, count, datatype)?);
         Ok(Self { pattern: pattern(&comm, from, tag)?, comm, data })
     }
+
+    #[inline(never)]
+    fn start_with_gaps(&self, from: Source, tag: Tag) -> Result<Work> {
+        let (ranks, room) = (&self.comm.ranks, Some(self.data.len()));
+        if let Some(spread) = self.data.spread() {
+            let request = ranks.irecv(spread.buffer, from, tag);
+            return Ok(Work::running(request, room, Delivery::default()));
+        }
+        let (bytes, delivery) = self.data.staged()?;
+        Ok(Work::running(ranks.irecv(bytes.lend(), from, tag), room, delivery))
+    }
 }
 
 impl Operation for Receive {
     #[inline(always)]
     fn start(&self) -> Result<Work> {
         let Some((from, tag)) = self.pattern else { return Ok(Work::Ended(Outcome::NO_PEER)) };
-        let (bytes, delivery) = self.data.incoming()?;
-        let request = self.comm.ranks.irecv(bytes.lend(), from, tag);
-        Ok(Work::Message { request, room: self.data.len(), delivery })
+        let (ranks, room) = (&self.comm.ranks, self.data.len());
+        match self.data.dense() {
+            Some(bytes) => {
+                Ok(Work::Message { request: ranks.irecv(bytes.lend(), from, tag), room })
+            }
+            None => self.start_with_gaps(from, tag),
+        }
     }
 
     #[inline(always)]
@@ -150,9 +179,15 @@ impl Task for Exchange {
     }
 }
 
-fn exchange(send: Send, bytes: Bytes, receive: Receive, comm: Handle, form: Form) -> Result {
-    let start =
-        move || receive.start().map(|receive| Exchange { receive, send: send.post(bytes.clone()) });
+fn exchange(send: impl Operation, receive: Receive, comm: Handle, form: Form) -> Result {
+    let start = move || {
+        let mut receive = receive.start()?;
+        match send.start() {
+            Ok(send) => Ok(Exchange { receive, send }),
+            // The program's buffer must be left alone once the call has failed.
+            Err(error) => receive.cancel().and(receive.finish().result).and(Err(error)),
+        }
+    };
     let Form::Blocking(status) = form else {
         return form.perform(comm, move || Ok(Work::Other(Box::new(start()?))));
     };
@@ -224,8 +259,7 @@ pub fn sendrecv(
     form: Form,
 ) -> Result {
     let send = Send::new(outgoing, send_count, send_type, to, send_tag, comm)?;
-    let bytes = send.data.outgoing()?;
-    exchange(send, bytes, Receive::new(incoming, count, datatype, from, tag, comm)?, comm, form)
+    exchange(send, Receive::new(incoming, count, datatype, from, tag, comm)?, comm, form)
 }
 
 pub fn sendrecv_replace(
@@ -241,5 +275,6 @@ pub fn sendrecv_replace(
 ) -> Result {
     let send = Send::new(buffer, count, datatype, to, send_tag, comm)?;
     let bytes = send.data.snapshot()?;
-    exchange(send, bytes, Receive::new(buffer, count, datatype, from, tag, comm)?, comm, form)
+    let send = move || Ok(send.post(bytes.clone()));
+    exchange(send, Receive::new(buffer, count, datatype, from, tag, comm)?, comm, form)
 }

@@ -7,7 +7,7 @@ use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::comm;
 use crate::error::Result;
-use crate::memory::Region;
+use crate::memory::{Delivery, Region};
 use crate::registry::Registry;
 use crate::request::{Form, Work};
 use crate::status::{Outcome, Status};
@@ -99,9 +99,15 @@ pub fn mrecv(
     let comm = MESSAGES.with(message.get()?, |(_, comm)| *comm)?;
     let data = Region::new(buffer, count, datatype).map_err(|error| error.on(comm))?;
     let start = move || {
-        let (bytes, delivery) = data.incoming()?;
-        let request = MESSAGES.free(message)?.0.irecv(bytes.lend());
-        Ok(Work::Message { request, room: data.len(), delivery })
+        let (room, take) = (data.len(), || MESSAGES.free(message).map(|it| it.0));
+        if let Some(bytes) = data.dense() {
+            return Ok(Work::Message { request: take()?.irecv(bytes.lend()), room });
+        }
+        if let Some(it) = data.spread() {
+            return Ok(Work::running(take()?.irecv(it.buffer), Some(room), Delivery::default()));
+        }
+        let (bytes, delivery) = data.staged()?;
+        Ok(Work::running(take()?.irecv(bytes.lend()), Some(room), delivery))
     };
     form.perform(comm, start).map_err(|error| error.on(comm))
 }

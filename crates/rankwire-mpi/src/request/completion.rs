@@ -1,10 +1,13 @@
 //! The wait, test and get-status families.
 
+use smallvec::SmallVec;
+
 use super::Work;
+use super::sleep::{Alarm, poll_until};
 use super::table::Claim;
-use super::work::poll_until;
 use crate::abi::*;
 use crate::args::{self, Handle, Ptr};
+use crate::comm;
 use crate::environment::is_concurrent;
 use crate::error::{Error, Result, fail};
 use crate::status::{Outcome, Status};
@@ -16,6 +19,9 @@ enum Mode {
     /// As `Test`, but the request stays as it is.
     Look,
 }
+
+/// A few requests cost no allocation.
+type List<T> = SmallVec<[T; 8]>;
 
 /// An active request, and its place in the program's array.
 struct Active {
@@ -32,10 +38,12 @@ impl Active {
     }
 
     #[inline]
-    fn among(count: i32, requests: Ptr<Handle>) -> Result<Vec<Self>> {
-        let mut active = Vec::with_capacity(args::count(count)?.min(1 << 16));
+    fn among(count: i32, requests: Ptr<Handle>) -> Result<List<Self>> {
+        let mut active = List::with_capacity(args::count(count)?.min(1 << 16));
         for index in 0..count as usize {
-            active.extend(Self::at(requests, index)?);
+            if let Some(it) = Self::at(requests, index)? {
+                active.push(it);
+            }
         }
         Ok(active)
     }
@@ -61,17 +69,72 @@ impl Active {
     }
 }
 
-/// Whether the engine alone can end the wait. Another thread may ask to cancel a receive.
-#[inline]
-fn can_block(active: &mut [Active]) -> bool {
-    !is_concurrent() && active.iter_mut().all(|it| it.work().pending().is_some())
-}
-
-#[inline]
-fn pending(active: &mut [Active]) -> Vec<&mut dyn rankwire::Pending> {
-    let mut all = Vec::with_capacity(active.len());
+#[inline(always)]
+fn pending(active: &mut [Active]) -> List<&mut dyn rankwire::Pending> {
+    let mut all = List::with_capacity(active.len());
     all.extend(active.iter_mut().filter_map(|it| it.work().pending()));
     all
+}
+
+/// Makes progress, and gives the place of the first request that has ended.
+fn test_any(active: &mut [Active]) -> Option<usize> {
+    active.iter_mut().position(|it| it.claim.test())
+}
+
+/// The place of a request that has ended, among at least one.
+fn first_ended(active: &mut [Active], mode: Mode) -> Option<usize> {
+    /// Short waits end within so many tests, and are spared the cost of an alarm.
+    const EAGER_TESTS: usize = 256;
+    let is_engines = active.iter_mut().all(|it| it.work().pending().is_some());
+    let own = comm::for_alarms().ok().filter(|_| is_engines);
+    match (mode, own) {
+        (Mode::Wait, Some(_)) if !is_concurrent() => rankwire::wait_any(&mut pending(active)),
+        (Mode::Wait, Some(own)) => {
+            let mut found = (0..EAGER_TESTS / active.len()).find_map(|_| test_any(active));
+            while found.is_none() {
+                let mut alarm = Alarm::set(own);
+                found = test_any(active).or_else(|| {
+                    let (len, mut all) = (active.len(), pending(active).into_vec());
+                    all.push(alarm.pending());
+                    rankwire::wait_any(&mut all).filter(|&place| place < len)
+                });
+            }
+            found
+        }
+        (Mode::Wait, None) => {
+            let mut found = None;
+            poll_until(|| {
+                found = test_any(active);
+                found.is_some()
+            });
+            found
+        }
+        (_, Some(_)) if !is_concurrent() => rankwire::test_any(&mut pending(active)),
+        _ => test_any(active),
+    }
+}
+
+/// Waits in a way that lets another thread cancel, or end what the engine cannot.
+#[inline(never)]
+fn wait_each(active: &mut [Active]) {
+    active.chunks_mut(1).for_each(|one| _ = first_ended(one, Mode::Wait));
+}
+
+#[inline(always)]
+fn wait_all(active: &mut [Active]) {
+    let mut is_engines = !is_concurrent();
+    let mut all = List::<&mut dyn rankwire::Pending>::with_capacity(active.len());
+    for it in active.iter_mut() {
+        match it.work() {
+            Work::Ended(_) => {}
+            work => work.pending().map_or_else(|| is_engines = false, |it| all.push(it)),
+        }
+    }
+    if is_engines {
+        return rankwire::wait_all(&mut all);
+    }
+    drop(all);
+    wait_each(active);
 }
 
 /// Writes the statuses of several requests. If any has failed, each tells its own error.
@@ -104,10 +167,10 @@ impl Statuses {
 #[inline(always)]
 fn one(request: Ptr<Handle>, status: Ptr<Status>, mode: Mode) -> Result<bool> {
     let Some(mut active) = Active::at(request, 0)? else {
-        return Status::EMPTY.write(status).map(|()| true);
+        return Status::write_empty(status).map(|()| true);
     };
     match mode {
-        Mode::Wait if is_concurrent() => poll_until(|| active.claim.test()),
+        Mode::Wait if is_concurrent() => wait_each(std::slice::from_mut(&mut active)),
         Mode::Wait => active.work().wait(),
         _ if !active.claim.test() => return Ok(false),
         _ => {}
@@ -119,35 +182,16 @@ fn one(request: Ptr<Handle>, status: Ptr<Status>, mode: Mode) -> Result<bool> {
 fn all(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>, mode: Mode) -> Result<bool> {
     let mut active = Active::among(count, requests)?;
     match mode {
-        Mode::Wait if can_block(&mut active) => rankwire::wait_all(&mut pending(&mut active)),
-        Mode::Wait => active.iter_mut().for_each(|it| poll_until(|| it.claim.test())),
+        Mode::Wait => wait_all(&mut active),
         _ if !active.iter_mut().all(|it| it.claim.test()) => return Ok(false),
         _ => {}
     }
     if active.len() < count as usize {
-        (0..count as usize).try_for_each(|index| Status::EMPTY.write(statuses.at(index)))?;
+        (0..count as usize).try_for_each(|index| Status::write_empty(statuses.at(index)))?;
     }
     let mut statuses = Statuses { array: statuses, failures: Vec::new() };
     active.into_iter().for_each(|it| statuses.write(it.index, it.end(requests, mode)));
     statuses.finish(count as usize).map(|()| true)
-}
-
-/// The place of a request that has ended, among at least one.
-fn first_ended(active: &mut [Active], mode: Mode) -> Option<usize> {
-    if can_block(active) {
-        let pending = &mut pending(active);
-        return if mode == Mode::Wait {
-            rankwire::wait_any(pending)
-        } else {
-            rankwire::test_any(pending)
-        };
-    }
-    let mut found = None;
-    poll_until(|| {
-        found = active.iter_mut().position(|it| it.claim.test());
-        found.is_some() || mode != Mode::Wait
-    });
-    found
 }
 
 fn any(
@@ -160,7 +204,7 @@ fn any(
     let mut active = Active::among(count, requests)?;
     index.set(UNDEFINED)?;
     if active.is_empty() {
-        return Status::EMPTY.write(status).map(|()| true);
+        return Status::write_empty(status).map(|()| true);
     }
     let Some(place) = first_ended(&mut active, mode) else { return Ok(false) };
     index.set(active[place].index as i32)?;
@@ -182,7 +226,10 @@ fn some(
     ended.check().and(indices.check())?;
     let first = first_ended(&mut active, mode).unwrap_or(active.len());
     let (mut statuses, mut len) = (Statuses { array: statuses, failures: Vec::new() }, 0);
-    for it in active.extract_if(first.., |it| it.claim.test()) {
+    for mut it in active.into_iter().skip(first) {
+        if !it.claim.test() {
+            continue;
+        }
         indices.at(len).set(it.index as i32)?;
         statuses.write(len, it.end(requests, mode));
         len += 1;

@@ -2,6 +2,7 @@
 
 pub mod completion;
 pub mod generalized;
+mod sleep;
 pub mod table;
 mod work;
 
@@ -106,6 +107,9 @@ pub fn startall(count: i32, requests: Ptr<Handle>) -> Result {
 }
 
 pub fn cancel(request: Ptr<Handle>) -> Result {
-    let Some(mut claim) = Claim::or_ask_to_cancel(request.get()?)? else { return Ok(()) };
+    let Some(mut claim) = Claim::or_ask_to_cancel(request.get()?)? else {
+        sleep::Alarm::ring_all();
+        return Ok(());
+    };
     claim.work.as_mut().map_or(Ok(()), Work::cancel)
 }

@@ -2,11 +2,12 @@
 
 use rankwire::{ErrorKind, Pending, RawBuffer, Request};
 
+use super::sleep::poll_until;
 use crate::error::Result;
 use crate::memory::Delivery;
 use crate::status::Outcome;
 
-/// Any work but a single message. Those are kept unboxed, since they must cost no allocation.
+/// Any work but a dense message. Those are kept unboxed, since they must cost no allocation.
 pub trait Task: Send {
     /// Makes progress, and says whether it has ended.
     fn test(&mut self) -> bool;
@@ -29,14 +30,62 @@ pub trait Task: Send {
     }
 }
 
+/// A request on buffers of any type, and what remains to be done when it has ended.
+struct Running<B: Send + 'static> {
+    request: Request<B>,
+    /// The bytes that a message's buffer holds. A collective has no status.
+    room: Option<usize>,
+    delivery: Delivery,
+    is_cancelled: bool,
+}
+
+impl<B: Send + 'static> Task for Running<B> {
+    fn test(&mut self) -> bool {
+        self.request.test()
+    }
+
+    fn outcome(&mut self) -> Outcome {
+        if self.is_cancelled {
+            return Outcome::CANCELLED;
+        }
+        let ended = self.request.outcome().expect("it has ended");
+        let Outcome { status, result } = Outcome::of(ended, self.room.unwrap_or(0));
+        match self.room {
+            Some(_) => Outcome { status, result: result.and(self.delivery.finish(status.bytes)) },
+            None => result.and_then(|()| self.delivery.finish(usize::MAX)).into(),
+        }
+    }
+
+    fn pending(&mut self) -> Option<&mut dyn Pending> {
+        Some(&mut self.request)
+    }
+
+    fn cancel(&mut self) -> Result {
+        self.is_cancelled |= self.room.is_some() && is_withdrawn(&mut self.request);
+        Ok(())
+    }
+}
+
+/// Cancels a receive, and says whether it did.
+fn is_withdrawn<B: Send>(request: &mut Request<B>) -> bool {
+    // A peer may finalize first, which fails the request. Nothing has moved then.
+    let has_no_peer = |error: &rankwire::Error| error.kind() == ErrorKind::PeerFinalized;
+    request.try_cancel()
+        || request.test() && request.outcome().is_some_and(|it| it.is_err_and(has_no_peer))
+}
+
 pub enum Work {
     Ended(Outcome),
-    Message { request: Request<RawBuffer>, room: usize, delivery: Delivery },
+    Message { request: Request<RawBuffer>, room: usize },
     Other(Box<dyn Task>),
 }
 
 impl Work {
-    #[inline]
+    pub fn running<B: Send>(request: Request<B>, room: Option<usize>, delivery: Delivery) -> Self {
+        Self::Other(Box::new(Running { request, room, delivery, is_cancelled: false }))
+    }
+
+    #[inline(always)]
     pub fn pending(&mut self) -> Option<&mut dyn Pending> {
         match self {
             Self::Ended(_) => None,
@@ -45,7 +94,7 @@ impl Work {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn test(&mut self) -> bool {
         match self {
             Self::Ended(_) => true,
@@ -54,10 +103,14 @@ impl Work {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self) {
+        if let Self::Message { request, .. } = self {
+            return rankwire::wait_all(std::slice::from_mut(request));
+        }
         match self.pending() {
             Some(pending) => rankwire::wait_all(&mut [pending]),
+
             None => poll_until(|| self.test()),
         }
     }
@@ -66,12 +119,7 @@ impl Work {
         match self {
             Self::Ended(_) => {}
             Self::Message { request, .. } => {
-                // A peer may finalize first, which fails the request. Nothing has moved then.
-                if !request.try_cancel()
-                    && request.test()
-                    && let Some(Err(error)) = request.outcome()
-                    && error.kind() == ErrorKind::PeerFinalized
-                {
+                if is_withdrawn(request) {
                     *self = Self::Ended(Outcome::CANCELLED);
                 }
             }
@@ -81,21 +129,19 @@ impl Work {
     }
 
     /// The outcome of work that has ended.
-    #[inline]
+    #[inline(always)]
     pub fn outcome(&mut self) -> Outcome {
         match self {
             Self::Ended(outcome) => outcome.clone(),
-            Self::Message { request, room, delivery } => {
-                let Outcome { status, result } =
-                    Outcome::of(request.outcome().expect("it has ended"), *room);
-                Outcome { status, result: result.and(delivery.finish(status.bytes)) }
+            Self::Message { request, room } => {
+                Outcome::of(request.outcome().expect("it has ended"), *room)
             }
             Self::Other(task) => task.outcome(),
         }
     }
 
     /// The outcome of work that has ended, for the last time.
-    #[inline]
+    #[inline(always)]
     pub fn conclude(&mut self) -> Outcome {
         let mut outcome = self.outcome();
         if let Self::Other(task) = self {
@@ -107,17 +153,5 @@ impl Work {
     pub fn finish(mut self) -> Outcome {
         self.wait();
         self.conclude()
-    }
-}
-
-/// Waits for what the engine cannot block on, without holding a core for long.
-pub fn poll_until(mut is_done: impl FnMut() -> bool) {
-    const EAGER_POLLS: u32 = 20_000;
-    let mut polls = 0_u32;
-    while !is_done() {
-        polls = polls.saturating_add(1);
-        if polls > EAGER_POLLS {
-            std::thread::sleep(std::time::Duration::from_micros(50));
-        }
     }
 }

@@ -51,5 +51,17 @@ int main(void) {
     CHECK(!memcmp(matrix, (int[]){previous, 10, previous + 1, 11, previous + 2, 12}, 24));
     MPI_Get_elements(&status, column, &count);
     CHECK(count == 3);
+
+    unsigned char portable[20];
+    long negative = -2;
+    long double real = -1.5L;
+    MPI_Aint position = 0;
+    MPI_Pack_external("external32", &negative, 1, MPI_LONG, portable, 20, &position);
+    MPI_Pack_external("external32", &real, 1, MPI_LONG_DOUBLE, portable, 20, &position);
+    CHECK(!memcmp(portable, (unsigned char[20]){255, 255, 255, 254, 0xbf, 255, 0x80}, 20));
+    real = negative = position = 0;
+    MPI_Unpack_external("external32", portable, 20, &position, &negative, 1, MPI_LONG);
+    MPI_Unpack_external("external32", portable, 20, &position, &real, 1, MPI_LONG_DOUBLE);
+    CHECK(negative == -2 && real == -1.5L && position == 20);
     return MPI_Finalize();
 }

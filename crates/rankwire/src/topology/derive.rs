@@ -6,17 +6,28 @@ use std::sync::Arc;
 use rustc_hash::FxBuildHasher;
 
 use super::Group;
-use super::ids::accept_id;
+use super::ids::{FOUNDERS_ID, accept_id};
 use crate::collective::{InPlace, Op};
 use crate::communicator::Members;
 use crate::{Communicator, Error, ErrorKind, Result};
+
+/// A rank's offer of an id, a digest of its arguments, and that digest's complement.
+pub(super) type Ballot = [u64; 3];
+
+/// The new id, from the greatest of each part of the ranks' ballots.
+pub(super) fn decide(call: &str, most: Ballot) -> Result<u32> {
+    if most[1] != !most[2] {
+        let text = format!("{call}: the ranks have passed different arguments");
+        return Err(Error::new(ErrorKind::Mismatch, text));
+    }
+    accept_id(most[0])
+}
 
 /// New communicators. Each call is a [collective](crate::collective) of this one.
 impl Communicator {
     /// The same ranks in the same order, with a message space of their own.
     pub fn duplicate(&self) -> Result<Self> {
-        let id = self.agree_on_id("duplicate", ())?;
-        Ok(self.derived(id, self.rank(), self.context.members.clone()))
+        Ok(self.twin(self.agree_on_id("duplicate", ())?))
     }
 
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
@@ -63,6 +74,31 @@ impl Communicator {
         Ok(made)
     }
 
+    /// As [`create`](Self::create), but only the group's members call it, and no collective of
+    /// this communicator takes place. A rank outside the group gets `None` at once.
+    ///
+    /// The members pass the same `tag`, which tells apart calls that threads make at one time.
+    pub fn create_among(&self, group: &Group, tag: u32) -> Result<Option<Self>> {
+        let in_job: Vec<u32> = group.in_job().collect();
+        if in_job.iter().any(|&rank| self.place_of(rank).is_none()) {
+            let text = "create_among: the group has ranks that the communicator lacks";
+            return Err(Error::invalid(text));
+        }
+        let digest = FxBuildHasher.hash_one((self.context.id, tag, &in_job));
+        let Some(founders) = self.joined(FOUNDERS_ID, Members::listed(in_job)) else {
+            return Ok(None);
+        };
+        let (label, mut ballot) = ((digest >> 33) as u32, [0, digest, !digest]);
+        if founders.rank() == 0 {
+            ballot[0] = self.take_id();
+            (1..founders.size()).try_for_each(|to| founders.send(&ballot[..2], to, label).map(drop))
+        } else {
+            founders.recv(&mut ballot[..2], 0, label).map(drop)
+        }
+        .map_err(|error| error.during("create_among"))?;
+        Ok(Some(founders.twin(decide("create_among", ballot)?)))
+    }
+
     /// The ranks of this communicator, in its order. It sends no message.
     pub fn group(&self) -> Group {
         Group::new(self.context.members.clone(), self.membership.rank as u32)
@@ -70,14 +106,19 @@ impl Communicator {
 
     /// A new id, once the ranks have found that they all have the same `terms`.
     pub(super) fn agree_on_id(&self, call: &str, terms: impl std::hash::Hash) -> Result<u32> {
-        let digest = FxBuildHasher.hash_one((call, terms));
-        let mut most = [self.offer_id(), digest, !digest];
+        let mut most = self.ballot(call, terms);
         self.allreduce(InPlace, &mut most, Op::Max).map_err(|error| error.during(call))?;
-        if most[1] != !most[2] {
-            let text = format!("{call}: the ranks have passed different arguments");
-            return Err(Error::new(ErrorKind::Mismatch, text));
-        }
-        accept_id(most[0])
+        decide(call, most)
+    }
+
+    pub(super) fn ballot(&self, call: &str, terms: impl std::hash::Hash) -> Ballot {
+        let digest = FxBuildHasher.hash_one((call, terms));
+        [self.offer_id(), digest, !digest]
+    }
+
+    /// The same ranks under another id.
+    pub(super) fn twin(&self, id: u32) -> Self {
+        self.derived(id, self.rank(), self.context.members.clone())
     }
 
     /// The communicator of these members, if this rank is one.

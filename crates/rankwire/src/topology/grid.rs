@@ -73,6 +73,15 @@ impl Communicator {
 }
 
 impl Grid {
+    /// The same grid on another communicator of as many ranks, such as a duplicate of this one.
+    pub fn with_communicator(&self, communicator: Communicator) -> Result<Self> {
+        let (size, given) = (self.size(), communicator.size());
+        if size != given {
+            return Err(Error::invalid(format!("a grid of {size} ranks cannot hold {given}")));
+        }
+        Ok(Self { communicator, axes: self.axes.clone() })
+    }
+
     /// The lengths of `axes` axes that hold exactly `size` ranks: falling, and with the longest as
     /// short as it can be, then the next, and so on.
     pub fn balanced(size: usize, axes: usize) -> Result<Vec<usize>> {

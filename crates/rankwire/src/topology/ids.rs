@@ -10,6 +10,9 @@ use spin::mutex::SpinMutex;
 use crate::collective::{Channel, Workshop};
 use crate::{Communicator, Error, ErrorKind, Result};
 
+/// Carries the messages by which a group founds a communicator without the other ranks.
+pub(super) const FOUNDERS_ID: u32 = u32::MAX - 1;
+
 /// Hands out ids, and finds the state of each one's collectives.
 ///
 /// Every rank of the job owns a share of all ids and never gives one out twice. So threads need no
@@ -49,9 +52,11 @@ impl Communicator {
     /// take turns, so that their shares last equally long.
     pub(super) fn offer_id(&self) -> u64 {
         let turn = self.context.id as usize / 2 + self.channel().next_sequence().0 as usize;
-        if turn % self.size() != self.rank() {
-            return 0;
-        }
+        if turn % self.size() == self.rank() { self.take_id() } else { 0 }
+    }
+
+    /// An id out of this rank's share.
+    pub(super) fn take_id(&self) -> u64 {
         let membership = &self.membership;
         let round = membership.context_ids.given_out.fetch_add(1, Relaxed) + 1;
         2 * (round * membership.nodes.len() as u64 + membership.rank as u64)
@@ -60,7 +65,7 @@ impl Communicator {
 
 /// The id that was offered, if messages can carry it.
 pub(super) fn accept_id(offered: u64) -> Result<u32> {
-    u32::try_from(offered).map_err(|_| {
+    u32::try_from(offered).ok().filter(|&id| id < FOUNDERS_ID).ok_or_else(|| {
         let text = "the job has made about 2^31 communicators, which is the limit; reuse them";
         Error::new(ErrorKind::Limit, text)
     })

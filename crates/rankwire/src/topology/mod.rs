@@ -4,10 +4,12 @@
 //! Dropping its last clone frees it, on that rank alone; requests that are under way go on.
 
 mod derive;
+mod duplicating;
 mod grid;
 mod group;
 mod ids;
 
+pub use self::duplicating::Duplicating;
 pub use self::grid::{Axis, Grid};
 pub use self::group::Group;
 pub(crate) use self::ids::ContextIds;

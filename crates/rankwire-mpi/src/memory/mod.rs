@@ -1,17 +1,21 @@
 //! From a pointer, a count and a datatype to a buffer that rankwire takes.
 //!
-//! Dense data is lent as it lies. Other data is packed into host memory, run by run.
+//! Dense data is lent as it lies. Data with gaps is lent with a layout, or, where a call takes
+//! none, is packed into host memory.
 
-use std::ops::Range;
+mod blocks;
+
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rankwire::RawBuffer;
+use rankwire::layout::LaidOut;
+use rankwire::{Buffer, BufferMut, RawBuffer};
 
+pub use self::blocks::Blocks;
 use crate::abi::*;
 use crate::args::{self, Handle, Ptr};
 use crate::comm;
-use crate::datatype::{self, Type, too_large};
+use crate::datatype::{self, Type, shape::PAGE, too_large};
 use crate::error::{Result, ensure};
 
 /// Linux maps nothing below this, so it catches null, `MPI_IN_PLACE` and offsets from them.
@@ -59,19 +63,41 @@ impl Region {
     }
 
     /// Where it lies, if it is one run of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn dense(&self) -> Option<Bytes> {
         let start = self.origin.wrapping_add(self.datatype.true_lb) as usize;
-        self.datatype.is_dense_for(self.count).then_some(Bytes {
-            start,
-            len: self.len,
-            owner: None,
-        })
+        self.datatype.is_dense_for(self.count).then(|| Bytes::at(start, self.len))
+    }
+
+    /// It as one buffer with a layout, unless it spans several allocations or kinds of memory.
+    pub fn spread(&self) -> Option<Spread> {
+        let shape = self.datatype.shape()?;
+        let layout = match self.count {
+            1 => shape.layout.clone(),
+            count => shape.layout.repeat(count as usize).ok()?,
+        };
+        let touched = layout.touched();
+        let (start, len) = (self.origin.wrapping_add(touched.start as i64) as usize, touched.len());
+        let is_device = is_on_gpu(start, len).ok()?;
+        let is_host = |start| is_on_gpu(start, 1).is_ok_and(|it| !it);
+        if !is_device {
+            // A driver vouches for all of a range of its own, but only for the start of another.
+            is_host(start.wrapping_add(len.max(1) - 1)).then_some(())?;
+            let (mut known, count) = (-1, if shape.lists_addresses { self.count } else { 0 });
+            let mut check = |start: i64, len| {
+                let is_known =
+                    len == 0 || std::mem::replace(&mut known, start / PAGE) == start / PAGE;
+                (is_known || is_host(start as usize)).then_some(()).ok_or(())
+            };
+            self.datatype.runs(self.origin, count, &mut check).ok()?;
+        }
+        let layout =
+            if touched.start == 0 { layout } else { layout.shifted(-touched.start).ok()? };
+        Some(Spread { buffer: LaidOut::new(Bytes::at(start, len).lend(), &layout), is_device })
     }
 
     /// Its message, for as long as the program leaves it alone.
-    #[inline]
-    pub fn outgoing(&self) -> Result<Bytes> {
+    fn outgoing(&self) -> Result<Bytes> {
         self.dense().map_or_else(|| self.snapshot(), Ok)
     }
 
@@ -81,35 +107,48 @@ impl Region {
         self.read(&bytes).map(|()| bytes)
     }
 
-    /// Where its message is to arrive, and what then remains to be done.
-    #[inline]
-    pub fn incoming(&self) -> Result<(Bytes, Delivery)> {
-        if let Some(bytes) = self.dense() {
-            return Ok((bytes, Delivery::default()));
-        }
+    /// Where its packed message is to arrive, and what then remains to be done.
+    pub fn staged(&self) -> Result<(Bytes, Delivery)> {
         let bytes = Bytes::allocate(self.len)?;
         Ok((bytes.clone(), Delivery::new(bytes, vec![self.clone()])))
     }
 
     pub fn copy_to(&self, other: &Self) -> Result {
-        other.write(&self.outgoing()?)
+        match other.dense() {
+            Some(to) => self.read(&to),
+            None => other.write(&self.outgoing()?),
+        }
     }
 
     pub fn read(&self, to: &Bytes) -> Result {
-        self.pair_runs(to, |copy, own, packed, len| copy(own, packed, len))
+        self.transfer(
+            to,
+            |own| copy_by_message(&own, to.clone().lend()),
+            |copy, own, packed, len| copy(own, packed, len),
+        )
     }
 
     /// `from` may be shorter than the region.
     pub fn write(&self, from: &Bytes) -> Result {
-        self.pair_runs(from, |copy, own, packed, len| copy(packed, own, len))
+        self.transfer(
+            from,
+            |own| copy_by_message(&from.clone().lend(), own),
+            |copy, own, packed, len| copy(packed, own, len),
+        )
     }
 
-    fn pair_runs(
+    /// Copies at once if a GPU takes part and a layout can say it, and otherwise run by run.
+    fn transfer(
         &self,
         packed: &Bytes,
-        visit: impl Fn(CopyFn, usize, usize, usize) -> Result,
+        at_once: impl FnOnce(LaidOut<RawBuffer>) -> Result,
+        by_run: impl Fn(CopyFn, usize, usize, usize) -> Result,
     ) -> Result {
         let (is_packed_on_gpu, mut done) = (is_on_gpu(packed.start, packed.len)?, 0);
+        let is_all_host = match self.dense().is_none().then(|| self.spread()).flatten() {
+            Some(it) if it.is_device || is_packed_on_gpu => return at_once(it.buffer),
+            spread => spread.is_some(),
+        };
         self.datatype.runs(self.origin, self.count, &mut |start, len| {
             let (start, at, len) =
                 (start as usize, packed.start + done, (len as usize).min(packed.len - done));
@@ -117,10 +156,15 @@ impl Region {
             if len == 0 {
                 return Ok(());
             }
-            let needs_gpu = is_packed_on_gpu || is_on_gpu(start, len)?;
-            visit(if needs_gpu { copy_anywhere } else { copy_on_host }, start, at, len)
+            let needs_gpu = !is_all_host && (is_packed_on_gpu || is_on_gpu(start, len)?);
+            by_run(if needs_gpu { copy_anywhere } else { copy_on_host }, start, at, len)
         })
     }
+}
+
+pub struct Spread {
+    pub buffer: LaidOut<RawBuffer>,
+    is_device: bool,
 }
 
 type CopyFn = fn(usize, usize, usize) -> Result;
@@ -138,8 +182,11 @@ fn copy_on_host(from: usize, to: usize, len: usize) -> Result {
 }
 
 fn copy_anywhere(from: usize, to: usize, len: usize) -> Result {
-    let [from, mut to] = [from, to].map(|start| Bytes { start, len, owner: None }.lend());
-    comm::with_loopback(|own| own.sendrecv(&from, 0, 0, &mut to, 0, 0).map(drop))
+    copy_by_message(&Bytes::at(from, len).lend(), Bytes::at(to, len).lend())
+}
+
+fn copy_by_message(from: &impl Buffer, mut to: impl BufferMut) -> Result {
+    comm::with_loopback(|own| own.sendrecv(from, 0, 0, &mut to, 0, 0).map(drop))
 }
 
 /// Aligned for any element.
@@ -166,6 +213,11 @@ pub struct Bytes {
 }
 
 impl Bytes {
+    #[inline(always)]
+    fn at(start: usize, len: usize) -> Self {
+        Self { start, len, owner: None }
+    }
+
     pub fn allocate(len: usize) -> Result<Self> {
         // SAFETY: any size may be asked for.
         let heap = Heap(unsafe { libc::calloc(len.max(1), 1) });
@@ -195,7 +247,7 @@ impl Bytes {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn lend(self) -> RawBuffer {
         // SAFETY: the program keeps its memory until the operation has ended, and `owner` keeps ours.
         let buffer =
@@ -225,48 +277,5 @@ impl Delivery {
             offset += region.len;
             region.write(&packed.part(offset - region.len, region.len))
         })
-    }
-}
-
-/// One side of a collective.
-pub enum Blocks {
-    /// The arguments mean nothing on this rank.
-    None,
-    Whole(Region),
-    PerRank(Vec<Region>),
-}
-
-impl Blocks {
-    /// One buffer that holds the blocks' present bytes, with each rank's range in it.
-    pub fn join(&self) -> Result<(Bytes, Vec<Range<usize>>, Delivery)> {
-        let regions = match self {
-            Self::None => return Ok(Default::default()),
-            Self::Whole(region) => match region.dense() {
-                Some(bytes) => return Ok((bytes, Vec::new(), Delivery::default())),
-                None => std::slice::from_ref(region),
-            },
-            Self::PerRank(regions) => regions,
-        };
-        if let Some(runs) = regions.iter().map(Region::dense).collect::<Option<Vec<_>>>() {
-            let filled = || runs.iter().filter(|run| run.len > 0);
-            let start = filled().map(|run| run.start).min().unwrap_or(0);
-            let len = filled().map(|run| run.start + run.len - start).max().unwrap_or(0);
-            let range = |run: &Bytes| {
-                if run.len == 0 { 0..0 } else { run.start - start..run.start - start + run.len }
-            };
-            return Ok((
-                Bytes { start, len, owner: None },
-                runs.iter().map(range).collect(),
-                Delivery::default(),
-            ));
-        }
-        let packed = Bytes::allocate(regions.iter().fold(0, |len, it| it.len.saturating_add(len)))?;
-        let (mut ranges, mut offset) = (Vec::new(), 0);
-        for region in regions {
-            region.read(&packed.part(offset, region.len))?;
-            ranges.push(offset..offset + region.len);
-            offset += region.len;
-        }
-        Ok((packed.clone(), ranges, Delivery::new(packed, regions.to_vec())))
     }
 }

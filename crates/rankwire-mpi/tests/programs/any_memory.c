@@ -1,0 +1,171 @@
+/* Messages, derived types and collectives on each pair of kinds of memory.
+ * `any_memory host` uses the heap alone; `cuda` and `level-zero` add device and managed memory. */
+#include <dlfcn.h>
+#include <stdint.h>
+
+#include "check.h"
+
+enum Kind { HOST, DEVICE, MANAGED, KINDS };
+enum { ROOM = 1 << 21, BYTES = ROOM * sizeof(int), GAP = -1 };
+static const char *NAMES[] = {"host", "device", "managed"};
+
+static void *driver, *context, *device, *copies;
+static int is_cuda, *out, *in, mirror[ROOM];
+
+typedef int Function(uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t, uintptr_t);
+#define CALL(...) CALL_WITH(__VA_ARGS__, 0, 0, 0, 0, 0, 0, 0)
+#define CALL_WITH(name, a, b, c, d, e, f, g, ...)                                           \
+    CHECK(!((Function *)dlsym(driver, name))((uintptr_t)(a), (uintptr_t)(b), (uintptr_t)(c), \
+                                             (uintptr_t)(d), (uintptr_t)(e), (uintptr_t)(f), \
+                                             (uintptr_t)(g)))
+
+/* Level Zero's descriptors all start alike. */
+typedef struct {
+    uint32_t type;
+    void *next;
+    uint32_t fields[6];
+} Descriptor;
+
+static void open_gpu(void) {
+    driver = dlopen(is_cuda ? "libcuda.so.1" : "libze_loader.so.1", RTLD_NOW);
+    CHECK(driver);
+    if (is_cuda) {
+        CALL("cuInit", 0);
+        CALL("cuDevicePrimaryCtxRetain", &context, 0);
+        CALL("cuCtxSetCurrent", context);
+        return;
+    }
+    void *platform;
+    uint32_t one = 1;
+    Descriptor of_context = {0xd}, synchronous = {0xe, NULL, {0, 0, 0, 1}};
+    CALL("zeInit", 0);
+    CALL("zeDriverGet", &one, &platform);
+    CALL("zeDeviceGet", platform, &one, &device);
+    CALL("zeContextCreate", platform, &of_context, &context);
+    CALL("zeCommandListCreateImmediate", context, device, &synchronous, &copies);
+}
+
+static int *allocate(enum Kind kind) {
+    void *start;
+    Descriptor on_device = {0x15}, on_host = {0x16};
+    if (kind == HOST) start = malloc(BYTES);
+    else if (is_cuda) CALL(kind == DEVICE ? "cuMemAlloc_v2" : "cuMemAllocManaged", &start, BYTES, 1);
+    else if (kind == DEVICE) CALL("zeMemAllocDevice", context, &on_device, BYTES, 64, device, &start);
+    else CALL("zeMemAllocShared", context, &on_device, &on_host, BYTES, 64, device, &start);
+    return start;
+}
+
+static void copy(int *to, const int *from, int count) {
+    size_t bytes = count * sizeof *to;
+    if (!driver) memcpy(to, from, bytes);
+    else if (!is_cuda) CALL("zeCommandListAppendMemoryCopy", copies, to, from, bytes);
+    else CALL("cuMemcpy", to, from, bytes), CALL("cuCtxSynchronize", 0);
+}
+
+static int value(int of_rank, int index) { return 7 * index + of_rank; }
+
+static void prepare(int count) {
+    for (int i = 0; i < count; i++) mirror[i] = value(rank, i);
+    copy(out, mirror, count);
+    for (int i = 0; i < count; i++) mirror[i] = GAP;
+    copy(in, mirror, count);
+}
+
+static void compare(int line, int index, int wanted) {
+    if (mirror[index] == wanted) return;
+    fprintf(stderr, "rank %d, line %d: [%d] is %d, not %d\n", rank, line, index, mirror[index], wanted);
+    exit(1);
+}
+
+/* Checks element `i` of the input buffer, for each `i` below `count`. */
+#define EXPECT(count, wanted) \
+    for (int i = (copy(mirror, in, count), 0); i < (count); i++) compare(__LINE__, i, wanted)
+
+/* `count` ints in blocks of four, each followed by a gap as long. */
+static MPI_Datatype blocks(int count, int stride) {
+    MPI_Datatype type;
+    MPI_Type_vector(count / 4, 4, stride, MPI_INT, &type);
+    MPI_Type_commit(&type);
+    return type;
+}
+
+static int is_gap(int index) { return index / 4 % 2; }
+static int packed(int index) { return index / 8 * 4 + index % 4; }
+static int spread(int index) { return index / 4 * 8 + index % 4; }
+
+static void shift(const void *from, int sent, MPI_Datatype sent_type, int count, MPI_Datatype type) {
+    MPI_Sendrecv(from, sent, sent_type, next, 1, in, count, type, previous, 1, WORLD, MPI_STATUS_IGNORE);
+}
+
+static void messages(int n) {
+    MPI_Datatype gaps = blocks(n, 8), backwards = blocks(n, -4);
+    prepare(n + 1), shift(out, n, MPI_INT, n + 1, MPI_INT);
+    EXPECT(n + 1, i < n ? value(previous, i) : GAP);
+    prepare(2 * n), shift(out, 1, gaps, 1, gaps);
+    EXPECT(2 * n, is_gap(i) ? GAP : value(previous, i));
+    prepare(2 * n), shift(out, n / 2, MPI_INT, 1, gaps);
+    EXPECT(2 * n, is_gap(i) || packed(i) >= n / 2 ? GAP : value(previous, packed(i)));
+    prepare(n), shift(out + n - 4, 1, backwards, n, MPI_INT);
+    EXPECT(n, value(previous, n - 4 - i / 4 * 4 + i % 4));
+
+    int position = 0;
+    prepare(2 * n), MPI_Pack(out, 1, gaps, in, BYTES, &position, WORLD);
+    EXPECT(2 * n, i < n ? value(rank, spread(i)) : GAP);
+    prepare(2 * n), position = 0, MPI_Unpack(out, BYTES, &position, in, 1, gaps, WORLD);
+    EXPECT(2 * n, is_gap(i) ? GAP : value(rank, packed(i)));
+    MPI_Type_free(&gaps), MPI_Type_free(&backwards);
+}
+
+/* One type names the program's data, the buffer and the stack. */
+static void addresses(void) {
+    static int first;
+    int last = value(rank, 2);
+    MPI_Aint places[3];
+    MPI_Datatype scattered;
+    first = value(rank, 0);
+    MPI_Get_address(&first, places), MPI_Get_address(out + 1, places + 1);
+    MPI_Get_address(&last, places + 2);
+    MPI_Type_create_hindexed_block(3, 1, places, MPI_INT, &scattered);
+    MPI_Type_commit(&scattered);
+    prepare(3), shift(MPI_BOTTOM, 1, scattered, 3, MPI_INT);
+    EXPECT(3, value(previous, i));
+    MPI_Type_free(&scattered);
+}
+
+static void collectives(int n) {
+    MPI_Datatype gaps = blocks(n, 8);
+    MPI_Request request;
+    int ranks_sum = size * (size - 1) / 2;
+    prepare(n), MPI_Allreduce(out, in, n, MPI_INT, MPI_SUM, WORLD);
+    EXPECT(n, size * value(0, i) + ranks_sum);
+    prepare(n), copy(in, out, n), MPI_Allreduce(MPI_IN_PLACE, in, n, MPI_INT, MPI_MAX, WORLD);
+    EXPECT(n, value(size - 1, i));
+    prepare(2 * n), MPI_Iallreduce(out, in, 1, gaps, MPI_SUM, WORLD, &request);
+    MPI_Wait(&request, MPI_STATUS_IGNORE);
+    EXPECT(2 * n, is_gap(i) ? GAP : size * value(0, i) + ranks_sum);
+    prepare(2 * n), MPI_Bcast(rank ? in : out, 1, gaps, 0, WORLD);
+    EXPECT(2 * n, is_gap(i) || !rank ? GAP : value(0, i));
+    prepare(size * n), MPI_Allgather(out, 1, gaps, in, n, MPI_INT, WORLD);
+    EXPECT(size * n, value(i / n, spread(i % n)));
+    prepare(size * n), MPI_Alltoall(out, n, MPI_INT, in, n, MPI_INT, WORLD);
+    EXPECT(size * n, value(i / n, rank * n + i % n));
+    MPI_Type_free(&gaps);
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 2);
+    is_cuda = !strcmp(argv[1], "cuda");
+    if (strcmp(argv[1], "host")) open_gpu();
+    start(MPI_THREAD_SINGLE);
+    int kinds = driver ? KINDS : 1, *outs[KINDS], *ins[KINDS], counts[] = {8, 3000, 100000};
+    CHECK(size >= 2 && size * counts[2] <= ROOM);
+    for (int kind = 0; kind < kinds; kind++) outs[kind] = allocate(kind), ins[kind] = allocate(kind);
+    for (int pair = 0; pair < kinds * kinds; pair++) {
+        out = outs[pair / kinds], in = ins[pair % kinds];
+        if (!rank) printf("%s to %s\n", NAMES[pair / kinds], NAMES[pair % kinds]), fflush(stdout);
+        addresses();
+        for (int i = 0; i < 3; i++) messages(counts[i]), collectives(counts[i]);
+    }
+    MPI_Finalize();
+    if (!rank) printf("test result: ok. %d passed; 0 failed; 0 ignored\n", kinds * kinds);
+}
