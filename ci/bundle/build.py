@@ -16,7 +16,7 @@ from typing import Any
 from comparison import CompareError
 from comparison.peers import Peers, run_step
 
-from .parts import MANIFEST, PACKED, PARTS, Part
+from .parts import MANIFEST, PACKED, PARTS, PREFIX, Part
 
 ROOT = Path(__file__).resolve().parents[2]
 MAX_BYTES = 30_000_000
@@ -55,6 +55,9 @@ def _build_parts(names: list[str]) -> tuple[dict[str, list[str]], dict[str, Path
         if part.package not in packages:
             print(f"left out {name}: there is no package {part.package}", file=sys.stderr)
             continue
+        if part.c_source:
+            programs[name] = [f"{name}.{Path(part.c_source).stem}"]
+            continue
         programs[name] = []
         for target in packages[part.package]["targets"]:
             kind, packed_name = target["kind"][0], target["name"]
@@ -70,7 +73,8 @@ def _build_parts(names: list[str]) -> tuple[dict[str, list[str]], dict[str, Path
     if not flags:
         return programs, {}
     # The same packages whichever parts are wanted, so that features and cargo's cache stay put.
-    flags += [f"--package={p.package}" for p in PARTS.values() if p.package in packages]
+    tested = [p.package for p in PARTS.values() if p.package in packages and not p.c_source]
+    flags += [f"--package={package}" for package in tested]
     flags += [f"--config=profile.bundle.{setting}" for setting in TEST_PROFILE]
     files = {}
     for artifact in _artifacts("--profile=bundle", *flags):
@@ -83,9 +87,21 @@ def _build_parts(names: list[str]) -> tuple[dict[str, list[str]], dict[str, Path
     return programs, files
 
 
-def _build_rankwire() -> Path:
-    artifacts = _artifacts("--release", "--package=rankwire-cli", "--bin=rankwire")
-    return next(Path(artifact["executable"]) for artifact in artifacts if artifact["executable"])
+def _make_prefix(folder: Path) -> None:
+    """Builds the launcher and the MPI library in one call, and lays them out, stripped."""
+    prefix = folder.resolve() / PREFIX
+    shutil.rmtree(prefix, ignore_errors=True)
+    subprocess.run([ROOT / "ci/dist", prefix], check=True)
+    run_step(["strip", str(prefix / "bin/rankwire"), str(prefix / "lib/libmpi_abi.so.1")])
+    (folder / "rankwire").unlink(missing_ok=True)
+    (folder / "rankwire").symlink_to(f"{PREFIX}/bin/rankwire")
+
+
+def _compile(source: str, folder: Path, program: Path) -> Path:
+    """The runner puts the prefix's library on the search path."""
+    mpicc = folder / PREFIX / "bin/mpicc"
+    run_step([str(mpicc), "-O1", str(ROOT / source), "-o", str(program), "-ldl"])
+    return program
 
 
 def _libfabric() -> dict[str, Path]:
@@ -117,19 +133,22 @@ def _make(folder: Path, names: list[str]) -> None:
         raise CompareError(f"{folder} holds something other than a bundle; name a new folder")
     libraries = _libfabric()
     programs, files = _build_parts(names)
-    rankwire = _build_rankwire()
     shutil.rmtree(folder / PACKED, ignore_errors=True)
     (folder / PACKED).mkdir(parents=True)
     (folder / MANIFEST).write_text(json.dumps(programs), encoding="utf-8")
-    run_step(["strip", "-o", str(folder / "rankwire"), str(rankwire)])
+    _make_prefix(folder)
     shutil.copy(ROOT / "ci/bundle/run", folder)
     for name in RUNNER_FILES:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / "ci" / name, folder / name)
     files |= libraries
-    with ThreadPoolExecutor() as pool:
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+        for name in names:
+            if source := PARTS[name].c_source:
+                (program,) = programs[name]
+                files[program] = _compile(source, folder, Path(scratch, program))
         list(pool.map(_pack, files.values(), [folder / PACKED / f"{name}.xz" for name in files]))
-    size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    size = sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
     print(f"{folder}: {size / 1e6:.1f} MB; {', '.join(['rankwire', *programs])}")
     if size >= MAX_BYTES:
         raise CompareError(f"a bundle must stay under {MAX_BYTES / 1e6:g} MB; name fewer parts")

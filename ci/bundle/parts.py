@@ -15,6 +15,8 @@ class Part:
     """Seconds for each program."""
     is_test: bool = True
     """Anything else runs only when named, and its output is shown."""
+    c_source: str | None = None
+    """An MPI program to run on three ranks, in place of cargo's targets."""
 
 
 PARTS = {
@@ -23,6 +25,9 @@ PARTS = {
     "netmod-shm": Part("netmod-shm", "shm", ("cuda::",)),
     "suite": Part("rankwire-suite", timeout=180),
     "examples": Part("rankwire-examples"),
+    "mpi": Part(
+        "rankwire-mpi", timeout=60, c_source="crates/rankwire-mpi/tests/programs/any_memory.c"
+    ),
     "time-copies": Part("gpu-mem", "time_copies", arguments=(), is_test=False),
 }
 
@@ -30,3 +35,5 @@ MANIFEST = "programs.json"
 """The names of each bundled part's programs."""
 PACKED = "packed"
 """The folder of compressed programs and libraries."""
+PREFIX = "prefix"
+"""The folder that `ci/dist` lays out."""

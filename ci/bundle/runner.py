@@ -14,7 +14,7 @@ from pathlib import Path
 
 from comparison.machine import gpu
 
-from .parts import MANIFEST, PACKED, PARTS
+from .parts import MANIFEST, PACKED, PARTS, PREFIX
 
 EPILOG = """Words after `--` replace the parts' own arguments, such as a test filter.
 With no part named, they are a command to run with the bundle's programs on the PATH."""
@@ -33,10 +33,12 @@ def _unpack(bundle: Path, home: Path) -> dict[str, str]:
 
     with ThreadPoolExecutor() as pool:
         list(pool.map(unpack, (bundle / PACKED).rglob("*.xz")))
-    (home / "rankwire").symlink_to(bundle / "rankwire")
+    rankwire = bundle / PREFIX / "bin/rankwire"
+    (home / "rankwire").symlink_to(rankwire)
     environment = {"FI_TCP_IFACE": "lo"} | dict(os.environ)
-    environment |= {"TEST_RANKWIRE": str(bundle / "rankwire"), "TEST_EXAMPLES": str(home)}
-    for variable, folder in [("PATH", home), ("LD_LIBRARY_PATH", home / "lib")]:
+    environment |= {"TEST_RANKWIRE": str(rankwire), "TEST_EXAMPLES": str(home)}
+    libraries = [("LD_LIBRARY_PATH", folder / "lib") for folder in (home, bundle / PREFIX)]
+    for variable, folder in [("PATH", home), *libraries]:
         environment[variable] = os.pathsep.join(filter(None, [str(folder), os.getenv(variable)]))
     return environment
 
@@ -80,7 +82,8 @@ def run_parts(
     for name, its_programs in programs.items():
         part, verdicts = PARTS[name], set()
         for program in its_programs:
-            command = [program, *(part.arguments if arguments is None else arguments)]
+            launcher = ["rankwire", "run", "-n", "3"] if part.c_source else []
+            command = [*launcher, program, *(part.arguments if arguments is None else arguments)]
             log, started = logs / f"{program}.log", time.monotonic()
             print(f"== {' '.join(command)}", flush=True)
             status = _run(command, timeout or part.timeout, log, environment)

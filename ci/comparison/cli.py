@@ -2,7 +2,6 @@
 
 import argparse
 import datetime
-import json
 import os
 import platform
 import sys
@@ -12,7 +11,7 @@ from pathlib import Path
 
 from . import CompareError, machine, tables
 from .measure import isolation, measure
-from .peers import PACKAGES, Peers, run_step
+from .peers import PACKAGES, Mpi, Peers, run_step
 from .publish import publish
 from .results import TEST_ORDER, Role
 from .suites import SUITES, Contender, contenders, select
@@ -44,8 +43,8 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("step", nargs="?", choices=["measure", "publish"])
     add("--suites", type=_list_of(SUITES), help=f"of {','.join(SUITES)} (default: all that can)")
-    add("--tests", type=_list_of(TEST_ORDER), default=TEST_ORDER, help="default: all three")
-    add("--rankwire", metavar="PROGRAM", help="or `none` (default: build it with cargo)")
+    add("--tests", type=_list_of(TEST_ORDER), default=TEST_ORDER, help="default: all")
+    add("--prefix", metavar="DIR", help="ours, from ci/dist, or `none` (default: make one)")
     add("--only", metavar="NAMES", help="contenders to run, such as rankwire,open-mpi-ucx,ours-*")
     add("--rounds", type=_count, default=3, help="runs of each contender (default: 3)")
     add("--timeout", type=_count, default=90, help="seconds for one run (default: 90)")
@@ -59,28 +58,13 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _build() -> Path:
-    print("building rankwire", flush=True)
-    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics"]
-    command += ["--manifest-path", str(ROOT / "Cargo.toml"), "-p", "rankwire-cli"]
-    for message in map(json.loads, run_step(command).splitlines()):
-        if message.get("executable") and message["target"]["name"] == "rankwire":
-            return Path(message["executable"])
-    raise CompareError("cargo built no `rankwire` program; pass one with --rankwire")
-
-
-def _binary(given: str | None) -> Path | None:
-    if given is None:
-        return _build()
-    return None if given == "none" else Path(given).resolve()
-
-
 def _facts(
-    binary: Path | None, entrants: list[Contender], rounds: int, gpu: str | None
+    ours: Mpi | None, entrants: list[Contender], rounds: int, gpu: str | None
 ) -> dict[str, str]:
     facts = {"CPU": machine.cpu()} | ({"GPU": gpu} if gpu else {})
     facts["kernel"] = platform.release()
-    if binary:
+    if ours:
+        binary = ours.prefix / "bin/rankwire"
         facts["rankwire"] = run_step([str(binary), "--version"]).strip().removeprefix("rankwire ")
     for contender in entrants:
         facts |= contender.versions
@@ -98,11 +82,10 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
     names: list[str] = options.suites or possible
     if impossible := [name for name in names if name not in possible]:
         raise CompareError(f"found no CUDA device, which is needed for: {', '.join(impossible)}")
-    binary = _binary(options.rankwire)
     peers = Peers(options.cache, {name: getattr(options, name) for name in PACKAGES})
     prefix = [] if options.no_namespace else isolation()
-    tests = ",".join(options.tests)
-    lineups = {name: contenders(SUITES[name], binary, peers, tests) for name in names}
+    ours = peers.ours(options.prefix)
+    lineups = {name: contenders(SUITES[name], ours, peers, options.tests) for name in names}
     if options.only is not None:
         lineups = select(lineups, options.only.split(","))
     succeeded = True
@@ -114,12 +97,13 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
             ]
         if not entrants:
             raise CompareError(f"these options leave nobody to run in the suite {name}")
-        facts = _facts(binary, entrants, options.rounds, gpu if suite.needs_gpu else None)
+        facts = _facts(ours, entrants, options.rounds, gpu if suite.needs_gpu else None)
         results, failed = measure(entrants, options.rounds, prefix, options.timeout)
         results.facts = facts | results.facts
         results.write(options.results / f"{name}.csv")
         print(f"\n{suite.title} ({time.monotonic() - started:.0f} s)")
-        print(tables.compact(results, suite.reference), flush=True)
+        print(tables.compact(results, suite.reference))
+        print(tables.summary(results, suite.not_in_mean), flush=True)
         succeeded &= all(contender.role is Role.PEER for contender in failed)
     return names, succeeded
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from . import CompareError
 
 YARDSTICK = Path(__file__).with_name("yardstick.c")
+DIST = Path(__file__).resolve().parents[1] / "dist"
 PACKAGES = {
     "mpich": ["mpich=5.0"],
     "openmpi": ["openmpi=5.0", "ucx"],
@@ -60,6 +61,18 @@ class Peers:
         if name not in self._built:
             self._built[name] = Mpi(prefix, self._yardstick(name, prefix))
         return self._built[name]
+
+    def ours(self, given: str | None) -> Mpi | None:
+        """Our own prefix, which `ci/dist` makes in the cache unless one is given."""
+        if given == "none":
+            return None
+        prefix = Path(given).resolve() if given else self._cache / "rankwire"
+        if not given:
+            print("building rankwire", flush=True)
+            run_step([str(DIST), str(prefix)])
+        if not (prefix / "bin/rankwire").exists():
+            raise CompareError(f"--prefix {given}: it has no bin/rankwire; make it with ci/dist")
+        return Mpi(prefix, self._yardstick("rankwire", prefix))
 
     def _yardstick(self, name: str, prefix: Path) -> Path:
         compiler, prebuilt = prefix / "bin/mpicc", prefix / "bin/yardstick"

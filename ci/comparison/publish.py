@@ -34,6 +34,7 @@ def publish(names: list[str], folder: Path, page_path: Path) -> None:
         paragraphs = [
             f"![{suite.title}]({link / name}.svg)",
             tables.markdown(results, suite.reference),
+            f"{tables.summary(results, suite.not_in_mean)}.",
             f"From `ci/compare --suites {name}` ([every round]({link / name}.csv)). {facts}.",
         ]
         page = replace_section(page, name, "\n\n".join(paragraphs))

@@ -3,6 +3,7 @@
 import csv
 import math
 import statistics
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from enum import Enum
 from pathlib import Path
@@ -12,7 +13,10 @@ from . import CompareError
 
 OURS = "rankwire"
 COLUMNS = ["test", "bytes", "unit", "contender", "role", "median", "rounds"]
-TEST_ORDER = ["latency", "rate", "bandwidth", "strided", "allreduce"]
+YARDSTICK_TESTS = ["latency", "rate", "bandwidth", "strided", "allreduce"]
+LIMIT_TESTS = ["copy", "match"]
+"""Only `rankwire bench` has these."""
+TEST_ORDER = YARDSTICK_TESTS + LIMIT_TESTS
 
 
 class Role(Enum):
@@ -73,6 +77,12 @@ class Results:
         """Our speed over that of `other`: above 1 when we are faster."""
         ours, theirs = self.median(row, OURS), self.median(row, other) if other else None
         return row.speed(ours) / row.speed(theirs) if ours and theirs else None
+
+    def geometric_mean(self, left_out: Collection[str] = ()) -> float | None:
+        """Of our ratios to the best peer, over the rows that have one and are of other tests."""
+        rows = [row for row in self.samples if row.test not in left_out]
+        ratios = [ratio for row in rows if (ratio := self.ratio(row, self.best_peer(row)))]
+        return statistics.geometric_mean(ratios) if ratios else None
 
     def write(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import CompareError
 from .peers import Mpi, Peers, version
-from .results import OURS, Role
+from .results import LIMIT_TESTS, OURS, Role
 
 
 @dataclass(frozen=True)
@@ -21,19 +21,27 @@ class Suite:
     tcp: bool = False
     reference: str | None = None
     """A contender that gets a ratio column of its own."""
+    not_run: tuple[str, ...] = ()
+    not_in_mean: tuple[str, ...] = ()
+    """Tests in which the peers are so slow that they would swamp the other rows."""
 
     @property
     def needs_gpu(self) -> bool:
         return self.memories != ("host", "host")
 
 
+STRIDED = ("strided",)
 SUITES = {
     "host": Suite("Host memory, one node", ("host", "host")),
     "host-tcp": Suite("Host memory over tcp", ("host", "host"), True, "MPICH"),
-    "device": Suite("CUDA device memory, one node", ("device", "device")),
-    "mixed": Suite("A device buffer and a host buffer, one node", ("device", "host")),
-    "managed": Suite("CUDA managed memory, one node", ("managed", "managed")),
-    "device-tcp": Suite("CUDA device memory over tcp", ("device", "device"), True, "ours, host"),
+    "device": Suite("CUDA device memory, one node", ("device", "device"), not_in_mean=STRIDED),
+    "mixed": Suite(
+        "A device buffer and a host buffer, one node", ("device", "host"), not_in_mean=STRIDED
+    ),
+    "managed": Suite("CUDA managed memory, one node", ("managed", "managed"), not_run=STRIDED),
+    "device-tcp": Suite(
+        "CUDA device memory over tcp", ("device", "device"), True, "ours, host", not_in_mean=STRIDED
+    ),
 }
 LIBFABRIC_TCP = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
 
@@ -54,10 +62,14 @@ class Contender:
         return "-".join(re.findall(r"\w+", self.name.lower()))
 
 
-def contenders(suite: Suite, binary: Path | None, peers: Peers, tests: str) -> list[Contender]:
+def contenders(suite: Suite, ours: Mpi | None, peers: Peers, wanted: list[str]) -> list[Contender]:
     """Everybody in `suite`, ourselves first."""
     libfabric = peers.prefix("libfabric") if suite.tcp else None
-    entrants = _ours(suite, str(binary), libfabric, tests) if binary else []
+    tests = ",".join(test for test in wanted if test not in [*suite.not_run, *LIMIT_TESTS])
+    limits = [test for test in wanted if test in LIMIT_TESTS]
+    entrants = _ours(suite, ours, libfabric, tests, limits) if ours else []
+    if not tests:
+        return entrants
     # conda-forge's MPICH has no CUDA.
     if not suite.needs_gpu and (mpich := peers.mpi("mpich")):
         entrants.append(_mpich(suite, mpich, libfabric, tests))
@@ -87,7 +99,11 @@ def _search_first(variable: str, folder: Path) -> dict[str, str]:
     return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
 
 
-def _ours(suite: Suite, binary: str, libfabric: Path | None, tests: str) -> list[Contender]:
+def _ours(
+    suite: Suite, mpi: Mpi, libfabric: Path | None, tests: str, limits: list[str]
+) -> list[Contender]:
+    binary = str(mpi.prefix / "bin/rankwire")
+    launcher = [binary, "run", "--bind-to", "core"]
     environment = {"RANKWIRE_TRANSPORT": "auto"}
     versions = {}
     if suite.tcp:
@@ -96,22 +112,24 @@ def _ours(suite: Suite, binary: str, libfabric: Path | None, tests: str) -> list
         environment |= _search_first("LD_LIBRARY_PATH", libfabric / "lib")
         versions["libfabric"] = version(libfabric, "libfabric")
 
-    def bench(memory: str, *flags: str) -> list[str]:
-        return [binary, "bench", "--memory", memory, "--tests", tests, "--csv", *flags]
+    def bench(memory: str, its_tests: str, *flags: str) -> list[str]:
+        return [binary, "bench", "--memory", memory, "--tests", its_tests, "--csv", *flags]
 
-    def launched(memories: tuple[str, str], *flags: str) -> list[str]:
-        programs = [bench(memory, *flags) for memory in memories]
-        return [binary, "run", "--bind-to", "core", *_ranks(programs)]
+    def launched(memories: tuple[str, str], its_tests: str, *flags: str) -> list[str]:
+        return launcher + _ranks([bench(memory, its_tests, *flags) for memory in memories])
 
-    variants = {}
-    if suite.tcp and suite.needs_gpu:
-        variants["host"] = launched(("host", "host"))
-    elif not suite.tcp and suite.memories in [("host", "host"), ("device", "device")]:
+    is_plain = not suite.tcp and suite.memories in [("host", "host"), ("device", "device")]
+    bench_tests = ",".join(filter(None, [tests, *(limits if is_plain else [])]))
+    variants = {"bench": launched(suite.memories, bench_tests)} if bench_tests else {}
+    if tests and suite.tcp and suite.needs_gpu:
+        variants["host"] = launcher + _ranks([[str(mpi.yardstick), "host", tests]] * 2)
+    elif tests and is_plain:
         other = "cuda-slice" if suite.needs_gpu else "shared"
-        variants["scattered"] = launched(suite.memories, "--scatter")
-        variants["threads"] = bench(suite.memories[0], "--threads")
-        variants[other] = launched((other, other))
-    return [Contender(OURS, Role.OURS, launched(suite.memories), environment, versions)] + [
+        variants["scattered"] = launched(suite.memories, tests, "--scatter")
+        variants["threads"] = bench(suite.memories[0], tests, "--threads")
+        variants[other] = launched((other, other), tests)
+    command = launcher + _yardsticks(suite, mpi, tests)
+    return ([Contender(OURS, Role.OURS, command, environment, versions)] if tests else []) + [
         Contender(f"ours, {name}", Role.VARIANT, command, environment)
         for name, command in variants.items()
     ]

@@ -45,6 +45,13 @@ def _ratio_heads(reference: str | None) -> list[str]:
     return ["ratio"] + ([f"ratio to {reference}"] if reference else [])
 
 
+def summary(results: Results, left_out: tuple[str, ...]) -> str:
+    """The suite in one sentence."""
+    rows = f", without {' and '.join(left_out)}" if left_out else ""
+    mean = ratio_label(results.geometric_mean(left_out))
+    return f"Geometric mean of the ratios to the best peer{rows}: {mean}"
+
+
 def compact(results: Results, reference: str | None) -> str:
     """Ourselves beside the best peer of each row."""
     variants = results.named(Role.VARIANT)

@@ -50,6 +50,14 @@ class Ratios(unittest.TestCase):
         self.assertEqual([results.best_peer(row) for row in results.rows()], ["a", "b"])
         self.assertEqual(results.ratio(LATENCY, "a"), 2)
 
+    def test_the_mean_takes_the_rows_that_have_a_peer(self) -> None:
+        results = example()
+        results.add(Row("copy", 8, "GB/s"), "ours, pool", 5)
+        self.assertAlmostEqual(results.geometric_mean() or 0, (2 * 0.999) ** 0.5)
+        self.assertAlmostEqual(results.geometric_mean(["bandwidth"]) or 0, 2)
+        self.assertIn("copy 8 B", tables.markdown(results, None))
+        ElementTree.fromstring(plot.draw("title", results))
+
     def test_a_narrow_loss_is_shown_as_a_loss(self) -> None:
         self.assertIn("**0.99**", tables.markdown(example(), None))
         picture = plot.draw("<title>", example())
