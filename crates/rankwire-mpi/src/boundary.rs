@@ -26,7 +26,10 @@ fn raise(function: &str, comm: Handle, error: Error) -> i32 {
 
 #[inline(never)]
 pub fn unsupported(function: &str, comm: Handle) -> i32 {
-    let error = fail!(ERR_UNSUPPORTED_OPERATION, "rankwire does not provide this function");
+    let error = match comm {
+        COMM_NULL => fail!(ERR_COMM, "the communicator is the null handle"),
+        _ => fail!(ERR_UNSUPPORTED_OPERATION, "rankwire does not provide this function"),
+    };
     // The standard keeps the tools interface away from error handlers.
     if function.starts_with("MPI_T_") { error.code(function) } else { raise(function, comm, error) }
 }

@@ -173,6 +173,9 @@ pub fn comm_free(comm: Ptr<Handle>) -> Result {
     COMMS.free(comm).map(drop)
 }
 
+/// All ranks are of one job, so there is no connection to end.
+pub use comm_free as comm_disconnect;
+
 /// No inter-communicator can be made.
 pub fn comm_test_inter(comm: Handle, flag: Ptr<i32>) -> Result {
     get(comm).and_then(|_| flag.set(0))
