@@ -52,18 +52,6 @@ enum Memory {
     Slice(CudaSlice<u8>),
 }
 
-/// Faulting in small pages would take most of the time of a test that sends gigabytes.
-fn zeroed_words(len: usize) -> Vec<u128> {
-    const HUGE_PAGE: usize = 2 << 20;
-    let mut words: Vec<u128> = bytemuck::zeroed_vec(len.div_ceil(16));
-    if len >= 1 << 30 {
-        let start = words.as_mut_ptr().map_addr(|it| it.next_multiple_of(HUGE_PAGE));
-        // SAFETY: the range lies within the words, and the advice changes no contents.
-        unsafe { libc::madvise(start.cast(), len - 2 * HUGE_PAGE, libc::MADV_HUGEPAGE) };
-    }
-    words
-}
-
 /// Bytes of any [`Kind`]. Ranges count bytes, and a pattern begins at the start of its range.
 ///
 /// The test must not touch a range, through this value or another part, while it is in flight.
@@ -78,7 +66,7 @@ impl TestBuffer {
     pub fn new(gpu: Option<&Gpu>, kind: Kind, len: usize) -> Self {
         let gpu = || gpu.expect("this kind needs a GPU");
         let mut memory = match kind {
-            Kind::Host => Memory::Host(zeroed_words(len)),
+            Kind::Host => Memory::Host(bytemuck::zeroed_vec(len.div_ceil(16))),
             Kind::SharedHost => Memory::Shared(SharedBuffer::new(len).unwrap()),
             Kind::Gpu(kind) => Memory::Gpu(gpu().device().alloc_kind(kind, len).unwrap()),
             Kind::CudaSlice => Memory::Slice(gpu().cuda_stream().alloc_zeros(len.max(1)).unwrap()),
@@ -170,9 +158,6 @@ impl TestBuffer {
     pub fn check(&self, range: impl RangeBounds<usize>, seed: u64) -> Result<(), String> {
         let (range, mut found) = (self.locate(range), Vec::new());
         for (at, piece) in pattern::pieces(seed, range.len()) {
-            if self.holds_on_heap(range.start + at, piece) {
-                continue;
-            }
             found.resize(piece.len(), 0);
             self.read_into(range.start + at, &mut found);
             if found != piece {
@@ -182,12 +167,6 @@ impl TestBuffer {
             }
         }
         Ok(())
-    }
-
-    /// Spares heap memory the copy that other kinds need.
-    fn holds_on_heap(&self, at: usize, bytes: &[u8]) -> bool {
-        let Memory::Host(words) = &*self.memory.lock().unwrap() else { return false };
-        bytemuck::cast_slice(words)[at..].starts_with(bytes)
     }
 
     /// As [`Self::check`], but reports through [`fail`].
