@@ -107,7 +107,21 @@ impl Board {
     }
 
     pub fn mark_answered(&self, owner: usize, index: usize) {
-        self.tables[owner].answered.0[index / 64].fetch_or(1 << (index % 64), SeqCst);
+        self.mark_all_answered(owner, [index]);
+    }
+
+    /// The slots lie in one run of 64.
+    #[inline]
+    pub fn mark_all_answered(&self, owner: usize, slots: impl IntoIterator<Item = usize>) {
+        let add = |(_, bits), index: usize| (index / 64, bits | 1 << (index % 64));
+        let (word, bits) = slots.into_iter().fold((0, 0_u64), add);
+        self.tables[owner].answered.0[word].fetch_or(bits, SeqCst);
+    }
+
+    /// The offers that wait for an answer.
+    #[inline]
+    pub fn waiting(&self) -> usize {
+        self.unanswered_count
     }
 
     #[inline]
@@ -119,17 +133,23 @@ impl Board {
         self.tables[self.me].answered.0.iter().any(|word| word.load(SeqCst) != 0)
     }
 
-    pub fn take_answers(&mut self, mut each: impl FnMut(usize, &Slot, Unanswered)) {
+    /// `each` says whether the offer has ended, which retires its slot.
+    pub fn take_answers(&mut self, mut each: impl FnMut(usize, &Slot, Unanswered) -> bool) {
         let table = &self.tables[self.me];
         let words = &table.answered.0[..self.unanswered.len().div_ceil(64)];
         for (number, word) in words.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
-            let mut bits = word.swap(0, SeqCst);
-            while bits != 0 {
-                let index = number * 64 + bits.trailing_zeros() as usize;
-                bits &= bits - 1;
+            let rest = |bits: &u64| Some(bits & (bits - 1)).filter(|&rest| rest != 0);
+            let all = Some(word.swap(0, SeqCst)).filter(|&bits| bits != 0);
+            let indices = std::iter::successors(all, rest)
+                .map(|bits| number * 64 + bits.trailing_zeros() as usize);
+            // The misses overlap, and the lines are ours by the time that the slots are reused.
+            indices.clone().for_each(|index| prefetch_for_write(&table.slots[index]));
+            for index in indices {
                 let offer = self.unanswered[index].take().expect("an offer is answered once");
                 self.unanswered_count -= 1;
-                each(index, &table.slots[index], offer);
+                if each(index, &table.slots[index], offer) {
+                    self.ended.push_back(index);
+                }
             }
         }
     }

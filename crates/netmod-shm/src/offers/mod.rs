@@ -15,7 +15,7 @@ use rankwire_core::{Offer, Reason, Route, Sink, Token};
 use slab::Slab;
 
 use self::board::Board;
-use self::gpu::Gpu;
+use self::gpu::{Gpu, Taken};
 pub use self::gpu::{IpcCounts, has_shared_turn, take_back};
 use self::host::Host;
 use self::side::{Shape, Side};
@@ -25,6 +25,7 @@ use self::transfer::Transfer;
 pub use self::transfer::Wait;
 use self::why::Why;
 use crate::node::Node;
+use crate::region::prefetch_for_write;
 use crate::{Config, EAGER, Strided};
 
 const WITHDRAWN: Reason = Reason("the sender withdrew its offer");
@@ -64,7 +65,10 @@ impl Offers {
 
     #[inline]
     pub fn is_idle(&self) -> bool {
-        self.order.is_empty() && !self.board.is_waiting()
+        self.order.is_empty()
+            && !self.board.is_waiting()
+            && !self.gpu.is_copying()
+            && self.gpu.verdicts.is_empty()
     }
 
     pub fn counts(&self) -> IpcCounts {
@@ -116,6 +120,9 @@ impl Offers {
             handle?;
         }
         let index = self.board.vacant().ok_or(NO_SLOT)?;
+        if side.is(Side::EXPORTED) {
+            self.gpu.note_offer(node, peer, self.board.waiting() + self.order.len());
+        }
         self.board.slot(node.me, index).describe(End::Sender, &side, handle.as_ref().ok());
         Ok(self.board.post(index, peer, span, token))
     }
@@ -137,12 +144,18 @@ impl Offers {
             return Err(Why::Layout.reason());
         };
         let (index, generation) = board::split(offer);
-        self.board.ready_answer(peer, index);
-        if !self.board.slot(peer, index).take(generation) {
+        prefetch_for_write(self.board.slot(peer, index));
+        let (side, handle) = self.describe(node, peer, &blocks, shape);
+        let slot = self.board.slot(peer, index);
+        if !slot.take(generation) {
             return Err(WITHDRAWN);
         }
-        let theirs = self.board.slot(peer, index).side(End::Sender);
-        let (side, handle) = self.describe(node, peer, &blocks, shape);
+        let (theirs, taken) = (slot.side(End::Sender), Taken { owner: peer, index, token });
+        if span.is_device() && self.gpu.take_express(node, slot, taken, [&side, &theirs], span) {
+            self.shyness[peer] = 0;
+            return Ok(());
+        }
+        self.board.ready_answer(peer, index);
         let terms = side::terms(&theirs, &side, node.shares_process(peer));
         let terms =
             match terms.and_then(|it| if side.len == 0 { Err(Why::Declined) } else { Ok(it) }) {
@@ -197,6 +210,13 @@ impl Offers {
 
     fn take_answers(&mut self, me: usize) {
         self.board.take_answers(|index, slot, offer| {
+            let work = slot.work();
+            let is_whole = work.verdict(offer.span.len()) == Some(Ok(())) && !work.is_bouncing();
+            if is_whole && offer.span.is_device() {
+                self.shyness[offer.peer] = 0;
+                self.gpu.verdicts.push((offer.token, Ok(())));
+                return true;
+            }
             let (own, theirs) = (slot.side(End::Sender), slot.side(End::Receiver));
             self.order.push(self.transfers.insert(Transfer {
                 end: End::Sender,
@@ -213,12 +233,15 @@ impl Offers {
                 wait: Wait::Nothing,
                 gpu: gpu::Progress::new(&own, &theirs),
             }));
+            false
         });
     }
 
-    /// Starts the GPU copies that are ready, unless others run: a poll must come for those anyway.
+    /// Starts the GPU copies that are ready. While others run, a poll must come anyway.
     pub fn flush(&mut self, node: &mut Node) {
-        if self.gpu.is_in_use() && !self.gpu.is_copying() {
+        if self.gpu.is_copying() {
+            self.gpu.launch();
+        } else if self.gpu.is_in_use() {
             self.advance(node, 0);
         }
     }
@@ -268,7 +291,10 @@ impl Offers {
     }
 
     pub fn poll(&mut self, node: &mut Node, sink: &mut dyn Sink) -> bool {
-        let moved = self.advance(node, host::CHUNK);
+        let moved = self.advance(node, host::CHUNK) | !self.gpu.verdicts.is_empty();
+        for (token, verdict) in self.gpu.verdicts.drain(..) {
+            sink.offer_done(token, verdict.map(|()| Route::Ipc));
+        }
         let before = self.order.len();
         self.order.retain(|&key| {
             let transfer = &self.transfers[key];
@@ -300,7 +326,7 @@ impl Offers {
 
     /// What the most urgent transfer waits for.
     pub fn wait(&self) -> Wait {
-        if self.gpu.is_copying() || self.board.has_answers() {
+        if self.gpu.is_copying() || !self.gpu.verdicts.is_empty() || self.board.has_answers() {
             return Wait::Nothing;
         }
         let waits = self.transfers.iter().map(|(_, transfer)| {

@@ -82,6 +82,7 @@ impl Work {
     }
 
     /// Whether the receiver has read the verdict, so that the slot can be used again.
+    #[inline]
     pub fn is_vacated(self) -> bool {
         self.0 & RECEIVER_GONE != 0
     }
@@ -222,6 +223,12 @@ impl Slot {
     #[inline]
     pub fn finish(&self, end: End) {
         self.work.fetch_and(!(of(end, BUSY) | FILLED), AcqRel);
+    }
+
+    /// [`Self::finish`] and [`Self::vacate`] in one, for the receiver.
+    #[inline]
+    pub fn finish_and_vacate(&self) {
+        self.work.fetch_xor(of(End::Receiver, BUSY) | RECEIVER_GONE, AcqRel);
     }
 
     /// Gives back a claim of `share` bytes, which may be 0, and makes no more.

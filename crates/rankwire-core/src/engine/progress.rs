@@ -50,6 +50,12 @@ impl<A: Copy> Engine<A> {
             || self.transports.iter().any(|transport| !transport.is_drained())
     }
 
+    /// Whether large messages are on their way. Their bytes move in polls that report nothing.
+    #[inline]
+    pub fn is_streaming(&self) -> bool {
+        !self.pieces.is_empty()
+    }
+
     /// Prepares for sleep, and adds the descriptors to sleep on to `descriptors`. The answer is
     /// [`Sleep::NotNow`], [`Sleep::Timed`] if some event has no descriptor, or else `None`.
     pub fn arm(&mut self, descriptors: &mut Vec<i32>) -> Option<Sleep> {

@@ -25,6 +25,8 @@ pub(super) struct Patience {
     yielding: Duration,
     /// Whether it stops yielding when that loses it time slices.
     is_wary: bool,
+    /// Takes the place of both times while a large message moves, unseen, in each poll.
+    streaming: Duration,
 }
 
 impl Patience {
@@ -33,10 +35,11 @@ impl Patience {
         spin: Duration::from_micros(30),
         yielding: Duration::from_millis(2),
         is_wary: false,
+        streaming: Duration::from_millis(50),
     };
     /// For a thread whose core others need.
     pub const SHARED_CORE: Self =
-        Self { spin: Duration::ZERO, yielding: Duration::from_micros(200), is_wary: false };
+        Self { spin: Duration::ZERO, yielding: Duration::from_micros(200), is_wary: false, streaming: Duration::ZERO };
     /// For the service thread, whose core a caller may spin on while its stream waits for us.
     pub const SERVICE: Self = Self { is_wary: true, ..Self::SHARED_CORE };
 }
@@ -67,12 +70,12 @@ impl Idle {
     }
 
     #[inline]
-    pub fn next_pause(&mut self) -> Pause {
+    pub fn next_pause(&mut self, is_streaming: impl FnOnce() -> bool) -> Pause {
         self.polls = self.polls.wrapping_add(1);
         if self.is_spinning && !self.polls.is_multiple_of(POLLS_PER_LOOK) {
             return Pause::None;
         }
-        self.by_the_clock(Instant::now())
+        self.by_the_clock(Instant::now(), is_streaming())
     }
 
     fn judge_yield(&mut self, now: Instant) {
@@ -81,13 +84,15 @@ impl Idle {
         }
     }
 
-    fn by_the_clock(&mut self, now: Instant) -> Pause {
+    fn by_the_clock(&mut self, now: Instant, is_streaming: bool) -> Pause {
         self.judge_yield(now);
         let idle = now - *self.since.get_or_insert(now);
-        self.is_spinning = idle < self.patience.spin;
+        let is_streaming = is_streaming && idle < self.patience.streaming;
+        self.is_spinning = is_streaming || idle < self.patience.spin;
         let may_yield = self.lost_slice_at.is_none_or(|then| now - then >= WARY_FOR);
         match idle {
-            _ if self.is_spinning => Pause::None,
+            idle if idle < self.patience.spin => Pause::None,
+            _ if is_streaming => Pause::Yield,
             idle if idle < self.patience.yielding && may_yield => {
                 self.yielded_at = self.patience.is_wary.then_some(now);
                 Pause::Yield
@@ -107,7 +112,7 @@ mod tests {
             let (mut idle, start) = (Idle::new(patience), Instant::now());
             let mut yields_after_an_event_at = |time| {
                 idle.since = None;
-                matches!(idle.by_the_clock(start + time), Pause::Yield)
+                matches!(idle.by_the_clock(start + time, false), Pause::Yield)
             };
             assert!(yields_after_an_event_at(Duration::ZERO));
             assert!(yields_after_an_event_at(LOST_SLICE / 2));

@@ -40,8 +40,10 @@ impl Entered<'_> {
                     std::mem::forget(guard);
                     return outcome;
                 }
-                Step::Waiting if !moved => self.pause(idle.next_pause(), false),
-                Step::Polling if !moved => self.pause(idle.next_pause(), true),
+                step @ (Step::Waiting | Step::Polling) if !moved => {
+                    let pause = idle.next_pause(|| self.desk.engine.is_streaming());
+                    self.pause(pause, matches!(step, Step::Polling));
+                }
                 step => {
                     self.is_disturbed |= matches!(step, Step::Moved);
                     idle.reset();

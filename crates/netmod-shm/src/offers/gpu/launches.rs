@@ -10,6 +10,8 @@ use crate::lock;
 
 /// After a launch, further copies gather until it ends or for this long.
 const GATHERING: Duration = Duration::from_micros(20);
+/// A burst of copies is over after this long without one.
+const LULL: Duration = Duration::from_nanos(1500);
 /// So many launches may overlap before copies gather. Two serve an exchange without delay.
 const FREE_LAUNCHES: u32 = 2;
 
@@ -21,6 +23,9 @@ pub struct Launches {
     running: usize,
     running_pinned: usize,
     has_queued: bool,
+    /// Whether a copy was queued since `news_at` was last set.
+    has_news: bool,
+    news_at: Option<Instant>,
     /// The launches since the GPUs were last idle, and the time of the latest.
     overlapping: u32,
     latest: Option<Instant>,
@@ -46,7 +51,7 @@ impl Launches {
             _ => self.copies.copy_strided(to, from, Token(key as u64)),
         }
         self.running += 1;
-        self.has_queued = true;
+        (self.has_queued, self.has_news) = (true, true);
     }
 
     /// Counts a copy that the caller has queued with `pinning`.
@@ -55,9 +60,11 @@ impl Launches {
         self.has_queued = true;
     }
 
+    /// Launches what is queued, unless more is still coming while earlier launches run.
     #[inline]
     pub fn flush(&mut self) {
-        if std::mem::take(&mut self.has_queued) {
+        if self.has_queued && !self.awaits_more() {
+            self.has_queued = false;
             self.copies.flush();
             if self.running_pinned != 0 {
                 lock(&self.pinning).flush();
@@ -65,6 +72,17 @@ impl Launches {
             (self.overlapping, self.latest) = (self.overlapping + 1, Some(Instant::now()));
             self.total += 1;
         }
+    }
+
+    fn awaits_more(&mut self) -> bool {
+        if self.overlapping < FREE_LAUNCHES {
+            return false;
+        }
+        let now = Instant::now();
+        if std::mem::take(&mut self.has_news) {
+            self.news_at = Some(now);
+        }
+        self.is_gathering(now) && self.news_at.is_some_and(|at| now - at < LULL)
     }
 
     /// Fills the empty `ended`.

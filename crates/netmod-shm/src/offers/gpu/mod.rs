@@ -6,6 +6,7 @@
 
 mod bounce;
 mod exports;
+mod express;
 mod launches;
 mod mappings;
 mod reach;
@@ -22,6 +23,8 @@ use slab::Slab;
 
 use self::bounce::{Bounce, Room};
 use self::exports::Exports;
+pub use self::express::Taken;
+use self::express::{EXPRESS, Express};
 use self::launches::Launches;
 use self::mappings::Mapped;
 use self::reach::Reach;
@@ -33,6 +36,10 @@ use super::transfer::{Transfer, Wait};
 use super::why::Why;
 use crate::node::Node;
 use crate::{Config, Span};
+
+/// So many open offers make a burst, and so many offers in bursts a stream.
+const BURST: usize = 8;
+const STREAM: u32 = 256;
 
 /// What a transport has done with GPU memory so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -91,6 +98,11 @@ pub struct Gpu {
     exports: Exports,
     reach: Reach,
     launches: Launches,
+    express: Express,
+    /// Offers that have ended without a transfer, for the sink.
+    pub verdicts: Vec<(Token, Result<(), Reason>)>,
+    /// The peer of the latest offers, and how many of them came in bursts with no other traffic.
+    streak: (usize, u32),
     bounce: Bounce,
     bounces_running: usize,
     /// The transfers whose bounce copy has ended, untold.
@@ -109,6 +121,9 @@ impl Gpu {
             exports: Exports::default(),
             reach: Reach::new(config),
             launches: Launches::default(),
+            express: Express::default(),
+            verdicts: Vec::new(),
+            streak: (0, 0),
             bounce: Bounce::new(config.bounce_bytes),
             bounces_running: 0,
             bounced: Vec::new(),
@@ -155,13 +170,56 @@ impl Gpu {
             return Err(Why::NotExported.reason());
         }
         let lies_on_gpu = memory.kind() != MemoryKind::LevelZeroHost && memory.device().is_some();
-        if lies_on_gpu && self.config.bounce_bytes > 0 && span.len() >= self.config.bounce_from {
+        // Staging managed memory takes the compute engine too, so a bounce loses nothing.
+        let is_worth_it = span.len() >= self.config.bounce_from
+            || (memory.kind() == MemoryKind::CudaManaged && span.len() > crate::EAGER);
+        if lies_on_gpu && self.config.bounce_bytes > 0 && is_worth_it {
             side.traits |= Side::BOUNCES;
         }
         let (handle, gpu) = self.exports.get(node, memory)?;
         side.traits |= Side::EXPORTED;
         side.gpu = gpu;
         Ok(handle)
+    }
+
+    /// Notes an offer of device memory, made while `open` others are. A long one-way stream hands
+    /// the turn to its receiver, whose copies need no answer first.
+    #[inline]
+    pub fn note_offer(&mut self, node: &Node, peer: usize, open: usize) {
+        let count = if self.streak.0 == peer { self.streak.1 } else { 0 };
+        self.streak = (peer, count + u32::from(open >= BURST));
+        if self.streak.1 == STREAM {
+            self.streak.1 = 0;
+            set_turn(node, peer, peer);
+        }
+    }
+
+    /// Starts to copy an offer that was just taken, if it can go the short way.
+    #[inline]
+    pub fn take_express(
+        &mut self,
+        node: &Node,
+        slot: &Slot,
+        taken: Taken,
+        [own, theirs]: [&Side; 2],
+        into: Span,
+    ) -> bool {
+        self.streak.1 = 0;
+        let is_plain = |side: &Side| side.is(Side::EXPORTED) && !side.is(Side::STRIDED);
+        let parts = (&self.reach.mappings, &mut self.launches);
+        let is_started = is_plain(own)
+            && is_plain(theirs)
+            && (own.backend, own.len) == (theirs.backend, theirs.len)
+            && (own.gpu != theirs.gpu || has_shared_turn(node, taken.owner))
+            && self.express.start(parts, slot, taken, theirs, into).is_some();
+        self.copies += u64::from(is_started);
+        is_started
+    }
+
+    /// Launches the copies that are queued.
+    #[inline]
+    pub fn launch(&mut self) {
+        self.launches.flush();
     }
 
     /// Deals with the copies that have ended. Returns whether there were any.
@@ -179,6 +237,10 @@ impl Gpu {
         self.launches.poll(&mut self.ended);
         let any = !self.ended.is_empty();
         for (Token(key), outcome) in self.ended.drain(..) {
+            if key as usize & EXPRESS != 0 {
+                self.verdicts.push(self.express.end(board, key as usize, outcome));
+                continue;
+            }
             let transfer = &mut transfers[key as usize];
             let slot = board.slot(transfer.owner, transfer.index);
             let flight = transfer.gpu.flight.as_mut().expect("a copy belongs to a transfer");
@@ -202,6 +264,7 @@ impl Gpu {
             (transfer.gpu.flight, transfer.wait) = (None, Wait::Nothing);
             node.wake(transfer.peer);
         }
+        self.express.answer(node, board);
         any
     }
 
@@ -305,7 +368,7 @@ impl Gpu {
             self.launches.queue(to, from, key);
         }
         if transfer.gpu.shares_gpu && !has_turn(node, transfer) {
-            take_turn(node, transfer.peer);
+            set_turn(node, transfer.peer, node.me);
         }
         self.note_flight(transfer, Flight { len, is_bounce, mapped })
     }
@@ -389,10 +452,10 @@ pub fn has_shared_turn(node: &Node, peer: usize) -> bool {
     (word >> (high % 64) & 1 == 1) == (node.me == high)
 }
 
-fn take_turn(node: &Node, peer: usize) {
+fn set_turn(node: &Node, peer: usize, to: usize) {
     let (low, high) = (node.me.min(peer), node.me.max(peer));
     let (word, bit) = (&node.members[low].header.higher_has_turn[high / 64], 1 << (high % 64));
-    if node.me == high {
+    if to == high {
         word.fetch_or(bit, Relaxed);
     } else {
         word.fetch_and(!bit, Relaxed);
