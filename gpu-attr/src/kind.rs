@@ -24,6 +24,7 @@ impl fmt::Display for Backend {
 /// How a range of memory was allocated.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
+#[repr(u32)]
 pub enum MemoryKind {
     /// Memory that no GPU driver knows.
     Host,

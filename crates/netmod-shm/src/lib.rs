@@ -10,6 +10,7 @@ mod courier;
 mod doorbell;
 mod endpoint;
 mod layout;
+mod loans;
 mod mail;
 mod node;
 mod offers;

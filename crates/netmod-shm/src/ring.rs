@@ -160,6 +160,11 @@ impl Producer {
         self.push(Kind::Fragment, head, len, |stores, to| stores.copy(from, offset, to))
     }
 
+    /// Appends a few bytes about a bulk piece, unless there is no room.
+    pub fn push_note(&mut self, note: &[u8]) -> bool {
+        self.push(Kind::Fragment, note, 0, |_, _| {})
+    }
+
     #[inline]
     fn push(
         &mut self,

@@ -23,6 +23,8 @@ const CHORES_EVERY: Duration = Duration::from_millis(20);
 const POLLS_PER_CLOCK: u32 = 16;
 /// Enough to empty a ring.
 const POLLS_AFTER_FAULT: u32 = 8;
+/// Of memory that is also received into. The only such memory that is sent from is staging.
+const BOTH_WAYS: Registration = Registration(1);
 const NOT_SERVED: u16 = u16::MAX;
 
 /// The transport between the ranks of one node.
@@ -95,6 +97,14 @@ fn not_served(rank: usize) -> Fault {
 }
 
 #[cold]
+fn unposted(peer: usize) -> Fault {
+    Fault::Transport(format!(
+        "shared memory: rank {peer} sent more than was posted for; run the same rankwire on every \
+         rank"
+    ))
+}
+
+#[cold]
 fn too_long(head: usize, payload: usize) -> Fault {
     Fault::Transport(format!(
         "shared memory: a packet of {head} + {payload} bytes exceeds {MAX_HEAD} + {EAGER}"
@@ -145,8 +155,8 @@ impl Transport<Attributes> for ShmTransport {
         Ok(())
     }
 
-    fn register(&mut self, span: Span, _writable: bool) -> Result<Registration, Reason> {
-        if span.is_device() { Err(HOST_ONLY) } else { Ok(Registration(0)) }
+    fn register(&mut self, span: Span, writable: bool) -> Result<Registration, Reason> {
+        if span.is_device() { Err(HOST_ONLY) } else { Ok(Registration(writable.into())) }
     }
 
     fn release(&mut self, _registration: Registration) {}
@@ -156,7 +166,12 @@ impl Transport<Attributes> for ShmTransport {
     }
 
     fn send_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        self.send_laid_out(piece, &piece.span.into())
+        if piece.registration != BOTH_WAYS {
+            return self.send_laid_out(piece, &piece.span.into());
+        }
+        require_host(&piece.span)?;
+        self.pieces.lend(&self.node, self.member(piece.peer)?, piece.lane, piece.span, piece.token);
+        Ok(Posted::Taken)
     }
 
     fn takes_layouts(&self) -> bool {
@@ -249,8 +264,8 @@ impl Transport<Attributes> for ShmTransport {
             match kind {
                 Kind::Packet => sink.packet(peer, record),
                 Kind::Fragment => {
-                    if let Err(error) = pieces.land(peer, record, sink) {
-                        fault = Some(error);
+                    if pieces.land(source, record, sink).is_none() {
+                        fault = Some(unposted(peer));
                     }
                 }
             }
@@ -266,6 +281,7 @@ impl Transport<Attributes> for ShmTransport {
         }
         if self.pieces.is_sending() {
             moved |= self.pieces.advance(&self.node, &mut self.mail);
+            moved |= self.pieces.borrow(&mut self.node, &mut self.mail);
             moved |= self.pieces.report(sink);
         }
         if has_offers {

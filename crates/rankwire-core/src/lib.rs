@@ -14,6 +14,7 @@ mod matcher;
 mod plan;
 mod report;
 mod route;
+mod slots;
 mod span;
 mod staging;
 mod stats;
@@ -29,6 +30,7 @@ pub use layout::{Axis, Layout, LayoutError, Run};
 pub use plan::{Path, Plan, plan};
 pub use report::{Failure, Report};
 pub use route::{Reason, Route};
+pub use slots::Slots;
 pub use span::Span;
 pub use stats::{Stats, Tally, Traffic};
 pub use transport::{

@@ -5,6 +5,7 @@ use std::fmt;
 /// The way that one end of a message moved its bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
+#[repr(u32)]
 pub enum Route {
     /// In one libfabric message, small enough to need no completion.
     Inject,

@@ -8,7 +8,8 @@ use crate::Run;
 pub struct Span<A> {
     address: usize,
     len: usize,
-    is_device: bool,
+    /// A whole word: copying padding in odd pieces stalls the CPU.
+    is_device: usize,
     attributes: A,
 }
 
@@ -23,13 +24,13 @@ impl<A: Copy> Span<A> {
     /// write the bytes that the layout does not pick.
     #[inline]
     pub unsafe fn new(address: usize, len: usize, is_device: bool, attributes: A) -> Self {
-        Self { address, len, is_device, attributes }
+        Self { address, len, is_device: is_device.into(), attributes }
     }
 
     /// A span of no bytes.
     #[inline]
     pub fn empty(attributes: A) -> Self {
-        Self { address: 0, len: 0, is_device: false, attributes }
+        Self { address: 0, len: 0, is_device: 0, attributes }
     }
 
     /// The address of the first byte.
@@ -53,7 +54,7 @@ impl<A: Copy> Span<A> {
     /// Whether the range must be kept from code that knows only host memory.
     #[inline]
     pub fn is_device(&self) -> bool {
-        self.is_device
+        self.is_device != 0
     }
 
     /// What the range was classified as.
@@ -75,7 +76,7 @@ impl<A: Copy> Span<A> {
         if self.len == 0 {
             return &[];
         }
-        assert!(!self.is_device, "CPU read of device memory");
+        assert!(!self.is_device(), "CPU read of device memory");
         let start = std::ptr::with_exposed_provenance(self.address);
         // SAFETY: `new`'s caller keeps the range alive, unchanged and readable by the CPU.
         unsafe { std::slice::from_raw_parts(start, self.len) }
@@ -87,7 +88,7 @@ impl<A: Copy> Span<A> {
         if bytes.is_empty() {
             return;
         }
-        assert!(!self.is_device, "CPU write to device memory");
+        assert!(!self.is_device(), "CPU write to device memory");
         assert!(bytes.len() <= self.len, "write past the end of a span");
         let start = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: `new`'s caller lent the range for writing and to us alone, so `bytes` is elsewhere.
@@ -96,7 +97,7 @@ impl<A: Copy> Span<A> {
 
     /// Lets `fill` write a span of staging memory.
     pub(crate) fn fill(&self, fill: impl FnOnce(&mut [u8])) {
-        assert!(!self.is_device && self.len > 0, "only host memory is filled");
+        assert!(!self.is_device() && self.len > 0, "only host memory is filled");
         let start = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: `new`'s caller lent the range for writing and to us alone.
         fill(unsafe { std::slice::from_raw_parts_mut(start, self.len) })
@@ -120,7 +121,7 @@ impl<A: Copy> Span<A> {
 
     /// Checks a run that a layout made, whose arithmetic therefore cannot overflow.
     fn first_block(&self, run: Run, packed_len: usize) -> *mut u8 {
-        assert!(!self.is_device, "CPU access to device memory");
+        assert!(!self.is_device(), "CPU access to device memory");
         let last = run.offset + (run.count - 1) as isize * run.stride;
         let packed_end = run.packed + (run.count - 1) * run.packed_stride + run.block;
         let end = run.offset.max(last) as usize + run.block;

@@ -4,11 +4,9 @@
 
 use std::ops::{Index, IndexMut};
 
-use slab::Slab;
-
 use super::receiving::{Receive, Stage};
 use super::{Engine, Operation, Transfer, credit_for};
-use crate::{Envelope, Pattern, Route, Span};
+use crate::{Envelope, Pattern, Route, Slots, Span};
 
 /// A small host message that went into its receive as it came.
 #[derive(Clone, Copy, Debug)]
@@ -31,22 +29,22 @@ enum Brief<A> {
 
 /// All receives. Indexing reaches the full record of one that has it.
 pub(super) struct Receives<A> {
-    briefs: Slab<Brief<A>>,
+    briefs: Slots<Brief<A>>,
     records: Vec<Option<Receive<A>>>,
 }
 
 impl<A> Receives<A> {
     pub fn new() -> Self {
-        Self { briefs: Slab::new(), records: Vec::new() }
+        Self { briefs: Slots::new(), records: Vec::new() }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.briefs.len()
+        self.briefs.count()
     }
 
     pub fn insert(&mut self, receive: Receive<A>) -> usize {
-        let id = self.briefs.insert(Brief::Expanded);
+        let id = self.briefs.insert_with(|| Brief::Expanded);
         self.put(id, receive);
         id
     }
@@ -68,7 +66,7 @@ impl<A> Receives<A> {
     }
 
     pub fn ids(&self) -> impl Iterator<Item = u32> {
-        self.briefs.iter().map(|(id, _)| id as u32)
+        self.briefs.keys().map(|id| id as u32)
     }
 
     #[inline]
@@ -150,12 +148,13 @@ impl<A: Copy> Engine<A> {
             && self.is_open(self.receives.len())
             && !self.can_never_match(pattern)
             && (self.messages.is_empty() || self.unexpected.find(pattern).is_none());
-        must_wait.then(|| {
-            let id = self.receives.briefs.insert(Brief::Posted(pattern, span)) as u32;
-            self.unfinished += 1;
-            self.posted.push(pattern, id);
-            Operation::Receive(id)
-        })
+        if !must_wait {
+            return None;
+        }
+        let id = self.receives.briefs.insert_with(|| Brief::Posted(pattern, span)) as u32;
+        self.unfinished += 1;
+        self.posted.push(pattern, id);
+        Some(Operation::Receive(id))
     }
 
     /// [`Self::take_report`], cheaper, for a receive that a small host message has simply filled.

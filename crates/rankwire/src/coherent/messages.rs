@@ -46,7 +46,7 @@ impl Communicator {
             Ok(outbound) => {
                 let mut entered = context.progress.enter();
                 let flight = outbound.post(context, &mut entered.desk, NONBLOCKING);
-                Request::new(Held::Movable(buffer), context, &entered, flight)
+                Request::new(Held::Movable(buffer), context, &entered.desk, flight)
             }
             Err(error) => Request::failed(Held::Movable(buffer), error),
         }

@@ -3,6 +3,7 @@
 mod card;
 mod launcher;
 mod local;
+mod staging;
 mod startup;
 mod stats;
 

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use gpu_attr::Attributes;
-use rankwire_core::{Config, Transport};
+use rankwire_core::{Config, Copier, Transport};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
 
@@ -83,7 +83,11 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
         hmem_allowed: settings.hmem != Hmem::Off,
         ..Config::for_job(size)
     };
-    let copier = Box::new(gpu_mem::Copies::new());
+    let has_neighbours = links.iter().filter(|&&link| link == SHM).count() > 1;
+    let copier: Box<dyn Copier<Attributes>> = match has_neighbours {
+        true => Box::new(super::staging::SharingCopier::default()),
+        false => Box::new(gpu_mem::Copies::new()),
+    };
     let engine = Engine::new(transports, &links, copier, Attributes::HOST, config);
     let progress = Progress::new(engine, size, is_crowded);
     await_neighbours(&progress)?;

@@ -8,6 +8,7 @@ use crate::communicator::Context;
 use crate::{Error, ErrorKind, Result, Source, Status, Tag};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(usize)]
 enum Verb {
     Send,
     Receive,

@@ -93,9 +93,13 @@ impl Communicator {
         let (context, mut held) = (&self.context, Held::new(buffer, B::IS_INLINE));
         match Inbound::new(context, held.get(), from.into(), tag.into()) {
             Ok(inbound) => {
-                let mut entered = context.progress.enter();
-                let flight = inbound.post(context, &mut entered.desk);
-                Request::new(held, context, &entered, flight)
+                let desk = &mut context.progress.enter().desk;
+                inbound.post_then(
+                    context,
+                    desk,
+                    #[inline(always)]
+                    |desk, flight| Request::new(held, context, desk, flight),
+                )
             }
             Err(error) => Request::failed(held, error),
         }
@@ -112,9 +116,14 @@ impl Communicator {
         let (context, mut held) = (&self.context, Held::new(buffer, B::IS_INLINE));
         match Outbound::new(context, held.get(), to, tag) {
             Ok(outbound) => {
-                let mut entered = context.progress.enter();
-                let flight = outbound.post(context, &mut entered.desk, mode);
-                Request::new(held, context, &entered, flight)
+                let desk = &mut context.progress.enter().desk;
+                outbound.post_then(
+                    context,
+                    desk,
+                    mode,
+                    #[inline(always)]
+                    |desk, flight| Request::new(held, context, desk, flight),
+                )
             }
             Err(error) => Request::failed(held, error),
         }

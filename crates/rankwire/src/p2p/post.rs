@@ -40,6 +40,19 @@ impl Outbound {
     /// The buffer must stay, unchanged, until the flight has ended.
     #[inline(always)]
     pub fn post(self, context: &Context, desk: &mut Desk, mode: SendMode) -> Flight {
+        self.post_then(context, desk, mode, |_, flight| flight)
+    }
+
+    /// As [`Self::post`]. The short way gets its own copy of `then`, so that the flight is made
+    /// where it is kept.
+    #[inline(always)]
+    pub fn post_then<R>(
+        self,
+        context: &Context,
+        desk: &mut Desk,
+        mode: SendMode,
+        then: impl FnOnce(&Desk, Flight) -> R,
+    ) -> R {
         let Self { call, envelope, loan } = self;
         if !mode.synchronous
             && !mode.gated
@@ -47,9 +60,13 @@ impl Outbound {
             && let Some(route) = desk.send_at_once(envelope, loan.span.bytes(), mode.batchable)
         {
             let peer = context.members.position(envelope.peer).unwrap_or(0);
-            return Flight::Ended(Ok(Status::small(peer, envelope.tag, call.len, route)));
+            return then(
+                desk,
+                Flight::Ended(Ok(Status::small(peer, envelope.tag, call.len, route))),
+            );
         }
-        Flight::new(context, call, desk.send(envelope, loan, mode))
+        let flight = Flight::new(context, call, desk.send(envelope, loan, mode));
+        then(desk, flight)
     }
 }
 
@@ -76,12 +93,24 @@ impl Inbound {
     /// The buffer must stay, untouched, until the flight has ended.
     #[inline(always)]
     pub fn post(self, context: &Context, desk: &mut Desk) -> Flight {
+        self.post_then(context, desk, |_, flight| flight)
+    }
+
+    /// As [`Outbound::post_then`].
+    #[inline(always)]
+    pub fn post_then<R>(
+        self,
+        context: &Context,
+        desk: &mut Desk,
+        then: impl FnOnce(&Desk, Flight) -> R,
+    ) -> R {
         let Self { call, pattern, loan } = self;
         if loan.is_plain()
             && let Some(operation) = desk.engine.receive_briefly(pattern, loan.span)
         {
-            return Flight::of_operation(call, operation);
+            return then(desk, Flight::of_operation(call, operation));
         }
-        Flight::new(context, call, desk.receive(pattern, loan))
+        let flight = Flight::new(context, call, desk.receive(pattern, loan));
+        then(desk, flight)
     }
 }

@@ -219,7 +219,7 @@ impl Message {
         let (context, claimed) = (&self.context, self.claimed.take().expect("not yet received"));
         let mut entered = context.progress.enter();
         let flight = Flight::new(context, call, entered.desk.receive_claimed(claimed, loan));
-        Request::new(held, context, &entered, flight)
+        Request::new(held, context, &entered.desk, flight)
     }
 
     fn prepare(

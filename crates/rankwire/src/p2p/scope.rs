@@ -5,8 +5,7 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
-use rankwire_core::{Fault, SendMode};
-use slab::Slab;
+use rankwire_core::{Fault, SendMode, Slots};
 
 use super::{Inbound, NONBLOCKING, Outbound, synchronous};
 use crate::communicator::Context;
@@ -20,14 +19,14 @@ const PATIENCE_IN_PANIC: Duration = Duration::from_secs(1);
 const KEPT_FLIGHTS: usize = 4096;
 
 thread_local! {
-    static SPARE_FLIGHTS: Cell<Slab<Flight>> = const { Cell::new(Slab::new()) };
+    static SPARE_FLIGHTS: Cell<Slots<Flight>> = const { Cell::new(Slots::new()) };
 }
 
 /// Posts operations on references and views: any [`BorrowedBuffer`]. See [`Communicator::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
     context: &'env Context,
     /// Everything that has yet to end, or has failed and was not waited for.
-    flights: RefCell<Slab<Flight>>,
+    flights: RefCell<Slots<Flight>>,
     /// Invariant, so that no borrow can be shorter than the scope.
     lifetime: PhantomData<&'scope mut &'scope ()>,
 }
@@ -35,7 +34,7 @@ pub struct Scope<'scope, 'env: 'scope> {
 /// An operation of a [`Scope`]. It may be dropped: the scope waits for it all the same.
 pub struct ScopedRequest<'scope> {
     context: &'scope Context,
-    flights: &'scope RefCell<Slab<Flight>>,
+    flights: &'scope RefCell<Slots<Flight>>,
     place: Place,
 }
 
@@ -76,31 +75,33 @@ impl Communicator {
     }
 }
 
-fn finish(context: &Context, mut flights: Slab<Flight>) -> Result<()> {
+fn finish(context: &Context, mut flights: Slots<Flight>) -> Result<()> {
     let mut entered = context.progress.enter();
     entered.flush();
     let has_failed = |flight: &Flight| matches!(flight, Flight::Ended(Err(_)));
-    let mut failed = flights.iter().find(|(_, flight)| has_failed(flight)).map(|(key, _)| key);
-    if failed.is_none() {
-        let (mut rest, mut alone_since) = (flights.iter_mut().peekable(), None);
-        failed = entered.wait(|state| {
-            while let Some((key, flight)) = rest.peek_mut() {
-                if !flight.update_blocked(context, state, &mut alone_since) {
-                    return Step::Waiting;
-                } else if has_failed(flight) {
-                    return Step::Done(Some(*key));
+    let failed = flights.keys().find(|&key| has_failed(&flights[key]));
+    let (mut key, mut alone_since) = (0, None);
+    let failed = failed.or_else(|| {
+        entered.wait(|state| {
+            while key < flights.room() {
+                if let Some(flight) = flights.get_mut(key) {
+                    if !flight.update_blocked(context, state, &mut alone_since) {
+                        return Step::Waiting;
+                    } else if has_failed(flight) {
+                        return Step::Done(Some(key));
+                    }
                 }
-                rest.next();
+                key += 1;
             }
             Step::Done(None)
-        });
-    }
+        })
+    });
     let outcome = failed.map(|key| flights.remove(key).finish(context, &mut entered));
     if outcome.is_some() {
         wind_down(context, &mut entered, &mut flights, None);
     }
     drop(entered);
-    if flights.capacity() <= KEPT_FLIGHTS {
+    if flights.room() <= KEPT_FLIGHTS {
         flights.clear();
         let _ = SPARE_FLIGHTS.try_with(|spare| spare.set(flights));
     }
@@ -112,13 +113,14 @@ fn finish(context: &Context, mut flights: Slab<Flight>) -> Result<()> {
 fn wind_down(
     context: &Context,
     entered: &mut Entered<'_>,
-    flights: &mut Slab<Flight>,
+    flights: &mut Slots<Flight>,
     deadline: Option<Instant>,
 ) {
-    for work in flights.iter().filter_map(|(_, flight)| flight.work()) {
+    for work in flights.keys().filter_map(|key| flights[key].work()) {
         entered.cancel(work);
     }
-    for (_, flight) in flights {
+    for key in flights.keys().collect::<Vec<_>>() {
+        let flight = &mut flights[key];
         entered.wait(|state| {
             if deadline.is_some_and(|deadline| Instant::now() > deadline) {
                 let cause = "this rank panicked while its transfers were under way";
@@ -132,7 +134,7 @@ fn wind_down(
 /// Keeps a panic from ending the borrows early.
 struct Unwinding<'a> {
     context: &'a Context,
-    flights: &'a RefCell<Slab<Flight>>,
+    flights: &'a RefCell<Slots<Flight>>,
 }
 
 impl Drop for Unwinding<'_> {
@@ -173,27 +175,49 @@ impl<'scope> Scope<'scope, '_> {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> ScopedRequest<'scope> {
-        let context = self.context;
-        self.keep(match Inbound::new(context, &mut buffer, from.into(), tag.into()) {
-            Ok(inbound) => inbound.post(context, &mut context.progress.enter().desk),
-            Err(error) => Flight::Ended(Err(error)),
-        })
+        self.receive(Inbound::new(self.context, &mut buffer, from.into(), tag.into()))
     }
 
     #[inline(always)]
     fn send(&'scope self, outbound: Result<Outbound>, mode: SendMode) -> ScopedRequest<'scope> {
         let context = self.context;
-        self.keep(match outbound {
-            Ok(outbound) => outbound.post(context, &mut context.progress.enter().desk, mode),
-            Err(error) => Flight::Ended(Err(error)),
-        })
+        match outbound {
+            Ok(outbound) => {
+                let desk = &mut context.progress.enter().desk;
+                outbound.post_then(
+                    context,
+                    desk,
+                    mode,
+                    #[inline(always)]
+                    |_, flight| self.keep(flight),
+                )
+            }
+            Err(error) => self.keep(Flight::Ended(Err(error))),
+        }
+    }
+
+    #[inline(always)]
+    fn receive(&'scope self, inbound: Result<Inbound>) -> ScopedRequest<'scope> {
+        let context = self.context;
+        match inbound {
+            Ok(inbound) => {
+                let desk = &mut context.progress.enter().desk;
+                inbound.post_then(
+                    context,
+                    desk,
+                    #[inline(always)]
+                    |_, flight| self.keep(flight),
+                )
+            }
+            Err(error) => self.keep(Flight::Ended(Err(error))),
+        }
     }
 
     #[inline(always)]
     fn keep(&'scope self, flight: Flight) -> ScopedRequest<'scope> {
         let place = match flight {
             Flight::Ended(Ok(status)) => Place::Nowhere(status),
-            flight => Place::InScope(self.flights.borrow_mut().insert(flight)),
+            flight => Place::InScope(self.flights.borrow_mut().insert_with(|| flight)),
         };
         ScopedRequest { context: self.context, flights: &self.flights, place }
     }

@@ -38,8 +38,12 @@ impl Patience {
         streaming: Duration::from_millis(50),
     };
     /// For a thread whose core others need.
-    pub const SHARED_CORE: Self =
-        Self { spin: Duration::ZERO, yielding: Duration::from_micros(200), is_wary: false, streaming: Duration::ZERO };
+    pub const SHARED_CORE: Self = Self {
+        spin: Duration::ZERO,
+        yielding: Duration::from_micros(200),
+        is_wary: false,
+        streaming: Duration::ZERO,
+    };
     /// For the service thread, whose core a caller may spin on while its stream waits for us.
     pub const SERVICE: Self = Self { is_wary: true, ..Self::SHARED_CORE };
 }

@@ -50,7 +50,7 @@ impl Flight {
     #[inline]
     pub(crate) fn update(&mut self, context: &Context, state: &mut State) -> bool {
         let Self::Running(running) = self else { return true };
-        running.take_outcome(context, state).map(|outcome| *self = Self::Ended(outcome)).is_some()
+        running.take_in_full(context, state).map(|outcome| *self = Self::Ended(outcome)).is_some()
     }
 
     /// As [`Self::update`], for a thread that is blocked.
@@ -62,7 +62,12 @@ impl Flight {
         alone_since: &mut Option<Instant>,
     ) -> bool {
         let Self::Running(running) = self else { return true };
-        let outcome = running.step(context, state, alone_since);
+        if let Some(status) = running.take_landed(context, state) {
+            // A running flight has nothing to drop.
+            std::mem::forget(std::mem::replace(self, Self::Ended(Ok(status))));
+            return true;
+        }
+        let outcome = running.step_in_full(context, state, alone_since);
         outcome.map(|outcome| *self = Self::Ended(outcome)).is_some()
     }
 
@@ -79,18 +84,18 @@ impl Flight {
 impl Running {
     fn wait(&self, context: &Context, entered: &mut Entered<'_>) -> Result<Status> {
         let mut alone_since = None;
-        entered.wait(|state| Step::from(self.step(context, state, &mut alone_since)))
+        entered.wait(|state| match self.take_landed(context, state) {
+            Some(status) => Step::Done(Ok(status)),
+            None => self.step_in_full(context, state, &mut alone_since).into(),
+        })
     }
 
     #[inline(always)]
-    fn take_outcome(&self, context: &Context, state: &mut State) -> Option<Result<Status>> {
-        if let Work::Operation(operation) = self.work
-            && let Some(Landed { envelope, len, route }) = state.desk.engine.take_landed(operation)
-        {
-            let peer = context.members.position(envelope.peer).unwrap_or(0);
-            return Some(Ok(Status::small(peer, envelope.tag, len, route)));
-        }
-        if state.has_ended(self.work) { self.take_in_full(context, state) } else { None }
+    fn take_landed(&self, context: &Context, state: &mut State) -> Option<Status> {
+        let Work::Operation(operation) = self.work else { return None };
+        let Landed { envelope, len, route } = state.desk.engine.take_landed(operation)?;
+        let peer = context.members.position(envelope.peer).unwrap_or(0);
+        Some(Status::small(peer, envelope.tag, len, route))
     }
 
     #[inline(never)]
@@ -104,17 +109,18 @@ impl Running {
     }
 
     #[inline(always)]
-    fn step(
+    fn step_in_full(
         &self,
         context: &Context,
         state: &mut State,
         alone_since: &mut Option<Instant>,
     ) -> Option<Result<Status>> {
-        match self.take_outcome(context, state) {
-            None if self.call.takes_any_source() && state.desk.is_deserted(alone_since) => {
-                self.give_up(context, state)
-            }
-            outcome => outcome,
+        if state.has_ended(self.work) {
+            self.take_in_full(context, state)
+        } else if self.call.takes_any_source() && state.desk.is_deserted(alone_since) {
+            self.give_up(context, state)
+        } else {
+            None
         }
     }
 

@@ -12,7 +12,7 @@ pub(crate) use self::flight::Flight;
 pub(crate) use self::set::sealed;
 pub use self::set::{Pending, test_all, test_any, wait_all, wait_any};
 use crate::communicator::Context;
-use crate::progress::{Activity, Entered};
+use crate::progress::{Activity, Desk};
 use crate::{Error, Failed, Result, Status};
 
 /// Polls that a task makes itself before it leaves the rest to the service thread.
@@ -69,15 +69,10 @@ pub struct Request<B: Send + 'static> {
 }
 
 impl<B: Send + 'static> Request<B> {
-    #[inline]
-    pub(crate) fn new(
-        held: Held<B>,
-        context: &Arc<Context>,
-        entered: &Entered<'_>,
-        flight: Flight,
-    ) -> Self {
+    #[inline(always)]
+    pub(crate) fn new(held: Held<B>, context: &Arc<Context>, desk: &Desk, flight: Flight) -> Self {
         // A send that has ended may still be held back, to share a system call.
-        let has_more = flight.work().is_some() || entered.desk.engine.has_unflushed();
+        let has_more = flight.work().is_some() || desk.engine.has_unflushed();
         Self { held: Some(held), context: has_more.then(|| Arc::clone(context)), flight }
     }
 
@@ -90,7 +85,7 @@ impl<B: Send + 'static> Request<B> {
     pub(crate) fn start(held: Held<B>, context: &Arc<Context>, work: Box<dyn Activity>) -> Self {
         let mut entered = context.progress.enter();
         let flight = Flight::of_activity(entered.start(work));
-        Self::new(held, context, &entered, flight)
+        Self::new(held, context, &entered.desk, flight)
     }
 
     /// Blocks until the operation has ended.

@@ -81,7 +81,7 @@ impl<B: Send + 'static> Queued<B> {
         let between = Between { passage: Arc::clone(passage), work, outcome: None };
         let mut entered = context.progress.enter();
         let flight = Flight::of_activity(entered.start(Box::new(between)));
-        let request = Request::new(held, context, &entered, flight);
+        let request = Request::new(held, context, &entered.desk, flight);
         entered.flush();
         entered.hand_over();
         // SAFETY: the caller's promise, and the keeper has the passage.
