@@ -123,8 +123,8 @@ fn on_rank(world: &Communicator, flags: &Flags) -> Result<()> {
 
 fn gpu_of(world: &Communicator) -> Result<Device> {
     for backend in [Backend::Cuda, Backend::LevelZero] {
-        if let Some(ordinal) = world.local_rank().checked_rem(Device::count(backend)) {
-            return Ok(Device::open(backend, ordinal)?);
+        if let Some(device) = Device::for_rank(world, backend)? {
+            return Ok(device);
         }
     }
     Err("found no GPU; `rankwire info` shows the drivers, and `--memory host` needs none".into())

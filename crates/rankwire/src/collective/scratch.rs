@@ -1,7 +1,7 @@
 //! The working memory of collectives, kept from one call to the next within bounds.
 
 use bytemuck::{Pod, Zeroable};
-use gpu_attr::{Attributes, MemoryKind};
+use gpu_attr::Attributes;
 use gpu_mem::{Allocation, Copies, Device};
 use rankwire_core::Copier;
 
@@ -102,7 +102,7 @@ impl ScratchStore {
     pub fn device(&mut self, device: &Device, len: usize) -> Option<Scratch> {
         let is_there = |span: &Span| span.attributes().context() == device.context();
         take_smallest(&mut self.from_drivers, len, is_there).or_else(|| {
-            let allocate = |len| Allocation::new(device, MemoryKind::CudaDevice, len).ok();
+            let allocate = |len| Allocation::for_scratch(device, len).ok();
             let allocation = within_limit(&mut self.device_made, DEVICE_LIMIT, len, allocate)?;
             // SAFETY: the piece owns the allocation, and its user keeps it while the span is in use.
             Some(Scratch { span: unsafe { allocation.span() }, owner: Owner::Device(allocation) })

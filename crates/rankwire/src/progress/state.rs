@@ -1,5 +1,6 @@
 //! What the lock guards: the desk, running activities, and who is to hear of their ends.
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -32,10 +33,17 @@ pub(super) struct Errands {
     litter: Vec<Box<dyn Send>>,
 }
 
+thread_local! {
+    /// Emptied lists, kept so that waking a sleeper allocates nothing.
+    static SPARE_ERRANDS: Cell<Option<Box<Errands>>> = const { Cell::new(None) };
+}
+
 impl Errands {
-    pub fn run(self) {
-        self.bells.iter().for_each(|bell| bell.ring());
-        self.tasks.into_iter().for_each(Waker::wake);
+    pub fn run(mut self: Box<Self>) {
+        self.bells.drain(..).for_each(|bell| bell.ring());
+        self.tasks.drain(..).for_each(Waker::wake);
+        self.litter.clear();
+        let _ = SPARE_ERRANDS.try_with(|spare| spare.set(Some(self)));
     }
 }
 
@@ -215,7 +223,8 @@ impl State {
     }
 
     fn errands(&mut self) -> &mut Errands {
-        self.errands.get_or_insert_default()
+        let spare = || SPARE_ERRANDS.try_with(Cell::take).ok().flatten().unwrap_or_default();
+        self.errands.get_or_insert_with(spare)
     }
 
     #[inline(always)]
@@ -230,11 +239,12 @@ impl State {
         if must_ring {
             let mut sleepers = std::mem::take(&mut self.sleepers);
             self.errands().bells.append(&mut sleepers);
+            self.sleepers = sleepers;
         }
         self.errands.is_some()
     }
 
-    pub(super) fn take_errands(&mut self) -> Errands {
-        self.errands.take().map(|errands| *errands).unwrap_or_default()
+    pub(super) fn take_errands(&mut self) -> Box<Errands> {
+        self.errands.take().unwrap_or_default()
     }
 }

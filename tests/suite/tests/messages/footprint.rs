@@ -64,6 +64,7 @@ pub fn cases() -> Vec<Case> {
 /// Exchanges messages of 8 and of `other_len` bytes, in each form of call.
 fn count_allocations(world: &Communicator, other_len: usize) {
     const ROUNDS: usize = 1000;
+    const STRETCHES: usize = 8;
     let (peer, ours, mut theirs) = (1 - world.rank(), [1_u8; KIB], [0_u8; KIB]);
     let mut owned = Some([vec![1_u8; 8], vec![0_u8; 8]]);
     let mut round = || {
@@ -80,15 +81,21 @@ fn count_allocations(world: &Communicator, other_len: usize) {
         let requests = [world.isend(outgoing, peer, 2), world.irecv(incoming, peer, 2)];
         owned = Some(requests.map(|request| request.wait().unwrap().0));
     };
-    (0..ROUNDS).for_each(|_| round());
-    let allocates = |_: &usize| {
+    // Queues grow, and the service thread starts, the first time that a rank falls behind. That can
+    // come at any time but only so often, whereas a steady cost would be in every stretch.
+    let mut counts = Vec::new();
+    for _ in 0..STRETCHES {
         let before = ALLOCATIONS.load(Ordering::Relaxed);
-        round();
-        ALLOCATIONS.load(Ordering::Relaxed) > before
-    };
-    // A queue may still grow, and a rank that lost its core may have to wake the service thread.
-    let count = (0..ROUNDS).filter(allocates).count();
-    assert!(count <= ROUNDS / 20, "{count} of {ROUNDS} rounds allocated");
+        (0..ROUNDS).for_each(|_| round());
+        let count = ALLOCATIONS.load(Ordering::Relaxed) - before;
+        counts.push(count);
+        let mut peers_count = 0_usize;
+        world.sendrecv(&count, peer, 3, &mut peers_count, peer, 3).unwrap();
+        if count + peers_count == 0 {
+            return;
+        }
+    }
+    panic!("every stretch of {ROUNDS} rounds allocated, on this rank {counts:?} times");
 }
 
 /// What libfabric and its provider take is counted too.

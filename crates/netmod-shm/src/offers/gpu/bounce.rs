@@ -1,8 +1,7 @@
 //! A sender's device bounce buffers, one for each of its GPUs, and the room in them.
 
-use gpu_attr::{Attributes, Backend, MemoryKind};
+use gpu_attr::{Attributes, Backend};
 use gpu_mem::{Allocation, Device};
-use rankwire_core::Fault;
 
 use super::recall::take_back;
 use crate::Span;
@@ -63,7 +62,8 @@ impl Bounce {
     fn buffer_for(&mut self, memory: &Attributes) -> usize {
         let owner = (memory.backend(), memory.device());
         self.buffers.iter().position(|buffer| buffer.owner == owner).unwrap_or_else(|| {
-            let allocation = allocate(memory, self.capacity)
+            let allocation = Device::of(memory)
+                .and_then(|device| Allocation::for_scratch(&device, self.capacity))
                 .inspect_err(|fault| tracing::info!("no device bounce buffer: {fault}"));
             self.buffers.push(Buffer { owner, allocation: allocation.ok(), taken: Vec::new() });
             self.buffers.len() - 1
@@ -76,13 +76,4 @@ impl Bounce {
             take_back(allocation.attributes());
         }
     }
-}
-
-fn allocate(near: &Attributes, len: usize) -> Result<Allocation, Fault> {
-    let device = Device::of(near)?;
-    let kind = match device.backend() {
-        Backend::Cuda => MemoryKind::CudaDevice,
-        _ => MemoryKind::LevelZeroDevice,
-    };
-    Allocation::new(&device, kind, len)
 }
