@@ -7,12 +7,15 @@ use rankwire_core::Fault;
 use crate::fabric::Offering;
 
 /// Changes whenever addresses or messages change their layout.
-const MAGIC: &[u8] = b"ofi1";
+const MAGIC: &[u8] = b"ofi2";
 
 /// The provider and its wire protocol, in words.
 fn dialect(offering: &Offering) -> String {
-    let Offering { provider, protocol: (protocol, version), address_format, .. } = offering;
-    format!("{provider} (protocol {protocol}.{version}, address format {address_format})")
+    let Offering { provider, protocol: (protocol, version), address_format, tag_bits, .. } =
+        offering;
+    format!(
+        "{provider} (protocol {protocol}.{version}, address format {address_format}, {tag_bits}-bit tags)"
+    )
 }
 
 pub(crate) fn encode(offering: &Offering, name: &[u8]) -> Vec<u8> {

@@ -3,6 +3,8 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::Key;
+
 /// The transport's settings. libfabric's own variables, such as `FI_PROVIDER`, apply as well.
 #[derive(Clone, Debug)]
 pub struct Config {
@@ -20,6 +22,8 @@ pub struct Config {
     pub cache_entries: usize,
     /// How long a peer's address may stay unreachable. A peer that is merely busy has no limit.
     pub connect_timeout: Duration,
+    /// Ranks with different keys drop each other's messages.
+    pub key: Key,
 }
 
 impl Default for Config {
@@ -32,6 +36,7 @@ impl Default for Config {
             cache_bytes: 2 << 30,
             cache_entries: 256,
             connect_timeout: Duration::from_secs(20),
+            key: Key::default(),
         }
     }
 }

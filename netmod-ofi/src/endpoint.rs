@@ -1,6 +1,6 @@
 //! Starts the transport in two steps, with an exchange of addresses between them.
 
-use ofi_sys::FI_HMEM_SYSTEM;
+use ofi_sys::{FI_HMEM_SYSTEM, fi_addr_t};
 use rankwire_core::Fault;
 
 use crate::choice::{self, Candidate};
@@ -71,6 +71,7 @@ impl Endpoint {
         // Declared before the fabric, so that an early return closes the fabric first.
         let arena = Arena::new(ARENA_BYTES)?;
         let mut fabric = self.fabric;
+        fabric.tag_mask = self.config.key.tag_mask(fabric.offering.tag_bits);
         let arena_descriptor = register(&mut fabric, &arena)?;
         let (mut peers, mut listeners) = (Vec::new(), Vec::new());
         let mut in_process = Vec::new();
@@ -83,7 +84,8 @@ impl Endpoint {
             let name = address::decode(&fabric.offering, rank, address)?;
             let is_sibling = name != self.name && siblings::share_a_process(name, &self.name);
             let spelling = if is_sibling { siblings::alias(name) } else { name.to_vec() };
-            peers.push(Some(insert(&mut fabric, rank, &spelling)?));
+            let address = insert(&mut fabric, rank, &spelling)?;
+            peers.push(Some(Peer::new(address, &self.config.key, self.rank, rank as u32)));
             listeners.push(address::socket_address(name).filter(|_| fabric.offering.is_tcp()));
             in_process.extend(is_sibling.then_some(name));
         }
@@ -119,8 +121,8 @@ fn register(fabric: &mut Fabric, arena: &Arena) -> Result<Descriptor, Fault> {
     })
 }
 
-fn insert(fabric: &mut Fabric, rank: usize, name: &[u8]) -> Result<Peer, Fault> {
-    fabric.insert(name).map(Peer::new).ok_or_else(|| {
+fn insert(fabric: &mut Fabric, rank: usize, name: &[u8]) -> Result<fi_addr_t, Fault> {
+    fabric.insert(name).ok_or_else(|| {
         Fault::Transport(format!(
             "libfabric provider {} does not accept the address of rank {rank}; set FI_PROVIDER to \
              a provider that reaches all ranks",

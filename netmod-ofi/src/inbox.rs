@@ -1,4 +1,6 @@
 //! Keeps receives posted for messages, and delivers their packets in the order of sending.
+//!
+//! A message without the proof of a peer is dropped.
 
 use rankwire_core::{Fault, Posted, Sink};
 
@@ -43,6 +45,9 @@ impl Inbox {
     pub fn post(&mut self, link: &mut Link) -> Result<(), Fault> {
         while let Some(&slot) = self.unposted.last() {
             let buffer = link.buffer(offset(slot), CAPACITY);
+            // If the receive fails, the last message's proof must not vouch for it.
+            // SAFETY: the slot is idle.
+            unsafe { link.arena.bytes_mut(offset(slot)..offset(slot) + Header::LEN) }.fill(0);
             // SAFETY: the slot is idle, and is not read until `complete`.
             match unsafe { link.fabric.receive(Self::FIRST_OPERATION + slot, buffer, None) } {
                 Ok(Posted::Taken) => self.unposted.pop(),
@@ -64,9 +69,15 @@ impl Inbox {
         let slot = operation - Self::FIRST_OPERATION;
         // SAFETY: the slot's receive has completed.
         let bytes = unsafe { link.arena.bytes(offset(slot)..offset(slot) + len.min(CAPACITY)) };
-        let header = Header::read(bytes).filter(|_| len <= CAPACITY).ok_or_else(malformed)?;
+        let Some((header, peer)) = Header::read(bytes).and_then(|it| Some((it, link.author(&it)?)))
+        else {
+            self.drop_stranger(slot);
+            return Ok(());
+        };
+        if len > CAPACITY {
+            return Err(malformed());
+        }
         let sender = header.sender as usize;
-        let peer = link.peer(sender).map_err(|_| malformed())?;
         peer.note_received(len);
         peer.note_arrived(header.received);
         if header.sequence != self.due[sender] {
@@ -85,6 +96,26 @@ impl Inbox {
             self.deliver(link, sender, slot, len, sink)?;
         }
         Ok(())
+    }
+
+    /// Takes back a receive that has failed, unless it was a peer's message that broke off.
+    /// Returns whether it did.
+    #[cold]
+    pub fn excuse(&mut self, link: &mut Link, operation: usize) -> bool {
+        let slot = operation - Self::FIRST_OPERATION;
+        // SAFETY: the slot's receive has ended.
+        let bytes = unsafe { link.arena.bytes(offset(slot)..offset(slot) + Header::LEN) };
+        let is_strangers = Header::read(bytes).is_none_or(|header| link.author(&header).is_none());
+        if is_strangers {
+            self.drop_stranger(slot);
+        }
+        is_strangers
+    }
+
+    #[cold]
+    fn drop_stranger(&mut self, slot: usize) {
+        tracing::info!("dropped a message that does not come from this job");
+        self.unposted.push(slot);
     }
 
     #[inline]
@@ -116,8 +147,8 @@ fn offset(slot: usize) -> usize {
 #[cold]
 fn malformed() -> Fault {
     Fault::Transport(
-        "libfabric delivered a message that no rank of this job can have sent; look for another \
-         program that sends to this endpoint, or pick another provider with FI_PROVIDER"
+        "libfabric delivered a damaged message from a rank of this job; pick another provider with \
+         FI_PROVIDER, and report this"
             .into(),
     )
 }

@@ -11,7 +11,9 @@ use std::ffi::c_int;
 use ofi_sys::fi_addr_t;
 use rankwire_core::{Fault, Posted};
 
+use crate::Key;
 use crate::fabric::{Arena, Buffer, Descriptor, Fabric};
+use crate::message::Header;
 use crate::watch::Watch;
 
 /// Fewer bytes than the buffers at the two ends of a new TCP connection hold.
@@ -29,11 +31,15 @@ pub(crate) struct Peer {
     sent: u64,
     arrived: u64,
     pub received: u64,
+    /// What our messages to it carry, and what its messages to us must.
+    pub our_proof: u64,
+    its_proof: u64,
 }
 
 impl Peer {
-    pub fn new(address: fi_addr_t) -> Self {
-        Self { address, sent: 0, arrived: 0, received: 0 }
+    pub fn new(address: fi_addr_t, key: &Key, own: u32, rank: u32) -> Self {
+        let (our_proof, its_proof) = (key.proof(own, rank), key.proof(rank, own));
+        Self { address, sent: 0, arrived: 0, received: 0, our_proof, its_proof }
     }
 
     /// Notes that the peer has received this much in all.
@@ -77,6 +83,13 @@ impl Link {
     #[inline]
     pub fn peer(&mut self, rank: usize) -> Result<&mut Peer, Fault> {
         self.peers.get_mut(rank).and_then(Option::as_mut).ok_or_else(|| not_served(rank))
+    }
+
+    /// The peer that wrote a header; `None` if a stranger did.
+    #[inline]
+    pub fn author(&mut self, header: &Header) -> Option<&mut Peer> {
+        let peer = self.peers.get_mut(header.sender as usize)?.as_mut();
+        peer.filter(|peer| peer.its_proof == header.proof)
     }
 
     /// The `len` bytes at `offset` in the arena.

@@ -28,26 +28,31 @@ pub(crate) struct Header {
     pub sequence: u32,
     /// How much the sender has received from the receiver so far.
     pub received: u64,
+    /// Shows that the sender has the job's key.
+    pub proof: u64,
 }
 
 impl Header {
-    pub const LEN: usize = 16;
+    pub const LEN: usize = 24;
 
     #[inline]
     pub fn write(&self, message: &mut [u8]) {
         message[..4].copy_from_slice(&self.sender.to_le_bytes());
         message[4..8].copy_from_slice(&self.sequence.to_le_bytes());
-        message[8..Self::LEN].copy_from_slice(&self.received.to_le_bytes());
+        message[8..16].copy_from_slice(&self.received.to_le_bytes());
+        message[16..Self::LEN].copy_from_slice(&self.proof.to_le_bytes());
     }
 
     #[inline]
     pub fn read(message: &[u8]) -> Option<Self> {
         let (sender, rest) = message.split_first_chunk()?;
         let (sequence, rest) = rest.split_first_chunk()?;
+        let (received, rest) = rest.split_first_chunk()?;
         Some(Self {
             sender: u32::from_le_bytes(*sender),
             sequence: u32::from_le_bytes(*sequence),
-            received: u64::from_le_bytes(*rest.first_chunk()?),
+            received: u64::from_le_bytes(*received),
+            proof: u64::from_le_bytes(*rest.first_chunk()?),
         })
     }
 }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rankwire_core::{Fault, Posted};
 
-use crate::link::{Link, Sent};
+use crate::link::{Link, Peer, Sent};
 use crate::message::{self, CAPACITY, GRID, Header, PREFIX};
 use crate::share::Share;
 
@@ -194,13 +194,13 @@ impl Outbox {
 
     /// Offers the provider what is queued for one peer. Returns whether it took anything.
     pub fn flush_peer(&mut self, link: &mut Link, peer: usize) -> Result<bool, Fault> {
-        let (sender, received) = (link.rank, link.peer(peer)?.received);
+        let (sender, &mut Peer { received, our_proof: proof, .. }) = (link.rank, link.peer(peer)?);
         let mut moved = false;
         while let Some(&Message { slot, len }) = self.queues[peer].messages.front() {
             let (offset, sequence) = (slot.offset(), self.queues[peer].sequence);
             // SAFETY: a queued message has not been posted.
             let room = unsafe { link.arena.bytes_mut(offset..offset + Header::LEN) };
-            Header { sender, sequence, received }.write(room);
+            Header { sender, sequence, received, proof }.write(room);
             if link.can_inject(peer, len)? {
                 // SAFETY: no receive is ever posted for these slots.
                 if unsafe { link.inject(peer, offset, len) }? == Posted::Busy {

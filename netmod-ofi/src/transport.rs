@@ -131,7 +131,13 @@ impl Transport<Attributes> for OfiTransport {
         let _entered = self.registry.enter();
         let flushed = self.outbox.flush(&mut self.link)?;
         self.completions.clear();
-        self.link.fabric.read(&mut self.completions).map_err(|failure| self.fault(failure))?;
+        if let Err(failure) = self.link.fabric.read(&mut self.completions) {
+            match failure.operation {
+                Some(operation @ Inbox::FIRST_OPERATION..Pieces::FIRST_OPERATION)
+                    if self.inbox.excuse(&mut self.link, operation) => {}
+                _ => return Err(self.fault(failure)),
+            }
+        }
         for &Completion { operation, len } in &self.completions {
             match operation {
                 ..Inbox::FIRST_OPERATION => self.outbox.complete(&mut self.link, operation),

@@ -30,6 +30,8 @@ pub(crate) struct Offering {
     pub protocol: (u32, u32),
     pub hmem: bool,
     pub mr_mode: i32,
+    /// The low bits of a tag that are matched.
+    pub tag_bits: u32,
     pub inject_size: usize,
     pub max_message: usize,
     pub send_depth: usize,
@@ -151,8 +153,8 @@ unsafe fn offering(info: &fi_info) -> Option<Offering> {
         };
         let (fabric, domain) = (info.fabric_attr.as_ref()?, info.domain_attr.as_ref()?);
         let (endpoint, send) = (info.ep_attr.as_ref()?, info.tx_attr.as_ref()?);
-        let tags_fit =
-            endpoint.mem_tag_format == 0 || endpoint.mem_tag_format >> (LANE_BITS - 1) != 0;
+        let tag_bits = endpoint.mem_tag_format.checked_ilog2().map_or(LANE_BITS, |top| top + 1);
+        let tags_fit = tag_bits >= LANE_BITS;
         (tags_fit && endpoint.max_msg_size >= crate::message::CAPACITY).then_some(Offering {
             provider: text(fabric.prov_name),
             fabric: text(fabric.name),
@@ -161,6 +163,7 @@ unsafe fn offering(info: &fi_info) -> Option<Offering> {
             protocol: (endpoint.protocol, endpoint.protocol_version),
             hmem: info.caps & FI_HMEM != 0,
             mr_mode: domain.mr_mode,
+            tag_bits,
             inject_size: send.inject_size,
             max_message: endpoint.max_msg_size,
             send_depth: send.size,

@@ -13,6 +13,8 @@ use super::{Descriptor, Info, Offering, call};
 /// One enabled endpoint with its queue, address vector and regions.
 pub(crate) struct Fabric {
     pub offering: Offering,
+    /// Mixed into every tag, so that the pieces of another job match no receive of ours.
+    pub tag_mask: u64,
     pub(super) library: Library,
     pub(super) endpoint: *mut fid_ep,
     pub(super) queue: *mut fid_cq,
@@ -52,6 +54,7 @@ impl Fabric {
     pub fn open(info: Info, peers: usize, operations: usize) -> Result<Self, Fault> {
         let mut fabric = Self {
             offering: info.offering.clone(),
+            tag_mask: 0,
             library: info.library(),
             endpoint: null_mut(),
             queue: null_mut(),

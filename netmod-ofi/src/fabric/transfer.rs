@@ -108,6 +108,7 @@ impl Fabric {
         let (endpoint, scratch) = (self.endpoint, self.operations.scratch(operation));
         let (start, descriptor) = buffer.pointers();
         let (len, context) = (buffer.len, scratch.cast());
+        let tag = tag.map(|lane| lane ^ self.tag_mask);
         // SAFETY: the endpoint is open, the scratch space is free, and the buffer is lent.
         posted(unsafe {
             if confirmed {
@@ -156,6 +157,7 @@ impl Fabric {
         let (endpoint, context) = (self.endpoint, self.operations.scratch(operation).cast());
         let (start, descriptor) = buffer.pointers();
         let (len, any) = (buffer.len, FI_ADDR_UNSPEC);
+        let tag = tag.map(|lane| lane ^ self.tag_mask);
         // SAFETY: the endpoint is open, the scratch space is free, and the buffer is lent.
         posted(unsafe {
             match tag {

@@ -1,6 +1,7 @@
 //! The tests that run on each libfabric. A process holds one version, so each has its own binary.
 
 mod startup;
+mod strangers;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -36,7 +37,7 @@ pub fn run(library: Option<PathBuf>, is_present: bool) -> ExitCode {
             }));
         }
     }
-    for &(name, test) in startup::TESTS {
+    for &(name, test) in startup::TESTS.iter().chain(strangers::TESTS) {
         let config = base.clone();
         let trial = Trial::test(name, move || {
             test(&config);
