@@ -23,7 +23,9 @@ mod wire;
 
 pub use buffer::{Buffer, Strided};
 pub use copier::Copier;
-pub use engine::{Claimed, Config, Engine, Holdings, Landed, Operation, SendMode, Started};
+pub use engine::{
+    Claimed, Config, Engine, Holdings, Landed, Observer, Operation, SendMode, Started,
+};
 pub use envelope::{Envelope, Pattern};
 pub use fault::Fault;
 pub use layout::{Axis, Layout, LayoutError, Run};

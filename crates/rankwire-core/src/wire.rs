@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{LANE_BITS, MAX_HEAD};
 
 /// Changes with every change to the frames; ranks compare it at start-up.
-pub const WIRE_VERSION: u32 = 1;
+pub const WIRE_VERSION: u32 = 2;
 
 /// What a frame is, and so what follows its [`Header`].
 pub(crate) mod kind {
@@ -25,6 +25,8 @@ pub(crate) mod kind {
     pub const CREDIT: u8 = 6;
     /// Nothing: the sender has finalized, and no envelope follows.
     pub const GOODBYE: u8 = 7;
+    /// Nothing: the sender wants a `GOODBYE` when the receiver finalizes.
+    pub const KNOCK: u8 = 8;
 }
 
 pub(crate) mod flag {

@@ -3,6 +3,7 @@
 use std::io::{self, Read};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
@@ -10,8 +11,9 @@ use rustix::io::Errno;
 use crate::line::{self, field};
 use crate::{Error, Inquiries, Secret, environment, extension, socket};
 
-/// How long [`Client::barrier_while`] sleeps between calls of its closure.
-const IDLE_INTERVAL: Timespec = Timespec { tv_sec: 0, tv_nsec: 200_000 };
+/// How long [`Client::barrier_while`] sleeps between calls of its closure, at least and at most.
+const SHORTEST_NAP: Duration = Duration::from_millis(1);
+const LONGEST_NAP: Duration = Duration::from_millis(25);
 
 /// Room in a `put` line for all but the store's name and the value: field names and our key.
 const PUT_OVERHEAD: usize = 100;
@@ -135,13 +137,17 @@ impl Client {
             .collect()
     }
 
-    /// Waits for all ranks, calling `idle` several times a millisecond meanwhile.
+    /// Waits for all ranks, and calls `idle` meanwhile: the longer it waits, the less often, so
+    /// that early ranks leave the cores to late ones.
     pub fn barrier_while(&mut self, mut idle: impl FnMut()) -> Result<(), Error> {
         let request = "cmd=barrier_in";
         self.send(request)?;
+        let start = Instant::now();
         loop {
             idle();
-            match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&IDLE_INTERVAL)) {
+            let nap = (start.elapsed() / 2).clamp(SHORTEST_NAP, LONGEST_NAP);
+            let nap = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
+            match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&nap)) {
                 Ok(0) | Err(Errno::INTR) => {}
                 Ok(_) => return self.receive(request, "barrier_out").map(drop),
                 Err(errno) => return Err(io::Error::from(errno).into()),

@@ -18,6 +18,11 @@ impl Secret {
         Ok(Secret(bytes))
     }
 
+    /// The secret itself.
+    pub fn bytes(self) -> [u8; 32] {
+        self.0
+    }
+
     pub(crate) fn from_hex(digits: &str) -> Option<Secret> {
         hex::FromHex::from_hex(digits).ok().map(Secret)
     }

@@ -35,6 +35,8 @@ pub(crate) struct Settings {
     pub node: String,
     pub log: Option<Targets>,
     pub stats: bool,
+    /// The launcher writes a trace.
+    pub trace: bool,
     pub staging_chunk: usize,
     pub staging_chunks: usize,
     pub unexpected_bytes: usize,
@@ -180,6 +182,8 @@ impl Settings {
             let name = name.to_string_lossy();
             if let Some(setting) = TABLE.iter().find(|setting| setting.name == name) {
                 settings.apply(setting, value.to_string_lossy().trim())?;
+            } else if name == "RANKWIRE_TRACE" {
+                settings.trace = value == "1";
             } else if name.to_ascii_uppercase().starts_with("RANKWIRE_")
                 && !FROM_LAUNCHER.contains(&&*name)
             {

@@ -75,6 +75,13 @@ impl Job {
                 (14, _) => self.engine(rank).tick(),
                 (15, _) => self.collect(rank),
                 (16, _) => self.judge_lists(rank),
+                (17, _) if self.rng.u8(..8) == 0 => {
+                    match pattern.source {
+                        Some(peer) => self.engine(rank).knock(peer),
+                        None => self.engine(rank).knock_around(rank as u32),
+                    }
+                    self.progress(rank);
+                }
                 _ => self.progress(rank),
             }
         }
@@ -137,25 +144,28 @@ impl Job {
         self.check_nothing_is_left();
     }
 
-    /// Finalizes every rank. Each lets go of its transports as soon as it says that it may.
+    /// Finalizes every rank. Those that have closed go on polling, as in the launcher's barrier.
     pub fn finalize(&mut self) {
-        let mut open: Vec<_> = (0..self.ranks.len()).collect();
+        let ranks = 0..self.ranks.len();
+        let mut open: Vec<_> = ranks.clone().collect();
         open.iter().for_each(|&rank| self.close(rank));
         self.open_all_gates();
         for _ in 0..PATIENCE {
-            for rank in std::mem::take(&mut open) {
-                if self.engine(rank).is_closed() {
-                    self.collect(rank);
-                    assert_eq!(self.engine(rank).holdings(), Default::default(), "rank {rank}");
-                    self.engine(rank).shut_down();
-                    continue;
-                }
+            open.clear();
+            for rank in ranks.clone() {
                 if self.engine(rank).arm(&mut Vec::new()).is_some() {
                     self.progress(rank);
                 }
-                open.push(rank);
+                if self.engine(rank).is_closed() {
+                    self.collect(rank);
+                    assert!(self.ranks[rank].pending.is_empty(), "rank {rank}");
+                    assert_eq!(self.engine(rank).holdings(), Default::default(), "rank {rank}");
+                } else {
+                    open.push(rank);
+                }
             }
             if open.is_empty() {
+                ranks.for_each(|rank| self.engine(rank).shut_down());
                 return self.check_nothing_is_left();
             }
         }

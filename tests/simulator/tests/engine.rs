@@ -64,6 +64,19 @@ fn ranks_may_finalize_in_the_middle_of_anything() {
 }
 
 #[test]
+fn only_ranks_in_touch_hear_a_goodbye_and_a_knock_gets_one() {
+    let mut job = Job::new(0, Setup::calm(3, 0));
+    let settle = |job: &mut Job| (0..300).for_each(|turn| job.progress(turn % 3));
+    job.close(1);
+    settle(&mut job);
+    assert!(job.engine(1).is_closed());
+    job.engine(0).knock(1);
+    settle(&mut job);
+    assert_eq!([0, 2].map(|rank| job.engine(rank).finalized_peers()), [1, 0]);
+    job.finalize();
+}
+
+#[test]
 fn a_dead_rank_ends_every_operation_and_later_calls_fail() {
     for_seeds(200, |seed| {
         let mut job = small_job(seed);

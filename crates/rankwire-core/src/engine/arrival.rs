@@ -1,8 +1,8 @@
 //! Takes a transport's events. The transport is busy polling, so answers are queued, not sent.
 
 use super::delivery::{Announcement, Body, Message};
-use super::{Engine, Job, credit_for};
-use crate::wire::{Announce, Header, Ready, flag, kind, split, whole};
+use super::{Engine, Job, Operation, credit_for};
+use crate::wire::{Announce, Grant, Header, Ready, flag, kind, split, whole};
 use crate::{Envelope, Fault, Reason, Route, Sink, Token};
 
 /// Messages that may wait for a receive. Credit keeps eager ones far below this.
@@ -111,7 +111,12 @@ impl<A: Copy> Engine<A> {
                 }
                 self.payload_arrived(id, is_whole.then_some(payload));
             }
-            (kind::GRANT, 0 | flag::UNWANTED) => self.granted(peer, whole(rest)?, header.flags)?,
+            (kind::GRANT, 0 | flag::UNWANTED) => {
+                let grant: Grant = whole(rest)?;
+                self.note_matched(Operation::Send(grant.send));
+                self.granted(peer, grant, header.flags)?;
+            }
+            (kind::KNOCK, 0) if rest.is_empty() => self.peer_knocked(peer),
             (kind::CREDIT, 0) if rest.is_empty() => {}
             (kind::GOODBYE, 0) if rest.is_empty() && !self.peers[peer as usize].has_finalized => {
                 self.peer_finalized(peer)
@@ -185,7 +190,10 @@ impl<A: Copy> Engine<A> {
         let id = self.messages.insert(message) as u32;
         match receive {
             Some(receive) => self.pair(receive, id),
-            None if self.is_closing => self.turn_away(id),
+            None if self.is_closing => {
+                self.turn_away(id);
+                self.say_goodbye(envelope.peer);
+            }
             None => self.unexpected.push(envelope, id),
         }
         if self.messages.len() > MAX_UNEXPECTED {

@@ -1,10 +1,24 @@
-//! Ends a rank: in order, by saying goodbye to every peer, or at once after a fault.
+//! Ends a rank: in order, by saying goodbye, or at once after a fault.
+//!
+//! Only peers that have been in touch get a goodbye, so that closing opens no connection. A rank
+//! that waits for any other *knocks*, which puts the two in touch. A closed rank goes on polling
+//! until all are closed, and says goodbye to whoever gets in touch meanwhile.
 
 use super::outbox::Outgoing;
 use super::receiving::Stage;
-use super::{Engine, Operation};
+use super::{Engine, Operation, Peer};
 use crate::matcher::{PostedReceives, UnexpectedMessages};
 use crate::{Failure, Fault};
+
+impl Peer {
+    fn is_in_touch(&self) -> bool {
+        self.envelopes_sent > 0
+            || self.envelopes_received > 0
+            || !self.outbox.is_empty()
+            || self.has_knocked
+            || self.has_finalized
+    }
+}
 
 impl<A: Copy> Engine<A> {
     /// Starts to finalize: unmatched receives fail, unreceived messages are turned away, and
@@ -21,17 +35,39 @@ impl<A: Copy> Engine<A> {
             self.turn_away(id);
         }
         for peer in 0..self.peers.len() {
-            self.enqueue(peer as u32, Outgoing::Goodbye);
+            if self.peers[peer].is_in_touch() {
+                self.say_goodbye(peer as u32);
+            }
         }
         self.flush();
     }
 
-    /// Whether every rank has finalized and nothing of this one is under way.
-    pub fn is_closed(&self) -> bool {
-        self.finalized_peers == self.peers.len() && !self.needs_progress()
+    /// Sees to it that this rank will hear when `peer` has finalized. The next flush sends it.
+    pub fn knock(&mut self, peer: u32) {
+        if self.obstacle(0).is_none() && !self.peers[peer as usize].is_in_touch() {
+            self.peers[peer as usize].has_knocked = true;
+            self.enqueue(peer, Outgoing::Knock);
+        }
     }
 
-    /// How many ranks have finalized.
+    /// Knocks for a rank that waits for any source. One live peer is enough to keep it waiting, so
+    /// it asks one of the ranks after its `own`, and one more for each that has finalized.
+    pub fn knock_around(&mut self, own: u32) {
+        let size = self.peers.len() as u32;
+        let others = (own + 1..size).chain(0..own);
+        let open = others.filter(|&peer| !self.peers[peer as usize].has_finalized);
+        for peer in open.take(self.finalized_peers + 1).collect::<Vec<_>>() {
+            self.knock(peer);
+        }
+    }
+
+    /// Whether this rank and all that are in touch with it have finalized, and nothing of it is
+    /// under way. It must still make progress until every rank has got this far.
+    pub fn is_closed(&self) -> bool {
+        self.is_closing && self.goodbyes_due == 0 && !self.needs_progress()
+    }
+
+    /// How many ranks are known to have finalized.
     pub fn finalized_peers(&self) -> usize {
         self.finalized_peers
     }
@@ -101,7 +137,23 @@ impl<A: Copy> Engine<A> {
         self.receives[id as usize].transfer.report.fail(Failure::Finalized);
     }
 
+    /// Says it once, and only if this rank is closing.
+    pub(super) fn say_goodbye(&mut self, peer: u32) {
+        let state = &mut self.peers[peer as usize];
+        if self.is_closing && !std::mem::replace(&mut state.has_our_goodbye, true) {
+            self.goodbyes_due += usize::from(!state.has_finalized);
+            self.enqueue(peer, Outgoing::Goodbye);
+        }
+    }
+
+    pub(super) fn peer_knocked(&mut self, peer: u32) {
+        self.peers[peer as usize].has_knocked = true;
+        self.say_goodbye(peer);
+    }
+
     pub(super) fn peer_finalized(&mut self, peer: u32) {
+        self.say_goodbye(peer);
+        self.goodbyes_due -= usize::from(self.peers[peer as usize].has_our_goodbye);
         self.peers[peer as usize].has_finalized = true;
         self.finalized_peers += 1;
         self.unpost_all(Some(peer), &Failure::PeerFinalized);

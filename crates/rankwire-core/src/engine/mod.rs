@@ -11,6 +11,7 @@ mod copying;
 mod delivery;
 mod inventory;
 mod job;
+mod observer;
 mod outbox;
 mod pieces;
 mod progress;
@@ -26,6 +27,7 @@ use slab::Slab;
 pub use briefs::Landed;
 pub use config::Config;
 pub use inventory::Holdings;
+pub use observer::Observer;
 pub use sending::{SendMode, Started};
 
 use crate::matcher::{PostedReceives, UnexpectedMessages};
@@ -101,6 +103,9 @@ struct Peer {
     /// The last round in which a post to this peer was flushed at once.
     flushed_in: u64,
     has_finalized: bool,
+    /// One of the two ranks has knocked at the other.
+    has_knocked: bool,
+    has_our_goodbye: bool,
 }
 
 /// One rank's matcher, flow control and transfers.
@@ -152,6 +157,11 @@ pub struct Engine<A> {
     stats: Stats,
     is_closing: bool,
     finalized_peers: usize,
+    /// Peers that have our goodbye, and have not said theirs.
+    goodbyes_due: usize,
+    observer: Option<Box<dyn Observer>>,
+    /// The limit on pending operations for the short way, which an observer closes.
+    max_brief: usize,
     /// Set where it is met; the engine breaks down when that call ends.
     fault: Option<Fault>,
 }
@@ -181,6 +191,8 @@ impl<A: Copy> Engine<A> {
             is_backlogged: false,
             flushed_in: 0,
             has_finalized: false,
+            has_knocked: false,
+            has_our_goodbye: false,
         };
         let peers = links.iter().map(peer).collect();
         let links: Vec<Link> = transports
@@ -195,6 +207,7 @@ impl<A: Copy> Engine<A> {
             copier: Some(copier),
             links,
             peers,
+            max_brief: config.max_pending,
             config,
             nowhere: Span::empty(host),
             sends: Slab::new(),
@@ -228,6 +241,8 @@ impl<A: Copy> Engine<A> {
             stats: Stats::default(),
             is_closing: false,
             finalized_peers: 0,
+            goodbyes_due: 0,
+            observer: None,
             fault: None,
         }
     }
@@ -368,6 +383,9 @@ impl<A: Copy> Engine<A> {
             return;
         }
         self.unfinished -= 1;
+        if let Some(observer) = &mut self.observer {
+            observer.ended(operation, &transfer.report);
+        }
         if let Some(registration) = transfer.registration.take() {
             self.to_release
                 .push((self.peers[transfer.report.envelope.peer as usize].link, registration));
@@ -382,10 +400,10 @@ impl<A: Copy> Engine<A> {
         }
     }
 
-    /// Whether an operation can be posted beside `pending` others.
+    /// Whether an operation can take the short way beside `pending` others.
     #[inline]
     fn is_open(&self, pending: usize) -> bool {
-        self.fault.is_none() && !self.is_closing && pending < self.config.max_pending
+        self.fault.is_none() && !self.is_closing && pending < self.max_brief
     }
 
     /// Why no operation can be posted beside `pending` others, if so.

@@ -17,6 +17,7 @@ pub(super) enum Outgoing {
     Grant(Grant, u8),
     Credit,
     Goodbye,
+    Knock,
 }
 
 fn header(kind: u8, flags: u8) -> Header {
@@ -147,6 +148,7 @@ impl<A: Copy> Engine<A> {
                     || self.peers[peer as usize].credit_owed == 0
                     || self.send_frame(peer, header(kind::CREDIT, 0), (), &[])
             }
+            Outgoing::Knock => self.send_frame(peer, header(kind::KNOCK, 0), (), &[]),
             Outgoing::Goodbye => self.send_frame(peer, header(kind::GOODBYE, 0), (), &[]),
         }
     }

@@ -160,7 +160,9 @@ impl<A: Copy> Engine<A> {
     #[inline]
     fn add_receive(&mut self, transfer: Transfer<A>, stage: Stage<A>) -> u32 {
         self.unfinished += 1;
-        self.receives.insert(Receive { transfer, stage, inflow: None }) as u32
+        let id = self.receives.insert(Receive { transfer, stage, inflow: None }) as u32;
+        self.note_posted(Operation::Receive(id));
+        id
     }
 
     pub(super) fn receive_into_nowhere(&mut self, message: u32) -> u32 {
@@ -175,6 +177,7 @@ impl<A: Copy> Engine<A> {
     /// Fits a receive to the message that it matched: afterwards its buffer is the bytes to move.
     #[inline]
     pub(super) fn fit(&mut self, id: u32, envelope: Envelope, len: usize) {
+        self.note_matched(Operation::Receive(id));
         let buffer = &mut self.receives[id as usize].transfer.buffer;
         let accepted = len.min(buffer.len());
         buffer.narrow(0, accepted);

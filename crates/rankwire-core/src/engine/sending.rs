@@ -144,6 +144,7 @@ impl<A: Copy> Engine<A> {
             pieces_ended: 0,
         }) as u32;
         self.unfinished += 1;
+        self.note_posted(Operation::Send(id));
         if !gated {
             self.prepare_terms(id, plan);
         }

@@ -10,7 +10,7 @@ use super::task::{Arguments, Task};
 use super::workshop::Workshop;
 use crate::buffer::Loan;
 use crate::communicator::Context;
-use crate::progress::{Activity, Desk, Step};
+use crate::progress::{Activity, Desk, Purpose, Step};
 use crate::request::Held;
 use crate::{Buffer, BufferMut, Communicator, Request, Result, Status};
 
@@ -115,7 +115,13 @@ impl Communicator {
 }
 
 fn wait(run: &mut Run, setting: Setting<'_>) -> Result<()> {
-    setting.context.progress.enter().wait(|state| run.advance(setting, &mut state.desk))
+    let name = run.name;
+    let purpose = || Some(Purpose::Collective(name, setting.context.id));
+    setting
+        .context
+        .progress
+        .enter()
+        .wait_for(purpose, |state| run.advance(setting, &mut state.desk))
 }
 
 /// A run that nobody blocks on.
@@ -135,6 +141,10 @@ impl Activity for Background {
             Step::Waiting => Step::Waiting,
             Step::Polling => Step::Polling,
         }
+    }
+
+    fn purpose(&self) -> Option<Purpose> {
+        Some(Purpose::Collective(self.run.as_ref()?.name, self.context.id))
     }
 }
 

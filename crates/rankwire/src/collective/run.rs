@@ -60,7 +60,7 @@ pub(super) struct Setting<'a> {
 }
 
 pub(super) struct Run {
-    name: &'static str,
+    pub name: &'static str,
     task: Task,
     kit: Box<Kit>,
     phase: Phase,

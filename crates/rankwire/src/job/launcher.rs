@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankwire_pmi::Client;
+use rankwire_pmi::{Client, Inquiries, Secret};
 
 use super::local::Meeting;
 use crate::{Error, ErrorKind, Result};
@@ -45,6 +45,22 @@ impl Launcher {
         match self {
             Self::Pmi(client) => client.all_gather(bytes).map_err(error_of),
             Self::Threads { meeting, rank } => meeting.all_gather(*rank, bytes, || {}),
+        }
+    }
+
+    /// The bytes that only this job's ranks know. All of them must call it.
+    pub fn secret(&mut self) -> Result<[u8; 32]> {
+        if let Self::Pmi(client) = self {
+            return client.secret().map_err(error_of);
+        }
+        let own = Secret::random().map_err(rankwire_pmi::Error::NoRandomness).map_err(error_of)?;
+        Ok(bytemuck::pod_read_unaligned(&self.all_gather(&own.bytes())?[0]))
+    }
+
+    pub fn take_inquiries(&mut self) -> Option<Inquiries> {
+        match self {
+            Self::Pmi(client) => client.take_inquiries(),
+            Self::Threads { .. } => None,
         }
     }
 

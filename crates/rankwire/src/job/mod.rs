@@ -14,7 +14,7 @@ use rankwire_core::Fault;
 
 use self::launcher::Launcher;
 pub use self::local::local;
-use crate::progress::{Progress, Step};
+use crate::progress::{Progress, Purpose, Reporter, Step};
 use crate::settings::Settings;
 use crate::topology::ContextIds;
 use crate::{Communicator, Error, Result};
@@ -38,6 +38,7 @@ pub(crate) struct Membership {
     pub context_ids: ContextIds,
     /// `None` once the rank has left.
     launcher: Mutex<Option<Launcher>>,
+    reporter: Option<Arc<Reporter>>,
     prints_stats: bool,
 }
 
@@ -53,22 +54,31 @@ impl Membership {
     }
 
     fn leave(&self, mut launcher: Launcher) -> Result<()> {
+        let purpose = || Some(Purpose::Collective("finalize", 0));
         let mut entered = self.progress.enter();
         entered.cancel_activities();
         entered.wait(|state| Step::from((!state.has_activities()).then_some(())));
         entered.desk.engine.close();
-        let closed = entered.wait(|state| match state.desk.engine.fault() {
+        let closed = entered.wait_for(purpose, |state| match state.desk.engine.fault() {
             Some(fault) => Step::Done(Err(Error::of_fault(fault.clone()))),
             None => state.desk.engine.is_closed().then_some(Ok(())).into(),
         });
-        let stats = entered.desk.engine.stats().clone();
         drop(entered);
         self.progress.dismiss_service();
+        // Peers that were never in touch may yet knock or send, and a provider may need this end to
+        // poll before a peer sees its last send complete.
+        let met = closed.and_then(|()| {
+            launcher.barrier_while(|| {
+                let mut entered = self.progress.enter();
+                while entered.poll() {}
+                entered.make_round(purpose());
+            })
+        });
+        let stats = self.progress.enter().desk.engine.stats().clone();
         stats::report(self.rank, &stats, self.prints_stats);
-        closed?;
-        // A provider may need this end to poll before a peer sees its last send complete.
-        launcher.barrier_while(|| _ = self.progress.enter().poll())?;
+        met?;
         self.progress.enter().desk.engine.shut_down();
+        self.flush_trace();
         launcher.finalize()
     }
 
@@ -80,9 +90,17 @@ impl Membership {
         entered.poll();
         drop(entered);
         self.progress.dismiss_service();
+        self.flush_trace();
+    }
+
+    fn flush_trace(&self) {
+        if let Some(reporter) = &self.reporter {
+            reporter.flush();
+        }
     }
 
     pub fn abort(&self, code: i32) -> ! {
+        self.flush_trace();
         let _ = std::io::stdout().flush();
         // If another thread is finalizing, the exit alone tells the launcher.
         let launcher = match self.launcher.try_lock() {

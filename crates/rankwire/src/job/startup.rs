@@ -11,7 +11,7 @@ use super::card::Card;
 use super::launcher::Launcher;
 use super::{Membership, warn};
 use crate::communicator::Members;
-use crate::progress::{Engine, Progress, Step};
+use crate::progress::{Engine, Progress, Reporter, Step};
 use crate::settings::{Hmem, Settings, TransportChoice};
 use crate::{Communicator, Error, ErrorKind, Result};
 
@@ -88,8 +88,12 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
         true => Box::new(super::staging::SharingCopier::default()),
         false => Box::new(gpu_mem::Copies::new()),
     };
-    let engine = Engine::new(transports, &links, copier, Attributes::HOST, config);
-    let progress = Progress::new(engine, size, is_crowded);
+    let mut engine = Engine::new(transports, &links, copier, Attributes::HOST, config);
+    let reporter = launcher.take_inquiries().map(Reporter::new);
+    if let Some(reporter) = reporter.as_ref().filter(|_| settings.trace) {
+        engine.observe(reporter.tracer());
+    }
+    let progress = Progress::new(engine, rank, size, is_crowded, reporter.clone());
     await_neighbours(&progress)?;
     let membership = Membership {
         progress,
@@ -97,6 +101,7 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
         nodes,
         context_ids: Default::default(),
         launcher: Mutex::new(Some(launcher)),
+        reporter,
         prints_stats: settings.stats,
     };
     Ok(Communicator::new(Arc::new(membership), 0, rank, Members::All(size)))
@@ -119,7 +124,8 @@ fn connect_ofi(
         );
         return Err(Error::new(ErrorKind::Setting, text));
     }
-    let config = netmod_ofi::Config { one_node: one_machine, ..settings.ofi.clone() };
+    let key = netmod_ofi::Key::new(launcher.secret()?);
+    let config = netmod_ofi::Config { one_node: one_machine, key, ..settings.ofi.clone() };
     let endpoint = netmod_ofi::Endpoint::open(rank, size, &config).map_err(Error::of_fault)?;
     let provider = endpoint.provider().name.clone();
     let gathered = launcher.all_gather(&[&node.to_le_bytes()[..], &endpoint.address()].concat())?;

@@ -9,7 +9,7 @@ use rankwire_core::{Claimed, Pattern};
 
 use super::Call;
 use crate::communicator::Context;
-use crate::progress::{Activity, Desk, Step};
+use crate::progress::{Activity, Desk, Purpose, Step};
 use crate::request::{Flight, Held};
 use crate::{BufferMut, Communicator, Error, ErrorKind, Request, Result, Source, Status, Tag};
 
@@ -60,6 +60,10 @@ impl Probe {
         Ok(Self { pattern: call.pattern(&context)?, context, call })
     }
 
+    fn purpose(&self) -> Option<Purpose> {
+        Some(Purpose::Probe(self.pattern))
+    }
+
     fn look(&self, desk: &mut Desk) -> Result<Option<Probed>> {
         let found = desk.engine.probe(self.pattern);
         let found = found.map_err(|failure| self.call.failed(&self.context, failure, None))?;
@@ -78,12 +82,17 @@ impl Probe {
     /// Blocks until there is a message, and runs `then` before any other thread can take it.
     fn wait<T>(&self, then: impl FnOnce(&mut Desk, Probed) -> T) -> Result<T> {
         let (mut entered, mut alone_since) = (self.context.progress.enter(), None);
-        let probed = entered.wait(|state| match self.look(&mut state.desk).transpose() {
-            None if self.call.takes_any_source() && state.desk.is_deserted(&mut alone_since) => {
-                Step::Done(Err(self.call.deserted(&self.context)))
-            }
-            outcome => outcome.into(),
-        })?;
+        let probed = entered.wait_for(
+            || self.purpose(),
+            |state| match self.look(&mut state.desk).transpose() {
+                None if self.call.takes_any_source()
+                    && state.desk.is_deserted(&mut alone_since) =>
+                {
+                    Step::Done(Err(self.call.deserted(&self.context)))
+                }
+                outcome => outcome.into(),
+            },
+        )?;
         Ok(then(&mut entered.desk, probed))
     }
 
@@ -93,7 +102,7 @@ impl Probe {
         let found = self.look(&mut entered.desk)?.map(|probed| then(&mut entered.desk, probed));
         drop(entered);
         if found.is_none() {
-            self.context.progress.give_way();
+            self.context.progress.give_way_for(self.purpose());
         }
         Ok(found)
     }
@@ -111,6 +120,10 @@ impl Activity for Lookout {
     fn cancel(&mut self, _: &mut Desk) -> bool {
         self.0 = None;
         true
+    }
+
+    fn purpose(&self) -> Option<Purpose> {
+        self.0.as_ref()?.purpose()
     }
 }
 

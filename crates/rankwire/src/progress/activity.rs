@@ -1,6 +1,6 @@
 //! Work of several steps, such as a collective, that goes on while its caller does not wait.
 
-use super::Desk;
+use super::{Desk, Purpose};
 use crate::{Result, Status};
 
 /// What came of one look at something that is waited for.
@@ -34,5 +34,10 @@ pub(crate) trait Activity: Send {
     /// request is cancelled or dropped, and when the rank finalizes.
     fn cancel(&mut self, _desk: &mut Desk) -> bool {
         false
+    }
+
+    /// What it waits for, where its operations do not tell.
+    fn purpose(&self) -> Option<Purpose> {
+        None
     }
 }

@@ -6,6 +6,8 @@
 mod activity;
 mod desk;
 mod idle;
+mod reporter;
+mod rounds;
 mod service;
 mod sleep;
 mod state;
@@ -21,6 +23,9 @@ use spin::mutex::{SpinMutex, SpinMutexGuard};
 
 pub(crate) use self::activity::{Activity, Step};
 pub(crate) use self::desk::{Desk, Engine, Gate};
+pub(crate) use self::reporter::Reporter;
+pub(crate) use self::rounds::Purpose;
+use self::rounds::Rounds;
 use self::service::Service;
 pub(crate) use self::state::{State, Work};
 
@@ -32,17 +37,26 @@ pub(crate) struct Progress {
     contenders: AtomicU32,
     /// Counts callers' polls, so that the service thread sees them without the lock.
     polls: AtomicU64,
+    /// Counts fruitless tests, roughly.
+    tests: AtomicU32,
     service: Service,
     /// Whether the node has more ranks than cores for them.
     is_crowded: bool,
 }
 
 impl Progress {
-    pub fn new(engine: Engine, size: usize, is_crowded: bool) -> Arc<Self> {
+    pub fn new(
+        engine: Engine,
+        rank: usize,
+        size: usize,
+        is_crowded: bool,
+        reporter: Option<Arc<Reporter>>,
+    ) -> Arc<Self> {
         Arc::new(Self {
-            state: SpinMutex::new(State::new(engine, size)),
+            state: SpinMutex::new(State::new(engine, size, Rounds::new(rank, reporter))),
             contenders: AtomicU32::new(0),
             polls: AtomicU64::new(0),
+            tests: AtomicU32::new(0),
             service: Service::default(),
             is_crowded,
         })
@@ -59,6 +73,12 @@ impl Progress {
 
     /// Follows a fruitless test, since a loop of those must not starve the rank that it waits for.
     pub fn give_way(&self) {
+        self.give_way_for(None);
+    }
+
+    /// As [`Self::give_way`], after a test that has no operation to show for itself.
+    pub fn give_way_for(&self, purpose: Option<Purpose>) {
+        self.count_test(purpose);
         if self.is_crowded || self.contenders.load(Relaxed) > 0 {
             std::thread::yield_now();
         }

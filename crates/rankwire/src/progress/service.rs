@@ -109,7 +109,7 @@ impl Progress {
                 || self.service.is_dismissed.load(SeqCst);
             Step::from(is_relieved.then_some(()))
         };
-        entered.drive(Patience::SERVICE, |entered| State::poll(entered), is_relieved);
+        entered.drive(Patience::SERVICE, |entered| State::poll(entered), || None, is_relieved);
         let mut state = entered.state.take().expect("the lock is held");
         // A sleeping caller polls for itself, and summons this thread when it leaves.
         let has_work = state.has_work() && state.sleepers.is_empty();

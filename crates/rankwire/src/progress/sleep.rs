@@ -8,7 +8,7 @@ use std::time::Duration;
 use rankwire_core::Sleep;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::Entered;
+use super::{Entered, Purpose};
 
 /// Where every event is announced, the time-out only covers a wake-up that raced with arming.
 const ANNOUNCED: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
@@ -54,11 +54,20 @@ impl Bell {
 
 impl Entered<'_> {
     /// Sleeps for a small part of the time spent `idle` at most, so that it adds little delay.
-    pub(super) fn sleep(&mut self, idle: Duration, must_poll: bool) {
+    pub(super) fn sleep(&mut self, idle: Duration, must_poll: bool, purpose: Option<Purpose>) {
+        // A round may end operations, which the caller must see before it sleeps.
+        if self.make_round(purpose) {
+            return;
+        }
+        self.rounds.purposes.extend(purpose);
         let mut descriptors = DESCRIPTORS.try_with(Cell::take).unwrap_or_default();
         descriptors.clear();
         self.sleep_on(&mut descriptors, idle, must_poll);
         let _ = DESCRIPTORS.try_with(|spare| spare.set(descriptors));
+        let purposes = &mut self.rounds.purposes;
+        if let Some(place) = purposes.iter().position(|&other| Some(other) == purpose) {
+            purposes.swap_remove(place);
+        }
     }
 
     fn sleep_on(&mut self, descriptors: &mut Vec<i32>, idle: Duration, must_poll: bool) {

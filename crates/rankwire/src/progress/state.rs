@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 
 use super::sleep::Bell;
-use super::{Activity, Desk, Engine, Step};
+use super::{Activity, Desk, Engine, Purpose, Rounds, Step};
 use crate::{Result, Status};
 
 /// Names something under way, until its outcome is taken.
@@ -62,10 +62,11 @@ pub(crate) struct State {
     pub(super) is_disturbed: bool,
     /// Whether the service thread will look for work without being summoned.
     pub(super) is_served: bool,
+    pub(super) rounds: Rounds,
 }
 
 impl State {
-    pub(super) fn new(engine: Engine, size: usize) -> Self {
+    pub(super) fn new(engine: Engine, size: usize, rounds: Rounds) -> Self {
         Self {
             desk: Desk::new(engine, size),
             running: Vec::new(),
@@ -77,6 +78,7 @@ impl State {
             spare_bells: Vec::new(),
             is_disturbed: false,
             is_served: false,
+            rounds,
         }
     }
 
@@ -125,6 +127,10 @@ impl State {
 
     pub fn has_activities(&self) -> bool {
         !self.running.is_empty()
+    }
+
+    pub(super) fn purposes_of_activities(&self) -> impl Iterator<Item = Purpose> {
+        self.running.iter().filter_map(|(_, activity)| activity.purpose())
     }
 
     /// Wakes a task when work that has not ended does.

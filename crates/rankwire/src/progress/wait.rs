@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
 use super::idle::{Idle, Patience, Pause};
-use super::{Entered, State, Step};
+use super::{Entered, Purpose, State, Step};
 
 /// Unwinding out of a wait would end the borrow of a buffer that is still in use.
 struct AbortOnUnwind;
@@ -20,9 +20,19 @@ impl Entered<'_> {
     /// Polls until `step` is done. It is asked first, and after every poll.
     #[inline]
     pub fn wait<T>(&mut self, step: impl FnMut(&mut State) -> Step<T>) -> T {
+        self.wait_for(|| None, step)
+    }
+
+    /// As [`Self::wait`]. The `purpose` is asked for only if the thread sleeps.
+    #[inline]
+    pub fn wait_for<T>(
+        &mut self,
+        purpose: impl Fn() -> Option<Purpose>,
+        step: impl FnMut(&mut State) -> Step<T>,
+    ) -> T {
         let is_crowded = self.progress.is_crowded;
         let patience = if is_crowded { Patience::SHARED_CORE } else { Patience::OWN_CORE };
-        self.drive(patience, Self::poll, step)
+        self.drive(patience, Self::poll, purpose, step)
     }
 
     #[inline]
@@ -30,6 +40,7 @@ impl Entered<'_> {
         &mut self,
         patience: Patience,
         poll: impl Fn(&mut Self) -> bool,
+        purpose: impl Fn() -> Option<Purpose>,
         mut step: impl FnMut(&mut State) -> Step<T>,
     ) -> T {
         let guard = AbortOnUnwind;
@@ -42,12 +53,12 @@ impl Entered<'_> {
                 }
                 step @ (Step::Waiting | Step::Polling) if !moved => {
                     let pause = idle.next_pause(|| self.desk.engine.is_streaming());
-                    self.pause(pause, matches!(step, Step::Polling));
+                    self.pause(pause, matches!(step, Step::Polling), &purpose);
                 }
                 step => {
                     self.is_disturbed |= matches!(step, Step::Moved);
                     idle.reset();
-                    self.pause(Pause::None, false);
+                    self.pause(Pause::None, false, &purpose);
                 }
             }
             moved = poll(self);
@@ -55,7 +66,7 @@ impl Entered<'_> {
     }
 
     #[inline]
-    fn pause(&mut self, pause: Pause, must_poll: bool) {
+    fn pause(&mut self, pause: Pause, must_poll: bool, purpose: &impl Fn() -> Option<Purpose>) {
         match pause {
             Pause::None if self.progress.contenders.load(Relaxed) > 0 => {
                 self.unlocked(thread::yield_now);
@@ -63,7 +74,7 @@ impl Entered<'_> {
             Pause::None if self.has_errands() => self.unlocked(|| {}),
             Pause::None => {}
             Pause::Yield => self.unlocked(thread::yield_now),
-            Pause::Sleep(idle) => self.sleep(idle, must_poll),
+            Pause::Sleep(idle) => self.sleep(idle, must_poll, purpose()),
         }
     }
 }

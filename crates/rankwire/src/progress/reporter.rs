@@ -1,0 +1,102 @@
+//! The rank's line to `rankwire run`, for hang reports and the trace.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::UNIX_EPOCH;
+
+use rankwire_core::{Observer, Operation, Report};
+use rankwire_pmi::{Event, Inquiries, Snapshot, Stage};
+use rustc_hash::FxHashMap;
+
+/// The most events that a rank keeps before it hands them over.
+const BATCH: usize = 1024;
+
+/// It has a lock of its own, so that a rank can abort while another thread has the engine's.
+pub(crate) struct Reporter {
+    inquiries: Inquiries,
+    events: Mutex<Vec<Event>>,
+}
+
+impl Reporter {
+    pub fn new(inquiries: Inquiries) -> Arc<Self> {
+        Arc::new(Self { inquiries, events: Mutex::default() })
+    }
+
+    /// An observer whose events go to the launcher.
+    pub fn tracer(self: &Arc<Self>) -> Box<dyn Observer> {
+        Box::new(Tracer { reporter: Arc::clone(self), pending: FxHashMap::default() })
+    }
+
+    /// Hands over the events so far.
+    pub fn flush(&self) {
+        let mut events = self.events();
+        self.inquiries.trace(&events);
+        events.clear();
+    }
+
+    /// Answers the launcher, if it has asked.
+    pub(super) fn answer(&self, snapshot: impl FnOnce() -> Snapshot) {
+        if self.inquiries.is_asked().unwrap_or(false) {
+            self.inquiries.answer(&snapshot());
+        }
+    }
+
+    fn events(&self) -> MutexGuard<'_, Vec<Event>> {
+        self.events.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+struct Tracer {
+    reporter: Arc<Reporter>,
+    /// When each operation was posted, and when it matched.
+    pending: FxHashMap<Operation, (u64, Option<u64>)>,
+}
+
+fn now() -> u64 {
+    UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos() as u64
+}
+
+impl Observer for Tracer {
+    fn posted(&mut self, operation: Operation) {
+        self.pending.insert(operation, (now(), None));
+    }
+
+    fn matched(&mut self, operation: Operation) {
+        if let Some((_, matched)) = self.pending.get_mut(&operation) {
+            matched.get_or_insert_with(now);
+        }
+    }
+
+    fn ended(&mut self, operation: Operation, report: &Report) {
+        let Some((posted, matched)) = self.pending.remove(&operation) else { return };
+        let (ended, is_send) = (now(), matches!(operation, Operation::Send(_)));
+        let is_users = report.envelope.communicator.is_multiple_of(2);
+        let name = match (is_users, is_send) {
+            (true, true) => "send",
+            (true, false) => "receive",
+            (false, true) => "collective send",
+            (false, false) => "collective receive",
+        };
+        let stage = |name: &'static str, start, end| Stage { name: name.into(), start, end };
+        let mut event = Event { whole: stage(name, posted, ended), ..Event::default() };
+        // A receive that never matched has no message to tell of.
+        if is_send || matched.is_some() {
+            event.peer = Some(report.envelope.peer);
+            event.tag = is_users.then_some(report.envelope.tag);
+            event.bytes = report.len as u64;
+            event.route = report.path.route.to_string().into();
+            event.reason = report.path.reason.0.into();
+        }
+        if let Some(failure) = &report.failure {
+            event.reason = format!("failed: {failure:?}").into();
+        }
+        if let Some(matched) = matched {
+            event.stages = vec![stage("posted", posted, matched), stage("matched", matched, ended)];
+        }
+        let mut events = self.reporter.events();
+        events.push(event);
+        if events.len() >= BATCH {
+            drop(events);
+            self.reporter.flush();
+        }
+    }
+}

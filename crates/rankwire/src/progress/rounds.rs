@@ -1,0 +1,128 @@
+//! What a waiting rank does ten times a second: it knocks at the peers that it waits for, answers
+//! the launcher's inquiry, and hands over its trace. A rank that is busy pays nothing for this.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use rankwire_core::Pattern;
+use rankwire_pmi::{Arrival, Snapshot, Wait};
+
+use super::{Engine, Progress, Reporter, State};
+
+const INTERVAL: Duration = Duration::from_millis(100);
+const TESTS_PER_LOOK: u32 = 64;
+
+/// What a call waits for, where the engine's operations do not tell.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Probe(Pattern),
+    /// Its name, and its communicator's id.
+    Collective(&'static str, u32),
+}
+
+pub(super) struct Rounds {
+    rank: u32,
+    due: Instant,
+    reporter: Option<Arc<Reporter>>,
+    /// Those of the threads that sleep.
+    pub purposes: Vec<Purpose>,
+}
+
+impl Rounds {
+    pub fn new(rank: usize, reporter: Option<Arc<Reporter>>) -> Self {
+        Self { rank: rank as u32, due: Instant::now() + INTERVAL, reporter, purposes: Vec::new() }
+    }
+}
+
+impl Progress {
+    /// Counts a fruitless test, since a loop of those waits too.
+    #[inline]
+    pub(super) fn count_test(&self, purpose: Option<Purpose>) {
+        let tests = self.tests.load(Relaxed).wrapping_add(1);
+        self.tests.store(tests, Relaxed);
+        // The lock may be the caller's own.
+        if tests.is_multiple_of(TESTS_PER_LOOK)
+            && let Some(mut state) = self.state.try_lock()
+        {
+            state.make_round(purpose);
+            super::release(state);
+        }
+    }
+}
+
+impl State {
+    /// Makes a round if one is due, and says whether it did.
+    #[cold]
+    pub fn make_round(&mut self, own: Option<Purpose>) -> bool {
+        let now = Instant::now();
+        if now < self.rounds.due {
+            return false;
+        }
+        self.rounds.due = now + INTERVAL;
+        let callers = own.into_iter().chain(self.rounds.purposes.iter().copied());
+        let purposes: Vec<_> = callers.chain(self.purposes_of_activities()).collect();
+        knock(&mut self.desk.engine, self.rounds.rank, &purposes);
+        self.is_disturbed |= self.desk.engine.flush();
+        if let Some(reporter) = &self.rounds.reporter {
+            reporter.flush();
+            reporter.answer(|| snapshot(&self.desk.engine, &purposes));
+        }
+        true
+    }
+}
+
+fn knock(engine: &mut Engine, own: u32, purposes: &[Purpose]) {
+    let probes = purposes.iter().filter_map(|purpose| match purpose {
+        Purpose::Probe(pattern) => Some(*pattern),
+        Purpose::Collective(..) => None,
+    });
+    let sources = engine.unmatched_receives().chain(probes).map(|pattern| pattern.source);
+    for source in sources.collect::<rustc_hash::FxHashSet<_>>() {
+        match source {
+            Some(peer) => engine.knock(peer),
+            None => engine.knock_around(own),
+        }
+    }
+}
+
+/// Users know a communicator by half its id, and a collective by its name and not its messages.
+fn snapshot(engine: &Engine, purposes: &[Purpose]) -> Snapshot {
+    let is_users = |id: u32| id.is_multiple_of(2);
+    let receive = |Pattern { communicator, source, tag }| Wait::Receive {
+        source,
+        tag,
+        communicator: communicator / 2,
+    };
+    let collective =
+        |name: &'static str, id| Wait::Collective { name: name.into(), communicator: id / 2 };
+    let calls = purposes.iter().map(|purpose| match *purpose {
+        Purpose::Probe(pattern) => receive(pattern),
+        Purpose::Collective(name, id) => collective(name, id),
+    });
+    let is_named = |id: u32| {
+        purposes.iter().any(|it| matches!(*it, Purpose::Collective(_, of) if of + 1 == id))
+    };
+    let nameless = |id| (!is_named(id)).then(|| collective("a collective", id));
+    let receives = engine.unmatched_receives().filter_map(|it| match it.communicator {
+        id if is_users(id) => Some(receive(it)),
+        id => nameless(id),
+    });
+    let sends = engine.unfinished_sends().filter_map(|(to, _)| match to.communicator {
+        id if is_users(id) => {
+            Some(Wait::Send { destination: to.peer, tag: to.tag, communicator: id / 2 })
+        }
+        id => nameless(id),
+    });
+    let unmatched = engine.unexpected_messages().filter(|(from, _)| is_users(from.communicator));
+    let unmatched = unmatched.map(|(from, len)| Arrival {
+        source: from.peer,
+        tag: from.tag,
+        communicator: from.communicator / 2,
+        len: len as u64,
+    });
+    Snapshot {
+        waits: calls.chain(receives).chain(sends).take(Snapshot::MOST_ENTRIES).collect(),
+        unmatched: unmatched.take(Snapshot::MOST_ENTRIES).collect(),
+    }
+}
