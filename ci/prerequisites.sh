@@ -1,7 +1,7 @@
 # shellcheck shell=bash
 # Installs what the tests need, and exports where it is. Source it from the repository's root.
 
-debian_packages=(libfabric1 libze1 shellcheck iproute2 openssh-client openssh-server procps)
+debian_packages=(libfabric1 libze1 shellcheck iproute2 nftables openssh-client openssh-server procps)
 python_packages=(mypy==2.5.0 ruff==0.17.8)
 tools=$PWD/target/tools
 

@@ -1,5 +1,12 @@
 //! The tests that run on each libfabric. A process holds one version, so each has its own binary.
 
+/// Lists test functions under their own names.
+macro_rules! tests {
+    ($($test:ident),* $(,)?) => {
+        pub const TESTS: &[(&str, fn(&Config))] = &[$((stringify!($test), $test)),*];
+    };
+}
+
 mod startup;
 mod strangers;
 

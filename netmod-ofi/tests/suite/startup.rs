@@ -9,13 +9,6 @@ use transport_conformance::{Events, Job, pattern};
 
 use super::{connect, open};
 
-/// Lists test functions under their own names.
-macro_rules! tests {
-    ($($test:ident),* $(,)?) => {
-        pub const TESTS: &[(&str, fn(&Config))] = &[$((stringify!($test), $test)),*];
-    };
-}
-
 tests![
     native_tcp_on_loopback_is_chosen_over_rxm,
     a_missing_provider_is_an_error_that_says_what_to_install,

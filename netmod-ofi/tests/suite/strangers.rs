@@ -10,10 +10,7 @@ use transport_conformance::{Job, pattern};
 
 use super::open;
 
-pub const TESTS: &[(&str, fn(&Config))] = &[
-    ("another_jobs_packets_and_pieces_are_dropped", another_jobs_packets_and_pieces_are_dropped),
-    ("garbage_from_a_plain_socket_harms_nobody", garbage_from_a_plain_socket_harms_nobody),
-];
+tests![another_jobs_packets_and_pieces_are_dropped, garbage_from_a_plain_socket_harms_nobody];
 
 /// Ranks 0 and 1 are a job. Rank 2 is rank 1 of another, whose rank 0 seems to be at that address.
 fn job_and_stranger(config: &Config) -> (Job, Vec<u8>) {

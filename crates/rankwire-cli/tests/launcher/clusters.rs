@@ -7,7 +7,13 @@ pub const SSH_TESTS: &[(&str, fn())] = &[
     ("wildcards_match_across_shared_memory_and_tcp", wildcards_match_across_shared_memory_and_tcp),
     ("killing_the_launcher_or_ssh_leaves_nothing", killing_the_launcher_or_ssh_leaves_nothing),
     ("both_ends_of_a_cut_link_give_up", both_ends_of_a_cut_link_give_up),
+    ("container_bridges_do_not_mislead", container_bridges_do_not_mislead),
+    ("a_cut_between_ranks_alone_fails_their_calls", a_cut_between_ranks_alone_fails_their_calls),
 ];
+
+/// These need what `ci/soak` needs.
+pub const SOAK_TESTS: &[(&str, fn())] =
+    &[("packet_loss_loses_no_message", packet_loss_loses_no_message)];
 
 /// These need what `ci/slurm` needs.
 pub const SLURM_TESTS: &[(&str, fn())] =
@@ -42,6 +48,33 @@ fn killing_the_launcher_or_ssh_leaves_nothing() {
 
 fn both_ends_of_a_cut_link_give_up() {
     after("ip link set link2 down").expect(1, "lost rank 1 on host2: no answer for 4s");
+}
+
+/// Runs an exchange on two hosts, after `setup` has run for each with its number in `$n`.
+fn exchange_after(setup: &str) -> Ended {
+    run(&format!(
+        r#"$CI/hosts 2 bash -ec 'unset FI_TCP_IFACE; for n in 1 2; do {setup}; done
+        RANKWIRE_CONNECT_TIMEOUT=2 $RW run -H host1,host2 $RANK rank exchange'"#
+    ))
+}
+
+fn container_bridges_do_not_mislead() {
+    let decoy = "ip -n host$n link add name docker0 up type bridge
+        ip -n host$n link add name inner up master docker0 type veth peer name outer
+        ip -n host$n link set outer up; ip -n host$n address add 172.17.0.1/16 dev docker0";
+    assert_eq!(exchange_after(decoy).expect(0, "").sorted_lines(), ["0 near []"; 2]);
+    let misled = exchange_after(&format!("{decoy}; export FI_TCP_IFACE=docker0"));
+    assert!(misled.expect(101, "interface docker0").stderr.contains("set FI_TCP_IFACE"));
+}
+
+/// The launcher still reaches both hosts, so only the ranks can tell.
+fn a_cut_between_ranks_alone_fails_their_calls() {
+    exchange_after("bridge link set dev link$n isolated on").expect(101, "cannot reach rank");
+}
+
+fn packet_loss_loses_no_message() {
+    let ended = run("$CI/soak 3").expect(0, "");
+    assert_eq!(ended.stdout.matches("checked").count(), 8, "{}", ended.stdout);
 }
 
 fn ranks_start_under_srun_and_in_an_allocation() {

@@ -7,6 +7,7 @@ use rustix::process::{Pid, Signal, kill_process, kill_process_group};
 use crate::harness::{Ended, Running, eventually, run, start};
 
 crate::tests![
+    waiting_for_ranks_that_finalized_unseen_is_an_error,
     a_panic_ends_ranks_that_wait_in_a_barrier,
     a_rank_that_dies_before_joining_ends_those_in_start_up,
     a_rank_that_leaves_quietly_fails_the_job,
@@ -149,4 +150,9 @@ fn other_signals_are_passed_on_and_end_nothing() {
 
 fn nonsense_on_the_pmi_socket_fails_the_job() {
     run("$RW run bash -c 'echo hello >&$PMI_FD; sleep 99'").expect(1, "does not serve: `hello`");
+}
+
+fn waiting_for_ranks_that_finalized_unseen_is_an_error() {
+    run("$RW run -n 7 $RANK rank deserted").expect(0, "");
+    run("RANKWIRE_TRANSPORT=ofi FI_TCP_IFACE=lo $RW run -n 5 $RANK rank deserted").expect(0, "");
 }

@@ -7,8 +7,10 @@ mod hosts;
 mod rank;
 mod reports;
 mod shell;
+mod soak;
 mod streams;
 mod terminal;
+mod users;
 
 use std::process::Command;
 
@@ -47,6 +49,7 @@ fn main() {
     for (tests, can_run) in [
         (shell::MPICH_TESTS, has_mpich),
         (clusters::SSH_TESTS, clusters::is_available("hosts")),
+        (clusters::SOAK_TESTS, clusters::is_available("soak")),
         (clusters::SLURM_TESTS, clusters::is_available("slurm")),
     ] {
         trials.extend(tests.iter().map(|test| trial(test).with_ignored_flag(!can_run)));

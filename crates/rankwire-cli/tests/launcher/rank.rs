@@ -5,7 +5,7 @@ use std::process::{Command, exit};
 use std::time::Duration;
 
 use rankwire::Source;
-use rankwire_pmi::{Arrival, Client, Event, Snapshot, Stage, Wait};
+use rankwire_pmi::{Client, Event, Stage};
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::process::{Pid, PidfdFlags, getuid, pidfd_open};
 
@@ -13,6 +13,12 @@ pub fn main(part: &str) {
     if part == "meet" {
         let world = rankwire::init().unwrap();
         return world.barrier().and_then(|()| world.finalize()).unwrap();
+    }
+    if let Some(play) = crate::users::part(part) {
+        return rankwire::init().and_then(play).unwrap();
+    }
+    if let Some(seconds) = part.strip_prefix("soak=") {
+        return crate::soak::main(seconds.parse().unwrap()).unwrap();
     }
     if let "exchange" | "exchange-for-ever" = part {
         return exchange(part != "exchange").unwrap();
@@ -43,7 +49,6 @@ pub fn main(part: &str) {
             assert!(all.into_iter().eq((0..client.size()).map(payload)));
             println!("{secret:?}");
         }
-        "wait-for-next" => wait_for_next(client),
         "trace" => trace_and_fail(client),
         "join-again" => {
             eprintln!("{}", Client::from_env().unwrap_err());
@@ -108,25 +113,6 @@ fn exchange(for_ever: bool) -> rankwire::Result<()> {
     }
     println!("{} near {near:?}", world.local_rank());
     world.finalize()
-}
-
-/// Tells the launcher, whenever it asks, of a receive from the next rank.
-fn wait_for_next(mut client: Client) -> ! {
-    let inquiries = client.take_inquiries().unwrap();
-    let source = Some(((client.rank() + 1) % client.size()) as u32);
-    let stray = Arrival { source: 1, tag: 8, communicator: 0, len: 16 };
-    let snapshot = Snapshot {
-        waits: vec![Wait::Receive { source, tag: Some(7), communicator: 0 }; 1000],
-        unmatched: Vec::from_iter((client.rank() == 0).then_some(stray)),
-    };
-    barrier(&mut client);
-    println!("ready");
-    loop {
-        poll(&mut [PollFd::new(&inquiries, PollFlags::IN)], None).unwrap();
-        if inquiries.is_asked().unwrap() {
-            inquiries.answer(&snapshot);
-        }
-    }
 }
 
 fn trace_and_fail(mut client: Client) -> ! {

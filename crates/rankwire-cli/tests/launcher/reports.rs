@@ -3,30 +3,88 @@
 use rustix::process::Signal;
 use serde_json::Value;
 
-use crate::harness::{eventually, run, start};
+use crate::harness::{Running, eventually, run, start};
 use crate::hosts::RSH;
 
 crate::tests![
     sigusr1_reports_the_near_miss_and_the_job_goes_on,
     a_timeout_reports_and_ends_the_job,
+    a_timeout_reports_the_near_miss,
+    probes_sends_collectives_and_finalize_are_reported,
+    messages_are_traced_however_the_rank_ends,
     the_trace_holds_every_event_even_when_the_job_fails,
 ];
 
-fn sigusr1_reports_the_near_miss_and_the_job_goes_on() {
-    let job = start(&format!("{RSH}exec $ACROSS -H localhost,a:3 $RANK rank wait-for-next"));
-    job.await_output("ready", 4);
-    let report = "  rank 0 waits for tag 7 from rank 1, which sent tag 8
+const NEAR_MISS: &str = "  rank 0 waits for tag 7 from rank 1, which sent tag 8
   rank 0 holds an unmatched message of 16 bytes, tag 8, from rank 1
   ranks 1-3 wait for tag 7 from the next rank
   4 ranks wait in a cycle: 0 -> 1 -> 2 -> 3 -> 0
 ";
+
+fn sigusr1_reports_the_near_miss_and_the_job_goes_on() {
+    let job = start(&format!("{RSH}exec $ACROSS -H localhost,a:3 $RANK rank wrong-tag"));
+    job.await_output("ready", 4);
     for round in 1..=2 {
-        job.signal(Signal::USR1);
-        let reported = eventually(|| job.read("stderr").matches(report).count() == round);
-        assert!(reported, "{}", job.read("stderr"));
+        ask_until(&job, |text| text.matches(NEAR_MISS).count() >= round);
     }
     job.signal(Signal::TERM);
-    job.finish().expect(143, report);
+    job.finish().expect(143, NEAR_MISS);
+}
+
+/// Asks again if need be, since on a loaded machine a rank may answer late.
+#[track_caller]
+fn ask_until(job: &Running, holds: impl Fn(&str) -> bool) {
+    let mut looks = 0..;
+    let is_reported = eventually(|| {
+        if looks.next().is_some_and(|look| look % 150 == 0) {
+            job.signal(Signal::USR1);
+        }
+        holds(&job.read("stderr"))
+    });
+    assert!(is_reported, "{}", job.read("stderr"));
+}
+
+fn a_timeout_reports_the_near_miss() {
+    run("$RW run --timeout 4 -n 4 $RANK rank wrong-tag").expect(124, NEAR_MISS);
+}
+
+fn probes_sends_collectives_and_finalize_are_reported() {
+    let job = start("exec $RW run -n 5 $RANK rank stuck");
+    job.await_output("ready", 5);
+    let lines = [
+        "rank 0 waits for tag 5 from rank 1",
+        "rank 1 waits in barrier, without rank",
+        "rank 2 waits to send tag 6 to rank 0",
+        "rank 3 waits for tag 9 from any rank",
+        "rank 4 waits in finalize, without ranks 0-3",
+    ];
+    ask_until(&job, |text| lines.iter().all(|line| text.contains(line)));
+}
+
+fn messages_are_traced_however_the_rank_ends() {
+    for (end, code) in [("finalize", 0), ("abort", 5), ("panic", 101)] {
+        let job = format!("$RW run --trace t -n 2 $RANK rank pass-and-{end}");
+        let ended = run(&format!("{job}; code=$?; cat t; exit $code"));
+        assert_eq!(ended.code, Some(code), "{}", ended.stderr);
+        let trace: Value = serde_json::from_str(&ended.stdout).unwrap();
+        let details = |pid: u32, name: &str| -> Vec<_> {
+            let events = trace["traceEvents"].as_array().unwrap().iter();
+            events
+                .filter(|it| it["pid"] == pid && it["name"] == name)
+                .map(|it| &it["args"])
+                .collect()
+        };
+        let receives = details(1, "receive");
+        let told = |it: &&Value| format!("{} {} {}", it["peer"], it["tag"], it["bytes"]);
+        assert_eq!(
+            receives.iter().map(told).collect::<Vec<_>>(),
+            ["1 1 8", "1 2 1048576"],
+            "{end}"
+        );
+        assert_eq!(receives[0]["route"], "ring");
+        assert_eq!((&details(1, "posted"), &details(1, "matched")), (&receives, &receives));
+        assert!(code != 0 || details(2, "send").len() == 2);
+    }
 }
 
 fn a_timeout_reports_and_ends_the_job() {
