@@ -118,6 +118,9 @@ impl Membership {
 impl Drop for Membership {
     fn drop(&mut self) {
         if std::thread::panicking() {
+            // The launcher blames the first rank to hang up, so it must hear before the peers do.
+            self.flush_trace();
+            *self.launcher.get_mut().unwrap_or_else(PoisonError::into_inner) = None;
             self.abandon(Fault::Transport("this rank has panicked".into()));
         } else if let Err(error) = self.finalize() {
             tracing::warn!("{error}");
