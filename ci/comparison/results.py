@@ -124,7 +124,8 @@ def parse_output(output: str) -> dict[Row, float]:
     figures = {}
     for line in output.splitlines():
         try:
-            test, _memory, size, value, unit = line.strip().split(",")
+            # Open MPI ends its own notices with a NUL, which then starts the next line.
+            test, _memory, size, value, unit = line.strip("\0 \t").split(",")
             figures[Row(test, int(size), unit)] = _positive(value)
         except ValueError:
             continue

@@ -70,7 +70,7 @@ class Ratios(unittest.TestCase):
             self.assertEqual(Results.read(Path(folder, "host.csv")), example())
 
     def test_only_figures_are_taken_from_the_output(self) -> None:
-        output = "test,memory,bytes,value,unit\nwarning\nlatency,host,8,2,us\nrate,host,8,nan,x\n"
+        output = "test,memory,bytes,value,unit\nwarning\n\0latency,host,8,2,us\nrate,host,8,nan,x\n"
         self.assertEqual(parse_output(output), {LATENCY: 2})
 
 

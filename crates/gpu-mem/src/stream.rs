@@ -93,7 +93,7 @@ impl Stream {
 
     /// # Safety
     /// `list` is an asynchronous immediate command list of the device, and outlives this value.
-    /// Others append to it only inside [`Commands::with_access`].
+    /// Others append to it only inside `Commands::with_access`.
     pub unsafe fn from_level_zero(device: &Device, list: usize) -> Result<Self, Fault> {
         Ok(Self(Box::new(level_zero::stream::ZeStream::adopt(device, list)?)))
     }

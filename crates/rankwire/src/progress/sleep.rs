@@ -12,7 +12,9 @@ use super::{Entered, Purpose};
 
 /// Where every event is announced, the time-out only covers a wake-up that raced with arming.
 const ANNOUNCED: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
-const UNANNOUNCED: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(4));
+const ON_GPU: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(4));
+/// For a provider without a descriptor, on which a rank may idle for hours. Each look costs 50 µs.
+const UNANNOUNCED: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(16));
 
 thread_local! {
     /// Kept between sleeps, which on a crowded node come with every message.
@@ -76,12 +78,13 @@ impl Entered<'_> {
             return self.unlocked(std::thread::yield_now);
         }
         let bell = self.spare_bells.pop().unwrap_or_else(Bell::new);
-        let must_poll = must_poll
-            || answer.is_some()
-            || bell.0.is_none()
-            || self.desk.has_gates()
-            || (self.needs_polling && self.has_activities());
-        let (shortest, longest) = if must_poll { UNANNOUNCED } else { ANNOUNCED };
+        let must_poll =
+            must_poll || self.desk.has_gates() || (self.needs_polling && self.has_activities());
+        let (shortest, longest) = match (must_poll, answer.is_some() || bell.0.is_none()) {
+            (true, _) => ON_GPU,
+            (false, true) => UNANNOUNCED,
+            (false, false) => ANNOUNCED,
+        };
         // Rings the other sleepers, if need be, before this thread is one of them.
         self.gather_errands();
         self.sleepers.push(Arc::clone(&bell));

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use rankwire::Communicator;
-use rankwire_suite::{Case, Setup};
+use rankwire_suite::{Case, Outcome, Setup};
 
 use crate::{MIB, case};
 
@@ -16,7 +16,14 @@ pub fn cases() -> Vec<Case> {
         });
         let early = Case::program("a_death_before_start_up_ends_the_job", 4, die_early)
             .then(|job| assert_eq!(job.code, Some(3)));
-        [panicking, early].map(|case| case.over(setup).failing().timeout(30))
+        let names_the_killed = |job: &Outcome| {
+            assert_eq!(job.code, Some(128 + libc::SIGKILL), "{}", job.stderr);
+            assert!(job.stderr.lines().any(|it| !it.starts_with('[') && it.contains("rank 1")));
+        };
+        let before = case!(2, a_receiver_killed_before_any_message_ends_the_job);
+        let midway = case!(2, a_receiver_killed_amid_256_mib_ends_the_job);
+        let [before, midway] = [before, midway].map(|case| case.then(names_the_killed));
+        [panicking, early, before, midway].map(|case| case.over(setup).failing().timeout(30))
     });
     each.into_iter().flatten().collect()
 }
@@ -31,6 +38,38 @@ fn a_panic_ends_the_job_and_is_shown(world: &Communicator) {
         }
         _ => world.barrier().unwrap(),
     }
+}
+
+fn be_killed() {
+    // SAFETY: it takes only a number.
+    unsafe { libc::raise(libc::SIGKILL) };
+}
+
+fn a_receiver_killed_before_any_message_ends_the_job(world: &Communicator) {
+    if world.rank() == 1 {
+        be_killed();
+    }
+    std::thread::sleep(Duration::from_millis(100));
+    world.send(&vec![1_u8; MIB], 1, 0).unwrap();
+}
+
+fn a_receiver_killed_amid_256_mib_ends_the_job(world: &Communicator) {
+    let mut bytes = vec![world.rank() as u8; 256 * MIB];
+    if world.rank() == 0 {
+        world.send(&bytes, 1, 0).unwrap();
+        world.barrier().unwrap();
+        return;
+    }
+    let first = bytes.as_ptr().expose_provenance();
+    std::thread::spawn(move || {
+        // SAFETY: the buffer outlives the process. The read races with the transfer on purpose.
+        while unsafe { std::ptr::with_exposed_provenance::<u8>(first).read_volatile() } == 1 {
+            std::thread::yield_now();
+        }
+        be_killed();
+    });
+    world.recv(&mut bytes, 0, 0).unwrap();
+    std::thread::sleep(Duration::from_secs(30));
 }
 
 fn die_early() {
