@@ -16,6 +16,8 @@ use crate::{Config, Provider};
 
 /// Providers claim more, but some count bytes in 32 bits, and the kernel's copies stop near 2 GiB.
 const MAX_PIECE: usize = 1 << 30;
+/// Over loopback, pieces of this size took 1 MiB across in 165 µs, and one whole piece in 226.
+const TCP_PIECE: usize = 320 << 10;
 
 /// The libfabric transport of one rank.
 pub struct OfiTransport {
@@ -36,7 +38,7 @@ impl OfiTransport {
         let limits = Limits {
             inject: offering.inject_size.saturating_sub(Header::LEN + PREFIX + MAX_HEAD).min(EAGER),
             eager: EAGER,
-            bulk: offering.max_message.min(MAX_PIECE),
+            bulk: offering.max_message.min(if offering.is_tcp() { TCP_PIECE } else { MAX_PIECE }),
             hmem: config.hmem && offering.hmem,
             one_node: false,
             offer_from: usize::MAX,
