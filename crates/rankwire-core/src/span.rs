@@ -3,6 +3,10 @@
 
 use crate::Run;
 
+const CACHE_LINE: usize = 64;
+/// How far ahead of a strided copy its cache lines are asked for.
+const BLOCKS_AHEAD: isize = 16;
+
 /// A lent range of memory. `A` is what the shell knows of it; the core only passes that on.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<A> {
@@ -141,9 +145,44 @@ unsafe fn copy_blocks(
     from_stride: isize,
     run: Run,
 ) {
-    let block = run.block;
     let pairs = (0..run.count as isize)
         .map(|n| (to.wrapping_offset(n * to_stride), from.wrapping_offset(n * from_stride)));
+    // SAFETY: the caller's promise.
+    unsafe {
+        if run.count < 2 * BLOCKS_AHEAD as usize || run.stride.unsigned_abs() < CACHE_LINE {
+            return copy_each(pairs, run.block);
+        }
+        let ahead = |stride: isize| stride.wrapping_mul(BLOCKS_AHEAD);
+        let pairs = pairs.inspect(|&(to, from)| {
+            prefetch(to.wrapping_offset(ahead(to_stride)), from.wrapping_offset(ahead(from_stride)))
+        });
+        copy_each(pairs, run.block)
+    }
+}
+
+/// Asks for the cache lines of a later copy. A CPU's own guesses stop at gaps and at each page.
+#[inline]
+fn prefetch(to: *mut u8, from: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing.
+    unsafe {
+        std::arch::asm!(
+            "prefetchw [{}]",
+            "prefetcht0 [{}]",
+            in(reg) to.addr(),
+            in(reg) from.addr(),
+            options(nostack, preserves_flags, nomem),
+        );
+    }
+    let _ = (to, from);
+}
+
+/// Copies `block` bytes for each pair of target and source.
+///
+/// # Safety
+/// As for [`copy_blocks`].
+#[inline]
+unsafe fn copy_each(pairs: impl Iterator<Item = (*mut u8, *const u8)>, block: usize) {
     // SAFETY: the caller's promise; each arm's width is at most the block, and at least half of it.
     unsafe {
         match block {
