@@ -3,65 +3,23 @@
 //! All zeros is the starting state, so a member's part can be written before that member has come.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicU32, AtomicU64};
 
-use crate::region::{Apart, Shared};
+use crate::header::MemberHeader;
 use crate::ring;
 
 /// The most ranks on one node.
 pub const MAX_MEMBERS: usize = 4096;
 /// The most single-producer rings in an inbox.
 const MAX_LANES: usize = 8;
+/// Where lanes are scarce, the records that a sender must have sent before it takes one, so that
+/// they do not all go to the partners of the first barrier.
+pub const RECORDS_BEFORE_LANE: u32 = 64;
+/// The most records in a ring.
+pub const RING_SLOTS: usize = 512;
 /// Parts start on a page, whatever its size.
 const ALIGNMENT: usize = 64 << 10;
 const HEADER: usize = size_of::<MemberHeader>().next_multiple_of(4096);
 const OFFERS: usize = size_of::<crate::offers::Table>().next_multiple_of(4096);
-
-/// What concerns the whole node.
-#[repr(C)]
-pub struct NodeHeader {
-    /// One more than a member that left in a panic or after a failure, or 0.
-    pub lost: AtomicU32,
-}
-
-/// What others need to know of a member.
-#[repr(C)]
-pub struct MemberHeader {
-    /// Read at every packet and seldom written.
-    pub calm: Apart<Calm>,
-    /// A bit for each member that sleeps until this one's inbox has room.
-    pub waiting_for_room: [AtomicU64; MAX_MEMBERS / 64],
-    /// A bit for each higher member that made its pair's last copy on a GPU that they share.
-    pub higher_has_turn: [AtomicU64; MAX_MEMBERS / 64],
-    pub unmapping: Apart<Unmapping>,
-}
-
-/// How others reach the thread that unmaps their GPU memory for a member.
-#[repr(C)]
-pub struct Unmapping {
-    /// A futex that counts the reasons to wake.
-    pub bell: AtomicU32,
-    pub holds_mappings: AtomicU32,
-    /// An allocation to unmap, until that is done. Otherwise 0.
-    pub request: AtomicU64,
-}
-
-#[repr(C)]
-pub struct Calm {
-    /// Not 0 while the member wants its doorbell rung.
-    pub asleep: AtomicU32,
-    /// Not 0 once the member has left in order.
-    pub closed: AtomicU32,
-    /// How many of its lanes have a producer.
-    pub lanes_taken: AtomicU32,
-    /// Not 0 if `waiting_for_room` may have a bit set.
-    pub room_wanted: AtomicU32,
-}
-
-// SAFETY: only atomics.
-unsafe impl Shared for NodeHeader {}
-// SAFETY: only atomics.
-unsafe impl Shared for MemberHeader {}
 
 /// The offsets in a segment for some number of members.
 #[derive(Clone, Copy)]

@@ -9,6 +9,7 @@ mod config;
 mod courier;
 mod doorbell;
 mod endpoint;
+mod header;
 mod layout;
 mod loans;
 mod mail;
@@ -19,6 +20,7 @@ mod region;
 mod ring;
 mod shared_buffer;
 mod streaming;
+mod sync;
 mod transport;
 mod watch;
 

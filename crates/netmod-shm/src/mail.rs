@@ -2,12 +2,10 @@
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
+use crate::layout::RECORDS_BEFORE_LANE;
 use crate::node::Node;
 use crate::ring::{Consumer, Kind, Producer};
-
-/// Where lanes are scarce, the records that a sender must have sent before it takes one, so that
-/// they do not all go to the partners of the first barrier.
-const RECORDS_BEFORE_LANE: u32 = 64;
+use crate::sync::fence;
 
 #[derive(Default)]
 struct Outbox {
@@ -21,8 +19,8 @@ pub struct Mail {
     outboxes: Vec<Outbox>,
     /// The members whose inbox was full.
     full: Vec<usize>,
-    lanes: Vec<Consumer>,
-    common: Option<Consumer>,
+    /// The common ring, if there is one, and then the lanes in the order in which they are taken.
+    rings: Vec<Consumer>,
 }
 
 impl Mail {
@@ -30,12 +28,23 @@ impl Mail {
         let layout = node.layout;
         let ring =
             |index| Consumer::new(&node.segment, layout.ring(node.me, index), layout.capacity);
+        let common = layout.has_common_ring.then_some(layout.lanes);
         Self {
             outboxes: node.members.iter().map(|_| Outbox::default()).collect(),
             full: Vec::new(),
-            lanes: (0..layout.lanes).map(ring).collect(),
-            common: layout.has_common_ring.then(|| ring(layout.lanes)),
+            rings: common.into_iter().chain(0..layout.lanes).map(ring).collect(),
         }
+    }
+
+    /// Appends a packet if a lane takes it at once in a single slot, as it does most.
+    #[inline]
+    pub fn send_tiny(&mut self, node: &Node, to: usize, head: &[u8], payload: &[u8]) -> bool {
+        let lane = self.outboxes[to].lane.as_mut();
+        let is_taken = lane.is_some_and(|lane| lane.push_tiny(head, payload));
+        if is_taken {
+            node.wake(to);
+        }
+        is_taken
     }
 
     /// Has `push` append a record to a member's inbox. Returns false if that is full.
@@ -67,9 +76,10 @@ impl Mail {
     #[inline]
     pub fn receive(&mut self, node: &Node, mut take: impl FnMut(Kind, usize, &[u8])) -> bool {
         let calm = node.calm(node.me);
-        let lanes = self.lanes.iter_mut().take(calm.lanes_taken.load(Relaxed) as usize);
+        let in_use =
+            usize::from(node.layout.has_common_ring) + calm.lanes_taken.load(Relaxed) as usize;
         let mut came = false;
-        for ring in lanes.chain(&mut self.common) {
+        for ring in self.rings.iter_mut().take(in_use) {
             came |= ring.drain(&mut take);
         }
         if came && calm.room_wanted.load(Relaxed) != 0 {
@@ -78,14 +88,16 @@ impl Mail {
         came
     }
 
-    /// Asks to be woken by the full inboxes. Returns false if there is work already.
-    pub fn may_sleep(&mut self, node: &Node) -> bool {
+    /// Asks to be woken by senders and by the full inboxes. Returns false if there is work already.
+    pub fn may_sleep(&mut self, node: &mut Node) -> bool {
+        node.calm(node.me).fall_asleep();
+        node.look();
         let before = self.full.len();
         self.full.retain(|&member| {
             let header = &node.members[member].header;
             header.waiting_for_room[node.me / 64].fetch_or(1 << (node.me % 64), SeqCst);
             header.calm.0.room_wanted.store(1, SeqCst);
-            std::sync::atomic::fence(SeqCst);
+            fence(SeqCst);
             let outbox = &mut self.outboxes[member];
             let ring = outbox.lane.as_ref().or(outbox.common.as_ref());
             outbox.was_full = !node.has_left(member)
@@ -96,7 +108,10 @@ impl Mail {
         if node.calm(node.me).room_wanted.load(SeqCst) != 0 {
             announce_room(node);
         }
-        self.full.len() == before && self.lanes.iter().chain(&self.common).all(Consumer::is_empty)
+        self.full.len() == before
+            && self.rings.iter().all(Consumer::is_empty)
+            // Whoever rang the bell that `look` has just silenced also cleared the flag.
+            && node.calm(node.me).is_asleep()
     }
 }
 

@@ -17,7 +17,8 @@ use rustix::net::SocketAddrUnix;
 use crate::address::Address;
 use crate::courier::{Courier, Label};
 use crate::doorbell::Doorbell;
-use crate::layout::{Calm, Layout, MemberHeader, NodeHeader};
+use crate::header::{Calm, MemberHeader, NodeHeader};
+use crate::layout::Layout;
 use crate::os_fault;
 use crate::region::{self, Region, View};
 use crate::watch::Watch;
@@ -168,22 +169,18 @@ impl Node {
 
     /// Whether a member will never again read its inbox.
     pub fn has_left(&self, member: usize) -> bool {
-        self.calm(member).closed.load(Acquire) != 0
+        self.calm(member).is_closed()
     }
 
     /// Rings a member's doorbell if it sleeps. The news must have been stored first.
     #[inline]
     pub fn wake(&self, member: usize) {
-        if self.calm(member).asleep.load(Relaxed) != 0 {
-            self.wake_sleeper(member);
-        }
+        self.calm(member).wake(|| self.ring_bell(member));
     }
 
     #[cold]
-    fn wake_sleeper(&self, member: usize) {
-        if self.calm(member).asleep.swap(0, SeqCst) != 0 {
-            self.doorbell.ring(&self.members[member].bell);
-        }
+    fn ring_bell(&self, member: usize) {
+        self.doorbell.ring(&self.members[member].bell);
     }
 
     /// Leaves a descriptor with a member.
@@ -293,10 +290,11 @@ impl Node {
             std::thread::sleep(Duration::from_micros(200));
         }
         if in_order {
-            self.calm(self.me).closed.store(1, SeqCst);
+            self.calm(self.me).close();
         } else {
             let _ = self.header.lost.compare_exchange(0, self.me as u32 + 1, Release, Relaxed);
-            self.others().into_iter().for_each(|member| self.wake_sleeper(member));
+            std::sync::atomic::fence(SeqCst);
+            self.others().into_iter().for_each(|member| self.wake(member));
         }
     }
 }

@@ -7,22 +7,24 @@
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::Buffer;
+use crate::layout::RING_SLOTS as SLOTS;
 use crate::region::{Apart, Region, Shared, View, prefetch, prefetch_for_write};
 use crate::streaming::Stores;
+use crate::sync::AtomicU64;
 
 const LINE: usize = 64;
-const SLOTS: usize = 512;
 const INLINE: usize = LINE - size_of::<u64>();
 /// How many slots ahead a producer takes ownership. This up to doubles the message rate.
 const SLOTS_AHEAD: u32 = 3;
 /// The longest record after which a producer readies the bytes of the next.
 const READY_UP_TO: usize = 8448;
+/// How much of a record the consumer asks for at once, so that it comes during the matching.
+const FETCH_AHEAD: usize = 512;
 /// The most records that one `drain` takes.
-const BATCH: usize = 128;
+const BATCH: u32 = 128;
 
 /// The bytes that a ring needs before its byte ring.
 pub const FRONT: usize = size_of::<Front>().next_multiple_of(4096);
@@ -146,13 +148,31 @@ impl Producer {
         Self { ring, source, is_alone, written: consumed, consumed, stores: Stores::default() }
     }
 
+    /// Like [`Self::push_packet`], but only into one slot of a lane that is known to have room.
+    #[inline]
+    pub fn push_tiny(&mut self, head: &[u8], payload: &[u8]) -> bool {
+        let (len, count) = (head.len() + payload.len(), self.written.slots);
+        let is_full = count.wrapping_sub(self.consumed.slots) >= SLOTS as u32;
+        if len > INLINE || is_full || !self.is_alone {
+            return false;
+        }
+        let slot = self.ring.slot(count);
+        let body = slot.body.get().cast::<u8>();
+        // SAFETY: the slot was consumed, and its body holds `len` bytes.
+        unsafe {
+            copy_short(head, body);
+            copy_short(payload, body.add(head.len()));
+        }
+        self.written.slots = count.wrapping_add(1);
+        self.publish(slot, self.written, Kind::Packet, 0, len);
+        prefetch_for_write(self.ring.slot(self.written.slots.wrapping_add(SLOTS_AHEAD)));
+        true
+    }
+
     /// Appends `head` and `payload` as one record, unless there is no room.
     #[inline]
     pub fn push_packet(&mut self, head: &[u8], payload: &[u8]) -> bool {
-        self.push(Kind::Packet, head, payload.len(), |_, to| {
-            // SAFETY: `to` is as long as the payload, and is borrowed exclusively.
-            unsafe { copy_short(payload, to.as_mut_ptr()) }
-        })
+        self.push(Kind::Packet, head, payload.len(), |_, to| to.copy_from_slice(payload))
     }
 
     /// Appends `head` and the `len` bytes of `from` at `offset`, unless there is no room.
@@ -173,6 +193,7 @@ impl Producer {
         payload_len: usize,
         fill: impl FnOnce(&mut Stores, &mut [u8]),
     ) -> bool {
+        assert!(head.len() <= LINE, "head too long");
         // Long payloads start on a cache line, where copies run fastest.
         let padding = if payload_len < 1024 { 0 } else { head.len().wrapping_neg() % LINE };
         let len = padding + head.len() + payload_len;
@@ -185,12 +206,7 @@ impl Producer {
             let payload = start.add(padding + head.len());
             fill(&mut self.stores, std::slice::from_raw_parts_mut(payload, payload_len));
         }
-        let header = u64::from(end.slots as u16)
-            | u64::from(self.source) << 16
-            | (padding as u64) << 32
-            | (kind as u64) << 39
-            | (len as u64) << 40;
-        slot.header.store(header, Release);
+        self.publish(slot, end, kind, padding, len);
         self.written = end;
         if self.is_alone {
             prefetch_for_write(self.ring.slot(end.slots.wrapping_add(SLOTS_AHEAD)));
@@ -199,6 +215,17 @@ impl Producer {
             }
         }
         true
+    }
+
+    /// Hands the consumer the record that ends at `end`.
+    #[inline]
+    fn publish(&self, slot: &Slot, end: Position, kind: Kind, padding: usize, len: usize) {
+        let header = u64::from(end.slots as u16)
+            | u64::from(self.source) << 16
+            | (padding as u64) << 32
+            | (kind as u64) << 39
+            | (len as u64) << 40;
+        slot.header.store(header, Release);
     }
 
     /// Takes back from the consumer's cache the lines that another such record would need.
@@ -265,21 +292,30 @@ impl Producer {
     }
 }
 
-/// Copies `from`, without a call if it is as short as heads and tiny payloads are.
+/// Copies up to a cache line of bytes without a call.
 ///
 /// # Safety
-/// `to` is valid for writing `from.len()` bytes that lie outside `from`.
-#[inline]
+/// `from` is no longer than that, and `to` is valid for writing as many bytes, outside `from`.
+#[inline(always)]
 unsafe fn copy_short(from: &[u8], to: *mut u8) {
     let (start, len) = (from.as_ptr(), from.len());
-    // SAFETY: every copy stays within the first `len` bytes of both ranges.
-    unsafe {
-        if (8..=16).contains(&len) {
-            to.copy_from_nonoverlapping(start, 8);
-            to.add(len - 8).copy_from_nonoverlapping(start.add(len - 8), 8);
-        } else if len != 0 {
-            to.copy_from_nonoverlapping(start, len);
-        }
+    // SAFETY: each arm's width is at most `len`, and at least half of it.
+    let both_ends = |width: usize| unsafe {
+        to.copy_from_nonoverlapping(start, width);
+        to.add(len - width).copy_from_nonoverlapping(start.add(len - width), width);
+    };
+    if (8..=16).contains(&len) {
+        both_ends(8);
+    } else if len >= 32 {
+        both_ends(32);
+    } else if len >= 16 {
+        both_ends(16);
+    } else if len >= 4 {
+        both_ends(4);
+    } else if len >= 2 {
+        both_ends(2);
+    } else if len == 1 {
+        both_ends(1);
     }
 }
 
@@ -308,25 +344,47 @@ impl Consumer {
     /// Hands a bounded number of records to `take`, each with its source. Returns whether any came.
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(Kind, usize, &[u8])) -> bool {
+        let Some(mut header) = self.header() else { return false };
         let first = self.next;
-        for _ in 0..BATCH {
-            let Some(header) = self.header() else { break };
-            let (padding, len) = ((header >> 32) as usize % LINE, (header >> 40) as usize);
+        loop {
+            let record = self.advance(header);
             let kind = if header >> 39 & 1 == 0 { Kind::Packet } else { Kind::Fragment };
-            let (offset, end) = self.ring.place(self.next, len);
-            let start = self.ring.record(self.ring.slot(self.next.slots), offset, len);
-            // SAFETY: `place` keeps the record inside the ring. Its header says that it is written,
-            // and no producer touches it until `consumed` passes it.
-            let record = unsafe { std::slice::from_raw_parts(start, len) };
-            take(kind, usize::from((header >> 16) as u16), &record[padding..]);
-            self.next = end;
-            self.ring.front.consumed.0.store(end.word(), Release);
-            if end.bytes.wrapping_sub(first.bytes) >= self.ring.capacity {
-                break;
+            // SAFETY: its header says that the record is written, and no producer touches it until
+            // `consumed` passes it.
+            take(kind, usize::from((header >> 16) as u16), unsafe { &*record });
+            self.ring.front.consumed.0.store(self.next.word(), Release);
+            match self.header() {
+                Some(next) if !self.has_had_enough_since(first) => header = next,
+                _ => break,
             }
         }
         // The look past the next record should not cost its receiver a cache miss.
         prefetch(self.ring.slot(self.next.slots.wrapping_add(1)));
-        self.next.slots != first.slots
+        true
+    }
+
+    #[inline]
+    fn has_had_enough_since(&self, first: Position) -> bool {
+        self.next.slots.wrapping_sub(first.slots) >= BATCH
+            || self.next.bytes.wrapping_sub(first.bytes) >= self.ring.capacity
+    }
+
+    /// Steps over the record with this header, and returns its bytes, which lie inside the ring.
+    #[inline]
+    fn advance(&mut self, header: u64) -> *const [u8] {
+        let len = (header >> 40) as usize;
+        if len <= INLINE {
+            let body = self.ring.slot(self.next.slots).body.get();
+            self.next.slots = self.next.slots.wrapping_add(1);
+            return std::ptr::slice_from_raw_parts(body.cast(), len);
+        }
+        let padding = ((header >> 32) as usize % LINE).min(len);
+        let (offset, end) = self.ring.place(self.next, len);
+        let start = self.ring.bytes.as_ptr().wrapping_add(offset);
+        for line in 0..len.min(FETCH_AHEAD).div_ceil(LINE) {
+            prefetch(start.wrapping_add(line * LINE));
+        }
+        self.next = end;
+        std::ptr::slice_from_raw_parts(start.wrapping_add(padding), len - padding)
     }
 }

@@ -1,6 +1,5 @@
 //! Joins rings, pieces and offers into a [`Transport`].
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 use gpu_attr::Attributes;
@@ -20,7 +19,7 @@ use crate::{Buffer, Config, EAGER, IpcCounts, Span, Strided};
 const OFFER_FROM: usize = EAGER + 1;
 /// How often a rank that only polls looks for lost peers.
 const CHORES_EVERY: Duration = Duration::from_millis(20);
-const POLLS_PER_CLOCK: u32 = 16;
+const PLAIN_POLLS: u32 = 15;
 /// Enough to empty a ring.
 const POLLS_AFTER_FAULT: u32 = 8;
 /// Of memory that is also received into. The only such memory that is sent from is staging.
@@ -36,7 +35,8 @@ pub struct ShmTransport {
     /// Each rank's number among the node's members.
     member_of: Vec<u16>,
     is_armed: bool,
-    polls: u32,
+    /// The polls still to come that look only at the inbox. Whatever starts other work sets 0.
+    plain_polls: u32,
     polls_since_fault: u32,
     chores_due: Duration,
 }
@@ -54,7 +54,7 @@ impl ShmTransport {
             node,
             member_of,
             is_armed: false,
-            polls: 0,
+            plain_polls: 0,
             polls_since_fault: 0,
             chores_due: Duration::ZERO,
         }
@@ -77,6 +77,64 @@ impl ShmTransport {
             Some(&member) if member != NOT_SERVED => Ok(usize::from(member)),
             _ => Err(not_served(rank)),
         }
+    }
+
+    #[inline(never)]
+    fn send_any_packet(&mut self, to: usize, head: &[u8], payload: &[u8]) -> Result<Posted, Fault> {
+        if head.len() > MAX_HEAD || payload.len() > EAGER {
+            return Err(too_long(head.len(), payload.len()));
+        }
+        let is_taken = self.mail.send(&self.node, to, |ring| ring.push_packet(head, payload));
+        Ok(if is_taken { Posted::Taken } else { Posted::Busy })
+    }
+
+    /// Empties the inbox into `sink`, within bounds. Returns whether anything came.
+    #[inline(always)]
+    fn receive(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let (node, mut stray) = (&self.node, None);
+        let came = self.mail.receive(node, |kind, source, record| {
+            let peer = node.members[source].rank;
+            match kind {
+                Kind::Packet => sink.packet(peer, record),
+                Kind::Fragment => {
+                    if self.pieces.land(source, record, sink).is_none() {
+                        stray = Some(peer);
+                    }
+                    self.plain_polls = 0;
+                }
+            }
+        });
+        stray.map_or(Ok(came), |peer| Err(unposted(peer)))
+    }
+
+    #[inline(never)]
+    fn poll_in_full(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        if std::mem::take(&mut self.is_armed) {
+            self.node.calm(self.node.me).get_up();
+        }
+        let was_joined = self.node.is_joined;
+        // Offers name a process by its id, so they need fresh news of its end.
+        self.do_chores_if_due();
+        let mut moved = self.receive(sink)?;
+        if let Some(fault) = &self.node.fault {
+            // What a lost peer sent is delivered first, unless others keep the inbox busy.
+            self.polls_since_fault += 1;
+            let may_wait = moved && self.polls_since_fault < POLLS_AFTER_FAULT;
+            return if may_wait { Ok(true) } else { Err(fault.clone()) };
+        }
+        let (has_pieces, has_offers) = (self.pieces.is_sending(), !self.offers.is_idle());
+        if has_pieces {
+            moved |= self.pieces.advance(&self.node, &mut self.mail);
+            moved |= self.pieces.borrow(&mut self.node, &mut self.mail);
+            moved |= self.pieces.report(sink);
+        }
+        if has_offers {
+            moved |= self.offers.poll(&mut self.node, sink);
+        }
+        if was_joined && !has_pieces && !has_offers {
+            self.plain_polls = PLAIN_POLLS;
+        }
+        Ok(moved || was_joined != self.node.is_joined)
     }
 
     #[inline(never)]
@@ -137,11 +195,10 @@ impl Transport<Attributes> for ShmTransport {
     #[inline]
     fn send_packet(&mut self, peer: usize, head: &[u8], payload: &[u8]) -> Result<Posted, Fault> {
         let member = self.member(peer)?;
-        if head.len() > MAX_HEAD || payload.len() > EAGER {
-            return Err(too_long(head.len(), payload.len()));
+        if self.mail.send_tiny(&self.node, member, head, payload) {
+            return Ok(Posted::Taken);
         }
-        let is_taken = self.mail.send(&self.node, member, |ring| ring.push_packet(head, payload));
-        Ok(if is_taken { Posted::Taken } else { Posted::Busy })
+        self.send_any_packet(member, head, payload)
     }
 
     #[inline]
@@ -170,6 +227,7 @@ impl Transport<Attributes> for ShmTransport {
             return self.send_laid_out(piece, &piece.span.into());
         }
         require_host(&piece.span)?;
+        self.plain_polls = 0;
         self.pieces.lend(&self.node, self.member(piece.peer)?, piece.lane, piece.span, piece.token);
         Ok(Posted::Taken)
     }
@@ -191,6 +249,7 @@ impl Transport<Attributes> for ShmTransport {
 
     fn send_laid_out(&mut self, piece: Piece<Attributes>, part: &Buffer) -> Result<Posted, Fault> {
         require_host(&piece.span)?;
+        self.plain_polls = 0;
         self.pieces.send(self.member(piece.peer)?, piece.lane, part.clone(), piece.token);
         Ok(Posted::Taken)
     }
@@ -206,6 +265,7 @@ impl Transport<Attributes> for ShmTransport {
         token: Token,
     ) -> Result<Offer, Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
+        self.plain_polls = 0;
         self.offers.offer(&self.node, member, blocks, token)
     }
 
@@ -235,6 +295,7 @@ impl Transport<Attributes> for ShmTransport {
         token: Token,
     ) -> Result<(), Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
+        self.plain_polls = 0;
         self.offers.accept(&self.node, member, offer, into, token)
     }
 
@@ -246,48 +307,9 @@ impl Transport<Attributes> for ShmTransport {
 
     #[inline]
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
-        if self.is_armed {
-            self.is_armed = false;
-            self.node.calm(self.node.me).asleep.store(0, Relaxed);
-        }
-        self.polls = self.polls.wrapping_add(1);
-        let was_joined = self.node.is_joined;
-        // Offers name a process by its id, so they need fresh news of its end.
-        let has_offers = !self.offers.is_idle();
-        if self.polls.is_multiple_of(POLLS_PER_CLOCK) || !was_joined || has_offers {
-            self.do_chores_if_due();
-        }
-        let (node, pieces) = (&self.node, &mut self.pieces);
-        let mut fault = None;
-        let mut moved = self.mail.receive(node, |kind, source, record| {
-            let peer = node.members[source].rank;
-            match kind {
-                Kind::Packet => sink.packet(peer, record),
-                Kind::Fragment => {
-                    if pieces.land(source, record, sink).is_none() {
-                        fault = Some(unposted(peer));
-                    }
-                }
-            }
-        });
-        if let Some(fault) = fault {
-            return Err(fault);
-        }
-        if let Some(fault) = &self.node.fault {
-            // What a lost peer sent is delivered first, unless others keep the inbox busy.
-            self.polls_since_fault += 1;
-            let may_wait = moved && self.polls_since_fault < POLLS_AFTER_FAULT;
-            return if may_wait { Ok(true) } else { Err(fault.clone()) };
-        }
-        if self.pieces.is_sending() {
-            moved |= self.pieces.advance(&self.node, &mut self.mail);
-            moved |= self.pieces.borrow(&mut self.node, &mut self.mail);
-            moved |= self.pieces.report(sink);
-        }
-        if has_offers {
-            moved |= self.offers.poll(&mut self.node, sink);
-        }
-        Ok(moved || was_joined != self.node.is_joined)
+        let Some(left) = self.plain_polls.checked_sub(1) else { return self.poll_in_full(sink) };
+        self.plain_polls = left;
+        self.receive(sink)
     }
 
     fn is_drained(&self) -> bool {
@@ -296,18 +318,12 @@ impl Transport<Attributes> for ShmTransport {
 
     fn arm(&mut self) -> Sleep {
         let was_joined = self.node.is_joined;
-        self.is_armed = true;
-        // Senders read this flag without a fence. The system call in `look` gives a store that
-        // raced with it time to land, and the caller's time-out covers the rest.
-        self.node.calm(self.node.me).asleep.store(1, SeqCst);
-        self.node.look();
+        (self.is_armed, self.plain_polls) = (true, 0);
         self.do_chores_if_due();
-        let may_sleep = self.mail.may_sleep(&self.node)
+        let may_sleep = self.mail.may_sleep(&mut self.node)
             && !self.pieces.has_work()
             && self.node.fault.is_none()
-            && was_joined == self.node.is_joined
-            // A ring that `look` has just swallowed also cleared the flag.
-            && self.node.calm(self.node.me).asleep.load(SeqCst) != 0;
+            && was_joined == self.node.is_joined;
         match self.offers.wait() {
             Wait::Change if may_sleep => self.node.sleep(),
             Wait::Time if may_sleep => Sleep::Timed,

@@ -15,7 +15,7 @@ use rustc_hash::FxHashMap;
 use rustix::thread::futex;
 
 use super::recall;
-use crate::layout::{MemberHeader, Unmapping};
+use crate::header::{MemberHeader, Unmapping};
 use crate::node::Node;
 use crate::offers::side::Side;
 use crate::region::{Region, View};

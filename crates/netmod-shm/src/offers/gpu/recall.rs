@@ -9,7 +9,7 @@ use rustc_hash::FxHashSet;
 use rustix::thread::futex;
 
 use super::exports;
-use crate::layout::{MemberHeader, Unmapping};
+use crate::header::{MemberHeader, Unmapping};
 use crate::lock;
 use crate::node::Node;
 use crate::region::View;
