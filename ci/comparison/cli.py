@@ -85,7 +85,7 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
     peers = Peers(options.cache, {name: getattr(options, name) for name in PACKAGES})
     prefix = [] if options.no_namespace else isolation()
     ours = peers.ours(options.prefix)
-    lineups = {name: contenders(SUITES[name], ours, peers, options.tests) for name in names}
+    lineups = {name: contenders(name, ours, peers, options.tests) for name in names}
     if options.only is not None:
         lineups = select(lineups, options.only.split(","))
     succeeded = True
@@ -104,7 +104,7 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
         print(f"\n{suite.title} ({time.monotonic() - started:.0f} s)")
         print(tables.compact(results, suite.reference))
         print(tables.summary(results, suite.not_in_mean), flush=True)
-        succeeded &= all(contender.role is Role.PEER for contender in failed)
+        succeeded &= all(contender.role in (Role.PEER, Role.LIMIT) for contender in failed)
     return names, succeeded
 
 

@@ -84,7 +84,7 @@ def measure(
         # Each round starts elsewhere, so that nobody always follows the same contender.
         start = round_number % len(contenders)
         for contender in contenders[start:] + contenders[:start]:
-            if contender in failed:
+            if contender in failed or (contender.runs_once and round_number > 0):
                 continue
             run = run_once(contender, prefix, timeout)
             for row, value in run.figures.items():

@@ -4,11 +4,13 @@ import os
 import shutil
 import subprocess
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from . import CompareError
 
 YARDSTICK = Path(__file__).with_name("yardstick.c")
+BARE = Path(__file__).with_name("bare.c")
 DIST = Path(__file__).resolve().parents[1] / "dist"
 PACKAGES = {
     "mpich": ["mpich=5.0"],
@@ -73,6 +75,17 @@ class Peers:
         if not (prefix / "bin/rankwire").exists():
             raise CompareError(f"--prefix {given}: it has no bin/rankwire; make it with ci/dist")
         return Mpi(prefix, self._yardstick("rankwire", prefix))
+
+    @cached_property
+    def bare(self) -> Path | None:
+        """The program that measures the limits, built for this processor, if there is a gcc."""
+        if shutil.which("gcc") is None:
+            print("found no gcc, so the limits are left out", flush=True)
+            return None
+        program = self._cache / "bare"
+        self._cache.mkdir(parents=True, exist_ok=True)
+        run_step(["gcc", "-O3", "-march=native", "-pthread", str(BARE), "-o", str(program), "-ldl"])
+        return program
 
     def _yardstick(self, name: str, prefix: Path) -> Path:
         compiler, prebuilt = prefix / "bin/mpicc", prefix / "bin/yardstick"

@@ -1,10 +1,11 @@
-"""Draws a suite as SVG: latency and bandwidth against size, and each row's ratio."""
+"""Draws results as SVG: a suite's curves and ratios, and the ratios of all suites at a glance."""
 
 import math
 from collections.abc import Callable
 from html import escape
 
 from .results import OURS, Results, Role
+from .suites import SUITES
 from .tables import ratio_label, row_label, size_label, unit_label
 
 WIDTH, HEIGHT = 1080, 370
@@ -56,11 +57,7 @@ def _curves(results: Results, test: str, left: int, colours: dict[str, str]) -> 
 
 
 def _ratio_bars(results: Results, left: int, right: int) -> list[str]:
-    ratios = {
-        row: ratio
-        for row in results.rows()
-        if (ratio := results.ratio(row, results.best_peer(row)))
-    }
+    ratios = results.ratios()
     if not ratios:
         return []
     x = _log_scale(min(0.5, *ratios.values()), max(2, *ratios.values()), left, right)
@@ -75,17 +72,23 @@ def _ratio_bars(results: Results, left: int, right: int) -> list[str]:
     return [*parts, _line([(x(1), TOP), (x(1), BOTTOM + 20)], "black")]
 
 
+def _picture(width: int, height: int, title: str, parts: list[str]) -> str:
+    frame = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {height}"',
+        ' font-family="sans-serif">',
+        f'<rect width="{width}" height="{height}" fill="white"/>',
+        _text(width / 2, 22, title, size=16),
+    ]
+    return "\n".join([*frame, *parts, "</svg>", ""])
+
+
 def draw(title: str, results: Results) -> str:
-    """The whole picture."""
+    """One suite: latency and bandwidth against size, and each row's ratio."""
     colours = {OURS: OUR_COLOUR} | {
         name: PEER_COLOURS[index % len(PEER_COLOURS)]
         for index, name in enumerate(results.named(Role.PEER))
     }
     parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {HEIGHT}"',
-        ' font-family="sans-serif">',
-        f'<rect width="{WIDTH}" height="{HEIGHT}" fill="white"/>',
-        _text(WIDTH / 2, 22, title, size=16),
         *_curves(results, "latency", 60, colours),
         *_curves(results, "bandwidth", 420, colours),
         *_ratio_bars(results, 860, WIDTH - 45),
@@ -93,4 +96,29 @@ def draw(title: str, results: Results) -> str:
     for index, (name, colour) in enumerate(colours.items()):
         x, y = 60 + index * 180, HEIGHT - 18
         parts += [_line([(x, y), (x + 22, y)], colour, 3), _text(x + 28, y + 4, name, "start")]
-    return "\n".join([*parts, "</svg>", ""])
+    return _picture(WIDTH, HEIGHT, title, parts)
+
+
+def headline(suites: dict[str, Results]) -> str:
+    """A line for each suite, with a dot for each row that counts in its mean."""
+    ratios = {name: results.ratios(SUITES[name].not_in_mean) for name, results in suites.items()}
+    ratios = {name: by_row for name, by_row in ratios.items() if by_row}
+    every = [ratio for by_row in ratios.values() for ratio in by_row.values()]
+    low, high = min([0.5, *every]) / 1.1, max([2, *every]) * 1.1
+    width, left, right, step = 860, 300, 780, 34
+    x, bottom = _log_scale(low, high, left, right), TOP + step * len(ratios)
+    parts = [_text(width - 12, TOP - 8, "geometric mean", "end")]
+    for tick in (digit * 10.0**power for power in range(-2, 5) for digit in (1, 3)):
+        if low <= tick <= high:
+            colour = "black" if tick == 1 else GRID_COLOUR
+            parts.append(_line([(x(tick), TOP), (x(tick), bottom)], colour))
+            parts.append(_text(x(tick), bottom + 16, f"{tick:g}x"))
+    for index, (name, by_row) in enumerate(ratios.items()):
+        y, mean = TOP + step * (index + 0.5), suites[name].geometric_mean(SUITES[name].not_in_mean)
+        parts.append(_text(left - 10, y + 4, SUITES[name].title, "end", 12))
+        parts.append(_text(width - 12, y + 5, ratio_label(mean), "end", 14))
+        for ratio in by_row.values():
+            paint = f'fill="{LOSS_COLOUR if ratio < 1 else OUR_COLOUR}" fill-opacity="0.6"'
+            parts.append(f'<circle cx="{x(ratio):.1f}" cy="{y:.1f}" r="5" {paint}/>')
+    title = "Speed over the best of MPICH and Open MPI, with a dot for each row"
+    return _picture(width, bottom + 30, title, parts)

@@ -24,7 +24,10 @@ def replace_section(page: str, name: str, body: str) -> str:
 
 
 def publish(names: list[str], folder: Path, page_path: Path) -> None:
-    """Draws each suite's plot beside its CSV in `folder`, and rewrites its table."""
+    """Draws each suite's plot beside its CSV in `folder`, and rewrites its table.
+
+    The headline plot shows every suite in `folder`, named or not.
+    """
     page = page_path.read_text(encoding="utf-8") if page_path.exists() else "# Performance\n"
     link = Path(os.path.relpath(folder, page_path.parent))
     for name in names:
@@ -38,5 +41,7 @@ def publish(names: list[str], folder: Path, page_path: Path) -> None:
             f"From `ci/compare --suites {name}` ([every round]({link / name}.csv)). {facts}.",
         ]
         page = replace_section(page, name, "\n\n".join(paragraphs))
+    measured = {n: Results.read(path) for n in SUITES if (path := folder / f"{n}.csv").exists()}
+    (folder / "headline.svg").write_text(plot.headline(measured), encoding="utf-8")
     page_path.parent.mkdir(parents=True, exist_ok=True)
     page_path.write_text(page, encoding="utf-8")

@@ -12,11 +12,12 @@ from typing import NamedTuple
 from . import CompareError
 
 OURS = "rankwire"
+LIMIT = "limit"
 COLUMNS = ["test", "bytes", "unit", "contender", "role", "median", "rounds"]
 YARDSTICK_TESTS = ["latency", "rate", "bandwidth", "strided", "allreduce"]
-LIMIT_TESTS = ["copy", "match"]
+BENCH_TESTS = ["copy", "match"]
 """Only `rankwire bench` has these."""
-TEST_ORDER = YARDSTICK_TESTS + LIMIT_TESTS
+TEST_ORDER = YARDSTICK_TESTS + BENCH_TESTS
 
 
 class Role(Enum):
@@ -26,6 +27,8 @@ class Role(Enum):
     VARIANT = "variant"
     """Ourselves on a workload that the peers do not run."""
     PEER = "peer"
+    LIMIT = "limit"
+    """The hardware, with no message library."""
 
 
 class Row(NamedTuple):
@@ -78,10 +81,22 @@ class Results:
         ours, theirs = self.median(row, OURS), self.median(row, other) if other else None
         return row.speed(ours) / row.speed(theirs) if ours and theirs else None
 
+    def limit(self, row: Row) -> float | None:
+        """The bare program's best round, since noise only ever slows it."""
+        return max(self.samples[row].get(LIMIT, []), key=row.speed, default=None)
+
+    def share_of_limit(self, row: Row) -> float | None:
+        """Our speed over the limit's."""
+        ours, limit = self.median(row, OURS), self.limit(row)
+        return row.speed(ours) / row.speed(limit) if ours and limit else None
+
+    def ratios(self, left_out: Collection[str] = ()) -> dict[Row, float]:
+        """Our ratios to the best peer, for the rows that have one and are of other tests."""
+        rows = [row for row in self.rows() if row.test not in left_out]
+        return {row: ratio for row in rows if (ratio := self.ratio(row, self.best_peer(row)))}
+
     def geometric_mean(self, left_out: Collection[str] = ()) -> float | None:
-        """Of our ratios to the best peer, over the rows that have one and are of other tests."""
-        rows = [row for row in self.samples if row.test not in left_out]
-        ratios = [ratio for row in rows if (ratio := self.ratio(row, self.best_peer(row)))]
+        ratios = self.ratios(left_out).values()
         return statistics.geometric_mean(ratios) if ratios else None
 
     def write(self, path: Path) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from . import CompareError
 from .peers import Mpi, Peers, version
-from .results import LIMIT_TESTS, OURS, Role
+from .results import BENCH_TESTS, LIMIT, OURS, Role
 
 
 @dataclass(frozen=True)
@@ -55,6 +55,7 @@ class Contender:
     command: list[str]
     environment: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
+    runs_once: bool = False
 
     @property
     def key(self) -> str:
@@ -62,12 +63,13 @@ class Contender:
         return "-".join(re.findall(r"\w+", self.name.lower()))
 
 
-def contenders(suite: Suite, ours: Mpi | None, peers: Peers, wanted: list[str]) -> list[Contender]:
-    """Everybody in `suite`, ourselves first."""
+def contenders(name: str, ours: Mpi | None, peers: Peers, wanted: list[str]) -> list[Contender]:
+    """Everybody in the suite `name`, ourselves first."""
+    suite = SUITES[name]
     libfabric = peers.prefix("libfabric") if suite.tcp else None
-    tests = ",".join(test for test in wanted if test not in [*suite.not_run, *LIMIT_TESTS])
-    limits = [test for test in wanted if test in LIMIT_TESTS]
-    entrants = _ours(suite, ours, libfabric, tests, limits) if ours else []
+    tests = ",".join(test for test in wanted if test not in [*suite.not_run, *BENCH_TESTS])
+    extras = [test for test in wanted if test in BENCH_TESTS]
+    entrants = _ours(suite, ours, libfabric, tests, extras) if ours else []
     if not tests:
         return entrants
     # conda-forge's MPICH has no CUDA.
@@ -75,6 +77,10 @@ def contenders(suite: Suite, ours: Mpi | None, peers: Peers, wanted: list[str]) 
         entrants.append(_mpich(suite, mpich, libfabric, tests))
     if openmpi := peers.mpi("openmpi"):
         entrants += _openmpi(suite, openmpi, tests)
+    if bare := peers.bare:
+        # Starting CUDA takes longer than the measuring, and a GPU's figures hardly vary.
+        command = [str(bare), name, tests]
+        entrants.append(Contender(LIMIT, Role.LIMIT, command, runs_once=suite.needs_gpu))
     return entrants
 
 
@@ -100,7 +106,7 @@ def _search_first(variable: str, folder: Path) -> dict[str, str]:
 
 
 def _ours(
-    suite: Suite, mpi: Mpi, libfabric: Path | None, tests: str, limits: list[str]
+    suite: Suite, mpi: Mpi, libfabric: Path | None, tests: str, extras: list[str]
 ) -> list[Contender]:
     binary = str(mpi.prefix / "bin/rankwire")
     launcher = [binary, "run", "--bind-to", "core"]
@@ -119,7 +125,7 @@ def _ours(
         return launcher + _ranks([bench(memory, its_tests, *flags) for memory in memories])
 
     is_plain = not suite.tcp and suite.memories in [("host", "host"), ("device", "device")]
-    bench_tests = ",".join(filter(None, [tests, *(limits if is_plain else [])]))
+    bench_tests = ",".join(filter(None, [tests, *(extras if is_plain else [])]))
     variants = {"bench": launched(suite.memories, bench_tests)} if bench_tests else {}
     if tests and suite.tcp and suite.needs_gpu:
         variants["host"] = launcher + _ranks([[str(mpi.yardstick), "host", tests]] * 2)

@@ -2,7 +2,7 @@
 
 import math
 
-from .results import OURS, Results, Role, Row
+from .results import LIMIT, OURS, Results, Role, Row
 
 MISSING = "-"
 
@@ -45,6 +45,16 @@ def _ratio_heads(reference: str | None) -> list[str]:
     return ["ratio"] + ([f"ratio to {reference}"] if reference else [])
 
 
+def _limit_heads(results: Results) -> list[str]:
+    return [LIMIT, "of limit"] if LIMIT in results.roles else []
+
+
+def _limit_cells(results: Results, row: Row) -> list[str]:
+    share = results.share_of_limit(row)
+    cells = [figure(results.limit(row)), MISSING if share is None else f"{share:.0%}"]
+    return cells if LIMIT in results.roles else []
+
+
 def summary(results: Results, left_out: tuple[str, ...]) -> str:
     """The suite in one sentence."""
     rows = f", without {' and '.join(left_out)}" if left_out else ""
@@ -55,13 +65,15 @@ def summary(results: Results, left_out: tuple[str, ...]) -> str:
 def compact(results: Results, reference: str | None) -> str:
     """Ourselves beside the best peer of each row."""
     variants = results.named(Role.VARIANT)
-    table = [["row", "unit", OURS, "peer", *_ratio_heads(reference), *variants, "best peer"]]
+    head = ["row", "unit", OURS, "peer", *_ratio_heads(reference), *_limit_heads(results)]
+    table = [[*head, *variants, "best peer"]]
     for row in results.rows():
         best = results.best_peer(row)
         table.append(
             [row_label(row), row.unit, figure(results.median(row, OURS))]
             + [figure(results.median(row, best) if best else None)]
             + [ratio_label(ratio) for ratio in _ratios(results, row, reference)]
+            + _limit_cells(results, row)
             + [figure(results.median(row, name)) for name in variants]
             + [best or MISSING]
         )
@@ -72,13 +84,14 @@ def compact(results: Results, reference: str | None) -> str:
 def markdown(results: Results, reference: str | None) -> str:
     """Every contender on every row. Ratios below 1 are in bold."""
     others = results.named(Role.PEER) + results.named(Role.VARIANT)
-    head = ["row", *_ratio_heads(reference), OURS, *others]
+    head = ["row", *_ratio_heads(reference), OURS, *_limit_heads(results), *others]
     table = [head, ["---"] + ["--:"] * (len(head) - 1)]
     for row in results.rows():
         ratios = [
             f"**{ratio_label(ratio)}**" if ratio and ratio < 1 else ratio_label(ratio)
             for ratio in _ratios(results, row, reference)
         ]
-        figures = [figure(results.median(row, name)) for name in [OURS, *others]]
+        ours, *theirs = [figure(results.median(row, name)) for name in [OURS, *others]]
+        figures = [ours, *_limit_cells(results, row), *theirs]
         table.append([f"{row_label(row)}, {unit_label(row.unit)}", *ratios, *figures])
     return "\n".join(f"| {' | '.join(line)} |" for line in table)

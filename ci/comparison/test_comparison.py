@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import os
 import tempfile
 import unittest
 from pathlib import Path
@@ -9,9 +10,10 @@ from xml.etree import ElementTree
 
 from . import CompareError, plot, tables
 from .measure import measure
+from .peers import Peers
 from .publish import replace_section
-from .results import OURS, Results, Role, Row, parse_output
-from .suites import Contender, select
+from .results import LIMIT, OURS, YARDSTICK_TESTS, Results, Role, Row, parse_output
+from .suites import Contender, contenders, select
 
 LATENCY, BANDWIDTH = Row("latency", 8, "us"), Row("bandwidth", 4096, "GB/s")
 
@@ -64,6 +66,19 @@ class Ratios(unittest.TestCase):
         strokes = [part.get("stroke") for part in ElementTree.fromstring(picture)]
         self.assertEqual(strokes.count(plot.LOSS_COLOUR), 1)
 
+    def test_the_headline_has_a_dot_for_each_row_and_marks_losses(self) -> None:
+        picture = ElementTree.fromstring(plot.headline({"host": example(), "device": Results()}))
+        fills = [part.get("fill") for part in picture if part.tag.endswith("circle")]
+        self.assertEqual(fills, [plot.OUR_COLOUR, plot.LOSS_COLOUR])
+
+    def test_the_limit_is_its_best_round_and_no_peer(self) -> None:
+        results = example()
+        results.roles[LIMIT] = Role.LIMIT
+        results.samples[LATENCY][LIMIT], results.samples[BANDWIDTH][LIMIT] = [1, 0.5, 1], [10, 20]
+        self.assertEqual(results.ratios(), example().ratios())
+        self.assertIn("| 2.00 | 0.500 | 25% |", tables.markdown(results, None))
+        self.assertIn("| 9.99 | 20.0 | 50% |", tables.markdown(results, None))
+
     def test_results_survive_their_file(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             example().write(Path(folder, "host.csv"))
@@ -78,6 +93,15 @@ class Runs(unittest.TestCase):
     def test_every_round_gives_a_sample(self) -> None:
         results = measure_script(Role.OURS, "echo latency,host,8,2,us")
         self.assertEqual(results.samples, {LATENCY: {"it": [2, 2, 2]}})
+
+    @unittest.skipIf(len(os.sched_getaffinity(0)) < 2, "the bare program needs two cores")
+    def test_the_bare_program_has_a_limit_for_every_host_row(self) -> None:
+        with tempfile.TemporaryDirectory() as cache:
+            peers = Peers(Path(cache), dict.fromkeys(["mpich", "openmpi", "libfabric"], "none"))
+            for name in ["host", "host-tcp"]:
+                entrants = contenders(name, None, peers, YARDSTICK_TESTS)
+                results, failed = measure(entrants, 1, [], 600)
+                self.assertEqual((failed, len(results.rows())), ([], 21))
 
     def test_a_failed_run_counts_for_a_peer_and_not_for_us(self) -> None:
         script = "echo latency,host,8,2,us; exit 3"
