@@ -353,6 +353,10 @@ impl Consumer {
             // `consumed` passes it.
             take(kind, usize::from((header >> 16) as u16), unsafe { &*record });
             self.ring.front.consumed.0.store(self.next.word(), Release);
+            // After a full packet, the caller gets to post the receive for the next one.
+            if kind == Kind::Packet && record.len() >= crate::EAGER {
+                break;
+            }
             match self.header() {
                 Some(next) if !self.has_had_enough_since(first) => header = next,
                 _ => break,

@@ -57,6 +57,11 @@ pub struct SharedBuffer {
 }
 
 impl SharedBuffer {
+    /// Whether a range lies in one of this process's shared buffers.
+    pub fn holds(address: usize, len: usize) -> bool {
+        locate(address, len).is_some()
+    }
+
     /// Allocates `len` bytes, which may be 0, and backs them all now.
     pub fn new(len: usize) -> Result<Self, Fault> {
         let refuse = |cause: &dyn std::fmt::Display| {

@@ -21,7 +21,7 @@ const OFFER_FROM: usize = EAGER + 1;
 const CHORES_EVERY: Duration = Duration::from_millis(20);
 const PLAIN_POLLS: u32 = 15;
 /// Enough to empty a ring.
-const POLLS_AFTER_FAULT: u32 = 8;
+const POLLS_AFTER_FAULT: u32 = 24;
 /// Of memory that is also received into. The only such memory that is sent from is staging.
 const BOTH_WAYS: Registration = Registration(1);
 const NOT_SERVED: u16 = u16::MAX;

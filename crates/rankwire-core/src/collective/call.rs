@@ -4,7 +4,7 @@ use std::ops::Range;
 
 /// Reductions of up to this many bytes run on the host, whatever memory the ranks use, since two
 /// copies cost less than a kernel and the messages round it. Larger ones need a [`Placement`].
-pub const SMALL_REDUCTION: usize = 64 << 10;
+pub const SMALL_REDUCTION: usize = 32 << 10;
 
 /// Where each rank's block lies in a buffer, in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -65,6 +65,13 @@ pub struct Reduction {
     pub operation: u32,
 }
 
+impl Reduction {
+    /// `len` rounded down to whole elements, but at least one.
+    pub(super) fn whole_elements_in(&self, len: usize) -> usize {
+        (len - len % self.element).max(self.element)
+    }
+}
+
 /// A collective operation. Lengths are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[allow(missing_docs, reason = "the variants explain their fields")]
@@ -92,6 +99,12 @@ pub enum Placement {
     /// Every rank uses its CPU.
     #[default]
     Host,
+    /// Every rank uses its CPU, and all exchange packets through shared memory. A packet needs no
+    /// handshake, and can be combined where it arrives.
+    Packets {
+        /// The most bytes in one.
+        len: usize,
+    },
     /// Some rank uses a GPU.
     Gpus,
     /// All ranks share one GPU, and passing it between them is slow.
@@ -120,5 +133,14 @@ impl Call {
     #[inline]
     pub fn new(collective: Collective, in_place: bool) -> Self {
         Self { collective, in_place, staged: false, placement: Placement::Host }
+    }
+
+    /// The reduction, if this is one for which the ranks must first agree on a [`Placement`].
+    #[inline]
+    pub fn large_reduction(&self) -> Option<&Reduction> {
+        match &self.collective {
+            Collective::Reduce(reduction) if reduction.len > SMALL_REDUCTION => Some(reduction),
+            _ => None,
+        }
     }
 }

@@ -7,10 +7,12 @@ use std::ops::Range;
 
 use super::schedule::Seat;
 use super::topology::{Team, distances};
-use super::{Area, Call, Place, Placement, Reduction, SMALL_REDUCTION, Schedule, Share};
+use super::{Area, Call, Place, Placement, Reduction, Schedule, Share};
 
 /// On one node, what a rank receives should still be in its cache when it is combined.
 const CACHED_SEGMENT: usize = 512 << 10;
+/// The packets of a round should fit a ring, and stay in the cache beside both operands.
+const PACKETS_SEGMENT: usize = 128 << 10;
 /// Between nodes, each message also has to pay for its handshake.
 const NETWORK_SEGMENT: usize = 4 << 20;
 /// A GPU combines this much in little more than the time that it takes to start.
@@ -18,6 +20,8 @@ const GPU_SEGMENT: usize = 16 << 20;
 
 /// Above this size, four ranks or more split the work of an allreduce instead of repeating it.
 const SPLIT_FROM: usize = 8 << 10;
+/// Two ranks move as many bytes either way, so they split later, unless it takes no more packets.
+const PAIR_SPLIT_FROM: usize = 64 << 10;
 
 /// How a team's operands are bracketed. The first members pair up until a power of two of *slots*
 /// is left; then neighbouring slots combine, neighbouring pairs of slots, and so on.
@@ -82,10 +86,10 @@ impl Schedule {
         let most = match call.placement {
             Placement::Host if seat.topology.is_one_node() => CACHED_SEGMENT,
             Placement::Host => NETWORK_SEGMENT,
+            Placement::Packets { .. } => PACKETS_SEGMENT,
             _ => GPU_SEGMENT,
         };
-        let end =
-            if len - start <= most { len } else { start + (most - most % element).max(element) };
+        let end = if len - start <= most { len } else { start + reduction.whole_elements_in(most) };
         let segment = start..end;
 
         // The part of the segment's result that this rank keeps, and where in its output.
@@ -133,13 +137,8 @@ impl Schedule {
     #[inline]
     fn absorb(&mut self, peer: usize, is_left: bool, range: Range<usize>, partial: &mut Partial) {
         let (own, to) = (partial.value.part(range.clone()), partial.result.part(range));
-        let theirs = if own == to { partial.spare.part(0..to.len) } else { to };
-        self.receive(peer, theirs);
-        if is_left {
-            self.reduce(to, theirs, own)
-        } else {
-            self.reduce(to, own, theirs)
-        }
+        let via = if own == to { partial.spare.part(0..to.len) } else { to };
+        self.receive_and_reduce(peer, is_left, [to, own, via]);
         partial.value = partial.result;
     }
 
@@ -172,7 +171,9 @@ impl Schedule {
         }
         let slot = bracket.slot_of(team.me);
         let across = |distance| team.rank(bracket.first_of(slot ^ distance));
-        if len <= if bracket.slots > 2 { SPLIT_FROM } else { SMALL_REDUCTION } {
+        if len
+            <= if bracket.slots > 2 { SPLIT_FROM } else { self.packet.unwrap_or(PAIR_SPLIT_FROM) }
+        {
             for distance in distances(bracket.slots) {
                 self.send(across(distance), partial.value);
                 self.absorb(across(distance), slot & distance != 0, 0..len, &mut partial);

@@ -9,6 +9,9 @@ const SEQUENCES: u32 = 1 << (u32::BITS - SIGNATURE_BITS);
 
 /// A prime, so that calls that differ in one field, by less than this, never share a signature.
 const SIGNATURES: u64 = 4093;
+/// Stands in every large reduction's tag, so that a rank that is agreeing on a placement never takes
+/// another's data for its answer. The signatures are compared as part of that agreement.
+const LARGE_REDUCTION: u32 = SIGNATURES as u32 + 1;
 
 /// The most collectives that may be pending on one communicator.
 pub const MAX_PENDING: usize = 1 << 16;
@@ -39,31 +42,15 @@ impl Tag {
     /// The tag of every message of a call.
     #[inline]
     pub fn of(sequence: Sequence, call: &Call) -> Self {
-        let even = |blocks: &Blocks| match blocks {
-            Blocks::Even(len) => *len as u64 + 1,
-            Blocks::Varying(_) => 0,
-        };
-        let (kind, root, len, detail) = match &call.collective {
-            Collective::Barrier => (0, 0, 0, 0),
-            Collective::Broadcast { root, len } => (1, *root, *len as u64, 0),
-            Collective::Gather { root, blocks, .. } => (2, *root, even(blocks), 0),
-            Collective::Scatter { root, blocks, .. } => (3, *root, even(blocks), 0),
-            Collective::Allgather { blocks } => (4, 0, blocks.digest(), 0),
-            Collective::Alltoall { received, .. } => (5, 0, even(received), call.in_place.into()),
-            Collective::Reduce(reduction) => {
-                let len = reduction.len as u64;
-                let (kind, root, len) = match &reduction.share {
-                    Share::All => (6, 0, len),
-                    Share::Root(root) => (7, *root, len),
-                    Share::Scattered(blocks) => (8, 0, blocks.digest()),
-                    Share::Inclusive => (9, 0, len),
-                    Share::Exclusive => (10, 0, len),
-                };
-                (kind, root, len, u64::from(reduction.operation))
-            }
-        };
-        let sum = kind * 1201 + root as u64 * 2357 + detail * 3259 + len % SIGNATURES;
-        Self(sequence.0 << SIGNATURE_BITS | ((sum % SIGNATURES) as u32 + 1))
+        let signature =
+            call.large_reduction().map_or_else(|| call.signature(), |_| LARGE_REDUCTION);
+        Self(sequence.0 << SIGNATURE_BITS | signature)
+    }
+
+    /// The tag of the same call in another place.
+    #[inline]
+    pub fn at(self, sequence: Sequence) -> Self {
+        Self((sequence.0 << SIGNATURE_BITS) | (self.0 % (1 << SIGNATURE_BITS)))
     }
 
     /// The tag of the empty message with which a rank says that it has given a call up.
@@ -78,11 +65,44 @@ impl Tag {
     }
 }
 
+impl Call {
+    /// A digest of what all ranks must agree on, from 1 to 4093.
+    #[inline]
+    pub fn signature(&self) -> u32 {
+        let even = |blocks: &Blocks| match blocks {
+            Blocks::Even(len) => *len as u64 + 1,
+            Blocks::Varying(_) => 0,
+        };
+        let (kind, root, len, detail) = match &self.collective {
+            Collective::Barrier => (0, 0, 0, 0),
+            Collective::Broadcast { root, len } => (1, *root, *len as u64, 0),
+            Collective::Gather { root, blocks, .. } => (2, *root, even(blocks), 0),
+            Collective::Scatter { root, blocks, .. } => (3, *root, even(blocks), 0),
+            Collective::Allgather { blocks } => (4, 0, blocks.digest(), 0),
+            Collective::Alltoall { received, .. } => (5, 0, even(received), self.in_place.into()),
+            Collective::Reduce(reduction) => {
+                let len = reduction.len as u64;
+                let (kind, root, len) = match &reduction.share {
+                    Share::All => (6, 0, len),
+                    Share::Root(root) => (7, *root, len),
+                    Share::Scattered(blocks) => (8, 0, blocks.digest()),
+                    Share::Inclusive => (9, 0, len),
+                    Share::Exclusive => (10, 0, len),
+                };
+                (kind, root, len, u64::from(reduction.operation))
+            }
+        };
+        let sum = kind * 1201 + root as u64 * 2357 + detail * 3259 + len % SIGNATURES;
+        (sum % SIGNATURES) as u32 + 1
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use std::collections::HashSet;
 
     use super::*;
+    use crate::collective::{Reduction, SMALL_REDUCTION};
 
     #[test]
     fn calls_that_differ_in_root_or_length_have_different_tags() {
@@ -94,6 +114,18 @@ mod tests {
         assert_eq!((by_root.len(), by_len.len()), (4093, 4093));
         assert!(!by_root.contains(&Tag::giving_up(Sequence(7)).0));
         assert!(by_root.iter().all(|&tag| Tag(tag).sequence() == Sequence(7)));
+    }
+
+    #[test]
+    fn no_small_reduction_has_the_tag_of_a_large_one() {
+        let tag = |len| {
+            let share = Share::All;
+            let reduction = Reduction { share, len, element: 1, commutes: true, operation: 0 };
+            Tag::of(Sequence(7), &Call::new(Collective::Reduce(reduction), false))
+        };
+        let large = tag(SMALL_REDUCTION + 1);
+        assert!((0..=SMALL_REDUCTION).all(|len| tag(len) != large));
+        assert_eq!(large.sequence(), Sequence(7));
     }
 
     #[test]

@@ -171,6 +171,7 @@ impl<A: Copy> Engine<A> {
     pub(super) fn land_briefly(&mut self, id: u32, envelope: Envelope, payload: &[u8]) -> bool {
         let (brief, len) = (&mut self.receives.briefs[id as usize], payload.len());
         match brief {
+            Brief::Posted(_, span) if len == span.len() && self.diversions.take(id, payload) => {}
             Brief::Posted(_, span) if len <= span.len() => span.write(payload),
             _ => return false,
         }

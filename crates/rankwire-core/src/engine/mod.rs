@@ -9,6 +9,7 @@ mod closing;
 mod config;
 mod copying;
 mod delivery;
+mod diversions;
 mod inventory;
 mod job;
 mod observer;
@@ -39,6 +40,7 @@ use crate::{
 use briefs::Receives;
 use copying::Group;
 use delivery::Message;
+use diversions::Diversions;
 use job::Job;
 use outbox::Outgoing;
 use pieces::PieceState;
@@ -129,6 +131,7 @@ pub struct Engine<A> {
     /// Announced messages that expect another frame, by sender and serial.
     awaited: FxHashMap<(u32, u64), u32>,
     spares: Spares,
+    diversions: Diversions,
 
     staging: Option<Staging<A>>,
     /// Where a small laid-out host message is packed.
@@ -219,6 +222,7 @@ impl<A: Copy> Engine<A> {
             unexpected: UnexpectedMessages::default(),
             awaited: FxHashMap::default(),
             spares: Spares::default(),
+            diversions: Diversions::default(),
             staging: None,
             scratch: Vec::new(),
             groups: Slab::new(),

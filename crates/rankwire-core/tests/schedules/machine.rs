@@ -46,12 +46,16 @@ struct State {
     messages: usize,
 }
 
+/// Where a message goes, and what is then combined.
+type Receipt = (Place, Option<[Place; 3]>);
+
 struct Machine<'a> {
     ranks: &'a mut [Rank],
     states: Vec<State>,
     sends: HashMap<(usize, usize), VecDeque<(Place, usize)>>,
-    receives: HashMap<(usize, usize), VecDeque<Place>>,
+    receives: HashMap<(usize, usize), VecDeque<Receipt>>,
     runnable: Vec<usize>,
+    combine: Combine,
     cost: Cost,
 }
 
@@ -63,10 +67,11 @@ pub fn run(topology: &Topology, ranks: &mut [Rank], combine: Combine) -> Cost {
         sends: HashMap::new(),
         receives: HashMap::new(),
         runnable: (0..size).collect(),
+        combine,
         cost: Cost::default(),
     };
     while let Some(rank) = machine.runnable.pop() {
-        machine.advance(topology, rank, combine);
+        machine.advance(topology, rank);
     }
     for (rank, state) in machine.states.iter().enumerate() {
         assert_eq!(state.open, 0, "rank {rank} is stuck in {:?}", state.schedule);
@@ -77,7 +82,7 @@ pub fn run(topology: &Topology, ranks: &mut [Rank], combine: Combine) -> Cost {
 }
 
 impl Machine<'_> {
-    fn advance(&mut self, topology: &Topology, rank: usize, combine: Combine) {
+    fn advance(&mut self, topology: &Topology, rank: usize) {
         loop {
             let state = &mut self.states[rank];
             let Some(&step) = state.schedule.steps().get(state.next_step) else {
@@ -102,23 +107,31 @@ impl Machine<'_> {
                 }
                 Step::Receive { peer, to } => {
                     state.open += 1;
-                    self.receives.entry((peer, rank)).or_default().push_back(to);
+                    self.receives.entry((peer, rank)).or_default().push_back((to, None));
+                    self.deliver(peer, rank);
+                }
+                Step::Absorb { peer, to, own, via, is_left } => {
+                    state.open += 1;
+                    let places = if is_left { [to, via, own] } else { [to, own, via] };
+                    self.receives.entry((peer, rank)).or_default().push_back((via, Some(places)));
                     self.deliver(peer, rank);
                 }
                 Step::Copy { to, from } => {
                     let words = self.words(rank, from).to_vec();
                     self.words(rank, to).copy_from_slice(&words);
                 }
-                Step::Reduce { to, left, right } => {
-                    let left = self.words(rank, left).to_vec();
-                    let pairs = left.into_iter().zip(self.words(rank, right));
-                    let words: Vec<u64> = pairs.map(|(a, b)| combine(a, *b)).collect();
-                    self.words(rank, to).copy_from_slice(&words);
-                    self.cost.combiners.push(rank);
-                }
+                Step::Reduce { to, left, right } => self.reduce(rank, [to, left, right]),
                 Step::Wait => {}
             }
         }
+    }
+
+    fn reduce(&mut self, rank: usize, [to, left, right]: [Place; 3]) {
+        let (left, combine) = (self.words(rank, left).to_vec(), self.combine);
+        let pairs = left.into_iter().zip(self.words(rank, right));
+        let words: Vec<u64> = pairs.map(|(a, b)| combine(a, *b)).collect();
+        self.words(rank, to).copy_from_slice(&words);
+        self.cost.combiners.push(rank);
     }
 
     fn deliver(&mut self, sender: usize, receiver: usize) {
@@ -126,11 +139,16 @@ impl Machine<'_> {
         let pair = (sender, receiver);
         let (sends, receives) =
             (self.sends.entry(pair).or_default(), self.receives.entry(pair).or_default());
-        let (Some(&(from, depth)), Some(&to)) = (sends.front(), receives.front()) else { return };
+        let (Some(&(from, depth)), Some(&(to, then))) = (sends.front(), receives.front()) else {
+            return;
+        };
         sends.pop_front();
         receives.pop_front();
         let words = self.words(sender, from).to_vec();
         self.words(receiver, to).copy_from_slice(&words);
+        if let Some(places) = then {
+            self.reduce(receiver, places);
+        }
         self.states[receiver].depth = self.states[receiver].depth.max(depth + 1);
         self.cost.messages.push(pair);
         for rank in [sender, receiver] {
@@ -166,6 +184,11 @@ fn check_rounds(steps: &[Step]) {
                 Step::Reduce { to, left, right } => {
                     uses.push((to, true));
                     uses.extend([left, right].iter().filter(|&&p| p != to).map(|&p| (p, false)));
+                }
+                Step::Absorb { to, own, via, .. } => {
+                    assert_ne!(own, via);
+                    uses.push((to, true));
+                    uses.extend([(own, false), (via, true)].iter().filter(|it| it.0 != to));
                 }
                 Step::Wait => {}
             }

@@ -115,6 +115,23 @@ fn long_reductions_go_in_segments_with_bounded_scratch() {
 }
 
 #[test]
+fn reductions_in_packets_agree_with_the_model() {
+    // A packet may end within an element, or be shorter than one.
+    for (len, count) in [(1, 5), (1001, 0), (1001, 1027), (32 << 10, 70_001)] {
+        for size in 1..=if count < 2000 { 9 } else { 3 } {
+            for share in shares(size, count) {
+                for mix in 0..4 {
+                    let (placement, case) =
+                        (Placement::Packets { len }, Case::new(share.clone(), count));
+                    Case { placement, mix, commutes: false, ..case }
+                        .check(&Topology::new(vec![0; size]));
+                }
+            }
+        }
+    }
+}
+
+#[test]
 fn on_a_shared_gpu_only_the_leader_combines() {
     for size in (1..=9).chain([21]) {
         let topology = Topology::new(vec![0; size]);
@@ -139,6 +156,8 @@ fn bracketing_is_the_same_on_every_rank_and_in_every_algorithm() {
         if topology.is_one_node() {
             let placement = Placement::OneGpu { leader: last / 2 };
             cases.push(Case { placement, ..Case::new(Share::All, 1) });
+            let placement = Placement::Packets { len: 4096 };
+            cases.push(Case { placement, ..Case::new(Share::All, 9000) });
         }
         for case in cases {
             let (ranks, _) = case.run(&topology, fingerprint);

@@ -9,7 +9,7 @@ use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
 use crate::datatype::construct::times;
 use crate::error::Result;
-use crate::memory::{Blocks, Region};
+use crate::memory::{Blocks, Region, lend_if_mapped};
 use crate::request::Form;
 use crate::{comm, datatype, op};
 
@@ -265,6 +265,7 @@ pub fn reduce(
     perform(comm, kind, Single(from, count, datatype), output.only_if(is_root), form)
 }
 
+#[inline(never)]
 fn reduce_all(
     kind: fn(Reducer<u8>) -> Kind,
     [from, to]: [Ptr<u8>; 2],
@@ -296,17 +297,16 @@ pub fn allreduce(
     form: Form,
 ) -> Result {
     // The call that programs make most often needs none of the general form's lists.
-    if let (Form::Blocking(_), Some(reducer)) = (form, op::native(op, datatype)) {
-        let (comm, output) = (comm::get(comm)?, Region::new(to, count, datatype)?);
-        let dense = |region: Region| region.dense().expect("a basic type has no gaps").lend();
-        let mut output = dense(output);
-        return Ok(match from.address() {
-            IN_PLACE => comm.ranks.allreduce(InPlace, &mut output, reducer),
-            _ => {
-                let input = dense(Region::new(from, count, datatype)?);
-                comm.ranks.allreduce(&input, &mut output, reducer)
-            }
-        }?);
+    if let Form::Blocking(_) = form
+        && let Some((reducer, size)) = op::native(op, datatype)
+        && let Some(len) = count.checked_mul(size).and_then(|len| usize::try_from(len).ok())
+        && let Some(mut output) = lend_if_mapped(to, len)
+    {
+        if let Some(input) = lend_if_mapped(from, len) {
+            return Ok(comm::get(comm)?.ranks.allreduce(input, &mut output, reducer)?);
+        } else if from.address() == IN_PLACE {
+            return Ok(comm::get(comm)?.ranks.allreduce(InPlace, &mut output, reducer)?);
+        }
     }
     reduce_all(Kind::Allreduce, [from, to], count, datatype, op, comm, form)
 }

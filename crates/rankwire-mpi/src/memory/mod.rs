@@ -162,6 +162,12 @@ impl Region {
     }
 }
 
+/// A run of the program's bytes, unless it is null or `MPI_IN_PLACE`.
+#[inline(always)]
+pub fn lend_if_mapped(buffer: Ptr<u8>, len: usize) -> Option<RawBuffer> {
+    (buffer.address() as i64 >= LOWEST_ADDRESS).then(|| Bytes::at(buffer.address(), len).lend())
+}
+
 pub struct Spread {
     pub buffer: LaidOut<RawBuffer>,
     is_device: bool,

@@ -33,6 +33,7 @@ const BUILT_IN: [(Handle, Op); 10] = [
     (LXOR, Op::LogicalXor),
 ];
 
+#[inline]
 fn built_in(op: Handle) -> Option<Op> {
     BUILT_IN.iter().find(|row| row.0 == op).map(|row| row.1)
 }
@@ -42,6 +43,7 @@ fn is_predefined(op: Handle) -> bool {
 }
 
 /// Whether the standard defines the operation on that class.
+#[inline]
 fn applies(op: Op, class: Class) -> bool {
     match (class, op) {
         (Class::Signed | Class::Unsigned, _) => true,
@@ -54,31 +56,32 @@ fn applies(op: Op, class: Class) -> bool {
     }
 }
 
-/// rankwire's own reduction, which can run on a GPU.
-#[inline]
-pub fn native(op: Handle, element: Handle) -> Option<Reducer<u8>> {
+/// rankwire's own reduction, which can run on a GPU, and the size of an element.
+#[inline(always)]
+pub fn native(op: Handle, element: Handle) -> Option<(Reducer<u8>, i64)> {
+    #[inline(always)]
     fn on<T: Number>(op: Op) -> Reducer<u8> {
         Reducer::<T>::from(op).on_bytes()
     }
     let (op, (class, size)) = (built_in(op)?, predefined::basic(element)?);
-    let on = match (class, size) {
+    let reducer = match (class, size) {
         _ if !applies(op, class) => return None,
-        (Class::Signed, 1) => on::<i8>,
-        (Class::Signed, 2) => on::<i16>,
-        (Class::Signed, 4) => on::<i32>,
-        (Class::Signed, 8) => on::<i64>,
-        (Class::Unsigned | Class::Logical | Class::Bytes, 1) => on::<u8>,
-        (Class::Unsigned | Class::Logical, 2) => on::<u16>,
-        (Class::Unsigned | Class::Logical, 4) => on::<u32>,
-        (Class::Unsigned | Class::Logical, 8) => on::<u64>,
-        (Class::Real, 2) => on::<half::f16>,
-        (Class::Real, 4) => on::<f32>,
-        (Class::Real, 8) => on::<f64>,
-        (Class::Complex, 8) if op == Op::Sum => on::<f32>,
-        (Class::Complex, 16) if op == Op::Sum => on::<f64>,
+        (Class::Signed, 1) => on::<i8>(op),
+        (Class::Signed, 2) => on::<i16>(op),
+        (Class::Signed, 4) => on::<i32>(op),
+        (Class::Signed, 8) => on::<i64>(op),
+        (Class::Unsigned | Class::Logical | Class::Bytes, 1) => on::<u8>(op),
+        (Class::Unsigned | Class::Logical, 2) => on::<u16>(op),
+        (Class::Unsigned | Class::Logical, 4) => on::<u32>(op),
+        (Class::Unsigned | Class::Logical, 8) => on::<u64>(op),
+        (Class::Real, 2) => on::<half::f16>(op),
+        (Class::Real, 4) => on::<f32>(op),
+        (Class::Real, 8) => on::<f64>(op),
+        (Class::Complex, 8) if op == Op::Sum => on::<f32>(op),
+        (Class::Complex, 16) if op == Op::Sum => on::<f64>(op),
         _ => return None,
     };
-    Some(on(op))
+    Some((reducer, size))
 }
 
 /// The operation as a function on the host, the size of its elements, and whether it commutes.
@@ -101,7 +104,8 @@ fn on_host(op: Handle, handle: Handle) -> Result<(Function, i64, bool)> {
 }
 
 pub(crate) fn reducer(op: Handle, datatype: Handle) -> Result<Reducer<u8>> {
-    if let Some(reducer) = datatype::get(datatype)?.made_of.and_then(|element| native(op, element))
+    if let Some((reducer, _)) =
+        datatype::get(datatype)?.made_of.and_then(|element| native(op, element))
     {
         return Ok(reducer);
     }

@@ -9,6 +9,10 @@ use half::{bf16, f16};
 /// may replace an operand.
 const BATCH: usize = 32;
 
+/// How many bytes ahead operands are asked for. A CPU's own guesses stop at each page, and an operand
+/// often lies in another core's cache.
+const FETCH_AHEAD: usize = 1024;
+
 /// Sets the `len` bytes at `to` to those at `left` combined with those at `right`.
 ///
 /// # Safety
@@ -39,6 +43,12 @@ unsafe fn apply<T: Pod, R: Rule<T>>(to: *mut u8, left: *const u8, right: *const 
     // SAFETY: every access is below `count` elements and unaligned, and any bytes are a `T`.
     unsafe {
         for at in (0..batched).step_by(BATCH) {
+            let ahead = at + FETCH_AHEAD / size_of::<T>();
+            if ahead < batched {
+                for start in [left, right, to.cast_const()] {
+                    prefetch(start.add(ahead).cast::<[T; BATCH]>());
+                }
+            }
             let read = |operand: *const T| operand.add(at).cast::<[T; BATCH]>().read_unaligned();
             to.add(at).cast::<[T; BATCH]>().write_unaligned(R::batch(read(left), read(right)));
         }
@@ -47,6 +57,17 @@ unsafe fn apply<T: Pod, R: Rule<T>>(to: *mut u8, left: *const u8, right: *const 
             to.add(at).write_unaligned(R::one(read(left), read(right)));
         }
     }
+}
+
+#[inline(always)]
+fn prefetch<T>(value: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..size_of::<T>()).step_by(64) {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        // SAFETY: a prefetch never faults and changes nothing.
+        unsafe { _mm_prefetch::<_MM_HINT_T0>(value.cast::<i8>().wrapping_add(line)) };
+    }
+    let _ = value;
 }
 
 /// The fastest form of a rule on this CPU. All forms give the same bits.

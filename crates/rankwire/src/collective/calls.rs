@@ -4,8 +4,10 @@ use std::ops::Range;
 
 use rankwire_core::collective::Share;
 
-use super::task::Task;
-use super::{InPlace, Input, Output, Reducer};
+use super::reducer::Combiner;
+use super::task::{Arguments, Task};
+use super::{InPlace, Input, Output, Reducer, routine};
+use crate::buffer::Loan;
 use crate::request::Held;
 use crate::{Buffer, BufferMut, Communicator, Request, Result};
 
@@ -43,7 +45,7 @@ macro_rules! collectives {
 impl Communicator {
     /// Blocks until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        self.complete("barrier", Ok(Task::barrier()))
+        routine::barrier(self).unwrap_or_else(|| self.complete("barrier", Ok(Task::barrier())))
     }
 
     /// Starts a request that ends once every rank has started its own.
@@ -115,6 +117,55 @@ impl Communicator {
         self.launch("scatterv", (input, output), |it| it.scatter(Some(blocks), root))
     }
 
+    /// Combines the inputs, element by element, into every output. All get the same bits.
+    #[inline]
+    pub fn allreduce<O: BufferMut + ?Sized>(
+        &self,
+        input: impl Input<O::Element>,
+        output: &mut O,
+        reducer: impl Into<Reducer<O::Element>>,
+    ) -> Result<()> {
+        let combiner = reducer.into().combiner;
+        let (input, output) = (input.read(), output.lend_mut());
+        if let (Ok(input), Ok(output)) = (&input, &output)
+            && let Some(outcome) = routine::allreduce(self, input.as_ref(), output, &combiner)
+        {
+            return outcome;
+        }
+        self.allreduce_by_run(input, output, size_of::<O::Element>().max(1), combiner)
+    }
+
+    #[inline(never)]
+    fn allreduce_by_run(
+        &self,
+        input: Result<Option<Loan>>,
+        output: Result<Loan>,
+        unit: usize,
+        combiner: Combiner,
+    ) -> Result<()> {
+        let task = input.and_then(|input| {
+            Arguments { context: &self.context, input, output: Some(output?), unit }
+                .reduce(Share::All, combiner)
+        });
+        self.complete("allreduce", task)
+    }
+
+    /// Starts [`allreduce`](Self::allreduce) as a request, which owns both buffers until it ends.
+    pub fn iallreduce<I, O>(
+        &self,
+        input: I,
+        output: O,
+        reducer: impl Into<Reducer<O::Element>>,
+    ) -> Request<(I, O)>
+    where
+        I: Input<O::Element> + Send + 'static,
+        O: BufferMut + Send + 'static,
+    {
+        self.launch("allreduce", (input, output), |it| {
+            it.reduce(Share::All, reducer.into().combiner)
+        })
+    }
+
     collectives! {
         /// Puts the ranks' inputs, which have one length, side by side in the root's output. Other
         /// outputs are ignored.
@@ -149,10 +200,6 @@ impl Communicator {
         /// alone.
         reduce, ireduce(reducer: impl Into<Reducer<O::Element>>, root: usize)
             => |it| it.reduce(Share::Root(root), reducer.into().combiner);
-
-        /// Combines the inputs, element by element, into every output. All get the same bits.
-        allreduce, iallreduce(reducer: impl Into<Reducer<O::Element>>)
-            => |it| it.reduce(Share::All, reducer.into().combiner);
 
         /// Combines the inputs, divides the result evenly, and gives each rank its block.
         ///

@@ -3,7 +3,7 @@
 //! Each rank fills in a census, and an allreduce keeps the maximum of every word.
 
 use bytemuck::{Pod, Zeroable};
-use gpu_mem::{Device, Element, Operation};
+use gpu_mem::{Element, Operation};
 use rankwire_core::collective::{Call, Collective, Placement, Reduction, Share};
 
 use super::reducer::Combiner;
@@ -23,36 +23,45 @@ impl Vote {
     }
 }
 
+/// How a rank would like to combine.
+#[derive(Clone, Copy)]
+pub(super) enum Wish {
+    /// On its CPU, with messages left whole.
+    Host,
+    /// On its CPU, in packets of this length.
+    Packets(usize),
+    /// On the GPU with this name. It makes the device copies of `turns` of its pairs.
+    Gpu { name: [u64; 2], turns: usize },
+}
+
+/// Short enough to share a cache line with its envelope.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Census {
-    /// The reduction's length, of which a tag holds only a digest.
-    len: Vote,
-    /// The name of the rank's GPU, or zeros.
-    gpu: [Vote; 2],
-    uses_gpu: u64,
-    /// The rank's claim to lead, above its number.
+    /// The reduction's length and signature, which its tag does not hold.
+    call: Vote,
+    /// A digest of the GPU's name, the length of a packet, or 0.
+    means: Vote,
+    /// The rank's claim to lead, above its number. 0 without a GPU.
     claim: u64,
 }
 
 impl Census {
     pub const COMBINER: Combiner = Combiner::BuiltIn(Element::U64, Operation::Max);
 
-    /// One rank's answers. `gpu` is where it would combine.
-    pub fn new(len: usize, gpu: Option<&Device>) -> Self {
-        let name: [u64; 2] = bytemuck::cast(gpu.map(Device::uuid).unwrap_or_default().0);
-        Self {
-            len: Vote::new(len as u64),
-            gpu: name.map(Vote::new),
-            uses_gpu: gpu.is_some().into(),
-            claim: 0,
-        }
-    }
-
-    /// The rank that already makes the device copies of most pairs should run the kernels too, so
-    /// that the GPU stays with one process. `turns` counts this rank's.
-    pub fn claim_lead(&mut self, rank: usize, turns: usize) {
-        self.claim = (turns as u64) << 32 | rank as u64;
+    /// One rank's answers.
+    pub fn new(len: usize, signature: u32, rank: usize, wish: Wish) -> Self {
+        let (means, claim) = match wish {
+            Wish::Host => (0, 0),
+            Wish::Packets(len) => (len as u64, 0),
+            // The rank that already makes the device copies of most pairs should run the kernels
+            // too, so that the GPU stays with one process.
+            Wish::Gpu { name, turns } => {
+                (name[0] ^ name[1], (turns as u64 + 1) << 32 | rank as u64)
+            }
+        };
+        let call = Vote::new(len as u64 ^ u64::from(signature).reverse_bits());
+        Self { call, means: Vote::new(means), claim }
     }
 
     /// The allreduce that takes it.
@@ -62,14 +71,14 @@ impl Census {
         Call::new(Collective::Reduce(reduction), false)
     }
 
-    /// What follows from all ranks' answers. `None` if they differ on the length.
+    /// What follows from all ranks' answers. `None` if they differ on the call.
     pub fn placement(&self, is_one_node: bool) -> Option<Placement> {
-        self.len.is_unanimous().then_some(if self.uses_gpu == 0 {
-            Placement::Host
-        } else if is_one_node && self.gpu.iter().all(|vote| vote.is_unanimous()) {
-            Placement::OneGpu { leader: self.claim as u32 as usize }
-        } else {
-            Placement::Gpus
+        let shared = (is_one_node && self.means.is_unanimous()).then_some(self.means.0[0]);
+        self.call.is_unanimous().then_some(match (self.claim, shared) {
+            (0, None | Some(0)) => Placement::Host,
+            (0, Some(len)) => Placement::Packets { len: len as usize },
+            (_, None) => Placement::Gpus,
+            (claim, Some(_)) => Placement::OneGpu { leader: claim as u32 as usize },
         })
     }
 }
@@ -78,28 +87,44 @@ impl Census {
 mod tests {
     use super::*;
 
-    /// The placement for ranks with these lengths and GPUs, where GPU 0 is none.
-    fn agreed(ranks: &[(u64, u64)], is_one_node: bool) -> Option<Placement> {
-        let mut total = Census::default();
-        for &(len, gpu) in ranks {
-            let (len, uses_gpu) = (Vote::new(len), (gpu != 0).into());
-            let own = Census { len, gpu: [Vote::new(0), Vote::new(gpu)], uses_gpu, claim: 0 };
-            let words = bytemuck::cast_slice_mut::<_, u64>(std::slice::from_mut(&mut total));
-            words
-                .iter_mut()
-                .zip(bytemuck::cast_slice::<_, u64>(&[own]))
-                .for_each(|(a, b)| *a = *b.max(a));
-        }
-        total.placement(is_one_node)
+    fn total([one, other]: [Census; 2]) -> Census {
+        let words: [[u64; 5]; 2] = bytemuck::cast([one, other]);
+        bytemuck::cast::<[u64; 5], _>(std::array::from_fn(|at| words[0][at].max(words[1][at])))
+    }
+
+    fn agreed(wishes: [Wish; 2], is_one_node: bool) -> Placement {
+        total([0, 1].map(|rank| Census::new(9, 1, rank, wishes[rank])))
+            .placement(is_one_node)
+            .unwrap()
     }
 
     #[test]
     fn one_rank_leads_only_if_all_share_its_gpu() {
-        assert!(matches!(agreed(&[(9, 5), (9, 5)], true), Some(Placement::OneGpu { .. })));
-        assert_eq!(agreed(&[(9, 5), (9, 5)], false), Some(Placement::Gpus));
-        assert_eq!(agreed(&[(9, 5), (9, 6)], true), Some(Placement::Gpus));
-        assert_eq!(agreed(&[(9, 5), (9, 0)], true), Some(Placement::Gpus));
-        assert_eq!(agreed(&[(9, 0), (9, 0)], true), Some(Placement::Host));
-        assert_eq!(agreed(&[(9, 0), (8, 0)], true), None);
+        let gpu = |name, turns| Wish::Gpu { name: [7, name], turns };
+        assert_eq!(agreed([gpu(5, 1), gpu(5, 0)], true), Placement::OneGpu { leader: 0 });
+        assert_eq!(agreed([gpu(5, 0), gpu(5, 1)], true), Placement::OneGpu { leader: 1 });
+        assert_eq!(agreed([gpu(5, 0); 2], false), Placement::Gpus);
+        assert_eq!(agreed([gpu(5, 0), gpu(6, 0)], true), Placement::Gpus);
+        assert_eq!(agreed([gpu(5, 0), Wish::Host], true), Placement::Gpus);
+        assert_eq!(agreed([gpu(5, 0), Wish::Packets(1024)], true), Placement::Gpus);
+    }
+
+    #[test]
+    fn messages_are_cut_only_if_all_ranks_want_the_same_packets() {
+        let packets = Wish::Packets(1024);
+        assert_eq!(agreed([packets; 2], true), Placement::Packets { len: 1024 });
+        assert_eq!(agreed([packets; 2], false), Placement::Host);
+        assert_eq!(agreed([packets, Wish::Packets(2048)], true), Placement::Host);
+        assert_eq!(agreed([packets, Wish::Host], true), Placement::Host);
+        assert_eq!(agreed([Wish::Host; 2], true), Placement::Host);
+    }
+
+    #[test]
+    fn ranks_that_differ_on_the_call_get_no_placement() {
+        for (len, signature) in [(8, 1), (9, 2), (10, 2)] {
+            let answers =
+                [Census::new(9, 1, 0, Wish::Host), Census::new(len, signature, 1, Wish::Host)];
+            assert_eq!(total(answers).placement(true), None);
+        }
     }
 }

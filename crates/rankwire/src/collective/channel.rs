@@ -10,12 +10,17 @@ use rankwire_core::{Envelope, Pattern};
 
 use super::messages::{find_notice, mismatch};
 use crate::communicator::Context;
+use crate::job::Membership;
 use crate::progress::{Activity, Desk, Engine, Step};
 use crate::{Error, ErrorKind, Result, Status};
 
 /// How long a rank that has given a call up goes on turning its messages away unasked. Those of a
 /// peer that comes even later wait until this rank waits in another collective, or finalizes.
 const SWEEP_FOR: Duration = Duration::from_secs(60);
+
+/// A rank that never waits looks for stray messages once in this many calls, long before their
+/// numbers come round.
+const CALLS_PER_LOOK: u32 = 1024;
 
 /// A number that changes only under the engine's lock.
 #[derive(Default)]
@@ -37,6 +42,7 @@ impl Counter {
 pub(crate) struct Channel {
     pub(crate) context: Weak<Context>,
     pub(super) topology: Topology,
+    is_one_process: bool,
     next: Counter,
     running: Counter,
     /// Every call before this one has ended.
@@ -45,11 +51,28 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    /// `nodes` gives the node of each rank of the job.
-    pub fn new(context: &Arc<Context>, nodes: &[u32]) -> Self {
+    pub fn new(context: &Arc<Context>, job: &Membership) -> Self {
+        let &Membership { ref nodes, is_one_process, .. } = job;
         let topology = Topology::new(in_job(context).map(|rank| nodes[rank as usize] as usize));
         let [next, running, floor, sweepers_made] = Default::default();
-        Self { context: Arc::downgrade(context), topology, next, running, floor, sweepers_made }
+        Self {
+            context: Arc::downgrade(context),
+            topology,
+            is_one_process,
+            next,
+            running,
+            floor,
+            sweepers_made,
+        }
+    }
+
+    /// The length of a packet, if the ranks are processes that all share memory. Threads copy straight
+    /// between their buffers, which is faster.
+    pub(super) fn packet_len(&self, context: &Context, engine: &Engine) -> Option<usize> {
+        let is_worth_it = self.topology.is_one_node() && !self.is_one_process;
+        let mut links = in_job(context).map(|peer| engine.limits_for(peer));
+        let first = links.next().filter(|limits| is_worth_it && limits.one_node)?;
+        links.all(|limits| limits.one_node).then_some(first.eager)
     }
 
     /// The place of the next call.
@@ -60,10 +83,13 @@ impl Channel {
 
     /// Gives a call its place. [`Self::end`] must follow.
     #[inline]
-    pub(super) fn begin(&self) -> Sequence {
+    pub(super) fn begin(&self, context: &Context, engine: &mut Engine) -> Sequence {
         let sequence = self.next_sequence();
         self.next.set(sequence.next().0);
         self.running.set(self.running.get() + 1);
+        if sequence.0.is_multiple_of(CALLS_PER_LOOK) {
+            self.sweep(context, engine, None, |_| false);
+        }
         sequence
     }
 

@@ -82,7 +82,6 @@ impl Communicator {
     }
 
     /// Blocks until the task has ended.
-    #[inline(always)]
     pub(super) fn complete(&self, name: &'static str, task: Result<Task>) -> Result<()> {
         let setting = Setting { context: &self.context, workshop: self.workshop() };
         let mut run = Run::new(self, name, task);

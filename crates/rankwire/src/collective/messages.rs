@@ -4,6 +4,8 @@ use gpu_attr::Attributes;
 use rankwire_core::collective::{Sequence, Tag};
 use rankwire_core::{Envelope, Failure, Operation, Pattern, Report, Started};
 
+use super::combine::Absorption;
+use super::reducer::Combiner;
 use crate::buffer::Span;
 use crate::communicator::Context;
 use crate::p2p::{BLOCKING, Call};
@@ -20,15 +22,27 @@ struct Due {
 
 /// The messages of a collective that are under way. Their memory must stay until none is.
 #[derive(Default)]
-pub(super) struct Messages(Vec<(Operation, Due)>);
+pub(super) struct Messages {
+    plain: Vec<(Operation, Due)>,
+    operands: Vec<Operand>,
+}
+
+/// A receive whose bytes are combined as soon as they are there.
+struct Operand {
+    operation: Operation,
+    due: Due,
+    absorption: Absorption,
+    combiner: Combiner,
+    is_diverted: bool,
+}
 
 impl Messages {
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.plain.is_empty() && self.operands.is_empty()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn send(
         &mut self,
         context: &Context,
@@ -39,11 +53,14 @@ impl Messages {
     ) -> Result<()> {
         let in_job = context.members.in_job(peer)?;
         let envelope = Envelope { communicator: context.id + 1, peer: in_job, tag: tag.0 };
+        if !from.is_device() && engine.send_at_once(envelope, from.bytes(), false).is_some() {
+            return Ok(());
+        }
         let due = Due { peer, len: from.len(), is_send: true };
-        self.track(context, engine.send(envelope, from, BLOCKING), due)
+        self.track(context, due, move || engine.send(envelope, from, BLOCKING))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn receive(
         &mut self,
         context: &Context,
@@ -52,17 +69,68 @@ impl Messages {
         tag: Tag,
         to: Span,
     ) -> Result<()> {
-        let source = Some(context.members.in_job(peer)?);
-        let pattern = Pattern { communicator: context.id + 1, source, tag: Some(tag.0) };
         let due = Due { peer, len: to.len(), is_send: false };
-        self.track(context, engine.receive(pattern, to, false), due)
+        let pattern = pattern(context, peer, tag)?;
+        let Some(operation) = engine.receive_briefly(pattern, to) else {
+            return self.track(context, due, move || engine.receive(pattern, to, false));
+        };
+        self.plain.push((operation, due));
+        Ok(())
+    }
+
+    /// Receives an operand into host memory and combines it.
+    pub fn absorb(
+        &mut self,
+        context: &Context,
+        engine: &mut Engine,
+        peer: usize,
+        tag: Tag,
+        absorption: Absorption,
+        combiner: &Combiner,
+    ) -> Result<()> {
+        let due = Due { peer, len: absorption.via.len(), is_send: false };
+        match engine.receive(pattern(context, peer, tag)?, absorption.via, false) {
+            Started::Ended(report) => {
+                due.check(context, report).and_then(|()| absorption.finish(combiner))
+            }
+            Started::Pending(operation) => {
+                let is_diverted = absorption
+                    .on_arrival(combiner)
+                    .map(|it| engine.divert(operation, it))
+                    .is_some();
+                let combiner = combiner.clone();
+                self.operands.push(Operand { operation, due, absorption, combiner, is_diverted });
+                Ok(())
+            }
+        }
     }
 
     /// Forgets the messages that have ended. Fails if any of them did.
-    #[inline]
+    #[inline(always)]
     pub fn collect(&mut self, context: &Context, engine: &mut Engine) -> Result<()> {
+        let (&[(operation, due)], []) = (&self.plain[..], &self.operands[..]) else {
+            return self.collect_all(context, engine);
+        };
+        match engine.take_landed(operation) {
+            Some(landed) => {
+                self.plain.clear();
+                if landed.len == due.len { Ok(()) } else { Err(due.wrong_length(landed.len)) }
+            }
+            None if engine.has_ended(operation) => self.collect_all(context, engine),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn collect_all(&mut self, context: &Context, engine: &mut Engine) -> Result<()> {
         let mut outcome = Ok(());
-        self.0.retain(|&(operation, due)| {
+        if !self.operands.is_empty() {
+            outcome = self.collect_operands(context, engine);
+        }
+        self.plain.retain(|&(operation, due)| {
+            if !engine.has_ended(operation) {
+                return true;
+            }
             let Some(report) = engine.take_report(operation) else { return true };
             if outcome.is_ok() {
                 outcome = due.check(context, report);
@@ -72,9 +140,26 @@ impl Messages {
         outcome
     }
 
+    fn collect_operands(&mut self, context: &Context, engine: &mut Engine) -> Result<()> {
+        let mut outcome = Ok(());
+        self.operands.retain(|operand| {
+            let Some(report) = engine.take_report(operand.operation) else { return true };
+            let is_combined = operand.is_diverted && engine.end_diversion(operand.operation);
+            if outcome.is_ok() {
+                outcome = operand.due.check(context, report);
+            }
+            if outcome.is_ok() && !is_combined {
+                outcome = operand.absorption.finish(&operand.combiner);
+            }
+            false
+        });
+        outcome
+    }
+
     /// Cancels what can be, and tells the peers unless another rank has told everyone.
     pub fn give_up(&mut self, context: &Context, engine: &mut Engine, call: Sequence) {
-        for &(operation, _) in &self.0 {
+        let operands = self.operands.iter().map(|operand| operand.operation);
+        for operation in self.plain.iter().map(|&(operation, _)| operation).chain(operands) {
             engine.cancel(operation);
         }
         if find_notice(context, engine, call).is_none() {
@@ -86,11 +171,12 @@ impl Messages {
         }
     }
 
-    #[inline]
-    fn track(&mut self, context: &Context, started: Started, due: Due) -> Result<()> {
-        match started {
+    /// Posts a message that cannot take the engine's short way.
+    #[inline(never)]
+    fn track(&mut self, context: &Context, due: Due, post: impl FnOnce() -> Started) -> Result<()> {
+        match post() {
             Started::Ended(report) => return due.check(context, report),
-            Started::Pending(operation) => self.0.push((operation, due)),
+            Started::Pending(operation) => self.plain.push((operation, due)),
         }
         Ok(())
     }
@@ -106,16 +192,25 @@ impl Due {
     }
 
     #[cold]
+    fn wrong_length(self, sent: usize) -> Error {
+        mismatch(format!("rank {} sent {sent} bytes where {} were due", self.peer, self.len))
+    }
+
+    #[cold]
     fn error(self, context: &Context, report: Report) -> Error {
-        let Self { peer, len, is_send } = self;
+        let Self { peer, is_send, .. } = self;
         match report.failure.map(|failure| *failure) {
-            None | Some(Failure::Truncated) => {
-                mismatch(format!("rank {peer} sent {} bytes where {len} were due", report.len))
-            }
+            None | Some(Failure::Truncated) => self.wrong_length(report.len),
             Some(failure) if is_send => Call::send(peer, 0).failed(context, failure, None),
             Some(failure) => Call::receive(peer.into(), 0.into()).failed(context, failure, None),
         }
     }
+}
+
+#[inline]
+fn pattern(context: &Context, peer: usize, tag: Tag) -> Result<Pattern> {
+    let source = Some(context.members.in_job(peer)?);
+    Ok(Pattern { communicator: context.id + 1, source, tag: Some(tag.0) })
 }
 
 /// A peer's word that it has given a call up.

@@ -31,6 +31,7 @@ mod combine;
 mod launch;
 mod messages;
 mod reducer;
+mod routine;
 mod run;
 mod scratch;
 mod task;

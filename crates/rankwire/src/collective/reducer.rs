@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use gpu_mem::{Element, Operation};
+use rankwire_core::collective::{Reduction, Share};
 
 /// A built-in operation on [`Number`]s. It converts to a [`Reducer`].
 ///
@@ -87,14 +88,16 @@ impl Combiner {
         }
     }
 
+    /// The reduction of `len` bytes with this.
     #[inline]
-    pub(super) fn commutes(&self) -> bool {
-        !matches!(self, Self::Function { commutes: false, .. })
+    pub(super) fn reduction(&self, share: Share, len: usize) -> Reduction {
+        let commutes = !matches!(self, Self::Function { commutes: false, .. });
+        Reduction { share, len, element: self.element(), commutes, operation: self.number() }
     }
 
     /// Differs between combiners as far as another rank could tell them apart.
     #[inline]
-    pub(super) fn number(&self) -> u32 {
+    fn number(&self) -> u32 {
         match *self {
             Self::BuiltIn(element, operation) => element as u32 * 16 + operation as u32,
             Self::Function { element, commutes, .. } => {
@@ -151,6 +154,7 @@ impl<T: Pod> Reducer<T> {
     }
 
     /// The same, for buffers of bytes whose element type is known only at run time.
+    #[inline]
     pub fn on_bytes(self) -> Reducer<u8> {
         Reducer::of(self.combiner)
     }

@@ -8,14 +8,13 @@ use std::sync::Arc;
 
 use gpu_attr::Attributes;
 use gpu_mem::Device;
-use rankwire_core::collective::{
-    self as core, Area, Collective, Place, SMALL_REDUCTION, Schedule, Sequence, Tag,
-};
+use netmod_shm::SharedBuffer;
+use rankwire_core::collective::{self as core, Area, Place, Schedule, Sequence, Tag};
 use spin::mutex::SpinMutex;
 
-use super::census::Census;
+use super::census::{Census, Wish};
 use super::channel::{Channel, Sweeper, in_job};
-use super::combine::combine;
+use super::combine::{Absorption, combine};
 use super::messages::{Messages, mismatch};
 use super::scratch::Scratch;
 use super::task::Task;
@@ -27,8 +26,6 @@ use crate::{Communicator, Error, Result};
 
 /// A rank that waits looks for stray messages once in this many polls.
 const POLLS_PER_LOOK: u32 = 8;
-/// One that never waits looks once in this many calls, long before their numbers come round.
-const CALLS_PER_LOOK: u32 = 1024;
 
 /// The parts of a run that are on the heap. Each thread keeps those of its last run for its next.
 struct Kit {
@@ -160,11 +157,8 @@ impl Run {
     fn start(&mut self, setting: Setting<'_>, engine: &mut Engine) -> bool {
         if self.phase == Phase::New {
             let channel = &self.kit.channel;
-            (self.sequence, self.phase) = (channel.begin(), Phase::Gated);
+            (self.sequence, self.phase) = (channel.begin(setting.context, engine), Phase::Gated);
             self.tag = Tag::of(self.sequence, &self.task.call);
-            if self.sequence.0.is_multiple_of(CALLS_PER_LOOK) {
-                channel.sweep(setting.context, engine, None, |_| false);
-            }
             self.note(channel.check_limit());
         }
         for gate in [&mut self.task.input.gate, &mut self.task.output.gate] {
@@ -175,32 +169,43 @@ impl Run {
             }
         }
         self.phase = Phase::Main;
-        if let (Collective::Reduce(reduction), Some(combiner)) =
-            (&self.task.call.collective, &self.task.combiner)
-        {
-            self.task.call.staged = self.areas.iter().any(Span::is_device);
-            if reduction.len > SMALL_REDUCTION {
-                self.gpu = setting.workshop.lock().gpu_for(combiner, self.areas);
-                self.kit.census[0] = Census::new(reduction.len, self.gpu.as_ref());
-                if self.gpu.is_some() && self.kit.channel.topology.is_one_node() {
-                    let turns = in_job(setting.context).filter(|&peer| engine.has_gpu_turn(peer));
-                    self.kit.census[0].claim_lead(setting.context.rank, turns.count());
-                }
-                self.areas = self.kit.census.each_mut().map(|census| {
-                    let address = std::ptr::from_mut(census).expose_provenance();
-                    // SAFETY: the kit is boxed, and these are left alone until the phase has ended.
-                    unsafe { Span::new(address, size_of::<Census>(), false, Attributes::HOST) }
-                });
-                self.phase = Phase::Census;
-            }
+        self.task.call.staged =
+            self.task.combiner.is_some() && self.areas.iter().any(Span::is_device);
+        if let Some(reduction) = self.task.call.large_reduction() {
+            self.open_census(setting, engine, reduction.len);
         }
         true
+    }
+
+    fn open_census(&mut self, setting: Setting<'_>, engine: &Engine, len: usize) {
+        let (context, combiner) = (setting.context, self.task.combiner.as_ref());
+        self.gpu = combiner.and_then(|it| setting.workshop.lock().gpu_for(it, self.areas));
+        let channel = &self.kit.channel;
+        // Short segments would each wait for a GPU, and peers copy shared buffers without a ring.
+        let shuns_packets =
+            |span: &Span| span.is_device() || SharedBuffer::holds(span.address(), span.len());
+        let wish = match &self.gpu {
+            Some(gpu) => {
+                let neighbours = in_job(context).take_while(|_| channel.topology.is_one_node());
+                let turns = neighbours.filter(|&peer| engine.has_gpu_turn(peer)).count();
+                Wish::Gpu { name: bytemuck::cast(gpu.uuid().0), turns }
+            }
+            None if self.areas.iter().any(shuns_packets) => Wish::Host,
+            None => channel.packet_len(context, engine).map_or(Wish::Host, Wish::Packets),
+        };
+        self.kit.census[0] = Census::new(len, self.task.call.signature(), context.rank, wish);
+        self.areas = self.kit.census.each_mut().map(|census| {
+            let address = std::ptr::from_mut(census).expose_provenance();
+            // SAFETY: the kit is boxed, and these are left alone until the phase has ended.
+            unsafe { Span::new(address, size_of::<Census>(), false, Attributes::HOST) }
+        });
+        self.phase = Phase::Census;
     }
 
     fn close_census(&mut self) {
         match self.kit.census[1].placement(self.kit.channel.topology.is_one_node()) {
             Some(placement) => self.task.call.placement = placement,
-            None => self.error = Some(mismatch("the ranks' inputs differ in length".into())),
+            None => self.error = Some(mismatch("the ranks' reductions differ".into())),
         }
         self.areas = [self.task.input.span, self.task.output.span];
         (self.phase, self.next_segment) = (Phase::Main, Some(0));
@@ -213,10 +218,8 @@ impl Run {
         let on_gpu = self.gpu.as_ref().filter(|_| self.phase == Phase::Main);
         self.task.call.staged &= on_gpu.is_none();
         self.next_step = 0;
-        self.next_segment = match self.phase {
-            Phase::Census => schedule.plan(&Census::call(), &channel.topology, rank, start),
-            _ => schedule.plan(&self.task.call, &channel.topology, rank, start),
-        };
+        let call = if self.phase == Phase::Census { &Census::call() } else { &self.task.call };
+        self.next_segment = schedule.plan(call, &channel.topology, rank, start);
         let len = schedule.scratch_len();
         let suits = |span: Span| span.len() >= len && span.is_device() == on_gpu.is_some();
         if len == 0 || self.scratch.as_ref().is_some_and(|scratch| suits(scratch.span)) {
@@ -280,6 +283,20 @@ impl Run {
                 } else {
                     self.note(combine(combiner, to, left, right));
                 }
+            }
+            core::Step::Absorb { peer, to, own, via, is_left } => {
+                let [to, own, via] = [to, own, via].map(|place| self.span(place));
+                let absorption = Absorption { to, own, via, is_left };
+                let combiner = self.task.combiner.as_ref().expect("only reductions absorb");
+                let posted = self.kit.messages.absorb(
+                    setting.context,
+                    engine,
+                    peer,
+                    self.tag,
+                    absorption,
+                    combiner,
+                );
+                self.note(posted);
             }
             core::Step::Wait => {}
         }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use gpu_attr::Attributes;
-use rankwire_core::collective::{Blocks, Call, Collective, Reduction, Share};
+use rankwire_core::collective::{Blocks, Call, Collective, Share};
 
 use super::reducer::Combiner;
 use crate::buffer::{Loan, Span};
@@ -141,8 +141,7 @@ impl Arguments<'_> {
         {
             return Err(Error::invalid("the input and the output overlap; pass `InPlace` instead"));
         }
-        let (element, commutes) = (combiner.element(), combiner.commutes());
-        let reduction = Reduction { share, len, element, commutes, operation: combiner.number() };
+        let reduction = combiner.reduction(share, len);
         Ok(Task { combiner: Some(combiner), ..self.task(Collective::Reduce(reduction)) })
     }
 

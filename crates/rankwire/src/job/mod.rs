@@ -35,6 +35,8 @@ pub(crate) struct Membership {
     pub rank: usize,
     /// For each rank of the job, the lowest rank on its node.
     pub nodes: Vec<u32>,
+    /// Whether all ranks are in this process.
+    pub is_one_process: bool,
     pub context_ids: ContextIds,
     /// `None` once the rank has left.
     launcher: Mutex<Option<Launcher>>,

@@ -99,6 +99,7 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
         progress,
         rank,
         nodes,
+        is_one_process: matches!(launcher, Launcher::Threads { .. }),
         context_ids: Default::default(),
         launcher: Mutex::new(Some(launcher)),
         reporter,

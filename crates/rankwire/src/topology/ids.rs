@@ -38,7 +38,7 @@ impl Communicator {
             let live = channels.len();
             channels.reserve(live);
         }
-        let channel = Arc::new(Channel::new(&self.context, &self.membership.nodes));
+        let channel = Arc::new(Channel::new(&self.context, &self.membership));
         channels.insert(self.context.id, Arc::clone(&channel));
         channel
     }

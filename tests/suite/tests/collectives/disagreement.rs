@@ -39,15 +39,26 @@ fn fails(world: &Communicator, outcome: Result<()>, kind: ErrorKind, words: &str
 fn all_fail(world: &Communicator) {
     let is_odd_one = world.rank() == 1;
     let differ = |outcome| fails(world, outcome, ErrorKind::Mismatch, "all ranks must");
-    // The last two pairs have the same digest in their tags.
-    for counts in
-        [[1, 2], [0, 1], [3, 100_000], [100_000, 200_000], [1, 4094], [131_072, 131_072 + 4093]]
-    {
+    // The pairs that differ by multiples of 4093 have the same signature.
+    for counts in [
+        [1, 2],
+        [0, 1],
+        [3, 100_000],
+        [100_000, 200_000],
+        [1, 4094],
+        [131_072, 131_072 + 4093],
+        [40, 40 + 20 * 4093],
+        [64, 64 + 20 * 4093],
+    ] {
         let mut bytes = vec![1_u8; counts[usize::from(is_odd_one)]];
         differ(world.allreduce(InPlace, &mut bytes, Op::Sum));
         differ(world.iallreduce(InPlace, bytes, Op::Sum).wait().map(drop).map_err(Into::into));
     }
-    differ(world.allreduce(InPlace, &mut 1, if is_odd_one { Op::Min } else { Op::Max }));
+    for count in [1, 100_000] {
+        let op = if is_odd_one { Op::Min } else { Op::Max };
+        differ(world.allreduce(InPlace, &mut vec![1; count], op));
+    }
+    differ(world.reduce(InPlace, &mut vec![1; 100_000], Op::Sum, usize::from(is_odd_one)));
     differ(match is_odd_one {
         true => world.allreduce(InPlace, &mut 1_f32, Op::Sum),
         false => world.allreduce(InPlace, &mut 1_i32, Op::Sum),

@@ -4,6 +4,7 @@ mod arithmetic;
 mod communicators;
 mod disagreement;
 mod model;
+mod repeats;
 mod requests;
 mod rig;
 
@@ -42,6 +43,11 @@ fn main() -> std::process::ExitCode {
         Case::new("long_data_goes_in_segments", 3, |world| {
             model::check_long(&Rig::new(world, None, &[Kind::Host]), 300_001);
         }),
+        Case::new("long_data_of_two_ranks_goes_in_packets", 2, |world| {
+            model::check_long(&Rig::new(world, None, &[Kind::Host]), 300_001);
+        }),
+        Case::new("repeated_calls_use_their_own_buffers_and_ranks", 3, repeats::vary),
+        Case::new("overlapping_long_reductions_keep_their_operands_apart", 2, repeats::overlap),
         Case::new("every_operation_agrees_with_scalar_arithmetic", 3, |world| {
             arithmetic::check_all(&Rig::new(world, None, &[Kind::Host]));
         }),
