@@ -87,6 +87,12 @@ impl Attributes {
         self.context
     }
 
+    /// Whether the allocation holds all `len > 0` bytes at `start`.
+    #[inline]
+    pub(crate) fn holds(&self, start: usize, len: usize) -> bool {
+        len <= self.size.saturating_sub(start.wrapping_sub(self.base))
+    }
+
     /// Passes these attributes on if the allocation holds all `len` bytes at `start`.
     pub(crate) fn holding(self, start: usize, len: usize) -> Result<Self, Error> {
         let offset = start.wrapping_sub(self.base);

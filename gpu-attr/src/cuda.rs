@@ -3,6 +3,7 @@
 //! Functions come from cudarc's library but are typed here with plain integers: its wrappers
 //! panic on a missing symbol, and its enums lack values that a newer driver may return.
 
+use std::cell::Cell;
 use std::ffi::c_void;
 use std::ops::Range;
 use std::sync::OnceLock;
@@ -37,6 +38,19 @@ const NOT_RUNNING: [u32; 9] = [3, 4, 34, 100, 201, 35, 802, 803, 804];
 
 /// No mapping of virtual memory is finer than this.
 const GRANULE: usize = 64 << 10;
+
+/// How many allocations a thread remembers.
+const REMEMBERED: usize = 4;
+
+thread_local! {
+    /// The allocations that this thread last asked about, newest first. They may have been freed.
+    static RECENT: [Cell<Attributes>; REMEMBERED] =
+        const { [const { Cell::new(Attributes::HOST) }; REMEMBERED] };
+}
+
+fn remember(attributes: Attributes) {
+    RECENT.with(|recent| recent.iter().fold(attributes, |newer, place| place.replace(newer)));
+}
 
 type GetAttributes = unsafe extern "C" fn(u32, *const u32, *mut *mut c_void, u64) -> u32;
 type GetAttribute = unsafe extern "C" fn(*mut c_void, u32, u64) -> u32;
@@ -111,7 +125,27 @@ impl Driver {
         DRIVER.get_or_init(resolve).as_ref()
     }
 
+    #[inline]
     fn query(&self, start: usize, len: usize) -> Result<Option<Attributes>, Error> {
+        self.recognise(start, len).map_or_else(|| self.query_anew(start, len), |it| Ok(Some(it)))
+    }
+
+    /// The remembered allocation that holds a range. Ids are never reused, so asking for that one
+    /// attribute, in place of nine, shows that it is still there.
+    #[inline]
+    fn recognise(&self, start: usize, len: usize) -> Option<Attributes> {
+        let holds = |known: &Attributes| known.holds(start, len);
+        let known = RECENT.with(|recent| recent.iter().map(Cell::get).find(holds))?;
+        let mut id = 0_u64;
+        // SAFETY: the value has room for the attribute, and the address is only looked up.
+        let code = unsafe {
+            (self.get_attributes)(1, &BUFFER_ID, &mut (&raw mut id).cast(), start as u64)
+        };
+        (code == SUCCESS && known.id() == Some(id)).then_some(known)
+    }
+
+    #[inline(never)]
+    fn query_anew(&self, start: usize, len: usize) -> Result<Option<Attributes>, Error> {
         let pointer = self.describe(start)?;
         let attributes = match pointer.kind() {
             MemoryKind::Host => return Ok(None),
@@ -121,6 +155,9 @@ impl Driver {
                 pointer.attributes(base..base + pointer.size, Some(pointer.id))
             }
         };
+        if attributes.is_device() && attributes.kind() != MemoryKind::CudaVirtual {
+            remember(attributes);
+        }
         attributes.holding(start, len).map(Some)
     }
 

@@ -1,4 +1,4 @@
-//! Walks virtual memory on a model of the driver, since holes are rare on a real one.
+//! Asks models of the driver, since holes and reused addresses are rare on a real one.
 
 use super::*;
 
@@ -79,4 +79,45 @@ fn a_driver_that_is_not_initialised_means_host_but_a_failed_one_is_an_error() {
     let query = |get_attributes| Driver { get_attributes, get_attribute: one }.query(BASE, 1);
     assert_eq!(query(fail::<3>), Ok(None));
     assert!(matches!(query(fail::<700>), Err(Error::Driver { code: 700, .. })));
+}
+
+thread_local! {
+    /// The id and size of the allocation at `BASE`, and the attributes asked for so far.
+    static ALLOCATION: Cell<(u64, u64)> = const { Cell::new((0, 0)) };
+    static ASKED: Cell<u32> = const { Cell::new(0) };
+}
+
+unsafe extern "C" fn plain(count: u32, names: *const u32, out: *mut *mut c_void, _: u64) -> u32 {
+    let (id, size) = ALLOCATION.get();
+    ASKED.set(ASKED.get() + count);
+    for index in (0..count as usize).filter(|_| id != 0) {
+        // SAFETY: both arrays have `count` items, and each output has room for its attribute.
+        unsafe {
+            let out = *out.add(index);
+            match *names.add(index) {
+                MEMORY_TYPE => *out.cast() = 2_u32,
+                CONTEXT => *out.cast() = 1_usize,
+                BUFFER_ID => *out.cast() = id,
+                RANGE_START_ADDR => *out.cast() = BASE,
+                RANGE_SIZE => *out.cast() = size,
+                _ => {}
+            }
+        }
+    }
+    SUCCESS
+}
+
+#[test]
+fn a_known_allocation_costs_one_attribute_and_is_never_mistaken_for_its_successor() {
+    let driver = Driver { get_attributes: plain, get_attribute: refuse_one };
+    let found = |len| driver.query(BASE + 8, len).map(|it| it.map(|it| (it.id(), it.size())));
+    ALLOCATION.set((1, 100));
+    assert_eq!((found(8), ASKED.take()), (Ok(Some((Some(1), 100))), 9));
+    assert_eq!((found(92), ASKED.take()), (Ok(Some((Some(1), 100))), 1));
+    assert!(matches!(found(93), Err(Error::OutOfBounds { available: 92, .. })));
+    ALLOCATION.set((2, 50));
+    assert!(matches!(found(92), Err(Error::OutOfBounds { available: 42, .. })));
+    assert_eq!(found(8), Ok(Some((Some(2), 50))));
+    ALLOCATION.set((0, 0));
+    assert_eq!(found(8), Ok(None));
 }
