@@ -106,6 +106,14 @@ impl Board {
         prefetch_for_write(&self.tables[owner].answered.0[index / 64]);
     }
 
+    /// Fetches the slots that a burst of offers is likely to use next.
+    #[inline]
+    pub fn ready_following(&self, owner: usize, index: usize) {
+        for ahead in 1..=2 {
+            prefetch_for_write(self.slot(owner, (index + ahead) % SLOTS));
+        }
+    }
+
     pub fn mark_answered(&self, owner: usize, index: usize) {
         self.mark_all_answered(owner, [index]);
     }

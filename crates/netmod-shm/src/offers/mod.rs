@@ -10,7 +10,6 @@ mod why;
 
 use std::time::{Duration, Instant};
 
-use gpu_mem::Handle;
 use rankwire_core::{Offer, Reason, Route, Sink, Token};
 use slab::Slab;
 
@@ -75,22 +74,23 @@ impl Offers {
         self.gpu.counts()
     }
 
-    /// The buffer's description, and its handle or the reason that it has none.
+    /// The buffer's description, and the reason if it has no handle.
+    #[inline(always)]
     fn describe(
         &mut self,
         node: &Node,
         peer: usize,
         blocks: &Strided,
         shape: Shape,
-    ) -> (Side, Result<Handle, Reason>) {
+    ) -> (Side, Result<(), Reason>) {
         let (span, len) = (&blocks.span, blocks.packed_len());
         let traits = if shape.is_strided() { Side::STRIDED } else { 0 };
         let mut side = Side { address: span.address(), len, shape, traits, ..Side::default() };
-        let handle = self.gpu.describe(node, peer, span, &mut side);
+        let exported = self.gpu.describe(node, peer, span, &mut side);
         if !span.is_device() {
             self.host.describe(node, peer, span, &mut side);
         }
-        (side, handle)
+        (side, exported)
     }
 
     pub fn offer(
@@ -109,7 +109,7 @@ impl Offers {
             self.shyness[peer] -= 1;
             return Err(LATELY_REFUSED);
         }
-        let (side, handle) = self.describe(node, peer, &blocks, shape);
+        let (side, exported) = self.describe(node, peer, &blocks, shape);
         if span.is_device() && side.is(Side::IPC_OFF) {
             return Err(Why::IpcOff.reason());
         }
@@ -117,13 +117,13 @@ impl Offers {
             return Err(Why::CopiesOff.reason());
         }
         if is_small_on_gpu && !node.shares_process(peer) {
-            handle?;
+            exported?;
         }
         let index = self.board.vacant().ok_or(NO_SLOT)?;
         if side.is(Side::EXPORTED) {
             self.gpu.note_offer(node, peer, self.board.waiting() + self.order.len());
         }
-        self.board.slot(node.me, index).describe(End::Sender, &side, handle.as_ref().ok());
+        self.board.slot(node.me, index).describe(End::Sender, &side, self.gpu.handle_of(&side));
         Ok(self.board.post(index, peer, span, token))
     }
 
@@ -145,13 +145,16 @@ impl Offers {
         };
         let (index, generation) = board::split(offer);
         prefetch_for_write(self.board.slot(peer, index));
-        let (side, handle) = self.describe(node, peer, &blocks, shape);
+        if self.gpu.is_in_burst() {
+            self.board.ready_following(peer, index);
+        }
+        let (side, _) = self.describe(node, peer, &blocks, shape);
         let slot = self.board.slot(peer, index);
         if !slot.take(generation) {
             return Err(WITHDRAWN);
         }
         let (theirs, taken) = (slot.side(End::Sender), Taken { owner: peer, index, token });
-        if span.is_device() && self.gpu.take_express(node, slot, taken, [&side, &theirs], span) {
+        if span.is_device() && self.gpu.take_express(node, slot, taken, [&side, &theirs], &span) {
             self.shyness[peer] = 0;
             return Ok(());
         }
@@ -166,7 +169,7 @@ impl Offers {
                 }
             };
         let slot = self.board.slot(peer, index);
-        slot.describe(End::Receiver, &side, handle.as_ref().ok());
+        slot.describe(End::Receiver, &side, self.gpu.handle_of(&side));
         slot.agree(terms);
         self.board.mark_answered(peer, index);
         node.wake(peer);

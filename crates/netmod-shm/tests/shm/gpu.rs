@@ -18,6 +18,7 @@ pub fn cases(probe: bool) -> Vec<Case> {
     let anywhere = cases![2;
         every_pair_of_device_kinds_arrives_whole,
         a_window_of_small_offers_takes_one_launch,
+        messages_at_any_distances_leave_what_lies_between,
         strided_offers_take_one_copy_and_leave_the_gaps,
         a_rank_can_close_with_copies_in_flight,
         random_windows_arrive_whole_under_the_tightest_settings,
@@ -191,6 +192,41 @@ fn a_window_of_small_offers_takes_one_launch(rank: &mut Rank) {
         both.sort();
         assert_eq!(both, [[0, 0], [64, 1]]);
         assert_eq!(after.mapped, before.mapped);
+    }
+}
+
+/// Evenly spaced messages share a copy, so lengths and distances change now and then.
+fn messages_at_any_distances_leave_what_lies_between(rank: &mut Rank) {
+    const LEN: usize = 16 << 10;
+    let gpu = Gpu::open();
+    rank.connect(&patient());
+    for seed in 0..20 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut buffer = gpu.buffer(gpu.plain, LEN, seed, rank.rank == 1);
+        let (mut starts, mut gaps, mut len, mut messages) = ([0, 0], [0, 0], 8, Vec::new());
+        for _ in 0..100 {
+            match random.u8(..12) {
+                0 => len = random.usize(1..64),
+                1 | 2 => gaps[random.usize(..2)] = random.usize(..2) * random.usize(..64),
+                3 => starts[1] = random.usize(..=starts[1]),
+                _ => {}
+            }
+            messages.push((starts, len));
+            starts = [0, 1].map(|end| starts[end] + len + gaps[end]);
+        }
+        let part = |&(starts, len): &([usize; 2], _)| buffer.span().part(starts[rank.rank], len);
+        let spans: Vec<_> = messages.iter().map(part).collect();
+        // The first message maps the buffer.
+        expect_route(rank, 1, &spans[..1], Route::Ipc);
+        expect_route(rank, 1, &spans, Route::Ipc);
+        if rank.rank == 0 {
+            let sent = std::mem::replace(&mut buffer.expected, vec![0; LEN]);
+            for ([to, from], len) in messages {
+                buffer.expected[to..to + len].copy_from_slice(&sent[from..from + len]);
+            }
+        }
+        buffer.check();
+        netmod_shm::take_back(buffer.memory.attributes());
     }
 }
 

@@ -28,16 +28,34 @@ pub fn key(memory: &Attributes) -> u64 {
 pub struct Exports {
     /// The handle and a digest of its GPU's UUID.
     known: FxHashMap<u64, Result<(Handle, u32), Reason>>,
+    /// The key of the allocation that was last asked for and has a handle, and what is known of it.
+    latest: Option<(u64, Handle, u32)>,
     lender: Option<Lender>,
 }
 
 impl Exports {
+    /// The digest of the allocation's GPU, if it has a handle. That is then [`Self::handle`].
     #[inline]
-    pub fn get(&mut self, node: &Node, memory: &Attributes) -> Result<(Handle, u32), Reason> {
-        match key(memory) {
-            0 => Err(NO_ID),
-            key => self.known.get(&key).copied().unwrap_or_else(|| self.export(node, key, memory)),
+    pub fn get(&mut self, node: &Node, memory: &Attributes) -> Result<u32, Reason> {
+        match (key(memory), &self.latest) {
+            (0, _) => Err(NO_ID),
+            (key, &Some((latest, _, gpu))) if key == latest => Ok(gpu),
+            (key, _) => self.look_up(node, key, memory),
         }
+    }
+
+    /// The handle that [`Self::get`] last found.
+    #[inline]
+    pub fn handle(&self) -> Option<&Handle> {
+        self.latest.as_ref().map(|(_, handle, _)| handle)
+    }
+
+    #[inline(never)]
+    fn look_up(&mut self, node: &Node, key: u64, memory: &Attributes) -> Result<u32, Reason> {
+        let known = self.known.get(&key).copied();
+        let (handle, gpu) = known.unwrap_or_else(|| self.export(node, key, memory))?;
+        self.latest = Some((key, handle, gpu));
+        Ok(gpu)
     }
 
     #[cold]

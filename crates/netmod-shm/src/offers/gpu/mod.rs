@@ -145,18 +145,24 @@ impl Gpu {
     }
 
     pub fn is_copying(&self) -> bool {
-        self.launches.is_running()
+        self.launches.is_running() || self.express.is_gathering()
     }
 
-    /// Adds what a peer needs to know of a span's GPU, and returns the handle for it.
+    /// Whether offers are being taken the short way, one after another.
     #[inline]
+    pub fn is_in_burst(&self) -> bool {
+        self.express.is_gathering()
+    }
+
+    /// Adds what a peer needs to know of a span's GPU. An error says why it has no handle.
+    #[inline(always)]
     pub fn describe(
         &mut self,
         node: &Node,
         peer: usize,
         span: &Span,
         side: &mut Side,
-    ) -> Result<Handle, Reason> {
+    ) -> Result<(), Reason> {
         let memory = span.attributes();
         side.traits |= if span.is_device() { Side::DEVICE } else { 0 };
         if !self.config.ipc {
@@ -176,10 +182,15 @@ impl Gpu {
         if lies_on_gpu && self.config.bounce_bytes > 0 && is_worth_it {
             side.traits |= Side::BOUNCES;
         }
-        let (handle, gpu) = self.exports.get(node, memory)?;
+        side.gpu = self.exports.get(node, memory)?;
         side.traits |= Side::EXPORTED;
-        side.gpu = gpu;
-        Ok(handle)
+        Ok(())
+    }
+
+    /// The handle of the side that was last described, if it has one.
+    #[inline]
+    pub fn handle_of(&self, side: &Side) -> Option<&Handle> {
+        self.exports.handle().filter(|_| side.is(Side::EXPORTED))
     }
 
     /// Notes an offer of device memory, made while `open` others are. A long one-way stream hands
@@ -202,7 +213,7 @@ impl Gpu {
         slot: &Slot,
         taken: Taken,
         [own, theirs]: [&Side; 2],
-        into: Span,
+        into: &Span,
     ) -> bool {
         self.streak.1 = 0;
         let is_plain = |side: &Side| side.is(Side::EXPORTED) && !side.is(Side::STRIDED);
@@ -211,7 +222,7 @@ impl Gpu {
             && is_plain(theirs)
             && (own.backend, own.len) == (theirs.backend, theirs.len)
             && (own.gpu != theirs.gpu || has_shared_turn(node, taken.owner))
-            && self.express.start(parts, slot, taken, theirs, into).is_some();
+            && self.express.start(parts, slot, taken, [own, theirs], into).is_some();
         self.copies += u64::from(is_started);
         is_started
     }
@@ -219,6 +230,7 @@ impl Gpu {
     /// Launches the copies that are queued.
     #[inline]
     pub fn launch(&mut self) {
+        self.express.queue_gathered(&mut self.launches);
         self.launches.flush();
     }
 
@@ -238,7 +250,7 @@ impl Gpu {
         let any = !self.ended.is_empty();
         for (Token(key), outcome) in self.ended.drain(..) {
             if key as usize & EXPRESS != 0 {
-                self.verdicts.push(self.express.end(board, key as usize, outcome));
+                self.express.end(node, board, key as usize, outcome, &mut self.verdicts);
                 continue;
             }
             let transfer = &mut transfers[key as usize];
@@ -264,14 +276,13 @@ impl Gpu {
             (transfer.gpu.flight, transfer.wait) = (None, Wait::Nothing);
             node.wake(transfer.peer);
         }
-        self.express.answer(node, board);
         any
     }
 
     /// Launches the round's copies, and tells of the bounce copies once none is left running.
     #[inline]
     pub fn end_round(&mut self, node: &Node, board: &Board, transfers: &mut Slab<Transfer>) {
-        self.launches.flush();
+        self.launch();
         if self.bounces_running != 0 {
             return;
         }
@@ -396,10 +407,10 @@ impl Gpu {
         };
         let len = room.span.len();
         let mut side = Side { address: room.span.address(), len, ..Side::default() };
-        let Ok(handle) = self.describe(node, transfer.peer, &room.span, &mut side) else {
+        if self.describe(node, transfer.peer, &room.span, &mut side).is_err() {
             return give_up(node, slot, transfer, 0, Why::NoBounce);
-        };
-        slot.describe(End::Sender, &side, Some(&handle));
+        }
+        slot.describe(End::Sender, &side, self.handle_of(&side));
         self.launches.queue(
             Strided::contiguous(room.span),
             Strided::contiguous(rest.part(0, len)),
