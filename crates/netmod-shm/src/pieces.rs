@@ -3,13 +3,14 @@
 
 use std::collections::VecDeque;
 
-use rankwire_core::{Sink, Token};
+use rankwire_core::{Offer, Sink, Token};
 use rustc_hash::FxHashMap;
 
-use crate::Buffer;
-use crate::loans::{Loans, Note};
+use crate::loans::{self, Loan, Note};
 use crate::mail::Mail;
 use crate::node::Node;
+use crate::offers::Offers;
+use crate::{Buffer, Span, Strided};
 
 const FRAGMENT: usize = 16 << 10;
 /// The most fragments for one peer in one go.
@@ -17,24 +18,14 @@ const BURST: usize = 32;
 
 /// What a record is, in the low bits of its head. The rest is its lane.
 mod kind {
-    pub const BITS: u32 = 3;
+    pub const BITS: u32 = 2;
     pub const FRAGMENT: u64 = 0;
     pub const LAST_FRAGMENT: u64 = 1;
     pub const NOTE: u64 = 2;
-    pub const RETURNED: u64 = 3;
-    pub const REFUSED: u64 = 4;
 }
 
 fn head(lane: u64, kind: u64) -> [u8; 8] {
     (lane << kind::BITS | kind).to_ne_bytes()
-}
-
-/// A note that a member has sent, and what came of it once it has been tried.
-struct Borrowed {
-    member: usize,
-    lane: u64,
-    note: Note,
-    is_copied: Option<bool>,
 }
 
 struct Transfer {
@@ -53,10 +44,10 @@ pub struct Pieces {
     spare_queues: Vec<VecDeque<Transfer>>,
     sent: Vec<(Token, usize)>,
     receiving: FxHashMap<u64, Transfer>,
-    loans: Loans,
     /// Pieces whose note is out, by member and lane.
     lent: FxHashMap<(usize, u64), Transfer>,
-    borrowed: VecDeque<Borrowed>,
+    /// The members and lanes of the notes that are yet to be answered.
+    noted: Vec<(usize, u64)>,
     /// Whether the last `advance` stopped with room left.
     has_more: bool,
 }
@@ -66,10 +57,20 @@ impl Pieces {
         self.receiving.insert(lane, Transfer { lane, buffer, token, done: 0, note: None });
     }
 
-    /// Sends a part of the staging memory, which the receiver may copy from where it lies.
-    pub fn lend(&mut self, node: &Node, to: usize, lane: u64, span: crate::Span, token: Token) {
-        let note = self.loans.note_for(node, to, span);
-        self.enqueue(to, Transfer { lane, buffer: span.into(), token, done: 0, note });
+    /// Sends a part of the staging memory, which may be copied from where it lies.
+    pub fn lend(
+        &mut self,
+        (node, offers): (&Node, &mut Offers),
+        member: usize,
+        lane: u64,
+        span: Span,
+        token: Token,
+    ) {
+        let (blocks, loan) = (Strided::contiguous(span), Loan::Lent { member, lane });
+        let offer = (span.len() >= loans::SHORTEST)
+            .then(|| offers.offer(node, member, blocks, loan.token()).ok());
+        let note = offer.flatten().map(|offer| Note { offer: offer.0, len: span.len() as u64 });
+        self.enqueue(member, Transfer { lane, buffer: span.into(), token, done: 0, note });
     }
 
     pub fn send(&mut self, to: usize, lane: u64, buffer: Buffer, token: Token) {
@@ -88,14 +89,12 @@ impl Pieces {
 
     #[inline]
     pub fn is_sending(&self) -> bool {
-        !(self.sending.is_empty() && self.sent.is_empty() && self.borrowed.is_empty())
+        !(self.sending.is_empty() && self.sent.is_empty() && self.noted.is_empty())
     }
 
     /// Whether a poll would get on without any peer's help.
     pub fn has_work(&self) -> bool {
-        self.has_more
-            || !self.sent.is_empty()
-            || self.borrowed.iter().any(|it| it.is_copied.is_none())
+        self.has_more || !self.sent.is_empty() || !self.noted.is_empty()
     }
 
     /// Writes fragments while there is room. Returns whether it wrote any.
@@ -142,26 +141,41 @@ impl Pieces {
         moved
     }
 
-    /// Copies one piece that a member has lent, and returns the notes that there is room for.
-    pub fn borrow(&mut self, node: &mut Node, mail: &mut Mail) -> bool {
-        let mut moved = false;
-        if let Some(next) = self.borrowed.iter_mut().find(|it| it.is_copied.is_none()) {
-            let into = self.receiving.get(&next.lane).map(|piece| &piece.buffer);
-            let copied = into.and_then(|it| self.loans.borrow(node, next.member, next.note, it));
-            (next.is_copied, moved) = (Some(copied.is_some()), true);
+    /// Answers the offers that notes have named. Returns whether there were any.
+    pub fn borrow(&mut self, node: &Node, offers: &mut Offers) -> bool {
+        let any = !self.noted.is_empty();
+        for (member, lane) in self.noted.drain(..) {
+            let Some(Transfer { buffer, note: Some(note), .. }) = self.receiving.get(&lane) else {
+                continue;
+            };
+            let (offer, token) = (Offer(note.offer), Loan::Borrowed { lane }.token());
+            // After a refusal the sender sends fragments.
+            match buffer.contiguous().map(|span| span.part(0, note.len as usize)) {
+                Some(into) => {
+                    _ = offers.accept(node, member, offer, Strided::contiguous(into), token)
+                }
+                None => offers.decline(node, member, offer),
+            }
         }
-        self.borrowed.retain(|&Borrowed { member, lane, note, is_copied }| {
-            let Some(is_copied) = is_copied else { return true };
-            let record = head(lane, if is_copied { kind::RETURNED } else { kind::REFUSED });
-            if !mail.send(node, member, |ring| ring.push_note(&record)) {
-                return true;
+        any
+    }
+
+    /// Takes the verdict on the offer of a piece.
+    pub fn settle(&mut self, loan: Loan, is_copied: bool, sink: &mut dyn Sink) {
+        match loan {
+            Loan::Lent { member, lane } => match self.lent.remove(&(member, lane)) {
+                Some(piece) if is_copied => sink.piece_done(piece.token, piece.buffer.len()),
+                Some(piece) => self.enqueue(member, piece),
+                None => {}
+            },
+            Loan::Borrowed { lane } if is_copied => {
+                if let Some(Transfer { token, note: Some(note), .. }) = self.receiving.remove(&lane)
+                {
+                    sink.piece_done(token, note.len as usize);
+                }
             }
-            if is_copied && let Some(piece) = self.receiving.remove(&lane) {
-                self.sent.push((piece.token, note.len as usize));
-            }
-            false
-        });
-        moved
+            Loan::Borrowed { .. } => {}
+        }
     }
 
     /// Reports the pieces that have ended. Returns whether there were any.
@@ -179,17 +193,9 @@ impl Pieces {
         match kind {
             kind::NOTE => {
                 let note: Note = bytemuck::try_pod_read_unaligned(bytes).ok()?;
-                self.receiving.get(&lane).filter(|it| note.len <= it.buffer.len() as u64)?;
-                self.borrowed.push_back(Borrowed { member, lane, note, is_copied: None });
-            }
-            kind::RETURNED => {
-                let piece = self.lent.remove(&(member, lane))?;
-                sink.piece_done(piece.token, piece.buffer.len());
-            }
-            kind::REFUSED => {
-                let piece = self.lent.remove(&(member, lane))?;
-                self.loans.refused_by(member);
-                self.enqueue(member, piece);
+                let piece = self.receiving.get_mut(&lane)?;
+                piece.note = Some((note.len <= piece.buffer.len() as u64).then_some(note)?);
+                self.noted.push((member, lane));
             }
             _ => {
                 let piece = self.receiving.get_mut(&lane)?;

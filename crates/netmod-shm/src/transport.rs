@@ -125,11 +125,14 @@ impl ShmTransport {
         let (has_pieces, has_offers) = (self.pieces.is_sending(), !self.offers.is_idle());
         if has_pieces {
             moved |= self.pieces.advance(&self.node, &mut self.mail);
-            moved |= self.pieces.borrow(&mut self.node, &mut self.mail);
+            moved |= self.pieces.borrow(&self.node, &mut self.offers);
             moved |= self.pieces.report(sink);
         }
         if has_offers {
             moved |= self.offers.poll(&mut self.node, sink);
+            while let Some((loan, is_copied)) = self.offers.ended_loans.pop() {
+                self.pieces.settle(loan, is_copied, sink);
+            }
         }
         if was_joined && !has_pieces && !has_offers {
             self.plain_polls = PLAIN_POLLS;
@@ -228,7 +231,8 @@ impl Transport<Attributes> for ShmTransport {
         }
         require_host(&piece.span)?;
         self.plain_polls = 0;
-        self.pieces.lend(&self.node, self.member(piece.peer)?, piece.lane, piece.span, piece.token);
+        let (member, Piece { lane, span, token, .. }) = (self.member(piece.peer)?, piece);
+        self.pieces.lend((&self.node, &mut self.offers), member, lane, span, token);
         Ok(Posted::Taken)
     }
 

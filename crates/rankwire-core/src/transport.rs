@@ -15,7 +15,7 @@ pub const MAX_HEAD: usize = 64;
 /// Lanes are below `1 << LANE_BITS`.
 pub const LANE_BITS: u32 = 40;
 
-/// The engine's name for an operation that it started.
+/// The engine's name for an operation that it started. Its top bit is clear.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
 

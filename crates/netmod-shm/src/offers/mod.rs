@@ -23,6 +23,7 @@ pub use self::slot::Table;
 use self::transfer::Transfer;
 pub use self::transfer::Wait;
 use self::why::Why;
+use crate::loans::Loan;
 use crate::node::Node;
 use crate::region::prefetch_for_write;
 use crate::{Config, EAGER, Strided};
@@ -47,6 +48,8 @@ pub struct Offers {
     /// By member: the small GPU messages still to go unoffered.
     shyness: Vec<u16>,
     next_full_look: Instant,
+    /// The offers of pieces that a poll has ended, each with whether it was copied.
+    pub ended_loans: Vec<(Loan, bool)>,
 }
 
 impl Offers {
@@ -59,6 +62,7 @@ impl Offers {
             gpu: Gpu::new(config),
             shyness: vec![0; node.members.len()],
             next_full_look: Instant::now(),
+            ended_loans: Vec::new(),
         }
     }
 
@@ -321,7 +325,10 @@ impl Offers {
                     self.shyness[transfer.peer] = if is_lasting { SHY_FOR } else { 0 };
                 }
             }
-            sink.offer_done(transfer.token, verdict.map(|()| route));
+            match Loan::of(transfer.token) {
+                Some(loan) => self.ended_loans.push((loan, verdict.is_ok())),
+                None => sink.offer_done(transfer.token, verdict.map(|()| route)),
+            }
             false
         });
         moved || self.order.len() != before
