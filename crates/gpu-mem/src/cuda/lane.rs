@@ -1,6 +1,7 @@
 //! Copies in one CUDA context: sorts jobs by direction, merges neighbours and queues groups.
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use gpu_attr::{Backend, MemoryKind};
 use rankwire_core::{Fault, Token};
@@ -12,6 +13,7 @@ use super::memcpy::Memcpy;
 use super::method::{self, MAX_RUNS, MOST_ENGINE_COST, Method, Way, goes_alone, is_long_line};
 use super::pins::Pins;
 use super::queue::{Flag, Queue};
+use super::turns::Turns;
 use crate::backend::{End, Ended, Job, Lane, Reduction};
 use crate::pages::Pages;
 use crate::strided::Rect;
@@ -37,6 +39,9 @@ pub(super) struct CudaLane {
     tokens: Vec<Token>,
     /// Jobs that never reached a queue.
     failed: Ended,
+    turns: Turns,
+    /// When the upload that takes the compute engine began, and the number of its group.
+    plain_upload: Option<(Instant, u64)>,
     driver_calls: u64,
 }
 
@@ -70,6 +75,8 @@ impl CudaLane {
             bases: (0, 0),
             tokens: Vec::new(),
             failed: Vec::new(),
+            turns: Turns::default(),
+            plain_upload: None,
             driver_calls: 0,
         })
     }
@@ -151,7 +158,15 @@ impl CudaLane {
         };
         let (runs, calls) = (&mut self.runs[..], &mut self.driver_calls);
         let kernel = self.context.kernels.copy.get();
-        let method = method::choose(way, runs, kernel.is_some());
+        let mut method = method::choose(way, runs, kernel.is_some());
+        // Behind other copies, its time would say nothing.
+        if method::is_quicker_plain(way, runs)
+            && queue.running().is_empty()
+            && self.turns.allows_upload()
+        {
+            (method, self.plain_upload) =
+                (Method::Each, Some((Instant::now(), queue.running().end)));
+        }
         let (stream, signal) = queue.begin();
         // SAFETY: the kernel is chosen only for runs that it takes and reaches. Tables serve one
         // queue, and drop after the pins. `start`'s caller keeps the runs allocated.
@@ -239,6 +254,10 @@ impl Lane for CudaLane {
     fn poll(&mut self, ended: &mut Ended) {
         self.compute.poll(ended);
         self.uploads.poll(ended);
+        let has_ended = |&mut (_, group): &mut _| group < self.uploads.running().start;
+        if let Some((start, _)) = self.plain_upload.take_if(has_ended) {
+            self.turns.note(start.elapsed());
+        }
         self.downloads.poll(ended);
         if !self.failed.is_empty() {
             ended.append(&mut self.failed);

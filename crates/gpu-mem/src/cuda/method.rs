@@ -69,6 +69,12 @@ pub(super) fn is_long_line(way: Way, run: &Rect) -> bool {
     run.height == 1 && goes_alone(way, run.width)
 }
 
+/// Whether runs are one upload that the driver's plain copy makes sooner than [`Method::Rows`],
+/// as long as this process has the compute engine.
+pub(super) fn is_quicker_plain(way: Way, runs: &[Rect]) -> bool {
+    way == Way::Upload && matches!(runs, [run] if run.height == 1 && run.width <= 4096)
+}
+
 /// Whether a run's rows cost less in a batch than a call of its own does.
 pub(super) fn is_loose(run: &Rect) -> bool {
     run.height < 4

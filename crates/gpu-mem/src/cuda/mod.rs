@@ -15,6 +15,7 @@ pub(crate) mod pool;
 mod queue;
 pub(crate) mod stream;
 mod stream_pages;
+mod turns;
 
 use std::ffi::CStr;
 use std::os::fd::{BorrowedFd, OwnedFd};
