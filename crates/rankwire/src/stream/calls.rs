@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::messages::{Message, Messages};
-use super::passage::Passage;
+use super::passage::{Access, Passage};
 use super::{Group, Queued, Region, Stream, StreamBuffer, StreamBufferMut, keeper};
 use crate::buffer::Loan;
 use crate::progress::Activity;
@@ -54,7 +54,7 @@ impl OnStream<'_> {
         let context = &self.world.context;
         let (messages, regions): (Vec<_>, Vec<_>) =
             Group::collect(context, &self.stream, list)?.into_iter().unzip();
-        let regions = regions.into_iter().zip(messages.iter().map(Message::is_receive)).collect();
+        let regions = regions.into_iter().zip(messages.iter().map(Message::access)).collect();
         self.run(regions, |passage| {
             let loans = (0..).map(|place| passage.loan(place));
             Ok(Box::new(Messages::new(context, passage, messages.into_iter().zip(loans).collect())))
@@ -92,14 +92,13 @@ impl OnStream<'_> {
         self.stream.check_usable().map_err(|it| it.during(format_args!("rank {rank}: stream call")))
     }
 
-    /// Runs any activity in the stream's order, on the passage's loans of these regions. Each comes
-    /// with whether it is written.
+    /// Runs any activity in the stream's order, on the passage's loans of these regions.
     pub(super) fn run(
         &self,
-        regions: Vec<(Region<'_>, bool)>,
+        regions: Vec<(Region<'_>, Access)>,
         work: impl FnOnce(&Arc<Passage>) -> Result<Box<dyn Activity>>,
     ) -> Result<Queued> {
-        let listed = regions.iter().map(|(region, is_written)| (region, *is_written));
+        let listed = regions.iter().map(|(region, access)| (region, *access));
         let passage = Passage::new(&self.stream, listed, false)?;
         let (held, work) = (Held::new((), false), work(&passage)?);
         // SAFETY: the passage is new, and the regions are dropped below.
@@ -119,7 +118,7 @@ impl OnStream<'_> {
     ) -> Queued<B> {
         let context = &self.world.context;
         let planned = self.prepare().and(message).and_then(|message| {
-            let placed = lend(held.get()).and_then(|loan| self.place(loan, message.is_receive()));
+            let placed = lend(held.get()).and_then(|loan| self.place(loan, message.access()));
             Ok((message, message.call.explain(context, placed)?))
         });
         match planned {
@@ -133,7 +132,7 @@ impl OnStream<'_> {
     }
 
     /// The passage of an owned buffer, and the loan that stands for it. Host memory needs no relay.
-    fn place(&self, mut loan: Loan, is_written: bool) -> Result<(Arc<Passage>, Loan)> {
+    fn place(&self, mut loan: Loan, access: Access) -> Result<(Arc<Passage>, Loan)> {
         if let Some(mut gate) = loan.gate.take() {
             while !gate.is_open().map_err(Error::of_fault)? {
                 std::thread::yield_now();
@@ -151,7 +150,7 @@ impl OnStream<'_> {
         // SAFETY: the caller holds the buffer until the stream has passed.
         let region =
             unsafe { Region::new(&self.stream, span.address(), span.len(), span.attributes()) }?;
-        let passage = Passage::new(&self.stream, [(&region, is_written)], false)?;
+        let passage = Passage::new(&self.stream, [(&region, access)], false)?;
         Ok((Arc::clone(&passage), passage.loan(0)))
     }
 }

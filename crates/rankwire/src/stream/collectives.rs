@@ -2,6 +2,7 @@
 
 use rankwire_core::collective::Share;
 
+use super::passage::Access;
 use super::{OnStream, Queued, Region, StreamBuffer, StreamBufferMut};
 use crate::collective::{Arguments, Reducer, Task};
 use crate::request::Held;
@@ -39,7 +40,9 @@ impl OnStream<'_> {
         let context = &self.world.context;
         let queued = regions.and_then(|(input, output)| {
             let has_input = input.is_some();
-            let regions = [(output, true)].into_iter().chain(input.map(|input| (input, false)));
+            let regions = [(output, Access::Modify)]
+                .into_iter()
+                .chain(input.map(|input| (input, Access::Read)));
             self.run(regions.collect(), |passage| {
                 let (input, output) = (has_input.then(|| passage.loan(1)), Some(passage.loan(0)));
                 let task =

@@ -2,14 +2,14 @@
 
 use std::sync::Arc;
 
-use rankwire_core::{Envelope, Pattern, Reason, Started};
+use rankwire_core::{Envelope, Failure, Operation, Pattern, Reason, Report, Started};
 
-use super::passage::Passage;
+use super::passage::{Access, Passage};
 use crate::buffer::Loan;
 use crate::communicator::Context;
 use crate::p2p::{Call, NONBLOCKING};
 use crate::progress::{Activity, Desk, Step};
-use crate::{ErrorKind, Result, Source, Status, Tag};
+use crate::{Error, ErrorKind, Result, Source, Status, Tag};
 
 const RELAYED: Reason = Reason("a stream call's own stream copies through pinned host memory");
 
@@ -37,8 +37,12 @@ impl Message {
         Ok(Self { call, address: Address::From(call.pattern(context)?) })
     }
 
-    pub fn is_receive(&self) -> bool {
+    fn is_receive(&self) -> bool {
         matches!(self.address, Address::From(_))
+    }
+
+    pub fn access(&self) -> Access {
+        if self.is_receive() { Access::Receive } else { Access::Read }
     }
 }
 
@@ -47,10 +51,11 @@ pub(super) struct Messages {
     context: Arc<Context>,
     passage: Arc<Passage>,
     unposted: Vec<(Message, Loan)>,
-    /// Each with whether its status is the call's.
-    posted: Vec<(Message, rankwire_core::Operation, bool)>,
+    /// Each with its place in the call, which is also its region's.
+    posted: Vec<(Message, Operation, usize)>,
+    /// The place of the message whose status is the call's.
+    speaker: usize,
     outcome: Result<Status>,
-    is_released: bool,
 }
 
 impl Messages {
@@ -59,38 +64,38 @@ impl Messages {
             context: Arc::clone(context),
             passage: Arc::clone(passage),
             posted: Vec::with_capacity(all.len()),
+            speaker: all.iter().position(|(message, _)| message.is_receive()).unwrap_or(0),
             unposted: all,
             outcome: Ok(Status::blank(context.rank)),
-            is_released: false,
         }
     }
 
     fn post(&mut self, desk: &mut Desk) {
-        let first_receive = self.unposted.iter().position(|(message, _)| message.is_receive());
         for (place, (mut message, loan)) in
             std::mem::take(&mut self.unposted).into_iter().enumerate()
         {
             message.call.len = loan.len();
-            let speaks = place == first_receive.unwrap_or(0);
             let started = match message.address {
                 Address::To(envelope) => desk.send(envelope, loan, NONBLOCKING),
                 Address::From(pattern) => desk.receive(pattern, loan),
             };
             match started {
-                Started::Pending(operation) => self.posted.push((message, operation, speaks)),
-                Started::Ended(report) => {
-                    self.note(message.call.outcome(&self.context, report), speaks)
-                }
+                Started::Pending(operation) => self.posted.push((message, operation, place)),
+                Started::Ended(report) => self.note(message, place, report),
             }
         }
     }
 
     /// Keeps the first error, or else the status that speaks for the call.
-    fn note(&mut self, mut outcome: Result<Status>, speaks: bool) {
+    fn note(&mut self, message: Message, place: usize, report: Report) {
+        if matches!(report.failure.as_deref(), None | Some(Failure::Truncated)) {
+            self.passage.note_filled(place, report.len);
+        }
+        let mut outcome = message.call.outcome(&self.context, report);
         if let (Ok(status), Some(_)) = (&mut outcome, &self.passage.relay) {
             (status.path.staged, status.path.reason) = (true, RELAYED);
         }
-        if self.outcome.is_ok() && (speaks || outcome.is_err()) {
+        if self.outcome.is_ok() && (place == self.speaker || outcome.is_err()) {
             self.outcome = outcome;
         }
     }
@@ -98,15 +103,25 @@ impl Messages {
 
 impl Activity for Messages {
     fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
-        self.post(desk);
+        if !self.unposted.is_empty() {
+            self.post(desk);
+        }
+        // A receive that need not wait for the stream would not hear of its failure.
+        let arrival = self.passage.has_arrived();
+        if let (Err(fault), Ok(_)) = (&arrival, &self.outcome) {
+            let rank = self.context.rank;
+            let error = Error::of_fault(fault.clone());
+            self.outcome = Err(error.during(format_args!("rank {rank}: stream call")));
+        }
         // A peer that has lost one message of an exchange may never send its own.
         if self.outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Truncated) {
             self.cancel(desk);
         }
-        let (mut step, mut posted) = (Step::Waiting, std::mem::take(&mut self.posted));
-        posted.retain(|&(message, operation, speaks)| {
+        let mut step = if arrival == Ok(false) { Step::Polling } else { Step::Waiting };
+        let mut posted = std::mem::take(&mut self.posted);
+        posted.retain(|&(message, operation, place)| {
             let Some(report) = desk.take_report(operation) else { return true };
-            self.note(message.call.outcome(&self.context, report), speaks);
+            self.note(message, place, report);
             step = Step::Moved;
             false
         });
@@ -115,9 +130,8 @@ impl Activity for Messages {
             return Step::Done(self.outcome.clone());
         }
         let only_sends = !self.posted.iter().any(|(message, ..)| message.is_receive());
-        if only_sends && self.passage.has_own_relay() && !self.is_released {
-            self.is_released = true;
-            self.passage.release();
+        if only_sends && self.passage.has_own_relay() && !self.passage.try_release() {
+            return Step::Polling;
         }
         step
     }

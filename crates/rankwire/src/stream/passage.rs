@@ -3,9 +3,12 @@
 //! The stream copies every region into a relay, sets `arrived`, waits for `released`, copies the
 //! written regions back and sets `passed`. Written regions are copied out too, so that a short,
 //! failed or cancelled receive leaves the rest of its buffer as it was.
+//!
+//! A small receive has a second place in the relay, where its message can land before the stream
+//! arrives. The stream then finds itself released, and never stands still.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gpu_attr::Attributes;
@@ -19,6 +22,8 @@ use crate::{Error, Result};
 
 /// With this much in relays, a stream's calls share one, and so must wait for their sends.
 const PRIVATE_BYTES: usize = 128 << 20;
+/// The longest receive that gets a second place.
+const LONGEST_EARLY: usize = 256 << 10;
 static RELAY_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Host memory between a stream and the engine.
@@ -47,18 +52,40 @@ impl Drop for Relay {
     }
 }
 
+/// What a call does with a region.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Access {
+    Read,
+    /// A message overwrites its start, and [`Passage::note_filled`] hears how far.
+    Receive,
+    Modify,
+}
+
 /// A region's place in the relay.
 struct Part {
     address: usize,
-    offset: usize,
+    /// Where the stream copies it to.
+    saved: usize,
+    /// Where it is lent, and copied back from. Another place than `saved` is lent at once.
+    lent: usize,
     len: usize,
     is_written: bool,
+    /// The bytes at `lent` that a message has written.
+    filled: AtomicUsize,
+}
+
+impl Part {
+    /// The bytes at `lent` that hold neither a message nor what the region held.
+    fn unfilled(&self) -> usize {
+        if self.lent == self.saved { 0 } else { self.len - self.filled.load(Relaxed) }
+    }
 }
 
 pub(crate) struct Passage {
     arrived: Box<dyn Flag>,
     /// `None` if the stream has no cause to wait.
     released: Option<Box<dyn Flag>>,
+    is_released: AtomicBool,
     passed: Box<dyn Flag>,
     parts: Vec<Part>,
     pub(super) relay: Option<Arc<Relay>>,
@@ -69,37 +96,65 @@ pub(crate) struct Passage {
 }
 
 impl Passage {
-    /// `regions` say whether they are written. With `must_wait` the stream waits even if none is.
+    /// With `must_wait` the stream waits even if no region is written.
     pub fn new<'a>(
         stream: &Stream,
-        regions: impl IntoIterator<Item = (&'a Region<'a>, bool)>,
+        regions: impl IntoIterator<Item = (&'a Region<'a>, Access)>,
         must_wait: bool,
     ) -> Result<Arc<Self>> {
         let (mut parts, mut end) = (Vec::new(), 0);
-        for (&Region { address, len, .. }, is_written) in regions {
-            parts.push(Part { address, offset: end, len, is_written });
-            end += len.next_multiple_of(64);
+        for (&Region { address, len, .. }, access) in regions {
+            let (saved, room) = (end, len.next_multiple_of(64));
+            let is_early = access == Access::Receive && len <= LONGEST_EARLY;
+            let lent = if is_early { saved + room } else { saved };
+            let (is_written, filled) = (access != Access::Read, AtomicUsize::new(0));
+            parts.push(Part { address, saved, lent, len, is_written, filled });
+            end = lent + room;
         }
         let make = || {
             let relay = (end > 0).then(|| Relay::new(stream, end)).transpose()?;
+            // Earlier calls use a shared relay until the stream arrives.
+            if relay.as_ref().is_some_and(|relay| relay.turn.is_some()) {
+                parts.iter_mut().for_each(|part| part.lent = part.saved);
+            }
             let waits = must_wait
                 || parts.iter().any(|part| part.is_written)
                 || relay.as_ref().is_some_and(|relay| relay.turn.is_some());
             let flag = || stream.commands().flag();
             let (arrived, released, passed) = (flag()?, waits.then(flag).transpose()?, flag()?);
-            let (fault, is_lost) = Default::default();
-            Ok(Arc::new(Self { arrived, released, passed, parts, relay, fault, is_lost }))
+            let (is_released, fault, is_lost) = Default::default();
+            Ok(Arc::new(Self {
+                arrived,
+                released,
+                is_released,
+                passed,
+                parts,
+                relay,
+                fault,
+                is_lost,
+            }))
         };
         make().map_err(Error::of_fault)
     }
 
-    /// The host copy of a region, gated. The passage must be kept until the loan's work has ended.
+    fn relay_start(&self) -> usize {
+        self.relay.as_ref().map_or(0, |relay| relay.memory.address())
+    }
+
+    /// The host copy of a region. The passage must be kept until the loan's work has ended.
     pub fn loan(self: &Arc<Self>, region: usize) -> Loan {
-        let Part { offset, len, .. } = self.parts[region];
-        let address = self.relay.as_ref().map_or(0, |relay| relay.memory.address()) + offset;
-        // SAFETY: the relay is host memory, which the stream leaves alone from arrival to release.
-        let loan = unsafe { Loan::known(address, len, Attributes::HOST) };
-        self.gated(loan)
+        let Part { saved, lent, len, .. } = self.parts[region];
+        // SAFETY: the relay is host memory. The stream leaves it alone from arrival to release,
+        // and a second place until release.
+        let loan = unsafe { Loan::known(self.relay_start() + lent, len, Attributes::HOST) };
+        if lent == saved { self.gated(loan) } else { loan }
+    }
+
+    /// Says that a receive has ended well, with a message of `len` bytes.
+    pub(super) fn note_filled(&self, region: usize, len: usize) {
+        if let Some(part) = self.parts.get(region) {
+            part.filled.store(len.min(part.len), Relaxed);
+        }
     }
 
     /// Holds a loan back until the stream has arrived.
@@ -119,12 +174,11 @@ impl Passage {
     /// # Safety
     /// The regions are still borrowed, and the keeper has the passage.
     pub(super) unsafe fn queue(&self, stream: &Stream) {
-        let (commands, start) =
-            (stream.commands(), self.relay.as_ref().map_or(0, |relay| relay.memory.address()));
+        let (commands, start) = (stream.commands(), self.relay_start());
         let parts = || self.parts.iter().filter(|part| part.len > 0);
-        let out: Vec<_> = parts().map(|it| (start + it.offset, it.address, it.len)).collect();
+        let out: Vec<_> = parts().map(|it| (start + it.saved, it.address, it.len)).collect();
         let back = parts().filter(|part| part.is_written);
-        let back: Vec<_> = back.map(|it| (it.address, start + it.offset, it.len)).collect();
+        let back: Vec<_> = back.map(|it| (it.address, start + it.lent, it.len)).collect();
         // SAFETY: the regions last as they promise, and the keeper has the rest until `passed`.
         unsafe {
             let copy =
@@ -165,9 +219,29 @@ impl Passage {
         self.relay.as_ref().is_some_and(|relay| relay.turn.is_none())
     }
 
-    /// Lets the stream go on. Nothing writes the relay any more.
-    pub(super) fn release(&self) {
+    /// Lets the stream go on, and says whether it could: what a message has not filled is made up
+    /// from the stream's copy, which must have come. Nothing else writes the relay any more.
+    pub(super) fn try_release(&self) -> bool {
+        if self.is_released.load(Relaxed) {
+            return true;
+        }
+        let mut unfilled = self.parts.iter().filter(|part| part.unfilled() > 0).peekable();
+        if unfilled.peek().is_some() && self.arrived.is_set() != Ok(true) {
+            // Only a stream that has failed passes without arriving, and it copies nothing back.
+            if !self.has_passed() {
+                return false;
+            }
+        } else {
+            for part in unfilled {
+                let rest = self.relay_start() + part.len - part.unfilled();
+                let at = |place| std::ptr::with_exposed_provenance_mut::<u8>(rest + place);
+                // SAFETY: these are the ends of the part's two places, and the stream is waiting.
+                unsafe { at(part.lent).copy_from_nonoverlapping(at(part.saved), part.unfilled()) };
+            }
+        }
+        self.is_released.store(true, Relaxed);
         self.released.iter().for_each(|flag| flag.set());
+        true
     }
 
     pub(super) fn has_passed(&self) -> bool {

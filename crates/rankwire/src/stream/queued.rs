@@ -26,9 +26,8 @@ impl Activity for Between {
                 Step::Done(outcome) => self.outcome = Some(outcome),
                 step => return step,
             }
-            self.passage.release();
         }
-        if !self.passage.has_passed() {
+        if !self.passage.try_release() || !self.passage.has_passed() {
             return Step::Polling;
         }
         let fault = self.passage.fault().cloned();
@@ -45,8 +44,9 @@ impl Activity for Between {
 
 impl Drop for Between {
     fn drop(&mut self) {
-        if self.outcome.is_none() {
-            self.passage.release();
+        if !self.passage.try_release() {
+            let passage = Arc::clone(&self.passage);
+            keeper::repeat(move || passage.try_release());
         }
     }
 }

@@ -5,11 +5,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use rankwire::{Backend, Communicator, ErrorKind, MemoryKind, Source};
 use rankwire_suite::{Gpu, expect};
 
-use crate::work::{Stall, expect_all, filled};
+use crate::work::{Stall, expect_all, fill, filled};
 use crate::{Check, named};
 
 pub const CHECKS: &[Check] = named![
     a_short_message_leaves_the_rest_and_a_long_one_is_an_error,
+    a_message_that_comes_before_its_stream_leaves_the_rest_to_earlier_work,
     a_cancelled_receive_leaves_its_buffer_and_releases_only_itself,
     a_bad_member_starts_nothing,
     buffers_that_a_stream_cannot_order_are_refused,
@@ -28,6 +29,30 @@ fn a_short_message_leaves_the_rest_and_a_long_one_is_an_error(world: &Communicat
     let failed = on.recv(&mut buffer, 0, 0).unwrap().wait().unwrap_err();
     assert_eq!(failed.error.kind(), ErrorKind::Truncated, "{failed}");
     expect_all(&buffer, 2, "the start of a long message");
+}
+
+fn a_message_that_comes_before_its_stream_leaves_the_rest_to_earlier_work(
+    world: &Communicator,
+    gpu: &Gpu,
+) {
+    if world.rank() == 0 {
+        // These end only once the stalled stream's receives have taken them.
+        [3, 5].into_iter().for_each(|len| _ = world.ssend(&[1_u8; 5][..len], 1, 1).unwrap());
+        return world.send(&[0_u8; 0], 1, 2).map(drop).unwrap();
+    }
+    let stream = gpu.device().new_stream().unwrap();
+    let [mut short, mut whole] = [(); 2].map(|()| filled(gpu, &stream, 5, 7));
+    let stall = Stall::new(world, &stream);
+    [&mut short, &mut whole].into_iter().for_each(|buffer| fill(&stream, buffer, 8));
+    let call = world.on(&stream).group(|group| {
+        group.recv(&mut short, 0, 1);
+        group.recv(&mut whole, 0, 1);
+    });
+    world.recv(&mut [0_u8; 0], 0, 2).unwrap();
+    stall.end(world);
+    call.unwrap().wait().unwrap();
+    assert_eq!(short.to_vec().unwrap(), [1, 1, 1, 8, 8]);
+    expect_all(&whole, 1, "a whole message");
 }
 
 fn a_cancelled_receive_leaves_its_buffer_and_releases_only_itself(world: &Communicator, gpu: &Gpu) {
