@@ -66,11 +66,40 @@ pub trait Commands: Send + Sync {
     /// The stream can reach the ranges, which stay allocated until it has run the copies.
     unsafe fn copy(&self, copies: &[(usize, usize, usize)]) -> Result<(), Fault>;
 
+    /// Queues any number of copies, and then the setting of a flag.
+    ///
+    /// # Safety
+    /// As for [`Self::copy`] and [`Self::signal`], and this value lives as long as the flag must.
+    unsafe fn copy_and_signal(
+        &self,
+        copies: &[(usize, usize, usize)],
+        flag: &dyn Flag,
+    ) -> Result<(), Fault> {
+        // SAFETY: the caller's promise.
+        unsafe { one_by_one(self, copies, flag) }
+    }
+
     /// Queues the zeroing of `len > 0` bytes.
     ///
     /// # Safety
     /// As for [`Self::copy`].
     unsafe fn zero(&self, address: usize, len: usize) -> Result<(), Fault>;
+}
+
+/// # Safety
+/// As for [`Commands::copy_and_signal`].
+pub(crate) unsafe fn one_by_one(
+    stream: &(impl Commands + ?Sized),
+    copies: &[(usize, usize, usize)],
+    flag: &dyn Flag,
+) -> Result<(), Fault> {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !copies.is_empty() {
+            stream.copy(copies)?;
+        }
+        stream.signal(flag)
+    }
 }
 
 /// A CUDA stream, or a Level Zero immediate command list.
@@ -88,7 +117,7 @@ impl Stream {
     /// # Safety
     /// `stream` is a `CUstream` of the `CUcontext` `context`, and both outlive this value.
     pub unsafe fn from_cuda(context: usize, stream: usize) -> Self {
-        Self(Box::new(cuda::stream::CudaStream { context, handle: stream, owner: None }))
+        Self(Box::new(cuda::stream::CudaStream::adopt(context, stream)))
     }
 
     /// # Safety

@@ -71,6 +71,12 @@ impl Context {
         )
     }
 
+    /// A live context that we have met, unless finding it would mean waiting.
+    pub fn known(handle: usize) -> Option<Arc<Self>> {
+        let contexts = CONTEXTS.try_lock().ok()?;
+        contexts.iter().find(|known| known.handle == handle && !known.is_lost()).cloned()
+    }
+
     fn find_or_add(
         is_wanted: impl Fn(&Self) -> bool,
         make: impl FnOnce() -> Result<Self, Fault>,
@@ -168,6 +174,23 @@ impl Context {
         }
         // SAFETY: the context was live when last checked, and may not be destroyed while in use.
         unsafe { Current::enter(self.api, self.handle) }
+    }
+
+    /// Whether kernels of this context reach some GPU memory.
+    pub fn holds(&self, memory: &Attributes) -> bool {
+        match memory.context() {
+            0 => memory.device() == Some(self.device as u32),
+            context => context == self.handle,
+        }
+    }
+
+    /// Whether kernels see some pinned memory, ours or the user's, at the CPU's address for it.
+    /// The context is current.
+    pub fn maps(&self, address: usize) -> bool {
+        let mut mapped = 0;
+        // SAFETY: the output is ours, and the address is only looked up.
+        let status = unsafe { self.api.host_device_pointer(&mut mapped, address, 0) };
+        status.is_ok() && mapped == address
     }
 
     /// Whether the device has a `CUdevice_attribute`, or any of the given bits of it.

@@ -82,11 +82,8 @@ impl CudaLane {
     }
 
     /// Whether our kernels reach some GPU memory.
-    fn is_local(&self, End { attributes, .. }: &End) -> bool {
-        match attributes.context() {
-            0 => attributes.device() == Some(self.context.device as u32),
-            context => context == self.context.handle,
-        }
+    fn is_local(&self, end: &End) -> bool {
+        self.context.holds(&end.attributes)
     }
 
     /// Fills `ways`, and loads the kernel if the jobs would gain from it.

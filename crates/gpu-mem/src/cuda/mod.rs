@@ -14,6 +14,7 @@ mod pins;
 pub(crate) mod pool;
 mod queue;
 pub(crate) mod stream;
+mod stream_kernel;
 mod stream_pages;
 mod turns;
 

@@ -19,13 +19,9 @@ impl Pins {
         Self { context, starts: Vec::new() }
     }
 
-    /// Whether kernels see some pinned memory, ours or the user's, at the CPU's address for it.
-    /// The context is current.
+    /// As [`Context::maps`].
     pub fn is_mapped(&self, address: usize) -> bool {
-        let mut mapped = 0;
-        // SAFETY: the output is ours, and the address is only looked up.
-        let status = unsafe { self.context.api.host_device_pointer(&mut mapped, address, 0) };
-        status.is_ok() && mapped == address
+        self.context.maps(address)
     }
 
     fn find(&self, address: usize) -> Result<usize, usize> {

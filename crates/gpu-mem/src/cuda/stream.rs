@@ -1,18 +1,19 @@
 //! Commands on the user's CUDA stream. A flag is a word of pinned memory.
 
 use std::ptr::with_exposed_provenance_mut;
-use std::sync::LazyLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::{Acquire, SeqCst};
+use std::sync::{LazyLock, OnceLock};
 
 use gpu_attr::Backend;
 use rankwire_core::Fault;
 
 use super::api::{Api, Current, Status, api};
 use super::context::Stream;
+use super::stream_kernel::StreamKernel;
 use super::stream_pages::Block;
 pub(crate) use super::stream_pages::trim;
-use crate::stream::{Commands, own};
+use crate::stream::{Commands, one_by_one, own};
 use crate::{Device, Flag, Relay};
 
 /// Looks up a function that only streams and pools need.
@@ -57,16 +58,21 @@ impl Flag for Word {
 }
 
 pub(crate) struct CudaStream {
-    pub context: usize,
-    pub handle: usize,
+    context: usize,
+    handle: usize,
     /// The device, if the stream is ours to destroy.
-    pub owner: Option<Device>,
+    owner: Option<Device>,
+    kernel: OnceLock<Option<StreamKernel>>,
 }
 
 impl CudaStream {
+    pub fn adopt(context: usize, handle: usize) -> Self {
+        Self { context, handle, owner: None, kernel: OnceLock::new() }
+    }
+
     pub fn new(device: &Device) -> Result<Self, Fault> {
         const NON_BLOCKING: u32 = 1;
-        let mut made = Self { context: device.context(), handle: 0, owner: None };
+        let mut made = Self::adopt(device.context(), 0);
         let (api, _current) = made.enter()?;
         // SAFETY: a context is current and the output is ours.
         unsafe { api.stream_create(&mut made.handle, NON_BLOCKING, 0) }.check("create a stream")?;
@@ -159,6 +165,24 @@ impl Commands for CudaStream {
             // SAFETY: the caller lends the ranges.
             unsafe { api.copy(to, from, len, self.handle) }.check("queue a copy")
         })
+    }
+
+    unsafe fn copy_and_signal(
+        &self,
+        copies: &[(usize, usize, usize)],
+        flag: &dyn Flag,
+    ) -> Result<(), Fault> {
+        if StreamKernel::suits(copies)
+            && let Some(kernel) = self.kernel.get_or_init(|| StreamKernel::new(self.context))
+        {
+            let ((_, current), flag) = (self.enter()?, own::<Word>(flag).on_device);
+            // SAFETY: the kernel is this stream's, and the caller keeps the ranges and the flag.
+            if unsafe { kernel.launch(&current, self.handle, copies, flag) }.is_some() {
+                return Ok(());
+            }
+        }
+        // SAFETY: the caller's promise.
+        unsafe { one_by_one(self, copies, flag) }
     }
 
     unsafe fn zero(&self, address: usize, len: usize) -> Result<(), Fault> {

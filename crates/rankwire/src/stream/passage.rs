@@ -181,17 +181,15 @@ impl Passage {
         let back: Vec<_> = back.map(|it| (it.address, start + it.lent, it.len)).collect();
         // SAFETY: the regions last as they promise, and the keeper has the rest until `passed`.
         unsafe {
-            let copy =
-                |copies: &[_]| if copies.is_empty() { Ok(()) } else { commands.copy(copies) };
-            let queued = copy(&out)
-                .and_then(|()| commands.signal(&*self.arrived))
+            let queued = commands
+                .copy_and_signal(&out, &*self.arrived)
                 .and_then(|()| self.released.as_deref().map_or(Ok(()), |flag| commands.wait(flag)))
-                .and_then(|()| copy(&back));
+                .and_then(|()| commands.copy_and_signal(&back, &*self.passed));
             if let Err(fault) = queued {
                 self.fault.get_or_init(|| fault);
-            }
-            if let Err(fault) = commands.signal(&*self.passed) {
-                self.lose(fault);
+                if let Err(fault) = commands.signal(&*self.passed) {
+                    self.lose(fault);
+                }
             }
         }
     }
