@@ -66,6 +66,39 @@ pub(crate) struct Pool<A> {
     pub arena: Arena<A>,
     /// Free chunks for pieces. The last one is the likeliest to be in cache.
     pub chunks: Vec<Span<A>>,
+    /// The chunks that [`Self::take`] has handed out parts of, oldest first.
+    shared: Vec<Shared<A>>,
+}
+
+/// A chunk that holds one piece or several.
+struct Shared<A> {
+    chunk: Span<A>,
+    used: usize,
+    pieces: usize,
+}
+
+impl<A: Copy> Pool<A> {
+    /// Room for a piece that fits a chunk. Short ones share, so that more can be under way.
+    pub fn take(&mut self, len: usize) -> Option<Span<A>> {
+        if self.shared.last().is_none_or(|last| last.used + len > last.chunk.len()) {
+            self.shared.push(Shared { chunk: self.chunks.pop()?, used: 0, pieces: 0 });
+        }
+        let last = self.shared.last_mut()?;
+        let room = last.chunk.part(last.used, len);
+        (last.used, last.pieces) = (last.used + len.next_multiple_of(ALIGNMENT), last.pieces + 1);
+        Some(room)
+    }
+
+    /// Undoes [`Self::take`].
+    pub fn give_back(&mut self, room: Span<A>) {
+        let holds =
+            |it: &Shared<A>| room.address().wrapping_sub(it.chunk.address()) < it.chunk.len();
+        let place = self.shared.iter().position(holds).expect("the room was taken here");
+        self.shared[place].pieces -= 1;
+        if self.shared[place].pieces == 0 {
+            self.chunks.push(self.shared.remove(place).chunk);
+        }
+    }
 }
 
 /// Sending and receiving never share memory, so neither can starve the other.
@@ -92,6 +125,7 @@ impl<A: Copy> Staging<A> {
                 .rev()
                 .map(|n| memory.part(start + arena + n * chunk.next_multiple_of(ALIGNMENT), chunk))
                 .collect(),
+            shared: Vec::new(),
         };
         Self { memory, outward: pool(SKEW), inward: pool(memory.len() / 2 + SKEW) }
     }

@@ -135,8 +135,9 @@ impl<A: Copy> Engine<A> {
         while let Some(&id) = self.to_stage.front() {
             let peer = self.sends[id as usize].transfer.report.envelope.peer;
             let Some(registration) = self.staging_registration(peer) else { return };
-            let Some(chunk) = self.staging().and_then(|staging| staging.outward.chunks.pop())
-            else {
+            let send = &self.sends[id as usize];
+            let (_, len) = send.grant.extent(send.pieces_started);
+            let Some(chunk) = self.staging().and_then(|staging| staging.outward.take(len)) else {
                 return;
             };
             let piece =
@@ -286,7 +287,7 @@ impl<A: Copy> Engine<A> {
         };
         if let (Some(chunk), Some(staging)) = (chunk, &mut self.staging) {
             match operation {
-                Operation::Send(_) => staging.outward.chunks.push(chunk),
+                Operation::Send(_) => staging.outward.give_back(chunk),
                 Operation::Receive(_) => staging.inward.chunks.push(chunk),
             }
         }
