@@ -28,10 +28,13 @@ impl Limits {
 }
 
 impl Path {
-    /// The path of a host message that went in one packet.
+    /// The path of a host message that went in one packet, or of any [`Landed`](crate::Landed).
     #[inline]
     pub const fn small(route: Route) -> Self {
-        Self { route, staged: false, reason: Reason(SMALL) }
+        match route {
+            Route::Ipc | Route::Bounce => Self::offered(route),
+            _ => Self { route, staged: false, reason: Reason(SMALL) },
+        }
     }
 
     /// The route that always works for a large message.
@@ -40,7 +43,8 @@ impl Path {
     }
 
     /// The path of a message that an offer moved.
-    pub fn offered(route: Route) -> Self {
+    #[inline]
+    pub const fn offered(route: Route) -> Self {
         let reason = match route {
             Route::Ipc => "the peer is on this node and a GPU can reach both buffers",
             Route::Bounce => "neither buffer can be exported to the other process",

@@ -16,6 +16,8 @@ use crate::model::Model;
 use crate::transport::SimulatedTransport;
 use crate::{Setup, Wish};
 
+const MOST_UNWATCHED: usize = 64;
+
 /// A send or a receive.
 pub(crate) struct Post {
     pub rank: usize,
@@ -32,6 +34,8 @@ pub(crate) struct Rank {
     pub model: Model,
     /// By post.
     pub pending: BTreeMap<usize, Operation>,
+    /// The posts that are tested one by one.
+    unwatched: Vec<usize>,
     pub claimed: Vec<(Claimed, usize)>,
 }
 
@@ -59,7 +63,8 @@ impl Job {
             let (transports, host) = (vec![transport(0), transport(1)], RegionId(usize::MAX));
             let copier = Box::new(SimulatedCopier::new(fabric.clone()));
             let engine = Engine::new(transports, &links, copier, host, setup.config);
-            Rank { engine, model: Model::default(), pending: BTreeMap::new(), claimed: Vec::new() }
+            let (model, pending, unwatched, claimed) = Default::default();
+            Rank { engine, model, pending, unwatched, claimed }
         };
         let ranks = (0..setup.ranks).map(rank).collect();
         Self { setup, rng, ranks, posts: Vec::new(), fabric, is_doomed: false }
@@ -117,7 +122,13 @@ impl Job {
         match started {
             Started::Ended(report) => self.judge(post, report),
             Started::Pending(operation) => {
-                self.ranks[rank].engine.watch(operation);
+                let Rank { engine, unwatched, .. } = &mut self.ranks[rank];
+                // Watching a receive takes it off the short way.
+                if post.is_multiple_of(3) || unwatched.len() >= MOST_UNWATCHED {
+                    engine.watch(operation);
+                } else {
+                    unwatched.push(post);
+                }
                 self.ranks[rank].pending.insert(post, operation);
             }
         }
@@ -249,6 +260,12 @@ impl Job {
             assert!(engine.has_ended(operation), "{operation:?} is listed too early");
             let (&post, _) = pending.iter().find(|(_, it)| **it == operation).expect("it is ours");
             self.test(post);
+        }
+        for post in std::mem::take(&mut self.ranks[rank].unwatched) {
+            if self.ranks[rank].pending.contains_key(&post) {
+                self.test(post);
+                self.ranks[rank].unwatched.push(post);
+            }
         }
     }
 

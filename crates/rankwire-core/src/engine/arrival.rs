@@ -26,6 +26,7 @@ impl<A: Copy> Sink for Engine<A> {
         match Job::of(token) {
             Job::Offer(id) => self.offer_ended(id, verdict),
             Job::Accept(message) => self.acceptance_ended(message, verdict),
+            Job::AcceptBriefly(id) => self.brief_acceptance_ended(id, verdict),
             _ => unreachable!("the token is not an offer's"),
         }
     }
@@ -82,9 +83,13 @@ impl<A: Copy> Engine<A> {
                     return None;
                 }
                 let send = u32::try_from(send).ok()?;
-                let body = Body::Announced(Announcement { serial, send, terms, gated, follows });
-                let receive = self.posted.take(envelope);
-                let id = self.admit(Message::new(envelope, len as usize, body), receive);
+                let announcement = Announcement { serial, send, terms, gated, follows };
+                let (receive, len) = (self.posted.take(envelope), len as usize);
+                if receive.is_some_and(|id| self.match_briefly(id, envelope, len, announcement)) {
+                    return Some(());
+                }
+                let body = Body::Announced(announcement);
+                let id = self.admit(Message::new(envelope, len, body), receive);
                 if gated || follows {
                     self.awaited.insert((peer, serial), id);
                 }
@@ -104,7 +109,7 @@ impl<A: Copy> Engine<A> {
             }
             (kind::PAYLOAD, 0 | flag::FAILED) => {
                 let (serial, payload) = split::<u64>(rest)?;
-                let id = self.awaited.remove(&(peer, serial))?;
+                let id = self.take_awaited((peer, serial))?;
                 let (expected, is_whole) = (self.awaited_len(id)?, header.flags == 0);
                 if payload.len() != if is_whole { expected } else { 0 } {
                     return None;

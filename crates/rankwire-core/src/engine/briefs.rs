@@ -8,7 +8,8 @@ use super::receiving::{Receive, Stage};
 use super::{Engine, Operation, Transfer, credit_for};
 use crate::{Envelope, Pattern, Route, Slots, Span};
 
-/// A small host message that went into its receive as it came.
+/// A small host message that went into its receive as it came, or a GPU message that its offer
+/// moved.
 #[derive(Clone, Copy, Debug)]
 pub struct Landed {
     /// Its envelope.
@@ -19,9 +20,13 @@ pub struct Landed {
     pub route: Route,
 }
 
-enum Brief<A> {
+pub(super) enum Brief<A> {
     /// A receive into contiguous host memory that has not matched.
     Posted(Pattern, Span<A>),
+    /// The same into GPU memory.
+    PostedOnGpu(Pattern, Span<A>),
+    /// A receive into GPU memory that has matched an offer.
+    Offered(Span<A>),
     Landed(Landed),
     /// It has a full record.
     Expanded,
@@ -29,7 +34,7 @@ enum Brief<A> {
 
 /// All receives. Indexing reaches the full record of one that has it.
 pub(super) struct Receives<A> {
-    briefs: Slots<Brief<A>>,
+    pub briefs: Slots<Brief<A>>,
     records: Vec<Option<Receive<A>>>,
 }
 
@@ -72,7 +77,7 @@ impl<A> Receives<A> {
     #[inline]
     pub fn has_ended(&self, id: u32) -> bool {
         match self.briefs[id as usize] {
-            Brief::Posted(..) => false,
+            Brief::Posted(..) | Brief::PostedOnGpu(..) | Brief::Offered(_) => false,
             Brief::Landed(_) => true,
             Brief::Expanded => self[id as usize].transfer.holds == 0,
         }
@@ -81,8 +86,8 @@ impl<A> Receives<A> {
     /// What a receive waits for, if it has not matched.
     pub fn unmatched(&self, id: u32) -> Option<Pattern> {
         match self.briefs[id as usize] {
-            Brief::Posted(pattern, _) => Some(pattern),
-            Brief::Landed(_) => None,
+            Brief::Posted(pattern, _) | Brief::PostedOnGpu(pattern, _) => Some(pattern),
+            Brief::Offered(_) | Brief::Landed(_) => None,
             Brief::Expanded => match self[id as usize].stage {
                 Stage::Posted(pattern) => Some(pattern),
                 _ => None,
@@ -184,11 +189,20 @@ impl<A: Copy> Engine<A> {
 
     /// Gives a receive that has not ended its full record, unless it has one.
     pub(super) fn expand(&mut self, id: u32) {
-        if let Brief::Posted(pattern, span) = self.receives.briefs[id as usize] {
+        if let Brief::Posted(pattern, span) | Brief::PostedOnGpu(pattern, span) =
+            self.receives.briefs[id as usize]
+        {
             let transfer = Transfer::new(span.into(), self.unmatched_report(pattern), false);
             self.receives.briefs[id as usize] = Brief::Expanded;
             let receive = Receive { transfer, stage: Stage::Posted(pattern), inflow: None };
             self.receives.put(id as usize, receive);
+        } else if let Brief::Offered(span) = self.receives.briefs[id as usize] {
+            let report = self.blank_report(Envelope::default());
+            let transfer = Transfer::new(span.into(), report, false);
+            self.receives.briefs[id as usize] = Brief::Expanded;
+            self.receives
+                .put(id as usize, Receive { transfer, stage: Stage::Moving, inflow: None });
+            self.restore_message(id);
         }
     }
 }

@@ -70,7 +70,9 @@ impl<A: Copy> Engine<A> {
                     self.copy_ended(job, verdict);
                 }
             }
-            Job::Offer(_) | Job::Accept(_) => unreachable!("the token is not a copy's"),
+            Job::Offer(_) | Job::Accept(_) | Job::AcceptBriefly(_) => {
+                unreachable!("the token is not a copy's")
+            }
         }
     }
 }

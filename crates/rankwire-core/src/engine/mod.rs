@@ -13,6 +13,7 @@ mod diversions;
 mod inventory;
 mod job;
 mod observer;
+mod offered;
 mod outbox;
 mod pieces;
 mod progress;
@@ -42,6 +43,7 @@ use copying::Group;
 use delivery::Message;
 use diversions::Diversions;
 use job::Job;
+use offered::Offered;
 use outbox::Outgoing;
 use pieces::PieceState;
 use sending::Send;
@@ -124,6 +126,8 @@ pub struct Engine<A> {
     sends: Slab<Send<A>>,
     receives: Receives<A>,
     messages: Slab<Message>,
+    /// By receive: the message of each that is [`briefs::Brief::Offered`].
+    offered: Vec<Offered>,
     pieces: Slab<PieceState<A>>,
     unfinished: usize,
     posted: PostedReceives,
@@ -216,6 +220,7 @@ impl<A: Copy> Engine<A> {
             sends: Slab::new(),
             receives: Receives::new(),
             messages: Slab::new(),
+            offered: Vec::new(),
             pieces: Slab::new(),
             unfinished: 0,
             posted: PostedReceives::default(),

@@ -110,7 +110,8 @@ impl<A: Copy> Engine<A> {
         moved
     }
 
-    fn try_frame(&mut self, peer: u32, frame: Outgoing) -> bool {
+    #[inline]
+    pub(super) fn try_frame(&mut self, peer: u32, frame: Outgoing) -> bool {
         match frame {
             Outgoing::Eager(id) => self.try_payload(id, true),
             Outgoing::Payload(id) => self.try_payload(id, false),

@@ -1,5 +1,6 @@
 //! Polls the transports and the GPUs, starts the work that they free, and says when to sleep.
 
+use super::offered::BRIEF;
 use super::{Engine, Job};
 use crate::Sleep;
 
@@ -115,8 +116,8 @@ impl<A: Copy> Engine<A> {
         {
             self.to_unpack.pop_front();
         }
-        while let Some(message) = self.deliverable.pop_front() {
-            self.deliver(message);
+        while let Some(id) = self.deliverable.pop_front() {
+            if id & BRIEF == 0 { self.deliver(id) } else { self.accept_briefly(id & !BRIEF) }
         }
         self.post_pieces();
         self.stage_pieces();

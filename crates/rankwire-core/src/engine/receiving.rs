@@ -59,6 +59,10 @@ impl<A: Copy> Engine<A> {
     }
 
     fn receive_in_full(&mut self, pattern: Pattern, buffer: Buffer<A>, gated: bool) -> Started {
+        let ready = buffer.contiguous().filter(|_| !gated);
+        if let Some(operation) = ready.and_then(|span| self.receive_on_gpu(pattern, &span)) {
+            return Started::Pending(operation);
+        }
         let mut report = self.unmatched_report(pattern);
         if let Some(failure) = self.obstacle(self.receives.len()) {
             report.fail(failure);

@@ -148,7 +148,15 @@ impl<A: Copy> Engine<A> {
         if !gated {
             self.prepare_terms(id, plan);
         }
-        if follows && !gated && self.sends[id as usize].terms.offer == 0 {
+        let is_offered = self.sends[id as usize].terms.offer != 0;
+        if is_offered
+            && self.peers[peer as usize].outbox.is_empty()
+            && self.try_frame(peer, Outgoing::Announce(id))
+        {
+            self.after_post(peer, batchable);
+            return Started::Pending(Operation::Send(id));
+        }
+        if follows && !gated && !is_offered {
             self.queue_payload(id, Outgoing::Eager(id));
         } else {
             self.enqueue(peer, Outgoing::Announce(id));

@@ -1,0 +1,149 @@
+//! The short way of a GPU message whose offer simply succeeds.
+//!
+//! Its receive has no full record, and its message none at all. Whatever else happens to it, it is
+//! first [expanded](Engine::expand) into the state that the long way would have reached.
+
+use super::briefs::Brief;
+use super::delivery::{Announcement, Body, Message};
+use super::receiving::Stage;
+use super::{Audience, Engine, Job, Landed, Operation, Transfer, credit_for};
+use crate::{Envelope, Offer, Pattern, Reason, Route, Span};
+
+/// Marks a receive among the messages in `deliverable`.
+pub(super) const BRIEF: u32 = 1 << 31;
+
+/// The message of a [`Brief::Offered`] receive.
+#[derive(Clone, Copy)]
+pub(super) struct Offered {
+    envelope: Envelope,
+    len: usize,
+    /// Its offer is 0 once that has been answered.
+    announcement: Announcement,
+    is_accepted: bool,
+}
+
+impl<A: Copy> Engine<A> {
+    /// Posts a receive into GPU memory if it must simply wait. Otherwise the caller posts it with
+    /// [`Self::receive`].
+    #[inline]
+    pub fn receive_on_gpu(&mut self, pattern: Pattern, span: &Span<A>) -> Option<Operation> {
+        let must_wait = span.is_device()
+            && self.is_open(self.receives.len())
+            && !self.can_never_match(pattern)
+            && (self.messages.is_empty() || self.unexpected.find(pattern).is_none());
+        if !must_wait {
+            return None;
+        }
+        let id = self.receives.briefs.insert_with(|| Brief::PostedOnGpu(pattern, *span)) as u32;
+        self.unfinished += 1;
+        self.posted.push(pattern, id);
+        Some(Operation::Receive(id))
+    }
+
+    /// Queues the acceptance of an announcement that has matched a receive, if it can go this way.
+    #[inline]
+    pub(super) fn match_briefly(
+        &mut self,
+        id: u32,
+        envelope: Envelope,
+        len: usize,
+        announcement: Announcement,
+    ) -> bool {
+        let brief = &mut self.receives.briefs[id as usize];
+        let &mut Brief::PostedOnGpu(_, span) = brief else { return false };
+        let is_offered = announcement.terms.offer != 0 && !announcement.gated;
+        if !is_offered || !(1..=span.len()).contains(&len) {
+            return false;
+        }
+        *brief = Brief::Offered(span);
+        let offered = Offered { envelope, len, announcement, is_accepted: false };
+        if self.offered.len() <= id as usize {
+            self.offered.resize(id as usize + 1, offered);
+        }
+        self.offered[id as usize] = offered;
+        self.deliverable.push_back(id | BRIEF);
+        true
+    }
+
+    #[inline]
+    pub(super) fn accept_briefly(&mut self, id: u32) {
+        let Brief::Offered(span) = &self.receives.briefs[id as usize] else { return };
+        let offered = &mut self.offered[id as usize];
+        let offer = Offer(std::mem::take(&mut offered.announcement.terms.offer));
+        let (peer, into) = (offered.envelope.peer as usize, span.part(0, offered.len));
+        let transport = &mut self.transports[self.peers[peer].link];
+        match transport.accept(peer, offer, into, Job::AcceptBriefly(id).token()) {
+            Ok(()) => offered.is_accepted = true,
+            Err(reason) => {
+                self.expand(id);
+                self.receives[id as usize].transfer.report.path.reason = self.stats.refused(reason);
+            }
+        }
+    }
+
+    #[inline]
+    pub(super) fn brief_acceptance_ended(&mut self, id: u32, verdict: Result<Route, Reason>) {
+        let brief = &mut self.receives.briefs[id as usize];
+        let (Brief::Offered(_), Ok(route)) = (&brief, verdict) else {
+            self.expand(id);
+            let Stage::Matched(message) = self.receives[id as usize].stage else {
+                unreachable!("an accepted message stays until its verdict");
+            };
+            return self.acceptance_ended(message, verdict);
+        };
+        let Offered { envelope, len, announcement, .. } = self.offered[id as usize];
+        *brief = Brief::Landed(Landed { envelope, len, route });
+        self.unfinished -= 1;
+        self.stats.received.count_small(route, len);
+        if announcement.follows {
+            self.owe_credit(envelope.peer, credit_for(len));
+        }
+    }
+
+    /// Gives its message to a receive that was [`Brief::Offered`] and has just got its record.
+    pub(super) fn restore_message(&mut self, id: u32) {
+        let Offered { envelope, len, announcement, is_accepted } = self.offered[id as usize];
+        let message = Message::new(envelope, len, Body::Announced(announcement));
+        let message = self.messages.insert(Message { is_accepted, ..message }) as u32;
+        if announcement.follows {
+            self.awaited.insert((envelope.peer, announcement.serial), message);
+        }
+        self.pair(id, message);
+    }
+
+    /// The message that a payload belongs to, which may first have to be restored.
+    pub(super) fn take_awaited(&mut self, key: (u32, u64)) -> Option<u32> {
+        if !self.awaited.contains_key(&key) {
+            let unanswered = self.deliverable.iter().filter(|&&id| id & BRIEF != 0);
+            self.expand_offered(unanswered.map(|id| id & !BRIEF).collect());
+        }
+        // The sender can hear of a failed copy before this end does.
+        if !self.awaited.contains_key(&key) {
+            self.expand_offered(self.receives.ids().collect());
+        }
+        self.awaited.remove(&key)
+    }
+
+    fn expand_offered(&mut self, receives: Vec<u32>) {
+        for id in receives {
+            if matches!(self.receives.briefs[id as usize], Brief::Offered(_)) {
+                self.expand(id);
+            }
+        }
+    }
+
+    /// [`Self::take_report`], cheaper, for an operation that an offer has simply moved.
+    #[inline]
+    pub fn take_offered(&mut self, operation: Operation) -> Option<Landed> {
+        let Operation::Send(id) = operation else { return self.take_landed(operation) };
+        let Transfer { report, holds: 0, audience: Audience::Poller, .. } =
+            &self.sends[id as usize].transfer
+        else {
+            return None;
+        };
+        let landed =
+            Landed { envelope: report.envelope, len: report.len, route: report.path.route };
+        let is_plain = report.failure.is_none() && landed.route == Route::Ipc;
+        is_plain.then(|| self.sends.remove(id as usize)).map(|_| landed)
+    }
+}
