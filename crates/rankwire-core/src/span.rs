@@ -3,7 +3,7 @@
 
 use crate::Run;
 
-const CACHE_LINE: usize = 64;
+const CACHE_LINE: isize = 64;
 /// How far ahead of a strided copy its cache lines are asked for.
 const BLOCKS_AHEAD: isize = 16;
 
@@ -145,18 +145,73 @@ unsafe fn copy_blocks(
     from_stride: isize,
     run: Run,
 ) {
-    let pairs = (0..run.count as isize)
-        .map(|n| (to.wrapping_offset(n * to_stride), from.wrapping_offset(n * from_stride)));
+    let blocks = Blocks { to, to_stride, from, from_stride, count: run.count, len: run.block };
+    let is_sparse = run.count >= 2 * BLOCKS_AHEAD as usize && run.stride.abs() >= CACHE_LINE;
     // SAFETY: the caller's promise.
-    unsafe {
-        if run.count < 2 * BLOCKS_AHEAD as usize || run.stride.unsigned_abs() < CACHE_LINE {
-            return copy_each(pairs, run.block);
+    unsafe { if is_sparse { blocks.copy::<true>() } else { blocks.copy::<false>() } }
+}
+
+/// `count` blocks of `len` bytes, and where they go.
+#[derive(Clone, Copy)]
+struct Blocks {
+    to: *mut u8,
+    to_stride: isize,
+    from: *const u8,
+    from_stride: isize,
+    count: usize,
+    len: usize,
+}
+
+impl Blocks {
+    /// # Safety
+    /// As for [`copy_blocks`].
+    #[inline(always)]
+    unsafe fn copy<const PREFETCH: bool>(self) {
+        // SAFETY: the caller's promise; each arm's width is at most the block, and at least half.
+        unsafe {
+            match self.len {
+                1 => self.copy_short::<PREFETCH, 1>(),
+                2..4 => self.copy_short::<PREFETCH, 2>(),
+                4..8 => self.copy_short::<PREFETCH, 4>(),
+                8..16 => self.copy_short::<PREFETCH, 8>(),
+                16..32 => self.copy_short::<PREFETCH, 16>(),
+                32..64 => self.copy_short::<PREFETCH, 32>(),
+                64..128 => self.copy_short::<PREFETCH, 64>(),
+                len => self.each::<PREFETCH>(|to, from| to.copy_from_nonoverlapping(from, len)),
+            }
         }
-        let ahead = |stride: isize| stride.wrapping_mul(BLOCKS_AHEAD);
-        let pairs = pairs.inspect(|&(to, from)| {
-            prefetch(to.wrapping_offset(ahead(to_stride)), from.wrapping_offset(ahead(from_stride)))
-        });
-        copy_each(pairs, run.block)
+    }
+
+    /// Copies each block as its first `WIDTH` bytes and, if it is longer, its last.
+    ///
+    /// # Safety
+    /// As for [`copy_blocks`], and `WIDTH <= len <= 2 * WIDTH`.
+    #[inline(always)]
+    unsafe fn copy_short<const PREFETCH: bool, const WIDTH: usize>(self) {
+        // SAFETY: both copies lie inside the block.
+        unsafe {
+            match self.len - WIDTH {
+                0 => self.each::<PREFETCH>(|to, from| to.copy_from_nonoverlapping(from, WIDTH)),
+                tail => self.each::<PREFETCH>(|to, from| {
+                    to.copy_from_nonoverlapping(from, WIDTH);
+                    to.add(tail).copy_from_nonoverlapping(from.add(tail), WIDTH);
+                }),
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn each<const PREFETCH: bool>(self, copy: impl Fn(*mut u8, *const u8)) {
+        let Self { mut to, to_stride, mut from, from_stride, .. } = self;
+        let to_ahead = to_stride.wrapping_mul(BLOCKS_AHEAD);
+        let from_ahead = from_stride.wrapping_mul(BLOCKS_AHEAD);
+        for _ in 0..self.count {
+            if PREFETCH {
+                prefetch(to.wrapping_offset(to_ahead), from.wrapping_offset(from_ahead));
+            }
+            copy(to, from);
+            (to, from) = (to.wrapping_offset(to_stride), from.wrapping_offset(from_stride));
+        }
     }
 }
 
@@ -175,47 +230,4 @@ fn prefetch(to: *mut u8, from: *const u8) {
         );
     }
     let _ = (to, from);
-}
-
-/// Copies `block` bytes for each pair of target and source.
-///
-/// # Safety
-/// As for [`copy_blocks`].
-#[inline]
-unsafe fn copy_each(pairs: impl Iterator<Item = (*mut u8, *const u8)>, block: usize) {
-    // SAFETY: the caller's promise; each arm's width is at most the block, and at least half of it.
-    unsafe {
-        match block {
-            1 => copy_short::<1>(pairs, block),
-            2..4 => copy_short::<2>(pairs, block),
-            4..8 => copy_short::<4>(pairs, block),
-            8..16 => copy_short::<8>(pairs, block),
-            16..32 => copy_short::<16>(pairs, block),
-            32..64 => copy_short::<32>(pairs, block),
-            64..128 => copy_short::<64>(pairs, block),
-            _ => pairs.for_each(|(to, from)| to.copy_from_nonoverlapping(from, block)),
-        }
-    }
-}
-
-/// Copies each block as its first `WIDTH` bytes and, if it is longer, its last.
-///
-/// # Safety
-/// As for [`copy_blocks`], and `WIDTH <= block <= 2 * WIDTH`.
-#[inline]
-unsafe fn copy_short<const WIDTH: usize>(
-    pairs: impl Iterator<Item = (*mut u8, *const u8)>,
-    block: usize,
-) {
-    let tail = block - WIDTH;
-    // SAFETY: both copies lie inside the block.
-    unsafe {
-        if tail == 0 {
-            return pairs.for_each(|(to, from)| to.copy_from_nonoverlapping(from, WIDTH));
-        }
-        for (to, from) in pairs {
-            to.copy_from_nonoverlapping(from, WIDTH);
-            to.add(tail).copy_from_nonoverlapping(from.add(tail), WIDTH);
-        }
-    }
 }
