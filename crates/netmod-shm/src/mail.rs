@@ -72,6 +72,13 @@ impl Mail {
         node.has_left(to)
     }
 
+    /// Spares the next `len` bytes for a member the wait for its cache to let go of their lines.
+    pub fn ready_for_fragment(&self, to: usize, len: usize) {
+        if let Some(lane) = &self.outboxes[to].lane {
+            lane.ready_next(len);
+        }
+    }
+
     /// Hands a bounded number of records to `take`. Returns whether any came.
     #[inline]
     pub fn receive(&mut self, node: &Node, mut take: impl FnMut(Kind, usize, &[u8])) -> bool {

@@ -102,6 +102,7 @@ impl Pieces {
         let mut moved = false;
         self.has_more = false;
         self.sending.retain_mut(|(to, queue)| {
+            let mut has_copied = false;
             for _ in 0..BURST {
                 let Some(piece) = queue.front_mut() else { break };
                 if let Some(note) = piece.note.take() {
@@ -124,7 +125,7 @@ impl Pieces {
                 }) {
                     return true;
                 }
-                moved = true;
+                (moved, has_copied) = (true, true);
                 piece.done += len;
                 if left <= FRAGMENT {
                     self.sent.push((piece.token, piece.done));
@@ -132,6 +133,10 @@ impl Pieces {
                 }
             }
             if queue.is_empty() {
+                if has_copied {
+                    // The receiver is still copying out, so this costs nobody any time.
+                    mail.ready_for_fragment(*to, FRAGMENT);
+                }
                 self.spare_queues.push(std::mem::take(queue));
                 return false;
             }

@@ -228,8 +228,8 @@ impl Producer {
         slot.header.store(header, Release);
     }
 
-    /// Takes back from the consumer's cache the lines that another such record would need.
-    fn ready_next(&self, len: usize) {
+    /// Takes back from the consumer's cache the lines that a record of `len` bytes would need.
+    pub fn ready_next(&self, len: usize) {
         let (offset, end) = self.ring.place(self.written, len);
         if self.fits(Kind::Packet, end) {
             for line in (offset..offset + len).step_by(LINE) {

@@ -16,6 +16,15 @@ const SLOW_IN_A_ROW: u32 = 6;
 const STREAM_FOR: u32 = 1024;
 const SHORTEST: usize = 8 << 10;
 
+/// Whether the CPU is AMD's, which alone has SSE4a. On a Xeon, whose cores share one cache, plain
+/// stores can be as slow, but streaming ones only make the reader fetch from memory.
+fn may_pay() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Chooses the stores for one ring.
 #[derive(Default)]
 pub struct Stores {
@@ -29,7 +38,7 @@ pub struct Stores {
 impl Stores {
     /// Fills `to` with the bytes of `from` that start at `offset`, packing them if it has a layout.
     pub fn copy(&mut self, from: &Buffer, offset: usize, to: &mut [u8]) {
-        let is_long = to.len() >= SHORTEST;
+        let is_long = to.len() >= SHORTEST && may_pay();
         if is_long && self.left_to_stream > 0 {
             self.left_to_stream -= 1;
             let span = from.contiguous().map(|span| span.part(offset, to.len()));

@@ -145,7 +145,15 @@ impl Board {
     pub fn take_answers(&mut self, mut each: impl FnMut(usize, &Slot, Unanswered) -> bool) {
         let table = &self.tables[self.me];
         let words = &table.answered.0[..self.unanswered.len().div_ceil(64)];
-        for (number, word) in words.iter().enumerate().filter(|(_, word)| word.load(Relaxed) != 0) {
+        for (number, word) in words.iter().enumerate() {
+            let seen = word.load(Relaxed);
+            if seen == 0 {
+                continue;
+            }
+            // The first slot comes while the swap waits for its own line.
+            let first = &table.slots[number * 64 + seen.trailing_zeros() as usize];
+            prefetch_for_write(first);
+            first.ready_receiver_side();
             let rest = |bits: &u64| Some(bits & (bits - 1)).filter(|&rest| rest != 0);
             let all = Some(word.swap(0, SeqCst)).filter(|&bits| bits != 0);
             let indices = std::iter::successors(all, rest)
