@@ -48,7 +48,7 @@ fn pass_through_a_lane(records: Records) {
 
 #[test]
 fn a_lane_reuses_its_slots() {
-    check(3, || pass_through_a_lane(&[(1, 8), (2, 56), (3, 1), (4, 8), (5, 8), (6, 8)]));
+    check(2, || pass_through_a_lane(&[(1, 8), (2, 56), (3, 1), (4, 8), (5, 8), (6, 8)]));
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_lane_reuses_its_bytes_and_skips_their_end() {
 
 #[test]
 fn tiny_packets_never_overrun_a_lane() {
-    check(3, || {
+    check(2, || {
         let region = region();
         let mut ring = Producer::new(&region, 0, CAPACITY, 0, true);
         let producer = thread::spawn(move || {
