@@ -21,6 +21,9 @@ mod sleep;
 
 use streaming::Buffer;
 
+/// The largest payload of a packet.
+const EAGER: usize = layout::CAPACITY / 2;
+
 /// Tries every run of `model` in which threads are interrupted at most `preemptions` times.
 fn check(preemptions: usize, model: fn()) {
     let mut builder = loom::model::Builder::new();
