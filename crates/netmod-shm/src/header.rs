@@ -9,7 +9,7 @@ use crate::sync::{AtomicU32, AtomicU64, fence, light_fence};
 /// What concerns the whole node.
 #[repr(C)]
 pub struct NodeHeader {
-    /// One more than a member that left in a panic or after a failure, or 0.
+    /// One more than a member that died, or left in a panic or after a failure, or 0.
     pub lost: AtomicU32,
 }
 

@@ -26,11 +26,16 @@ use crate::watch::Watch;
 /// How long a member that leaves at once waits for the segment to go round.
 const PARTING_WAIT: Duration = Duration::from_secs(2);
 
+/// How many of the members after it each one watches from the start. Whoever sees a member die
+/// tells the whole node, so that a large node needs no descriptor for every pair.
+const WATCHED_NEIGHBOURS: usize = 16;
+
 pub struct Member {
     pub rank: usize,
     pub address: Address,
     pub header: View<MemberHeader>,
     bell: SocketAddrUnix,
+    is_watched: bool,
 }
 
 pub struct Node {
@@ -64,16 +69,13 @@ impl Node {
         let segment = Region::placeholder(layout.len())
             .map_err(|error| os_fault(&format!("map {} bytes", layout.len()), error))?;
         let segment = Arc::new(segment);
-        let watching = |error| os_fault("watch the node's ranks", error);
-        let mut watch = Watch::new(doorbell.as_fd(), courier.as_fd()).map_err(watching)?;
-        for (_, address) in ranks.iter().filter(|(_, it)| it.pid != ranks[me].1.pid) {
-            watch.add_process(address.pid).map_err(watching)?;
-        }
+        let watch = Watch::new(doorbell.as_fd(), courier.as_fd()).map_err(cannot_watch)?;
         let members = ranks.iter().enumerate().map(|(member, &(rank, address))| Member {
             rank,
             address,
             header: segment.view(layout.part(member).start),
             bell: Doorbell::name(&address),
+            is_watched: address.pid == ranks[me].1.pid,
         });
         let mut node = Self {
             me,
@@ -91,6 +93,10 @@ impl Node {
             undelivered: None,
             parcels: FxHashMap::default(),
         };
+        let next =
+            (me + 1..ranks.len()).chain(0..me).filter(|&it| ranks[it].1.pid != ranks[me].1.pid);
+        // The founder's end must be seen before there is a segment to tell it in.
+        next.take(WATCHED_NEIGHBOURS).chain([0]).for_each(|member| node.watch(member));
         if me == 0 {
             node.found()?;
         }
@@ -162,7 +168,17 @@ impl Node {
         self.members[member].address.pid == self.members[self.me].address.pid
     }
 
-    /// Whether a member's process is known to have ended.
+    /// Sees to it that [`Self::has_ended`] will know of a member's end.
+    #[inline]
+    pub fn watch(&mut self, member: usize) {
+        if !std::mem::replace(&mut self.members[member].is_watched, true)
+            && let Err(error) = self.watch.add_process(self.members[member].address.pid)
+        {
+            self.fail(cannot_watch(error));
+        }
+    }
+
+    /// Whether a watched member's process is known to have ended.
     pub fn has_ended(&self, member: usize) -> bool {
         self.watch.ended.contains(&self.members[member].address.pid)
     }
@@ -254,6 +270,7 @@ impl Node {
             let is_lost = |&member: &usize| !self.has_left(member) && self.has_ended(member);
             if let Some(member) = (0..self.members.len()).find(is_lost) {
                 self.lose(member);
+                self.announce_loss(member);
             }
         }
     }
@@ -292,9 +309,19 @@ impl Node {
         if in_order {
             self.calm(self.me).close();
         } else {
-            let _ = self.header.lost.compare_exchange(0, self.me as u32 + 1, Release, Relaxed);
-            std::sync::atomic::fence(SeqCst);
-            self.others().into_iter().for_each(|member| self.wake(member));
+            self.announce_loss(self.me);
         }
     }
+
+    /// Wakes the whole node to the first loss that any member has announced.
+    fn announce_loss(&self, lost: usize) {
+        let _ = self.header.lost.compare_exchange(0, lost as u32 + 1, Release, Relaxed);
+        std::sync::atomic::fence(SeqCst);
+        self.others().into_iter().for_each(|member| self.wake(member));
+    }
+}
+
+#[cold]
+fn cannot_watch(error: Errno) -> Fault {
+    os_fault("watch the node's ranks", error)
 }

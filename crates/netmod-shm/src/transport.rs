@@ -270,6 +270,7 @@ impl Transport<Attributes> for ShmTransport {
     ) -> Result<Offer, Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
         self.plain_polls = 0;
+        self.node.watch(member);
         self.offers.offer(&self.node, member, blocks, token)
     }
 
@@ -300,6 +301,7 @@ impl Transport<Attributes> for ShmTransport {
     ) -> Result<(), Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
         self.plain_polls = 0;
+        self.node.watch(member);
         self.offers.accept(&self.node, member, offer, into, token)
     }
 

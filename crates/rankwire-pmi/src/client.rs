@@ -13,7 +13,7 @@ use crate::{Error, Inquiries, Secret, environment, extension, socket};
 
 /// How long [`Client::barrier_while`] sleeps between calls of its closure, at least and at most.
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
-const LONGEST_NAP: Duration = Duration::from_millis(25);
+const LONGEST_NAP: Duration = Duration::from_millis(100);
 
 /// Room in a `put` line for all but the store's name and the value: field names and our key.
 const PUT_OVERHEAD: usize = 100;

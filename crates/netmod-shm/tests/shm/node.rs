@@ -16,6 +16,7 @@ pub fn cases() -> Vec<Case> {
         ranks_that_disagree_on_the_node_get_an_error,
         a_limit_on_file_size_is_an_error_and_no_signal,
         bad_packets_are_errors,
+        too_many_ranks_on_a_node_are_refused,
         ranks_that_are_not_neighbours_in_the_job_find_each_other,
     ];
     let pairs = cases![2;
@@ -29,7 +30,8 @@ pub fn cases() -> Vec<Case> {
     let [panics] = cases![2; a_rank_that_unwinds_is_lost];
     let [flood] = cases![12; more_senders_than_lanes_keep_their_order];
     let [crowd] = cases![256; a_large_node_fits_the_usual_descriptor_limit];
-    [&alone[..], &pairs, &[panics.threads(), flood.clone().threads(), flood, crowd]].concat()
+    let [far] = cases![40; a_dead_peer_wakes_even_those_that_do_not_watch_it];
+    [&alone[..], &pairs, &[panics.threads(), flood.clone().threads(), flood, crowd, far]].concat()
 }
 
 fn open(rank: usize, size: usize) -> Endpoint {
@@ -86,6 +88,12 @@ fn a_limit_on_file_size_is_an_error_and_no_signal(_: &mut Rank) {
     assert!(netmod_shm::SharedBuffer::new(1 << 20).is_err());
 }
 
+fn too_many_ranks_on_a_node_are_refused(_: &mut Rank) {
+    let addresses = vec![Some(open(1, 4097).address()); 4097];
+    let fault = open(0, 4097).connect(&addresses).err().expect("an error");
+    assert!(fault.to_string().contains("4097 ranks on one node; run at most 4096"), "{fault}");
+}
+
 fn bad_packets_are_errors(_: &mut Rank) {
     let mut transport = open(0, 2).connect(&[None, None]).unwrap();
     let too_long = vec![0; transport.limits().eager + 1];
@@ -127,6 +135,16 @@ fn a_dead_peer_wakes_a_sleeper(rank: &mut Rank) {
         die();
     }
     assert_eq!(await_fault(rank, true), Fault::PeerLost(0));
+}
+
+fn a_dead_peer_wakes_even_those_that_do_not_watch_it(rank: &mut Rank) {
+    rank.connect(&Config::default());
+    rank.barrier();
+    if rank.rank == 20 {
+        std::thread::sleep(Duration::from_millis(50));
+        die();
+    }
+    assert_eq!(await_fault(rank, true), Fault::PeerLost(20));
 }
 
 fn a_dead_peer_is_noticed_without_a_pidfd(rank: &mut Rank) {

@@ -62,12 +62,12 @@ impl Card {
         Ok(Self { facts: bytemuck::pod_read_unaligned(facts), shm_address: address.to_vec() })
     }
 
-    /// Whether more of these ranks of one machine compete for this one's CPUs than it has.
-    pub fn is_crowded_by<'a>(&self, neighbours: impl Iterator<Item = &'a Card>) -> bool {
+    /// How many of these ranks of one machine compete for each of this one's CPUs, rounded up.
+    pub fn ranks_per_core<'a>(&self, neighbours: impl Iterator<Item = &'a Card>) -> u32 {
         let [lowest, highest, count] = self.facts.cpus;
         let rivals =
             neighbours.filter(|it| it.facts.cpus[0] <= highest && it.facts.cpus[1] >= lowest);
-        rivals.count() > count as usize
+        (rivals.count() as u32).div_ceil(count.max(1)).max(1)
     }
 }
 

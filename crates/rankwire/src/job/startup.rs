@@ -53,7 +53,7 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
         if peer == rank || (both_share && on_node(card)) { SHM } else { OFI }
     };
     let links: Vec<usize> = cards.iter().enumerate().map(link_to).collect();
-    let is_crowded = own.is_crowded_by(cards.iter().filter(on_machine));
+    let ranks_per_core = own.ranks_per_core(cards.iter().filter(on_machine));
     let one_machine = cards.iter().filter(on_machine).count() == size;
     let node = cards.iter().position(on_node).unwrap_or(rank) as u32;
 
@@ -93,7 +93,7 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
     if let Some(reporter) = reporter.as_ref().filter(|_| settings.trace) {
         engine.observe(reporter.tracer());
     }
-    let progress = Progress::new(engine, rank, size, is_crowded, reporter.clone());
+    let progress = Progress::new(engine, rank, size, ranks_per_core, reporter.clone());
     await_neighbours(&progress)?;
     let membership = Membership {
         progress,

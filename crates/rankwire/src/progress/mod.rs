@@ -42,6 +42,7 @@ pub(crate) struct Progress {
     service: Service,
     /// Whether the node has more ranks than cores for them.
     is_crowded: bool,
+    ranks_per_core: u32,
 }
 
 impl Progress {
@@ -49,7 +50,7 @@ impl Progress {
         engine: Engine,
         rank: usize,
         size: usize,
-        is_crowded: bool,
+        ranks_per_core: u32,
         reporter: Option<Arc<Reporter>>,
     ) -> Arc<Self> {
         Arc::new(Self {
@@ -58,7 +59,8 @@ impl Progress {
             polls: AtomicU64::new(0),
             tests: AtomicU32::new(0),
             service: Service::default(),
-            is_crowded,
+            is_crowded: ranks_per_core > 1,
+            ranks_per_core,
         })
     }
 

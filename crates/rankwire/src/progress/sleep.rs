@@ -83,7 +83,10 @@ impl Entered<'_> {
         let (shortest, longest) = match (must_poll, answer.is_some() || bell.0.is_none()) {
             (true, _) => ON_GPU,
             (false, true) => UNANNOUNCED,
-            (false, false) => ANNOUNCED,
+            // A core gets no more of these needless wake-ups for having more ranks.
+            (false, false) => {
+                ((ANNOUNCED.0 * self.progress.ranks_per_core).min(ANNOUNCED.1), ANNOUNCED.1)
+            }
         };
         // Rings the other sleepers, if need be, before this thread is one of them.
         self.gather_errands();
