@@ -42,13 +42,30 @@ fn run_with(name: &str, flags: &[String], ranks: &str, adjust: impl Fn(&mut Comm
     output(&mut job)
 }
 
-fn buffers_may_be_host_device_or_shared_memory() {
-    let printed = run_with("any_memory", &["-ldl".into()], "3", |job| {
-        job.arg("level-zero").env(ze_test_driver::LOADER_VARIABLE, ze_test_driver::path());
+fn on_test_driver(ranks: &str, arguments: &[&str]) -> String {
+    run_with("any_memory", &["-O2".into(), "-ldl".into()], ranks, |job| {
+        job.args(arguments).env(ze_test_driver::LOADER_VARIABLE, ze_test_driver::path());
         // As with Intel's driver, any context then knows the program's memory.
         job.env(ze_test_driver::SWITCHES_VARIABLE, ze_test_driver::Switch::GlobalPointers.name());
-    });
+    })
+}
+
+fn buffers_may_be_host_device_or_shared_memory() {
+    let printed = on_test_driver("3", &["level-zero"]);
     assert!(printed.contains("9 passed"), "{printed}");
+}
+
+fn available_kib() -> u64 {
+    let memory = fs::read_to_string("/proc/meminfo").unwrap();
+    let mut rest = memory.split_whitespace().skip_while(|&word| word != "MemAvailable:");
+    rest.nth(1).unwrap().parse().unwrap()
+}
+
+fn large_count_calls_move_more_than_four_gib() {
+    let printed = on_test_driver("2", &["level-zero", "large"]);
+    for kind in ["host", "device"] {
+        assert!(printed.contains(&format!("4294967297 bytes of {kind} memory")), "{printed}");
+    }
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
@@ -127,6 +144,11 @@ fn main() -> ExitCode {
             "buffers_may_be_host_device_or_shared_memory",
             buffers_may_be_host_device_or_shared_memory,
         ),
+        trial(
+            "large_count_calls_move_more_than_four_gib",
+            large_count_calls_move_more_than_four_gib,
+        )
+        .with_ignored_flag(available_kib() < 9 << 20),
         trial("the_docs_say_which_functions_work", the_docs_say_which_functions_work),
         trial("the_abi_is_that_of_mpichs_header", the_abi_is_that_of_mpichs_header)
             .with_ignored_flag(mpich_header().is_none()),

@@ -1,5 +1,6 @@
 /* Messages, derived types and collectives on each pair of kinds of memory.
- * `any_memory host` uses the heap alone; `cuda` and `level-zero` add device and managed memory. */
+ * `any_memory host` uses the heap alone; `cuda` and `level-zero` add device and managed memory.
+ * With `large` after that, it sends only 4 GiB + 1 bytes, of host and then of device memory. */
 #include <dlfcn.h>
 #include <stdint.h>
 
@@ -45,13 +46,13 @@ static void open_gpu(void) {
     CALL("zeCommandListCreateImmediate", context, device, &synchronous, &copies);
 }
 
-static int *allocate(enum Kind kind) {
+static int *allocate(enum Kind kind, size_t bytes) {
     void *start;
     Descriptor on_device = {0x15}, on_host = {0x16};
-    if (kind == HOST) start = malloc(BYTES);
-    else if (is_cuda) CALL(kind == DEVICE ? "cuMemAlloc_v2" : "cuMemAllocManaged", &start, BYTES, 1);
-    else if (kind == DEVICE) CALL("zeMemAllocDevice", context, &on_device, BYTES, 64, device, &start);
-    else CALL("zeMemAllocShared", context, &on_device, &on_host, BYTES, 64, device, &start);
+    if (kind == HOST) start = malloc(bytes);
+    else if (is_cuda) CALL(kind == DEVICE ? "cuMemAlloc_v2" : "cuMemAllocManaged", &start, bytes, 1);
+    else if (kind == DEVICE) CALL("zeMemAllocDevice", context, &on_device, bytes, 64, device, &start);
+    else CALL("zeMemAllocShared", context, &on_device, &on_host, bytes, 64, device, &start);
     return start;
 }
 
@@ -152,14 +153,46 @@ static void collectives(int n) {
     MPI_Type_free(&gaps);
 }
 
+/* Through the large-count calls. Every int differs, and one byte follows the last. */
+static void large(enum Kind kind) {
+    const MPI_Count ints = (MPI_Count)1 << 30, bytes = 4 * ints + 1;
+    MPI_Count received;
+    MPI_Status status;
+    int *whole = allocate(kind, bytes + 3);
+    CHECK(whole);
+    if (rank == 1) {
+        copy(whole + ints, &(int){0}, 1);
+        MPI_Recv_c(whole, bytes + 3, MPI_BYTE, 0, 2, WORLD, &status);
+        MPI_Get_count_c(&status, MPI_BYTE, &received);
+        CHECK(received == bytes);
+    }
+    for (int first = 0; first < ints; first += ROOM) {
+        if (rank == 1) copy(mirror, whole + first, ROOM);
+        for (int i = 0; i < ROOM; i++)
+            if (rank == 0) mirror[i] = first + i;
+            else compare(__LINE__, i, first + i);
+        if (rank == 0) copy(whole + first, mirror, ROOM);
+    }
+    if (rank == 0) copy(whole + ints, &(int){GAP}, 1), MPI_Send_c(whole, bytes, MPI_BYTE, 1, 2, WORLD);
+    else copy(mirror, whole + ints, 1), compare(__LINE__, 0, 0xff);
+    if (kind == HOST) free(whole);
+    if (rank == 1) printf("%lld bytes of %s memory arrived\n", (long long)received, NAMES[kind]);
+}
+
 int main(int argc, char **argv) {
-    CHECK(argc == 2);
+    CHECK(argc == 2 || (argc == 3 && !strcmp(argv[2], "large")));
     is_cuda = !strcmp(argv[1], "cuda");
     if (strcmp(argv[1], "host")) open_gpu();
     start(MPI_THREAD_SINGLE);
+    if (argc == 3) {
+        CHECK(size == 2);
+        large(HOST);
+        if (driver) large(DEVICE);
+        return MPI_Finalize();
+    }
     int kinds = driver ? KINDS : 1, *outs[KINDS], *ins[KINDS], counts[] = {8, 3000, 100000};
     CHECK(size >= 2 && size * counts[2] <= ROOM);
-    for (int kind = 0; kind < kinds; kind++) outs[kind] = allocate(kind), ins[kind] = allocate(kind);
+    for (int kind = 0; kind < kinds; kind++) outs[kind] = allocate(kind, BYTES), ins[kind] = allocate(kind, BYTES);
     for (int pair = 0; pair < kinds * kinds; pair++) {
         out = outs[pair / kinds], in = ins[pair % kinds];
         if (!rank) printf("%s to %s\n", NAMES[pair / kinds], NAMES[pair % kinds]), fflush(stdout);

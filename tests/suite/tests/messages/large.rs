@@ -1,8 +1,9 @@
 //! Messages of many megabytes, and of more than four gigabytes.
 
-use rankwire::{Backend, Communicator, MemoryKind, Route};
-use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup, TestBuffer, expect};
+use rankwire::{Backend, Communicator, MemoryKind, RawBuffer, Route};
+use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup, TestBuffer, expect, pattern};
 
+use crate::cuda_user::{Pushed, cu};
 use crate::machine::has_memory;
 use crate::{GIB, MIB, case};
 
@@ -30,6 +31,7 @@ pub fn cases() -> Vec<Case> {
     }
     cases.extend([
         case!(Backend::Cuda, 2, memory_that_cannot_be_exported_arrives_and_says_why),
+        case!(Backend::Cuda, 2, virtual_memory_arrives_and_says_why),
         case!(Backend::LevelZero, 2, memory_that_cannot_be_exported_arrives_and_says_why)
             .env("ZE_TEST_DRIVER", "refuse-ipc-export"),
     ]);
@@ -106,8 +108,50 @@ fn memory_that_cannot_be_exported_arrives_and_says_why(world: &Communicator, gpu
         let status = fill_and_transfer(world, Some(gpu), kind, 64 * MIB);
         let is_opaque = gpu.backend() == Backend::LevelZero
             || matches!(kind, Kind::CudaSlice | Kind::Gpu(MemoryKind::CudaManaged));
-        let explains = ["export", "map", "bounce"].iter().any(|it| status.reason().contains(it));
         let is_ipc = status.route() == Route::Ipc;
-        expect!(if is_ipc { !is_opaque } else { explains }, "{kind}: {status:?}");
+        expect!(if is_ipc { !is_opaque } else { explains(&status) }, "{kind}: {status:?}");
     }
+}
+
+/// Memory of CUDA's virtual memory calls, with no handle type, which lives as long as the process.
+fn virtual_memory(len: usize) -> usize {
+    // `CUmemAllocationProp`: pinned, on a device, number 0. `CUmemAccessDesc`: the same, writable.
+    let (properties, access) = ([1_u64, 1, 0, 0], [1_u32, 0, 3]);
+    let (mut address, mut handle) = (0, 0);
+    // SAFETY: the outputs are ours, and the arrays have the layouts of those structs.
+    unsafe {
+        cu!(cuMemAddressReserve(&mut address => *mut usize, len => usize, 0 => usize, 0 => usize, 0 => u64));
+        cu!(cuMemCreate(&mut handle => *mut u64, len => usize, properties.as_ptr() => *const u64, 0 => u64));
+        cu!(cuMemMap(address => usize, len => usize, 0 => usize, handle => u64, 0 => u64));
+        cu!(cuMemSetAccess(address => usize, len => usize, access.as_ptr() => *const u32, 1 => usize));
+    }
+    address
+}
+
+fn virtual_memory_arrives_and_says_why(world: &Communicator, gpu: &Gpu) {
+    let _context = Pushed::new(gpu.device().raw_context().addr());
+    let address = virtual_memory(64 * MIB);
+    for len in [8, 64 * MIB] {
+        let (expected, mut found) = (pattern(len as u64, len), vec![0_u8; len]);
+        // SAFETY: the range is mapped for good, and the copies fit it and their vectors.
+        let status = unsafe {
+            let mut buffer = RawBuffer::new(std::ptr::with_exposed_provenance::<u8>(address), len);
+            let status = if world.rank() == 0 {
+                cu!(cuMemcpyHtoD_v2(address => usize, expected.as_ptr() => *const u8, len => usize));
+                cu!(cuCtxSynchronize());
+                world.send(&buffer, 1, 0).unwrap()
+            } else {
+                world.recv(&mut buffer, 0, 0).unwrap()
+            };
+            cu!(cuMemcpyDtoH_v2(found.as_mut_ptr() => *mut u8, address => usize, len => usize));
+            status
+        };
+        expect!(found == expected, "{len} B: wrong bytes by {status:?}");
+        expect!(len == 8 || (status.route() != Route::Ipc && explains(&status)), "{status:?}");
+    }
+}
+
+/// Whether the reason says what kept a message from the `ipc` route.
+fn explains(status: &rankwire::Status) -> bool {
+    ["export", "map", "bounce"].iter().any(|it| status.reason().contains(it))
 }
