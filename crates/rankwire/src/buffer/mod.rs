@@ -31,12 +31,18 @@ pub(crate) type Span = rankwire_core::Span<Attributes>;
 ///
 /// A Rust slice may lie in pinned, managed or USM memory, and is then treated as that. It says
 /// nothing of GPU work, so the caller first waits for any that uses it.
+#[diagnostic::on_unimplemented(
+    note = "one struct of plain data goes in an array, or through `std::slice::from_ref`"
+)]
 pub trait Buffer: Lend {
     /// What it holds.
     type Element: Pod;
 }
 
 /// Memory that can be received into.
+#[diagnostic::on_unimplemented(
+    note = "one struct of plain data goes in an array, or through `std::slice::from_mut`"
+)]
 pub trait BufferMut: Buffer + LendMut {}
 
 mod sealed {
