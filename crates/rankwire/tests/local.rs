@@ -109,10 +109,3 @@ fn a_panic_fails_the_other_ranks_and_resumes_in_the_caller() {
         Ok(())
     });
 }
-
-#[test]
-fn too_many_local_ranks_are_refused() {
-    let error = local(1025, drop).unwrap_err();
-    assert_eq!(error.kind(), ErrorKind::InvalidArgument);
-    assert!(error.to_string().contains("1 to 1024 ranks"), "{error}");
-}

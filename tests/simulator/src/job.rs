@@ -75,6 +75,11 @@ impl Job {
         &mut self.ranks[rank].engine
     }
 
+    /// From now on, a rank that fails is no failure of the test.
+    pub fn expect_faults(&mut self) {
+        self.is_doomed = true;
+    }
+
     /// The report of a post, once it has been collected.
     pub fn report(&self, post: usize) -> Option<&Report> {
         self.posts[post].report.as_ref()

@@ -84,6 +84,7 @@ impl Setup {
             credit: pick(rng, &[0, 200, 1500, 5000, 1 << 20]),
             max_pending: pick(rng, &[8, 1 << 22, 1 << 22]),
             hmem_allowed: rng.u8(..4) > 0,
+            ..setup.config
         };
         (setup.takes_layouts, setup.copies_strided) = (rng.u8(..4) > 0, rng.u8(..4) > 0);
         setup.queue = pick(rng, &[1, 3, 64]);

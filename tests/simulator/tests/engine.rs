@@ -174,6 +174,25 @@ fn a_flood_of_small_sends_stays_within_the_receivers_credit() {
 }
 
 #[test]
+fn one_unreceived_message_too_many_is_a_fault_that_names_the_limit() {
+    let mut setup = Setup::calm(2, 0);
+    setup.config.max_unexpected = 100;
+    let mut job = Job::new(0, setup);
+    (0..100).for_each(|_| _ = send(&mut job, Wish::new(8, Kind::Host)));
+    job.settle();
+    assert_eq!(job.engine(1).fault(), None);
+    job.expect_faults();
+    send(&mut job, Wish::new(8, Kind::Host));
+    job.settle();
+    let late = job.receive(1, ANY, Wish::new(8, Kind::Host));
+    let text = format!("{:?}", job.report(late).unwrap().failure);
+    assert!(
+        text.contains("more than 100 messages wait for a receive, the last from rank 0"),
+        "{text}"
+    );
+}
+
+#[test]
 fn small_sends_end_without_a_receive_from_any_memory() {
     for (node_size, kind) in
         [(0, Kind::Host), (0, Kind::Device), (2, Kind::Host), (2, Kind::Device)]

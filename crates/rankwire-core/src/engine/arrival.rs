@@ -5,9 +5,6 @@ use super::{Engine, Job, Operation, credit_for};
 use crate::wire::{Announce, Grant, Header, Ready, flag, kind, split, whole};
 use crate::{Envelope, Fault, Reason, Route, Sink, Token};
 
-/// Messages that may wait for a receive. Credit keeps eager ones far below this.
-const MAX_UNEXPECTED: usize = 1 << 24;
-
 impl<A: Copy> Sink for Engine<A> {
     #[inline]
     fn packet(&mut self, peer: usize, bytes: &[u8]) {
@@ -201,9 +198,10 @@ impl<A: Copy> Engine<A> {
             }
             None => self.unexpected.push(envelope, id),
         }
-        if self.messages.len() > MAX_UNEXPECTED {
+        let limit = self.config.max_unexpected;
+        if self.messages.len() > limit {
             self.fault = Some(Fault::Transport(format!(
-                "more than {MAX_UNEXPECTED} messages wait for a receive, the last from rank {} \
+                "more than {limit} messages wait for a receive, the last from rank {} \
                  with tag {}; receive them, or have the senders wait",
                 envelope.peer, envelope.tag
             )));

@@ -13,6 +13,8 @@ pub struct Config {
     pub credit: usize,
     /// The most sends, and the most receives, that may be pending. At most `1 << 23`.
     pub max_pending: usize,
+    /// The most messages that may wait for a receive. Credit keeps eager ones far below it.
+    pub max_unexpected: usize,
     /// Whether GPU memory may go to a provider that takes it.
     pub hmem_allowed: bool,
 }
@@ -26,6 +28,7 @@ impl Config {
             arena: 4 << 20,
             credit: ((24 << 20) / size.max(1)).clamp(256 << 10, 8 << 20),
             max_pending: 1 << 22,
+            max_unexpected: 1 << 24,
             hmem_allowed: true,
         }
     }

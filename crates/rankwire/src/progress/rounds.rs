@@ -59,7 +59,6 @@ impl State {
         if now < self.rounds.due {
             return false;
         }
-        self.rounds.due = now + INTERVAL;
         let callers = own.into_iter().chain(self.rounds.purposes.iter().copied());
         let purposes: Vec<_> = callers.chain(self.purposes_of_activities()).collect();
         knock(&mut self.desk.engine, self.rounds.rank, &purposes);
@@ -68,6 +67,8 @@ impl State {
             reporter.flush();
             reporter.answer(|| snapshot(&self.desk.engine, &purposes));
         }
+        // A round visits every pending receive, and with millions must leave time for the work.
+        self.rounds.due = now + INTERVAL.max(10 * now.elapsed());
         true
     }
 }

@@ -169,6 +169,11 @@ impl State {
     pub(super) fn poll(&mut self) -> bool {
         let mut moved = self.desk.poll();
         if self.has_activities() {
+            // Visiting thousands of activities costs more than taking in all that they wait for.
+            let mut more_polls = self.running.len() / 16;
+            while moved && more_polls > 0 && self.desk.poll() {
+                more_polls -= 1;
+            }
             self.needs_polling = false;
             moved |= self.advance_from(0);
         }

@@ -70,3 +70,23 @@ pub(super) fn accept_id(offered: u64) -> Result<u32> {
         Error::new(ErrorKind::Limit, text)
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn running_out_of_ids_is_an_error_on_every_rank() {
+        let last_rounds = |world: Communicator| {
+            world.membership.context_ids.given_out.store((1 << 30) - 4, Relaxed);
+            let made = std::iter::from_fn(|| world.duplicate().ok()).take(10).count();
+            assert!((1..10).contains(&made), "{made} communicators");
+            for error in [world.duplicate().unwrap_err(), world.split(0, 0).unwrap_err()] {
+                assert_eq!(error.kind(), ErrorKind::Limit);
+                assert!(error.to_string().contains("about 2^31 communicators"), "{error}");
+            }
+            world.barrier().unwrap();
+        };
+        crate::local(2, last_rounds).unwrap();
+    }
+}
