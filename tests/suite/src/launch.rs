@@ -78,6 +78,8 @@ fn command(case: &Case) -> Command {
     command.args(words);
     // Jobs run side by side, and would all be bound to the same cores.
     command.args(["run", "--label", "--bind-to", "none", "-n", &case.ranks.to_string(), "--"]);
+    let under = env::var("TEST_UNDER").ok().filter(|_| case.wrapper.is_empty());
+    command.args(under.unwrap_or_default().split_whitespace());
     command.args(&case.wrapper).arg(env::current_exe().unwrap());
     command.args([AS_RANK, &case.trial_name()]).env("FI_TCP_IFACE", "lo");
     // The backtraces of several ranks would bury what they said.

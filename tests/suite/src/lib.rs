@@ -31,6 +31,7 @@
 //! | `TEST_RANKWIRE` | the `rankwire` program; by default the one in cargo's target folder |
 //! | `TEST_LIBFABRIC2` | the folder of libfabric 2.x; by default `lib` beside the test program |
 //! | `TEST_LIBFABRIC_CUDA` | the folder of a libfabric built with CUDA |
+//! | `TEST_UNDER` | a command, such as `valgrind -q`, under which every rank runs |
 //! | `TEST_SOAK` | if set, the staging test runs 1,000 rounds in place of 20 |
 
 mod buffer;
