@@ -91,9 +91,9 @@ impl Host {
         let is_whole = in_hand > 2 || work.is_unable(end.other()) || transfer.peer == node.me;
         let most = if is_whole { len } else { len.div_ceil(2).next_multiple_of(4096) };
         let Some(share) = slot.claim(end, len, most.min(CHUNK)) else { return Wait::Change };
-        // Staging chunks are few, so each goes back to the GPU before the next is copied.
-        let is_staged = Loan::of(transfer.token).is_some();
-        *budget = if is_staged { 0 } else { budget.saturating_sub(share) };
+        // A staging sender must keep its GPU busy, so it copies only once in a poll.
+        let is_staging = matches!(Loan::of(transfer.token), Some(Loan::Lent { .. }));
+        *budget = if is_staging { 0 } else { budget.saturating_sub(share) };
         let offset = if end == End::Receiver { transfer.done } else { len - transfer.done - share };
         match self.copy(node, transfer, offset, share, len.saturating_mul(in_hand) >= STREAM_FROM) {
             Ok(()) => {
