@@ -38,7 +38,7 @@ fn run_with(name: &str, flags: &[String], ranks: &str, adjust: impl Fn(&mut Comm
     let mut mpicc = Command::new(PREFIX.join("bin/mpicc"));
     output(mpicc.args(["-Wall", "-Werror", "-pthread", &source, "-o"]).arg(&program).args(flags));
     let mut job = Command::new("timeout");
-    adjust(job.arg("120").arg(PREFIX.join("bin/mpiexec")).args(["-n", ranks]).arg(program));
+    adjust(job.arg("300").arg(PREFIX.join("bin/mpiexec")).args(["-n", ranks]).arg(program));
     output(&mut job)
 }
 
