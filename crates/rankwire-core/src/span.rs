@@ -96,7 +96,14 @@ impl<A: Copy> Span<A> {
         assert!(bytes.len() <= self.len, "write past the end of a span");
         let start = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: `new`'s caller lent the range for writing and to us alone, so `bytes` is elsewhere.
-        unsafe { std::ptr::copy_nonoverlapping(bytes.as_ptr(), start, bytes.len()) }
+        unsafe {
+            let pair = std::iter::once((start, bytes.as_ptr()));
+            match bytes.len() {
+                // One or two numbers are not worth a call.
+                len @ 8..=16 => copy_short::<8>(pair, len),
+                len => start.copy_from_nonoverlapping(bytes.as_ptr(), len),
+            }
+        }
     }
 
     /// Lets `fill` write a span of staging memory.

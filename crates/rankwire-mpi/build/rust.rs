@@ -82,9 +82,10 @@ pub fn export(function: &Function) -> String {
     };
     // A tool that replaces the MPI_ name calls the PMPI_ one, so neither may call the other.
     let signature = format!("({}) -> {}", declared.join(", "), scalar(function.returns));
-    ["", "P"]
-        .map(|p| {
-            format!("#[unsafe(no_mangle)]\nextern \"C\" fn {p}{name}{signature} {{ {body} }}\n")
-        })
-        .concat()
+    let arguments = (0..declared.len()).map(|index| format!("_p{index},")).collect::<String>();
+    let symbols = ["", "P"].map(|p| {
+        format!("#[unsafe(no_mangle)]\nextern \"C\" fn {p}{name}{signature} {{ do_{name}({arguments}) }}\n")
+    });
+    format!("#[inline(never)]\nextern \"C\" fn do_{name}{signature} {{ {body} }}\n")
+        + &symbols.concat()
 }

@@ -49,19 +49,19 @@ impl<T: Copy> Ptr<T> {
         if self.is_null() { self } else { Self(self.0.wrapping_add(index)) }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn check(self) -> Result {
         ensure!(!self.is_null(), ERR_ARG, "a pointer argument is null");
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(self) -> Result<T> {
         // SAFETY: it is not null, so the caller promised a `T`.
         self.check().map(|()| unsafe { self.0.read_unaligned() })
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn set(self, value: T) -> Result {
         // SAFETY: it is not null, so the caller promised room for a `T`.
         self.check().map(|()| unsafe { self.0.write_unaligned(value) })

@@ -31,7 +31,7 @@ mod abi {
 }
 
 // Calls without arguments are generated like the rest.
-#[allow(clippy::redundant_closure)]
+#[allow(clippy::redundant_closure, non_snake_case)]
 mod exports {
     use crate::abi::COMM_SELF;
     use crate::args::{Handle, Integers, Ptr};

@@ -34,9 +34,16 @@ impl<T> Shared<T> {
     pub fn new(object: T) -> Self {
         Self::Made(Arc::new(object))
     }
+
+    /// Whether dropping this would drop the object.
+    #[inline]
+    pub fn is_last(&self) -> bool {
+        matches!(self, Self::Made(object) if Arc::strong_count(object) == 1)
+    }
 }
 
 impl<T> Clone for Shared<T> {
+    #[inline(always)]
     fn clone(&self) -> Self {
         match self {
             Self::Predefined(object) => Self::Predefined(object),

@@ -30,7 +30,7 @@ impl Status {
     }
 
     #[inline(always)]
-    fn of(status: rankwire::Status, room: usize) -> Self {
+    pub fn of(status: rankwire::Status, room: usize) -> Self {
         Self::new(status.peer() as i32, status.tag() as i32, status.bytes().min(room))
     }
 

@@ -133,6 +133,7 @@ fn main() -> ExitCode {
     }
     let programs = [
         "messages_arrive_in_every_mode",
+        "a_wait_ends_any_mix_of_requests",
         "bad_arguments_give_their_error_class",
         "collectives_give_the_standard_results",
         "communicators_and_threads_do_not_block_each_other",

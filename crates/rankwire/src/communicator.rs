@@ -3,11 +3,12 @@
 use std::fmt;
 use std::sync::Arc;
 
+use rankwire_core::Landed;
 use rustc_hash::FxHashMap;
 
 use crate::job::Membership;
 use crate::progress::Progress;
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result, Status};
 
 /// A set of ranks that send each other messages. Clones are the same communicator.
 ///
@@ -27,6 +28,14 @@ pub(crate) struct Context {
     pub id: u32,
     pub rank: usize,
     pub members: Members,
+}
+
+impl Context {
+    #[inline(always)]
+    pub fn status_of(&self, Landed { envelope, len, route }: Landed) -> Status {
+        let peer = self.members.position(envelope.peer).unwrap_or(0);
+        Status::small(peer, envelope.tag, len, route)
+    }
 }
 
 /// The job's ranks that are in a communicator, in its order.
@@ -52,19 +61,28 @@ impl Members {
     /// A member's rank in the job.
     #[inline]
     pub fn in_job(&self, rank: usize) -> Result<u32> {
-        let found = match self {
+        self.find(rank).ok_or_else(|| self.no_such_rank(rank))
+    }
+
+    /// As [`Self::in_job`], with no words for a rank that is no member.
+    #[inline]
+    pub fn find(&self, rank: usize) -> Option<u32> {
+        match self {
             Self::All(size) => (rank < *size).then_some(rank as u32),
             Self::Listed { in_job, .. } => in_job.get(rank).copied(),
-        };
-        found.ok_or_else(|| self.no_such_rank(rank))
+        }
     }
 
     /// The position of one of the job's ranks, if it is a member.
-    #[inline]
+    #[inline(always)]
     pub fn position(&self, in_job: u32) -> Option<u32> {
+        #[inline(never)]
+        fn look_up(position: &FxHashMap<u32, u32>, in_job: u32) -> Option<u32> {
+            position.get(&in_job).copied()
+        }
         match self {
             Self::All(_) => Some(in_job),
-            Self::Listed { position, .. } => position.get(&in_job).copied(),
+            Self::Listed { position, .. } => look_up(position, in_job),
         }
     }
 

@@ -55,6 +55,8 @@ pub use crate::communicator::Communicator;
 pub use crate::device::Device;
 pub use crate::error::{Error, ErrorKind, Failed, Result};
 pub use crate::job::{init, local};
+#[doc(hidden)]
+pub use crate::p2p::tickets;
 pub use crate::p2p::{Message, Persistent, Probed, Scope, ScopedRequest};
 pub use crate::request::{Completion, Pending, Request, test_all, test_any, wait_all, wait_any};
 pub use crate::status::{Source, Status, Tag};

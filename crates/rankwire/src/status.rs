@@ -31,6 +31,16 @@ pub enum Tag {
     Exactly(u32),
 }
 
+impl Tag {
+    #[inline]
+    pub(crate) fn exact(self) -> Option<u32> {
+        match self {
+            Self::Any => None,
+            Self::Exactly(tag) => Some(tag),
+        }
+    }
+}
+
 impl From<u32> for Tag {
     #[inline]
     fn from(tag: u32) -> Self {
@@ -62,16 +72,19 @@ impl Status {
     }
 
     /// The rank at the other end: the source of a receive, or the destination of a send.
+    #[inline]
     pub fn peer(&self) -> usize {
         self.peer as usize
     }
 
     /// The message's tag.
+    #[inline]
     pub fn tag(&self) -> u32 {
         self.tag
     }
 
     /// The message's length in bytes.
+    #[inline]
     pub fn bytes(&self) -> usize {
         self.len
     }

@@ -8,8 +8,8 @@ use crate::{Envelope, Fault, Reason, Route, Sink, Token};
 impl<A: Copy> Sink for Engine<A> {
     #[inline]
     fn packet(&mut self, peer: usize, bytes: &[u8]) {
-        if self.fault.is_none() && self.read_frame(peer as u32, bytes).is_none() {
-            self.distrust(peer);
+        if self.fault.is_none() && self.land_expected(peer as u32, bytes).is_none() {
+            self.read_packet(peer, bytes);
         }
     }
 
@@ -36,6 +36,13 @@ impl<A: Copy> Engine<A> {
             "a frame from rank {peer} is damaged or out of order; try another provider with \
              FI_PROVIDER, and report this"
         )));
+    }
+
+    #[inline(never)]
+    fn read_packet(&mut self, peer: usize, bytes: &[u8]) {
+        if self.read_frame(peer as u32, bytes).is_none() {
+            self.distrust(peer);
+        }
     }
 
     /// `None` if the frame makes no sense. Nothing in it is trusted.

@@ -4,9 +4,13 @@
 
 use std::ops::{Index, IndexMut};
 
+use bytemuck::bytes_of;
+
+use super::delivery::{Body, Message};
 use super::receiving::{Receive, Stage};
 use super::{Engine, Operation, Transfer, credit_for};
-use crate::{Envelope, Pattern, Route, Slots, Span};
+use crate::wire::{Header, kind, split};
+use crate::{Envelope, Pattern, Posted, Route, Slots, Span};
 
 /// A small host message that went into its receive as it came, or a GPU message that its offer
 /// moved.
@@ -122,19 +126,29 @@ impl<A: Copy> Engine<A> {
         bytes: &[u8],
         batchable: bool,
     ) -> Option<Route> {
-        let peer = &self.peers[envelope.peer as usize];
+        let Envelope { communicator, peer: rank, tag } = envelope;
+        let is_open = self.is_open(self.sends.len());
+        let peer = &mut self.peers[rank as usize];
         let (limits, len) = (&self.links[peer.link].limits, bytes.len());
-        let is_clear = len <= limits.eager
+        let is_clear = is_open
+            && len <= limits.eager
             && (len < limits.offer_from || !limits.one_node)
             && peer.credit >= credit_for(len)
             && peer.outbox.is_empty()
-            && !peer.has_finalized
-            && self.is_open(self.sends.len());
-        let route = limits.small_route(len);
-        if !is_clear || !self.send_eager(envelope, bytes) {
+            && !peer.has_finalized;
+        if !is_clear {
             return None;
         }
-        self.peers[envelope.peer as usize].credit -= credit_for(len);
+        let (serial, credit) = (peer.envelopes_sent as u16, peer.credit_owed as u32);
+        let header = Header { kind: kind::EAGER, flags: 0, serial, communicator, tag, credit };
+        match self.transports[peer.link].send_packet(rank as usize, bytes_of(&header), bytes) {
+            Ok(Posted::Taken) => {}
+            refusal => return self.checked(refusal).and(None),
+        }
+        (peer.credit, peer.credit_owed) = (peer.credit - credit_for(len), 0);
+        peer.envelopes_sent += 1;
+        let route = limits.small_route(len);
+        self.has_unflushed |= limits.coalesces;
         if self.has_unflushed {
             self.after_post(envelope.peer, batchable);
             if self.fault.is_some() {
@@ -145,21 +159,61 @@ impl<A: Copy> Engine<A> {
         Some(route)
     }
 
-    /// Posts a receive into host memory if it must simply wait. Otherwise the caller posts it with
-    /// [`Self::receive`].
+    /// Posts a receive into host memory if it must simply wait, or its message is here and fits.
+    /// Otherwise the caller posts it with [`Self::receive`].
     #[inline(always)]
     pub fn receive_briefly(&mut self, pattern: Pattern, span: Span<A>) -> Option<Operation> {
-        let must_wait = !span.is_device()
-            && self.is_open(self.receives.len())
-            && !self.can_never_match(pattern)
-            && (self.messages.is_empty() || self.unexpected.find(pattern).is_none());
-        if !must_wait {
+        if span.is_device() || !self.is_open(self.receives.len()) {
+            return None;
+        }
+        if !self.messages.is_empty()
+            && let Some(message) = self.find_unexpected(pattern)
+        {
+            return self.receive_kept(pattern, span, message);
+        }
+        if self.can_never_match(pattern) {
             return None;
         }
         let id = self.receives.briefs.insert_with(|| Brief::Posted(pattern, span)) as u32;
         self.unfinished += 1;
         self.posted.push(pattern, id);
         Some(Operation::Receive(id))
+    }
+
+    #[inline(never)]
+    fn find_unexpected(&mut self, pattern: Pattern) -> Option<u32> {
+        self.unexpected.find(pattern)
+    }
+
+    #[inline(never)]
+    fn receive_kept(&mut self, pattern: Pattern, span: Span<A>, id: u32) -> Option<Operation> {
+        let &Message { envelope, len, body: Body::Bytes(ref bytes), .. } =
+            &self.messages[id as usize]
+        else {
+            return None;
+        };
+        if len > span.len() {
+            return None;
+        }
+        span.write(bytes);
+        self.unexpected.take(pattern);
+        self.retire(id);
+        let route = self.limits_for(envelope.peer).small_route(len);
+        self.stats.received.count_small(route, len);
+        let landed = Brief::Landed(Landed { envelope, len, route });
+        let receive = Operation::Receive(self.receives.briefs.insert_with(|| landed) as u32);
+        if !self.backlogged_peers.is_empty() {
+            // The sender may be waiting for its credit.
+            self.flush();
+        }
+        Some(receive)
+    }
+
+    /// Whether an operation is a receive that may yet end the short way.
+    #[inline(always)]
+    pub fn awaits_landing(&self, operation: Operation) -> bool {
+        let Operation::Receive(id) = operation else { return false };
+        matches!(self.receives.briefs[id as usize], Brief::Posted(..))
     }
 
     /// [`Self::take_report`], cheaper, for a receive that a small host message has simply filled.
@@ -171,16 +225,52 @@ impl<A: Copy> Engine<A> {
         Some(landed)
     }
 
+    /// Lands a sound eager frame in the oldest receive, if that wants it and has no full record.
+    /// Otherwise nothing changes, and the frame must be read in full.
+    #[inline(always)]
+    pub(super) fn land_expected(&mut self, rank: u32, frame: &[u8]) -> Option<()> {
+        let (header, payload) = split::<Header>(frame)?;
+        let peer = self.peers.get_mut(rank as usize)?;
+        let (limits, len) = (&self.links.get(peer.link)?.limits, payload.len());
+        let credit = peer.credit + header.credit as usize;
+        let owed = peer.credit_owed + credit_for(len);
+        let is_ordinary = (header.kind, header.flags) == (kind::EAGER, 0)
+            && header.serial == peer.envelopes_received as u16
+            && len <= limits.eager
+            && credit <= self.config.credit
+            && owed < self.config.credit / 4
+            && !peer.has_finalized;
+        if !is_ordinary {
+            return None;
+        }
+        let envelope = Envelope { communicator: header.communicator, peer: rank, tag: header.tag };
+        let brief = self.receives.briefs.get_mut(self.posted.oldest_for(envelope)? as usize)?;
+        let &mut Brief::Posted(_, span) = brief else { return None };
+        if len > span.len() {
+            return None;
+        }
+        let route = limits.small_route(len);
+        *brief = Brief::Landed(Landed { envelope, len, route });
+        (peer.credit, peer.credit_owed) = (credit, owed);
+        peer.envelopes_received += 1;
+        self.posted.drop_oldest();
+        self.unfinished -= 1;
+        self.stats.received.count_small(route, len);
+        span.write(payload);
+        Some(())
+    }
+
     /// Ends the receive that a payload has matched, if it has no full record and needs none.
     #[inline(always)]
     pub(super) fn land_briefly(&mut self, id: u32, envelope: Envelope, payload: &[u8]) -> bool {
-        let (brief, len) = (&mut self.receives.briefs[id as usize], payload.len());
+        let (route, len) =
+            (self.limits_for(envelope.peer).small_route(payload.len()), payload.len());
+        let brief = &mut self.receives.briefs[id as usize];
         match brief {
             Brief::Posted(_, span) if len == span.len() && self.diversions.take(id, payload) => {}
             Brief::Posted(_, span) if len <= span.len() => span.write(payload),
             _ => return false,
         }
-        let route = self.links[self.peers[envelope.peer as usize].link].limits.small_route(len);
         *brief = Brief::Landed(Landed { envelope, len, route });
         self.unfinished -= 1;
         self.stats.received.count_small(route, len);

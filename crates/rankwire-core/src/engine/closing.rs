@@ -101,7 +101,7 @@ impl<A: Copy> Engine<A> {
 
     #[cold]
     fn stop(&mut self, failure: &Failure) {
-        self.transports.clear();
+        self.transports = Box::default();
         self.staging = None;
         self.copier = None;
         let sends = self.sends.iter().map(|(id, _)| Operation::Send(id as u32));

@@ -115,7 +115,7 @@ struct Peer {
 /// One rank's matcher, flow control and transfers.
 pub struct Engine<A> {
     // Dropped before the copier, whose staging memory they may still use.
-    transports: Vec<Box<dyn Transport<A>>>,
+    transports: Box<[Box<dyn Transport<A>>]>,
     copier: Option<Box<dyn Copier<A>>>,
     links: Vec<Link>,
     peers: Vec<Peer>,
@@ -210,7 +210,7 @@ impl<A: Copy> Engine<A> {
             config.arena = Staging::<A>::arena_size(config.arena, link.limits.eager);
         }
         Self {
-            transports,
+            transports: transports.into(),
             copier: Some(copier),
             links,
             peers,

@@ -50,7 +50,7 @@ impl<A: Copy> Engine<A> {
 
     /// Returns whether the transport took the frame.
     #[inline(always)]
-    pub(super) fn send_eager(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
+    fn send_eager(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
         self.send_envelope(envelope, header(kind::EAGER, 0), (), payload)
     }
 

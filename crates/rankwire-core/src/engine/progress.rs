@@ -19,7 +19,8 @@ impl<A: Copy> Engine<A> {
             let polled = transport.poll(self);
             moved |= self.checked(polled).unwrap_or(true);
         }
-        self.transports = transports;
+        // What stood in its place is empty, and dropping it would cost a call.
+        std::mem::forget(std::mem::replace(&mut self.transports, transports));
         if self.has_queued_work() || self.has_unflushed {
             moved |= self.flush();
         }
@@ -101,9 +102,8 @@ impl<A: Copy> Engine<A> {
             &self.to_post_direct,
             &self.to_post_staged,
         ];
-        queues.iter().any(|queue| !queue.is_empty())
-            || !self.backlogged_peers.is_empty()
-            || !self.to_release.is_empty()
+        let others = self.backlogged_peers.len() | self.to_release.len();
+        queues.iter().fold(others, |all, queue| all | queue.len()) != 0
     }
 
     /// Starts the queued work that has its resources. Returns whether any frame or piece left.

@@ -4,6 +4,7 @@
 //! a search passes over it. Traffic that matches in order therefore hashes nothing.
 
 mod chains;
+mod fifo;
 mod posted;
 mod unexpected;
 

@@ -1,15 +1,14 @@
 //! Receives that wait for a message.
 
-use std::collections::VecDeque;
-
 use super::chains::Chains;
+use super::fifo::Fifo;
 use super::{SHAPES, pattern_for, put, shape_of};
 use crate::{Envelope, Pattern};
 
 #[derive(Default)]
 pub(crate) struct PostedReceives {
     /// All newer than anything in `index`.
-    fresh: VecDeque<(Pattern, u32)>,
+    fresh: Fifo<(Pattern, u32)>,
     index: Chains,
     indexed: [u32; SHAPES],
     /// By id: decides between the oldest receives of different shapes.
@@ -18,18 +17,29 @@ pub(crate) struct PostedReceives {
 }
 
 impl PostedReceives {
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, pattern: Pattern, id: u32) {
         self.fresh.push_back((pattern, id));
+    }
+
+    /// The oldest receive of all, if it wants this message and no search is needed to tell.
+    #[inline(always)]
+    pub fn oldest_for(&self, envelope: Envelope) -> Option<u32> {
+        let (pattern, id) = self.fresh.front()?;
+        (self.indexed == [0; SHAPES] && pattern.matches(envelope)).then_some(*id)
+    }
+
+    /// Removes what [`Self::oldest_for`] has found.
+    #[inline(always)]
+    pub fn drop_oldest(&mut self) {
+        self.fresh.pop_front();
     }
 
     /// Removes the oldest receive that wants this message.
     #[inline]
     pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
-        if self.indexed == [0; SHAPES] && self.fresh.front()?.0.matches(envelope) {
-            return self.fresh.pop_front().map(|(_, id)| id);
-        }
-        self.search(envelope)
+        let oldest = self.oldest_for(envelope).inspect(|_| self.drop_oldest());
+        oldest.or_else(|| self.search(envelope))
     }
 
     #[inline(never)]

@@ -72,6 +72,17 @@ pub fn get(handle: Handle) -> Result<Shared<Comm>> {
     }
 }
 
+/// As `get`, for a predefined communicator and with no words for a failure.
+#[inline(always)]
+pub fn predefined_as(handle: Handle) -> Option<&'static Comm> {
+    let predefined = PREDEFINED.get().filter(|_| !is_finalized())?;
+    match handle {
+        COMM_WORLD => Some(&predefined.world),
+        COMM_SELF => Some(&predefined.alone),
+        _ => None,
+    }
+}
+
 #[inline(never)]
 fn derived(handle: Handle) -> Result<Shared<Comm>> {
     thread_local!(static RECENT: Recent<Comm> = const { Recent::new() });

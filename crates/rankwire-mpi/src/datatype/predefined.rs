@@ -66,7 +66,7 @@ const PAIRS: [[Handle; 3]; 9] = [
 ];
 
 /// The class and size of a basic type.
-#[inline]
+#[inline(always)]
 pub fn basic(handle: Handle) -> Option<(Class, i64)> {
     static BY_HANDLE: LazyLock<[Option<(Class, i64)>; 256]> = LazyLock::new(|| {
         std::array::from_fn(|index| {

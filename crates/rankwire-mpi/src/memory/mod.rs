@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rankwire::layout::LaidOut;
+use rankwire::tickets::Range;
 use rankwire::{Buffer, BufferMut, RawBuffer};
 
 pub use self::blocks::Blocks;
@@ -67,6 +68,13 @@ impl Region {
     pub fn dense(&self) -> Option<Bytes> {
         let start = self.origin.wrapping_add(self.datatype.true_lb) as usize;
         self.datatype.is_dense_for(self.count).then(|| Bytes::at(start, self.len))
+    }
+
+    /// As `dense`, for the calls that take a ticket.
+    #[inline(always)]
+    pub fn range(&self) -> Option<Range> {
+        // SAFETY: the program keeps its memory until the operation has ended.
+        self.dense().map(|bytes| unsafe { Range::new(bytes.start, bytes.len) })
     }
 
     /// It as one buffer with a layout, unless it spans several allocations or kinds of memory.
@@ -166,6 +174,16 @@ impl Region {
 #[inline(always)]
 pub fn lend_if_mapped(buffer: Ptr<u8>, len: usize) -> Option<RawBuffer> {
     (buffer.address() as i64 >= LOWEST_ADDRESS).then(|| Bytes::at(buffer.address(), len).lend())
+}
+
+/// Items of a basic type and their bytes, unless `Region::new` would refuse them.
+#[inline(always)]
+pub fn basic_range(buffer: Ptr<u8>, count: i64, datatype: Handle) -> Option<(Range, usize)> {
+    let (_, size) = datatype::predefined::basic(datatype)?;
+    let len = usize::try_from(count.checked_mul(size)?).ok()?;
+    let is_mapped = len == 0 || buffer.address() as i64 >= LOWEST_ADDRESS;
+    // SAFETY: the program keeps its memory until the operation has ended.
+    is_mapped.then(|| (unsafe { Range::new(buffer.address(), len) }, len))
 }
 
 pub struct Spread {

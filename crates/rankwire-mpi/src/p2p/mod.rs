@@ -1,8 +1,10 @@
 //! Sends and receives, in all modes and forms.
 
 pub mod buffered;
+mod plain;
 pub mod probe;
 
+use rankwire::tickets::{self, Sending};
 use rankwire::{Buffer, Request, Source, Tag};
 
 use crate::abi::*;
@@ -64,13 +66,11 @@ impl Send {
         }
     }
 
-    #[inline(always)]
     fn post(&self, bytes: Bytes) -> Work {
         let Some(to) = self.to else { return Work::Ended(Outcome::NO_PEER) };
         Work::Message { request: self.request(bytes.lend(), to), room: self.data.len() }
     }
 
-    #[inline(never)]
     fn start_with_gaps(&self) -> Result<Work> {
         let Some(to) = self.to else { return Ok(Work::Ended(Outcome::NO_PEER)) };
         let Some(spread) = self.data.spread() else { return Ok(self.post(self.data.snapshot()?)) };
@@ -80,18 +80,26 @@ impl Send {
 }
 
 impl Operation for Send {
-    #[inline(always)]
     fn start(&self) -> Result<Work> {
-        match self.data.dense() {
-            Some(bytes) => Ok(self.post(bytes)),
-            None => self.start_with_gaps(),
-        }
+        let (Some(to), Some(mut range), false) = (self.to, self.data.range(), self.is_synchronous)
+        else {
+            return self
+                .data
+                .dense()
+                .map_or_else(|| self.start_with_gaps(), |it| Ok(self.post(it)));
+        };
+        let (ranks, room) = (&self.comm.ranks, self.data.len());
+        Ok(match tickets::send(ranks, &mut range, to, self.tag, true) {
+            Sending::Ended => Work::Sent,
+            other => {
+                Work::Message { request: other.into_request(ranks, &range, to, self.tag), room }
+            }
+        })
     }
 
-    #[inline(always)]
     fn run(&self) -> Result<Outcome> {
         let (Some(to), Some(bytes)) = (self.to, self.data.dense()) else {
-            return Ok(self.start_with_gaps()?.finish());
+            return Ok(self.start()?.finish());
         };
         let (ranks, buffer) = (&self.comm.ranks, bytes.lend());
         if self.is_synchronous {
@@ -136,19 +144,16 @@ impl Receive {
 }
 
 impl Operation for Receive {
-    #[inline(always)]
     fn start(&self) -> Result<Work> {
         let Some((from, tag)) = self.pattern else { return Ok(Work::Ended(Outcome::NO_PEER)) };
+        let Some(mut range) = self.data.range() else { return self.start_with_gaps(from, tag) };
         let (ranks, room) = (&self.comm.ranks, self.data.len());
-        match self.data.dense() {
-            Some(bytes) => {
-                Ok(Work::Message { request: ranks.irecv(bytes.lend(), from, tag), room })
-            }
-            None => self.start_with_gaps(from, tag),
-        }
+        Ok(match tickets::post(ranks, &mut range, from, tag) {
+            Some(ticket) => Work::Brief { comm: self.comm.clone(), ticket },
+            None => Work::Message { request: tickets::irecv(ranks, &mut range, from, tag), room },
+        })
     }
 
-    #[inline(always)]
     fn run(&self) -> Result<Outcome> {
         let (Some((from, tag)), Some(bytes)) = (self.pattern, self.data.dense()) else {
             return Ok(self.start()?.finish());
@@ -200,6 +205,13 @@ fn exchange(send: impl Operation, receive: Receive, comm: Handle, form: Form) ->
     both.outcome().write(status)
 }
 
+/// Keeps the general way from taking registers and stack from the plain one.
+#[cold]
+#[inline(never)]
+fn out_of_line(call: impl FnOnce() -> Result) -> Result {
+    call()
+}
+
 #[inline(always)]
 pub fn send(
     buffer: Ptr<u8>,
@@ -210,7 +222,10 @@ pub fn send(
     comm: Handle,
     form: Form,
 ) -> Result {
-    form.perform(comm, Send::new(buffer, count, datatype, to, tag, comm)?)
+    if let Some(result) = plain::send(buffer, count, datatype, to, tag, comm, form) {
+        return result;
+    }
+    out_of_line(move || form.perform(comm, Send::new(buffer, count, datatype, to, tag, comm)?))
 }
 
 /// Knowing that the receive is posted gains nothing here.
@@ -241,7 +256,10 @@ pub fn recv(
     comm: Handle,
     form: Form,
 ) -> Result {
-    form.perform(comm, Receive::new(buffer, count, datatype, from, tag, comm)?)
+    if let Some(result) = plain::recv(buffer, count, datatype, from, tag, comm, form) {
+        return result;
+    }
+    out_of_line(move || form.perform(comm, Receive::new(buffer, count, datatype, from, tag, comm)?))
 }
 
 pub fn sendrecv(

@@ -3,6 +3,7 @@
 use smallvec::SmallVec;
 
 use super::Work;
+use super::brief::end_briefly;
 use super::sleep::{Alarm, poll_until};
 use super::table::Claim;
 use crate::abi::*;
@@ -38,9 +39,9 @@ impl Active {
     }
 
     #[inline]
-    fn among(count: i32, requests: Ptr<Handle>) -> Result<List<Self>> {
-        let mut active = List::with_capacity(args::count(count)?.min(1 << 16));
-        for index in 0..count as usize {
+    fn among(first: usize, count: i32, requests: Ptr<Handle>) -> Result<List<Self>> {
+        let mut active = List::with_capacity((args::count(count)? - first).min(1 << 16));
+        for index in first..count as usize {
             if let Some(it) = Self::at(requests, index)? {
                 active.push(it);
             }
@@ -126,7 +127,7 @@ fn wait_all(active: &mut [Active]) {
     let mut all = List::<&mut dyn rankwire::Pending>::with_capacity(active.len());
     for it in active.iter_mut() {
         match it.work() {
-            Work::Ended(_) => {}
+            Work::Ended(_) | Work::Sent => {}
             work => work.pending().map_or_else(|| is_engines = false, |it| all.push(it)),
         }
     }
@@ -166,6 +167,9 @@ impl Statuses {
 
 #[inline(always)]
 fn one(request: Ptr<Handle>, status: Ptr<Status>, mode: Mode) -> Result<bool> {
+    if mode == Mode::Wait && end_briefly(1, request, status) == 1 {
+        return Ok(true);
+    }
     let Some(mut active) = Active::at(request, 0)? else {
         return Status::write_empty(status).map(|()| true);
     };
@@ -180,18 +184,23 @@ fn one(request: Ptr<Handle>, status: Ptr<Status>, mode: Mode) -> Result<bool> {
 
 #[inline(always)]
 fn all(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>, mode: Mode) -> Result<bool> {
-    let mut active = Active::among(count, requests)?;
+    let len = args::count(count)?;
+    let first = if mode == Mode::Wait { end_briefly(len, requests, statuses) } else { 0 };
+    if first == len {
+        return Ok(true);
+    }
+    let mut active = Active::among(first, count, requests)?;
     match mode {
         Mode::Wait => wait_all(&mut active),
         _ if !active.iter_mut().all(|it| it.claim.test()) => return Ok(false),
         _ => {}
     }
-    if active.len() < count as usize {
-        (0..count as usize).try_for_each(|index| Status::write_empty(statuses.at(index)))?;
+    if first + active.len() < len {
+        (first..len).try_for_each(|index| Status::write_empty(statuses.at(index)))?;
     }
     let mut statuses = Statuses { array: statuses, failures: Vec::new() };
     active.into_iter().for_each(|it| statuses.write(it.index, it.end(requests, mode)));
-    statuses.finish(count as usize).map(|()| true)
+    statuses.finish(len).map(|()| true)
 }
 
 fn any(
@@ -201,7 +210,7 @@ fn any(
     status: Ptr<Status>,
     mode: Mode,
 ) -> Result<bool> {
-    let mut active = Active::among(count, requests)?;
+    let mut active = Active::among(0, count, requests)?;
     index.set(UNDEFINED)?;
     if active.is_empty() {
         return Status::write_empty(status).map(|()| true);
@@ -219,7 +228,7 @@ fn some(
     statuses: Ptr<Status>,
     mode: Mode,
 ) -> Result {
-    let mut active = Active::among(count, requests)?;
+    let mut active = Active::among(0, count, requests)?;
     if active.is_empty() {
         return ended.set(UNDEFINED);
     }

@@ -53,7 +53,7 @@ pub fn grequest_start(
     request: Ptr<Handle>,
 ) -> Result {
     request.check()?;
-    let handle = table::insert(Entry { comm: COMM_SELF, ..Entry::default() });
+    let handle = table::insert(|| Entry { comm: COMM_SELF, ..Entry::default() });
     // SAFETY: the fields have the types that the standard gives these three.
     let task = unsafe {
         Generalized {

@@ -1,5 +1,6 @@
 //! Requests: the forms in which an operation can be called, and its life after the call.
 
+mod brief;
 pub mod completion;
 pub mod generalized;
 mod sleep;
@@ -50,7 +51,7 @@ impl Form {
             }
             Self::Persistent(request) => {
                 request.check()?;
-                request.set(table::insert(Entry {
+                request.set(table::insert(|| Entry {
                     comm,
                     work: None,
                     recipe: Some(Box::new(operation)),
@@ -62,7 +63,16 @@ impl Form {
 
 #[inline(always)]
 pub fn publish(comm: Handle, work: Work, request: Ptr<Handle>) -> Result {
-    request.set(table::insert(Entry { comm, work: Some(work), recipe: None }))
+    publish_with(comm, || work, request)
+}
+
+/// As `publish`, for work that is best made where it is kept.
+#[inline(always)]
+pub fn publish_with(comm: Handle, work: impl FnOnce() -> Work, request: Ptr<Handle>) -> Result {
+    request.set(table::insert(
+        #[inline(always)]
+        move || Entry { comm, work: Some(work()), recipe: None },
+    ))
 }
 
 /// Work whose request was freed. Dropping it would cancel a receive.

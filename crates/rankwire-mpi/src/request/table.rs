@@ -3,7 +3,7 @@
 //! A small message costs little more than a lock does, so there are locks only for programs that
 //! asked for `MPI_THREAD_MULTIPLE`. The others have promised to make one call at a time.
 
-use std::cell::UnsafeCell;
+use std::cell::{Cell, UnsafeCell};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Mutex, OnceLock};
@@ -31,40 +31,58 @@ struct Slot {
     handle: AtomicUsize,
     is_claimed: AtomicBool,
     is_cancel_asked: AtomicBool,
+    /// While it is vacant, the handle that it gets next and the slot that is used after it.
+    vacancy: Cell<(Handle, Option<&'static Slot>)>,
     entry: UnsafeCell<Entry>,
 }
 
-// SAFETY: `entry` is reached only by whoever took the slot from `VACANT`, or holds its claim.
+// SAFETY: `entry` is reached only by whoever took the slot from `VACANT`, or holds its claim, and
+// `vacancy` only by whoever may use `VACANT`.
 unsafe impl Sync for Slot {}
 
 /// Chunk `n` has the slots whose handles' low halves start with bit `n`. Slots never move.
 static CHUNKS: [OnceLock<Box<[Slot]>>; 32] = [const { OnceLock::new() }; 32];
 
-/// The next handle of each vacant slot.
-struct Vacant(UnsafeCell<Vec<(Handle, &'static Slot)>>, Mutex<()>);
+/// The first vacant slot.
+struct Vacant(Cell<Option<&'static Slot>>, Mutex<()>);
 
-// SAFETY: the list is reached only through `with_vacant`.
+// SAFETY: the list is used under the lock, or by a program that makes one call at a time.
 unsafe impl Sync for Vacant {}
 
-#[inline(always)]
-fn with_vacant<R>(visit: impl FnOnce(&mut Vec<(Handle, &'static Slot)>) -> R) -> R {
-    static VACANT: Vacant = Vacant(UnsafeCell::new(Vec::new()), Mutex::new(()));
-    let _guard = is_concurrent().then(|| lock(&VACANT.1));
-    // SAFETY: the lock, or the program's promise, keeps other threads out.
-    visit(unsafe { &mut *VACANT.0.get() })
+static VACANT: Vacant = Vacant(Cell::new(None), Mutex::new(()));
+
+impl Vacant {
+    #[inline(always)]
+    fn push(&self, handle: Handle, slot: &'static Slot) {
+        slot.vacancy.set((handle, self.0.replace(Some(slot))));
+    }
+
+    #[inline(always)]
+    fn pop(&self) -> (Handle, &'static Slot) {
+        let slot = self.0.get().unwrap_or_else(grow);
+        let (handle, next) = slot.vacancy.get();
+        self.0.set(next);
+        (handle, slot)
+    }
+
+    #[inline(never)]
+    fn pop_locked(&self) -> (Handle, &'static Slot) {
+        let _guard = lock(&self.1);
+        self.pop()
+    }
 }
 
 /// Stamps count down from the top, to stay clear of those of other kinds of handle.
 const STAMP: Handle = 1 << 32;
 
 #[cold]
-fn grow(vacant: &mut Vec<(Handle, &'static Slot)>) -> (Handle, &'static Slot) {
+fn grow() -> &'static Slot {
     let mut bits = FIRST_SLOT.ilog2() as usize..CHUNKS.len();
     let bit = bits.find(|&bit| CHUNKS[bit].get().is_none()).expect("memory ends before handles do");
     let chunk = CHUNKS[bit].get_or_init(|| (0..1_usize << bit).map(|_| Slot::default()).collect());
     let handle = |index: usize| ((1 << bit) + index).wrapping_sub(STAMP);
-    vacant.extend((1..chunk.len()).rev().map(|index| (handle(index), &chunk[index])));
-    (handle(0), &chunk[0])
+    (0..chunk.len()).rev().for_each(|index| VACANT.push(handle(index), &chunk[index]));
+    &chunk[0]
 }
 
 #[inline(always)]
@@ -79,11 +97,12 @@ pub fn handle_in(slot: usize) -> Option<Handle> {
     (slot_of(handle) == slot).then_some(handle)
 }
 
+/// The entry is made where it is kept, since it is large.
 #[inline(always)]
-pub fn insert(entry: Entry) -> Handle {
-    let (handle, slot) = with_vacant(|vacant| vacant.pop().unwrap_or_else(|| grow(vacant)));
+pub fn insert(entry: impl FnOnce() -> Entry) -> Handle {
+    let (handle, slot) = if is_concurrent() { VACANT.pop_locked() } else { VACANT.pop() };
     // SAFETY: the slot has just been taken from `VACANT`, and its old entry holds nothing.
-    unsafe { slot.entry.get().write(entry) };
+    unsafe { slot.entry.get().write(entry()) };
     slot.handle.store(handle, Release);
     handle
 }
@@ -92,6 +111,17 @@ pub fn insert(entry: Entry) -> Handle {
 pub struct Claim(&'static Slot);
 
 impl Claim {
+    /// `None` where `new` would fail.
+    ///
+    /// # Safety
+    /// No other thread is in the library, and this one makes no other claim while it has this.
+    #[inline(always)]
+    pub unsafe fn alone(handle: Handle) -> Option<Self> {
+        let slot = find(handle)?;
+        let is_free = slot.handle.load(Acquire) == handle && !slot.is_claimed.load(Relaxed);
+        is_free.then(|| Self(slot))
+    }
+
     #[inline(always)]
     pub fn new(handle: Handle) -> Result<Self> {
         Self::take(handle)?.map_err(|_| {
@@ -149,10 +179,21 @@ impl Claim {
     pub fn remove(mut self) {
         self.deactivate();
         self.recipe = None;
+        let _guard = is_concurrent().then(|| lock(&VACANT.1));
+        // SAFETY: the lock, or the program's promise, keeps other threads out.
+        unsafe { self.vacate_alone() }
+    }
+
+    /// As `remove`, for a request that has neither work nor recipe.
+    ///
+    /// # Safety
+    /// No other thread makes or removes a request meanwhile.
+    #[inline(always)]
+    pub unsafe fn vacate_alone(self) {
         let (slot, next) = (self.0, self.0.handle.load(Relaxed).wrapping_sub(STAMP));
         slot.handle.store(0, Release);
         drop(self);
-        with_vacant(|vacant| vacant.push((next, slot)));
+        VACANT.push(next, slot);
     }
 }
 

@@ -1,10 +1,13 @@
 //! An operation under way.
 
+use rankwire::tickets::Ticket;
 use rankwire::{ErrorKind, Pending, RawBuffer, Request};
 
 use super::sleep::poll_until;
+use crate::comm::Comm;
 use crate::error::Result;
 use crate::memory::Delivery;
+use crate::registry::Shared;
 use crate::status::Outcome;
 
 /// Any work but a dense message. Those are kept unboxed, since they must cost no allocation.
@@ -76,7 +79,17 @@ fn is_withdrawn<B: Send>(request: &mut Request<B>) -> bool {
 
 pub enum Work {
     Ended(Outcome),
-    Message { request: Request<RawBuffer>, room: usize },
+    /// A send that ended as it was posted.
+    Sent,
+    /// A receive into host memory. It becomes a `Message` for anything but a short wait.
+    Brief {
+        comm: Shared<Comm>,
+        ticket: Ticket,
+    },
+    Message {
+        request: Request<RawBuffer>,
+        room: usize,
+    },
     Other(Box<dyn Task>),
 }
 
@@ -86,9 +99,26 @@ impl Work {
     }
 
     #[inline(always)]
+    fn expand(&mut self) {
+        #[inline(never)]
+        fn expand_brief(work: &mut Work) {
+            if let Work::Brief { comm, ticket } =
+                std::mem::replace(work, Work::Ended(Outcome::EMPTY))
+            {
+                let room = ticket.room();
+                *work = Work::Message { request: ticket.into_request(&comm.ranks), room };
+            }
+        }
+        if matches!(self, Self::Brief { .. }) {
+            expand_brief(self);
+        }
+    }
+
+    #[inline(always)]
     pub fn pending(&mut self) -> Option<&mut dyn Pending> {
+        self.expand();
         match self {
-            Self::Ended(_) => None,
+            Self::Ended(_) | Self::Sent | Self::Brief { .. } => None,
             Self::Message { request, .. } => Some(request),
             Self::Other(task) => task.pending(),
         }
@@ -96,8 +126,10 @@ impl Work {
 
     #[inline(always)]
     pub fn test(&mut self) -> bool {
+        self.expand();
         match self {
-            Self::Ended(_) => true,
+            Self::Brief { .. } => false,
+            Self::Ended(_) | Self::Sent => true,
             Self::Message { request, .. } => request.test(),
             Self::Other(task) => task.test(),
         }
@@ -105,19 +137,20 @@ impl Work {
 
     #[inline(always)]
     pub fn wait(&mut self) {
+        self.expand();
         if let Self::Message { request, .. } = self {
             return rankwire::wait_all(std::slice::from_mut(request));
         }
         match self.pending() {
             Some(pending) => rankwire::wait_all(&mut [pending]),
-
             None => poll_until(|| self.test()),
         }
     }
 
     pub fn cancel(&mut self) -> Result {
+        self.expand();
         match self {
-            Self::Ended(_) => {}
+            Self::Ended(_) | Self::Sent | Self::Brief { .. } => {}
             Self::Message { request, .. } => {
                 if is_withdrawn(request) {
                     *self = Self::Ended(Outcome::CANCELLED);
@@ -133,6 +166,8 @@ impl Work {
     pub fn outcome(&mut self) -> Outcome {
         match self {
             Self::Ended(outcome) => outcome.clone(),
+            Self::Sent => Outcome::EMPTY,
+            Self::Brief { .. } => unreachable!("it has been waited for"),
             Self::Message { request, room } => {
                 Outcome::of(request.outcome().expect("it has ended"), *room)
             }

@@ -106,7 +106,7 @@ impl Loan {
     }
 
     /// Holds the loan back until the work now queued on a stream has ended.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn after(mut self, stream: Option<&Stream>) -> Result<Self> {
         if let Some(stream) = stream.filter(|_| !self.span.is_empty()) {
             self.gate = stream.gate()?;

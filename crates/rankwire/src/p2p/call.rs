@@ -53,11 +53,7 @@ impl Call {
             Source::Any => None,
             Source::Rank(rank) => Some(self.explain(context, context.members.in_job(rank))?),
         };
-        let tag = match self.tag {
-            Tag::Any => None,
-            Tag::Exactly(tag) => Some(tag),
-        };
-        Ok(Pattern { communicator: context.id, source, tag })
+        Ok(Pattern { communicator: context.id, source, tag: self.tag.exact() })
     }
 
     /// The envelope of a send, which has no wildcards.

@@ -31,8 +31,12 @@ impl Outbound {
         to: usize,
         tag: u32,
     ) -> Result<Self> {
+        Self::of(context, buffer.lend_spread(), to, tag)
+    }
+
+    pub fn of(context: &Context, loan: Result<Loan>, to: usize, tag: u32) -> Result<Self> {
         let mut call = Call::send(to, tag);
-        let loan = call.explain(context, buffer.lend_spread())?;
+        let loan = call.explain(context, loan)?;
         call.len = loan.len();
         Ok(Self { call, envelope: call.envelope(context)?, loan })
     }
@@ -40,19 +44,6 @@ impl Outbound {
     /// The buffer must stay, unchanged, until the flight has ended.
     #[inline(always)]
     pub fn post(self, context: &Context, desk: &mut Desk, mode: SendMode) -> Flight {
-        self.post_then(context, desk, mode, |_, flight| flight)
-    }
-
-    /// As [`Self::post`]. The short way gets its own copy of `then`, so that the flight is made
-    /// where it is kept.
-    #[inline(always)]
-    pub fn post_then<R>(
-        self,
-        context: &Context,
-        desk: &mut Desk,
-        mode: SendMode,
-        then: impl FnOnce(&Desk, Flight) -> R,
-    ) -> R {
         let Self { call, envelope, loan } = self;
         if !mode.synchronous
             && !mode.gated
@@ -60,13 +51,9 @@ impl Outbound {
             && let Some(route) = desk.send_at_once(envelope, loan.span.bytes(), mode.batchable)
         {
             let peer = context.members.position(envelope.peer).unwrap_or(0);
-            return then(
-                desk,
-                Flight::Ended(Ok(Status::small(peer, envelope.tag, call.len, route))),
-            );
+            return Flight::Ended(Ok(Status::small(peer, envelope.tag, call.len, route)));
         }
-        let flight = Flight::new(context, call, desk.send(envelope, loan, mode));
-        then(desk, flight)
+        Flight::new(context, call, desk.send(envelope, loan, mode))
     }
 }
 
@@ -84,8 +71,12 @@ impl Inbound {
         from: Source,
         tag: Tag,
     ) -> Result<Self> {
+        Self::of(context, buffer.lend_spread_mut(), from, tag)
+    }
+
+    pub fn of(context: &Context, loan: Result<Loan>, from: Source, tag: Tag) -> Result<Self> {
         let mut call = Call::receive(from, tag);
-        let loan = call.explain(context, buffer.lend_spread_mut())?;
+        let loan = call.explain(context, loan)?;
         call.len = loan.len();
         Ok(Self { call, pattern: call.pattern(context)?, loan })
     }
@@ -93,24 +84,12 @@ impl Inbound {
     /// The buffer must stay, untouched, until the flight has ended.
     #[inline(always)]
     pub fn post(self, context: &Context, desk: &mut Desk) -> Flight {
-        self.post_then(context, desk, |_, flight| flight)
-    }
-
-    /// As [`Outbound::post_then`].
-    #[inline(always)]
-    pub fn post_then<R>(
-        self,
-        context: &Context,
-        desk: &mut Desk,
-        then: impl FnOnce(&Desk, Flight) -> R,
-    ) -> R {
         let Self { call, pattern, loan } = self;
         if loan.is_plain()
             && let Some(operation) = desk.engine.receive_briefly(pattern, loan.span)
         {
-            return then(desk, Flight::of_operation(call, operation));
+            return Flight::of_operation(call, operation);
         }
-        let flight = Flight::new(context, call, desk.receive(pattern, loan));
-        then(desk, flight)
+        Flight::new(context, call, desk.receive(pattern, loan))
     }
 }

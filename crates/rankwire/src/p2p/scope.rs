@@ -154,7 +154,11 @@ impl<'scope> Scope<'scope, '_> {
         to: usize,
         tag: u32,
     ) -> ScopedRequest<'scope> {
-        self.send(Outbound::new(self.context, &buffer, to, tag), NONBLOCKING)
+        let loan = buffer.lend_spread();
+        match self.context.send_briefly(loan, to, tag, true) {
+            Ok(sent) => self.keep(Flight::Ended(Ok(sent.status))),
+            Err(loan) => self.send(Outbound::of(self.context, loan, to, tag), NONBLOCKING),
+        }
     }
 
     /// Starts a send that ends only after a receive has matched it.
@@ -175,39 +179,30 @@ impl<'scope> Scope<'scope, '_> {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> ScopedRequest<'scope> {
-        self.receive(Inbound::new(self.context, &mut buffer, from.into(), tag.into()))
+        let (loan, from, tag) = (buffer.lend_spread_mut(), from.into(), tag.into());
+        match self.context.post_briefly(loan, from, tag) {
+            Ok(running) => self.keep(Flight::Running(running)),
+            Err(loan) => self.receive(Inbound::of(self.context, loan, from, tag)),
+        }
     }
 
-    #[inline(always)]
     fn send(&'scope self, outbound: Result<Outbound>, mode: SendMode) -> ScopedRequest<'scope> {
         let context = self.context;
         match outbound {
             Ok(outbound) => {
                 let desk = &mut context.progress.enter().desk;
-                outbound.post_then(
-                    context,
-                    desk,
-                    mode,
-                    #[inline(always)]
-                    |_, flight| self.keep(flight),
-                )
+                self.keep(outbound.post(context, desk, mode))
             }
             Err(error) => self.keep(Flight::Ended(Err(error))),
         }
     }
 
-    #[inline(always)]
     fn receive(&'scope self, inbound: Result<Inbound>) -> ScopedRequest<'scope> {
         let context = self.context;
         match inbound {
             Ok(inbound) => {
                 let desk = &mut context.progress.enter().desk;
-                inbound.post_then(
-                    context,
-                    desk,
-                    #[inline(always)]
-                    |_, flight| self.keep(flight),
-                )
+                self.keep(inbound.post(context, desk))
             }
             Err(error) => self.keep(Flight::Ended(Err(error))),
         }

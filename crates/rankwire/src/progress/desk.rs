@@ -161,6 +161,6 @@ fn bytes_of(span: Span, spread: Option<Box<Buffer<Attributes>>>) -> Buffer<Attri
 /// Differs between live threads, and is cheaper than their id.
 #[inline]
 fn thread_mark() -> usize {
-    thread_local!(static MARK: u8 = const { 0 });
-    MARK.with(|mark| std::ptr::from_ref(mark).addr())
+    // SAFETY: it has no preconditions. In a shared library it is cheaper than a thread-local too.
+    unsafe { libc::pthread_self() as usize }
 }

@@ -65,12 +65,22 @@ impl Progress {
     }
 
     /// Takes the lock for a call of the user's.
-    #[inline]
+    #[inline(always)]
     pub fn enter(self: &Arc<Self>) -> Entered<'_> {
         let mut state = self.lock();
         state.desk.note_caller();
         state.is_disturbed = true;
         Entered { progress: self, state: Some(state) }
+    }
+
+    /// As [`Self::enter`], for a call that never pauses.
+    #[inline(always)]
+    pub fn with_state<T>(self: &Arc<Self>, call: impl FnOnce(&mut State) -> T) -> T {
+        let mut state = self.lock();
+        state.desk.note_caller();
+        let outcome = call(&mut state);
+        self.leave(state);
+        outcome
     }
 
     /// Follows a fruitless test, since a loop of those must not starve the rank that it waits for.
@@ -86,7 +96,7 @@ impl Progress {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self) -> SpinMutexGuard<'_, State> {
         self.state.try_lock().unwrap_or_else(|| self.lock_contended())
     }
@@ -185,14 +195,29 @@ impl DerefMut for Entered<'_> {
 impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        let Some(mut state) = self.state.take() else { return };
+        if let Some(state) = self.state.take() {
+            self.progress.leave(state);
+        }
+    }
+}
+
+impl Progress {
+    #[inline(always)]
+    fn leave(self: &Arc<Self>, state: SpinMutexGuard<'_, State>) {
+        if !state.is_unattended() || !state.is_served && state.has_work() {
+            self.leave_in_full(state);
+        }
+    }
+
+    #[inline(never)]
+    fn leave_in_full(self: &Arc<Self>, mut state: SpinMutexGuard<'_, State>) {
         // Sleepers armed the transports, and this call may have undone that.
         state.is_disturbed = true;
         let needs_service = !state.is_served && state.has_work();
         state.is_served |= needs_service;
         release(state);
         if needs_service {
-            self.progress.summon_service();
+            self.summon_service();
         }
     }
 }

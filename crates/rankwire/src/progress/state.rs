@@ -158,7 +158,7 @@ impl State {
     }
 
     /// Whether anything here, or at a peer, needs this rank to poll.
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
         self.desk.engine.needs_progress()
             || self.desk.engine.has_unflushed()
@@ -236,6 +236,12 @@ impl State {
     fn errands(&mut self) -> &mut Errands {
         let spare = || SPARE_ERRANDS.try_with(Cell::take).ok().flatten().unwrap_or_default();
         self.errands.get_or_insert_with(spare)
+    }
+
+    /// Whether no task, sleeper or errand depends on what the lock's holder does.
+    #[inline(always)]
+    pub(super) fn is_unattended(&self) -> bool {
+        self.listeners.len() | self.sleepers.len() == 0 && self.errands.is_none()
     }
 
     #[inline(always)]

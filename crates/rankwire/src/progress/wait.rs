@@ -3,8 +3,13 @@
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
+use rankwire_core::{Landed, Operation};
+
 use super::idle::{Idle, Patience, Pause};
-use super::{Entered, Purpose, State, Step};
+use super::{Entered, Progress, Purpose, State, Step};
+
+/// How long a receive is given to end the short way: some microseconds in shared memory.
+const BRIEF_POLLS: usize = 256;
 
 /// Unwinding out of a wait would end the borrow of a buffer that is still in use.
 struct AbortOnUnwind;
@@ -16,7 +21,44 @@ impl Drop for AbortOnUnwind {
     }
 }
 
+impl Progress {
+    /// Waits for a moment for a small host message, in a loop with nothing else in it.
+    #[inline(always)]
+    pub fn poll_for_landing(&self, state: &mut State, receive: Operation) {
+        let has_other_duties = !state.is_unattended()
+            || state.has_activities()
+            || state.desk.has_gates()
+            || state.desk.engine.wants_ticks();
+        if has_other_duties || self.is_crowded {
+            return;
+        }
+        self.count_poll();
+        let (engine, guard) = (&mut state.desk.engine, AbortOnUnwind);
+        for _ in 0..BRIEF_POLLS {
+            if !engine.awaits_landing(receive) || self.contenders.load(Relaxed) > 0 {
+                break;
+            }
+            engine.progress();
+        }
+        std::mem::forget(guard);
+    }
+}
+
 impl Entered<'_> {
+    /// A small host message that lands within a moment. `None` if it needs [`Self::wait`].
+    #[inline(always)]
+    pub fn await_landing(&mut self, receive: Operation) -> Option<Landed> {
+        #[inline(never)]
+        fn poll(progress: &Progress, state: &mut State, receive: Operation) {
+            progress.poll_for_landing(state, receive);
+        }
+        let (progress, state): (&Progress, &mut State) = (self.progress, self);
+        if state.desk.engine.awaits_landing(receive) {
+            poll(progress, state, receive);
+        }
+        state.desk.engine.take_landed(receive)
+    }
+
     /// Polls until `step` is done. It is asked first, and after every poll.
     #[inline]
     pub fn wait<T>(&mut self, step: impl FnMut(&mut State) -> Step<T>) -> T {

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use rankwire_core::{Landed, Operation, Started};
+use rankwire_core::{Operation, Started};
 
 use crate::communicator::Context;
 use crate::p2p::Call;
@@ -31,7 +31,7 @@ impl Flight {
 
     #[inline(always)]
     pub(crate) fn of_operation(call: Call, operation: Operation) -> Self {
-        Self::Running(Running { work: Work::Operation(operation), call })
+        Self::Running(Running::new(call, operation))
     }
 
     pub(crate) fn of_activity(work: Work) -> Self {
@@ -82,7 +82,26 @@ impl Flight {
 }
 
 impl Running {
-    fn wait(&self, context: &Context, entered: &mut Entered<'_>) -> Result<Status> {
+    #[inline(always)]
+    pub(crate) fn new(call: Call, operation: Operation) -> Self {
+        Self { work: Work::Operation(operation), call }
+    }
+
+    #[inline(always)]
+    pub(crate) fn operation(&self) -> Option<Operation> {
+        match self.work {
+            Work::Operation(operation) => Some(operation),
+            Work::Activity(_) => None,
+        }
+    }
+
+    /// The bytes of its buffer.
+    pub(crate) fn room(&self) -> usize {
+        self.call.len
+    }
+
+    #[inline(never)]
+    pub(crate) fn wait(&self, context: &Context, entered: &mut Entered<'_>) -> Result<Status> {
         let mut alone_since = None;
         entered.wait(|state| match self.take_landed(context, state) {
             Some(status) => Step::Done(Ok(status)),
@@ -92,10 +111,7 @@ impl Running {
 
     #[inline(always)]
     fn take_landed(&self, context: &Context, state: &mut State) -> Option<Status> {
-        let Work::Operation(operation) = self.work else { return None };
-        let Landed { envelope, len, route } = state.desk.engine.take_landed(operation)?;
-        let peer = context.members.position(envelope.peer).unwrap_or(0);
-        Some(Status::small(peer, envelope.tag, len, route))
+        Some(context.status_of(state.desk.engine.take_landed(self.operation()?)?))
     }
 
     #[inline(never)]

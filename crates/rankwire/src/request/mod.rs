@@ -8,7 +8,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-pub(crate) use self::flight::Flight;
+pub(crate) use self::flight::{Flight, Running};
 pub(crate) use self::set::sealed;
 pub use self::set::{Pending, test_all, test_any, wait_all, wait_any};
 use crate::communicator::Context;
@@ -74,6 +74,24 @@ impl<B: Send + 'static> Request<B> {
         // A send that has ended may still be held back, to share a system call.
         let has_more = flight.work().is_some() || desk.engine.has_unflushed();
         Self { held: Some(held), context: has_more.then(|| Arc::clone(context)), flight }
+    }
+
+    /// A request whose work has yet to end.
+    #[inline(always)]
+    pub(crate) fn of_flight(held: Held<B>, context: &Arc<Context>, flight: Flight) -> Self {
+        Self { held: Some(held), context: Some(Arc::clone(context)), flight }
+    }
+
+    /// A send that ended as it was posted.
+    #[inline(always)]
+    pub(crate) fn of_sent(
+        held: Held<B>,
+        context: &Arc<Context>,
+        status: Status,
+        is_held_back: bool,
+    ) -> Self {
+        let context = is_held_back.then(|| Arc::clone(context));
+        Self { held: Some(held), context, flight: Flight::Ended(Ok(status)) }
     }
 
     /// A request that could not be posted.

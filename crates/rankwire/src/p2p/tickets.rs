@@ -1,0 +1,196 @@
+//! Messages without a request's bookkeeping, for a binding that has a table of requests of its own.
+//!
+//! Nothing on the short way here needs dropping, which keeps its values in registers.
+//! This is internal to rankwire's crates, and may change in any release.
+
+use gpu_attr::{Attributes, MemoryKind};
+
+use super::brief::{Plain, running};
+use super::{Inbound, NONBLOCKING, Outbound};
+use crate::buffer::{Lend, LendMut, Loan};
+use crate::progress::Entered;
+use crate::request::{Flight, Held, Running};
+use crate::{Buffer, BufferMut, Communicator, RawBuffer, Request, Result, Source, Status, Tag};
+
+/// Memory of any kind, for one message. The drivers are asked about it once, whichever way it goes.
+pub struct Range {
+    address: usize,
+    len: usize,
+    attributes: Option<Attributes>,
+}
+
+impl Range {
+    /// Wraps `len` bytes at `address`, whose provenance is exposed.
+    ///
+    /// # Safety
+    /// As for [`RawBuffer::new`], until the message has ended, however soon this value is dropped.
+    #[inline(always)]
+    pub unsafe fn new(address: usize, len: usize) -> Self {
+        Self { address, len, attributes: None }
+    }
+
+    #[inline(always)]
+    fn plain(&mut self) -> Option<Plain> {
+        let Self { address, len, .. } = *self;
+        let attributes = gpu_attr::query(std::ptr::with_exposed_provenance(address), len).ok()?;
+        if attributes.kind() != MemoryKind::Host {
+            self.attributes = Some(attributes);
+            return None;
+        }
+        // SAFETY: the caller of `new` lent it, and no driver knows it.
+        Some(unsafe { Plain::new(address, len) })
+    }
+}
+
+impl Buffer for Range {
+    type Element = u8;
+}
+
+impl BufferMut for Range {}
+
+impl Lend for Range {
+    fn lend(&self) -> Result<Loan> {
+        // SAFETY: the caller of `new` lent it, and the attributes are the drivers' answer for it.
+        unsafe {
+            match self.attributes {
+                Some(attributes) => Ok(Loan::known(self.address, self.len, attributes)),
+                None => Loan::classify(self.address, self.len),
+            }
+        }
+    }
+}
+
+impl LendMut for Range {
+    fn lend_mut(&mut self) -> Result<Loan> {
+        self.lend()
+    }
+}
+
+/// What requests hold here, since a range's memory needs no owner.
+fn nothing() -> Held<RawBuffer> {
+    // SAFETY: the range is empty.
+    Held::Movable(unsafe { RawBuffer::new(std::ptr::null(), 0) })
+}
+
+/// What came of [`send`].
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sending {
+    /// It has ended.
+    Ended,
+    /// It waits to share a system call, which waiting for its request makes.
+    HeldBack,
+    /// It must go the general way.
+    Declined,
+}
+
+/// Sends now, if nothing stands in the way. Only a `batchable` send is held back.
+#[inline(always)]
+pub fn send(
+    ranks: &Communicator,
+    range: &mut Range,
+    to: usize,
+    tag: u32,
+    batchable: bool,
+) -> Sending {
+    let Some(plain) = range.plain() else { return Sending::Declined };
+    match ranks.context.send_plain(plain, to, tag, batchable) {
+        Some((_, true)) if batchable => Sending::HeldBack,
+        Some(_) => Sending::Ended,
+        None => Sending::Declined,
+    }
+}
+
+impl Sending {
+    /// The request of a batchable send, which is posted now if it was declined.
+    pub fn into_request(
+        self,
+        ranks: &Communicator,
+        range: &Range,
+        to: usize,
+        tag: u32,
+    ) -> Request<RawBuffer> {
+        let context = &ranks.context;
+        if self == Self::Declined {
+            return ranks.isend_in_full(
+                nothing(),
+                Outbound::new(context, range, to, tag),
+                NONBLOCKING,
+            );
+        }
+        Request::of_sent(nothing(), context, Status::blank(context.rank), self == Self::HeldBack)
+    }
+}
+
+/// Names a receive into host memory. Dropping it leaves the receive posted.
+pub struct Ticket(Running);
+
+/// Posts a receive, unless it must go by [`irecv`].
+#[inline(always)]
+pub fn post(ranks: &Communicator, range: &mut Range, from: Source, tag: Tag) -> Option<Ticket> {
+    let plain = range.plain()?;
+    Some(Ticket(running(ranks.context.post_plain(plain, from, tag)?, plain, from, tag)))
+}
+
+/// As [`post`], and gives the status in place of the ticket if a message lands within a moment.
+#[inline(always)]
+pub fn receive(
+    ranks: &Communicator,
+    range: &mut Range,
+    from: Source,
+    tag: Tag,
+) -> Option<Result<Status, Ticket>> {
+    let plain = range.plain()?;
+    Some(match ranks.context.receive_plain(plain, from, tag)? {
+        Ok(landed) => Ok(ranks.context.status_of(landed)),
+        Err(operation) => Err(Ticket(running(operation, plain, from, tag))),
+    })
+}
+
+/// As [`Communicator::irecv`].
+pub fn irecv(
+    ranks: &Communicator,
+    range: &mut Range,
+    from: Source,
+    tag: Tag,
+) -> Request<RawBuffer> {
+    ranks.irecv_in_full(nothing(), Inbound::new(&ranks.context, range, from, tag))
+}
+
+impl Ticket {
+    /// The bytes that its buffer holds.
+    pub fn room(&self) -> usize {
+        self.0.room()
+    }
+
+    /// Blocks until it has ended. `ranks` is where it was posted, here and below.
+    pub fn wait(self, ranks: &Communicator) -> Result<Status> {
+        self.0.wait(&ranks.context, &mut ranks.context.progress.enter())
+    }
+
+    /// The same receive as a request.
+    pub fn into_request(self, ranks: &Communicator) -> Request<RawBuffer> {
+        Request::of_flight(nothing(), &ranks.context, Flight::Running(self.0))
+    }
+}
+
+/// Redeems one rank's tickets. It holds the rank's lock, so no other call may be made meanwhile.
+pub struct Counter<'a>(Entered<'a>);
+
+impl<'a> Counter<'a> {
+    /// Takes the lock, and starts the sends that were held back.
+    #[inline]
+    pub fn open(ranks: &'a Communicator) -> Self {
+        let mut entered = ranks.context.progress.enter();
+        entered.flush();
+        Self(entered)
+    }
+
+    /// Waits for a moment at most. `None` means that the ticket must become a request.
+    ///
+    /// # Safety
+    /// A ticket that has given its status is not used again.
+    #[inline(always)]
+    pub unsafe fn redeem(&mut self, ranks: &Communicator, ticket: &Ticket) -> Option<Status> {
+        Some(ranks.context.status_of(self.0.await_landing(ticket.0.operation()?)?))
+    }
+}
