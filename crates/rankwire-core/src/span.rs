@@ -87,20 +87,22 @@ impl<A: Copy> Span<A> {
     }
 
     /// Writes `bytes` at the start of a host span. Panics on device memory or if they do not fit.
-    #[inline]
+    #[inline(always)]
     pub fn write(&self, bytes: &[u8]) {
         if bytes.is_empty() {
             return;
         }
         assert!(!self.is_device(), "CPU write to device memory");
         assert!(bytes.len() <= self.len, "write past the end of a span");
-        let start = std::ptr::with_exposed_provenance_mut(self.address);
+        let start: *mut u8 = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: `new`'s caller lent the range for writing and to us alone, so `bytes` is elsewhere.
         unsafe {
-            let pair = std::iter::once((start, bytes.as_ptr()));
             match bytes.len() {
                 // One or two numbers are not worth a call.
-                len @ 8..=16 => copy_short::<8>(pair, len),
+                len @ 8..=16 => {
+                    start.copy_from_nonoverlapping(bytes.as_ptr(), 8);
+                    start.add(len - 8).copy_from_nonoverlapping(bytes.as_ptr().add(len - 8), 8);
+                }
                 len => start.copy_from_nonoverlapping(bytes.as_ptr(), len),
             }
         }

@@ -213,7 +213,7 @@ impl<A: Copy> Engine<A> {
     #[inline(always)]
     pub fn awaits_landing(&self, operation: Operation) -> bool {
         let Operation::Receive(id) = operation else { return false };
-        matches!(self.receives.briefs[id as usize], Brief::Posted(..))
+        !matches!(self.receives.briefs[id as usize], Brief::Landed(_) | Brief::Expanded)
     }
 
     /// [`Self::take_report`], cheaper, for a receive that a small host message has simply filled.
@@ -245,9 +245,9 @@ impl<A: Copy> Engine<A> {
         }
         let envelope = Envelope { communicator: header.communicator, peer: rank, tag: header.tag };
         let brief = self.receives.briefs.get_mut(self.posted.oldest_for(envelope)? as usize)?;
-        let &mut Brief::Posted(_, span) = brief else { return None };
-        if len > span.len() {
-            return None;
+        match brief {
+            Brief::Posted(_, span) if len <= span.len() => span.write(payload),
+            _ => return None,
         }
         let route = limits.small_route(len);
         *brief = Brief::Landed(Landed { envelope, len, route });
@@ -256,7 +256,6 @@ impl<A: Copy> Engine<A> {
         self.posted.drop_oldest();
         self.unfinished -= 1;
         self.stats.received.count_small(route, len);
-        span.write(payload);
         Some(())
     }
 

@@ -1,4 +1,4 @@
-//! The short way of a wait, for small host messages that have ended well or are about to.
+//! The short way of a wait, for messages that have ended well or are about to.
 
 use rankwire::tickets::Counter;
 

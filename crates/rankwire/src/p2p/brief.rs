@@ -86,7 +86,7 @@ impl Context {
         attempt(
             loan,
             #[inline(always)]
-            |plain| Some(running(self.post_plain(plain, from, tag)?, plain, from, tag)),
+            |plain| Some(running(self.post_plain(plain, from, tag)?, plain.len, from, tag)),
         )
     }
 
@@ -104,9 +104,8 @@ impl Context {
             |plain| {
                 Some(match self.receive_plain(plain, from, tag)? {
                     Ok(landed) => Ok(self.status_of(landed)),
-                    Err(operation) => {
-                        running(operation, plain, from, tag).wait(self, &mut self.progress.enter())
-                    }
+                    Err(operation) => running(operation, plain.len, from, tag)
+                        .wait(self, &mut self.progress.enter()),
                 })
             },
         )
@@ -160,18 +159,22 @@ impl Context {
 
     #[inline(always)]
     fn post_at(&self, desk: &mut Desk, plain: Plain, from: Source, tag: Tag) -> Option<Operation> {
+        desk.engine.receive_briefly(self.pattern(from, tag)?, plain.span())
+    }
+
+    #[inline(always)]
+    pub(super) fn pattern(&self, from: Source, tag: Tag) -> Option<Pattern> {
         let source = match from {
             Source::Any => None,
             Source::Rank(rank) => Some(self.members.find(rank)?),
         };
-        let pattern = Pattern { communicator: self.id, source, tag: tag.exact() };
-        desk.engine.receive_briefly(pattern, plain.span())
+        Some(Pattern { communicator: self.id, source, tag: tag.exact() })
     }
 }
 
 #[inline(always)]
-pub(super) fn running(operation: Operation, plain: Plain, from: Source, tag: Tag) -> Running {
+pub(super) fn running(operation: Operation, len: usize, from: Source, tag: Tag) -> Running {
     let mut call = Call::receive(from, tag);
-    call.len = plain.len;
+    call.len = len;
     Running::new(call, operation)
 }

@@ -4,6 +4,7 @@
 //! This is internal to rankwire's crates, and may change in any release.
 
 use gpu_attr::{Attributes, MemoryKind};
+use rankwire_core::Operation;
 
 use super::brief::{Plain, running};
 use super::{Inbound, NONBLOCKING, Outbound};
@@ -40,6 +41,11 @@ impl Range {
         // SAFETY: the caller of `new` lent it, and no driver knows it.
         Some(unsafe { Plain::new(address, len) })
     }
+
+    fn known(&self) -> Option<Loan> {
+        // SAFETY: the caller of `new` lent it, and the attributes are the drivers' answer for it.
+        self.attributes.map(|it| unsafe { Loan::known(self.address, self.len, it) })
+    }
 }
 
 impl Buffer for Range {
@@ -50,13 +56,8 @@ impl BufferMut for Range {}
 
 impl Lend for Range {
     fn lend(&self) -> Result<Loan> {
-        // SAFETY: the caller of `new` lent it, and the attributes are the drivers' answer for it.
-        unsafe {
-            match self.attributes {
-                Some(attributes) => Ok(Loan::known(self.address, self.len, attributes)),
-                None => Loan::classify(self.address, self.len),
-            }
-        }
+        // SAFETY: the caller of `new` lent it.
+        self.known().map_or_else(|| unsafe { Loan::classify(self.address, self.len) }, Ok)
     }
 }
 
@@ -121,14 +122,23 @@ impl Sending {
     }
 }
 
-/// Names a receive into host memory. Dropping it leaves the receive posted.
+/// Names a receive. Dropping it leaves the receive posted.
 pub struct Ticket(Running);
 
 /// Posts a receive, unless it must go by [`irecv`].
 #[inline(always)]
 pub fn post(ranks: &Communicator, range: &mut Range, from: Source, tag: Tag) -> Option<Ticket> {
-    let plain = range.plain()?;
-    Some(Ticket(running(ranks.context.post_plain(plain, from, tag)?, plain, from, tag)))
+    let operation = match range.plain() {
+        Some(plain) => ranks.context.post_plain(plain, from, tag)?,
+        None => post_on_gpu(ranks, range, from, tag)?,
+    };
+    Some(Ticket(running(operation, range.len, from, tag)))
+}
+
+#[inline(never)]
+fn post_on_gpu(ranks: &Communicator, range: &Range, from: Source, tag: Tag) -> Option<Operation> {
+    let (span, pattern) = (range.known()?.span, ranks.context.pattern(from, tag)?);
+    ranks.context.progress.with_state(|state| state.desk.engine.receive_on_gpu(pattern, &span))
 }
 
 /// As [`post`], and gives the status in place of the ticket if a message lands within a moment.
@@ -142,7 +152,7 @@ pub fn receive(
     let plain = range.plain()?;
     Some(match ranks.context.receive_plain(plain, from, tag)? {
         Ok(landed) => Ok(ranks.context.status_of(landed)),
-        Err(operation) => Err(Ticket(running(operation, plain, from, tag))),
+        Err(operation) => Err(Ticket(running(operation, range.len, from, tag))),
     })
 }
 

@@ -22,7 +22,7 @@ impl Drop for AbortOnUnwind {
 }
 
 impl Progress {
-    /// Waits for a moment for a small host message, in a loop with nothing else in it.
+    /// Waits for a moment for a receive that has no full record, in a loop with nothing else in it.
     #[inline(always)]
     pub fn poll_for_landing(&self, state: &mut State, receive: Operation) {
         let has_other_duties = !state.is_unattended()
@@ -34,18 +34,19 @@ impl Progress {
         }
         self.count_poll();
         let (engine, guard) = (&mut state.desk.engine, AbortOnUnwind);
-        for _ in 0..BRIEF_POLLS {
-            if !engine.awaits_landing(receive) || self.contenders.load(Relaxed) > 0 {
-                break;
-            }
-            engine.progress();
+        let mut fruitless = 0;
+        while fruitless < BRIEF_POLLS
+            && engine.awaits_landing(receive)
+            && self.contenders.load(Relaxed) == 0
+        {
+            fruitless += usize::from(!engine.progress());
         }
         std::mem::forget(guard);
     }
 }
 
 impl Entered<'_> {
-    /// A small host message that lands within a moment. `None` if it needs [`Self::wait`].
+    /// A message that lands within a moment. `None` if it needs [`Self::wait`].
     #[inline(always)]
     pub fn await_landing(&mut self, receive: Operation) -> Option<Landed> {
         #[inline(never)]

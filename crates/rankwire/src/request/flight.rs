@@ -111,7 +111,7 @@ impl Running {
 
     #[inline(always)]
     fn take_landed(&self, context: &Context, state: &mut State) -> Option<Status> {
-        Some(context.status_of(state.desk.engine.take_landed(self.operation()?)?))
+        Some(context.status_of(state.desk.engine.take_offered(self.operation()?)?))
     }
 
     #[inline(never)]
