@@ -118,7 +118,7 @@ impl Communicator {
     }
 
     /// Combines the inputs, element by element, into every output. All get the same bits.
-    #[inline]
+    #[inline(always)]
     pub fn allreduce<O: BufferMut + ?Sized>(
         &self,
         input: impl Input<O::Element>,

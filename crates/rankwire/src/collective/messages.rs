@@ -9,7 +9,7 @@ use super::reducer::Combiner;
 use crate::buffer::Span;
 use crate::communicator::Context;
 use crate::p2p::{BLOCKING, Call};
-use crate::progress::Engine;
+use crate::progress::{Engine, Entered};
 use crate::{Error, ErrorKind, Result};
 
 /// What a message must be.
@@ -103,6 +103,15 @@ impl Messages {
                 Ok(())
             }
         }
+    }
+
+    /// Waits for a moment if only one small receive is under way, and forgets it if it ends.
+    #[inline(always)]
+    pub fn await_briefly(&mut self, entered: &mut Entered<'_>) -> Result<()> {
+        let &[(operation, due)] = &self.plain[..] else { return Ok(()) };
+        let Some(landed) = entered.await_landing(operation) else { return Ok(()) };
+        self.plain.clear();
+        if landed.len == due.len { Ok(()) } else { Err(due.wrong_length(landed.len)) }
     }
 
     /// Forgets the messages that have ended. Fails if any of them did.

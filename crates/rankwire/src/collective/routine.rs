@@ -125,6 +125,28 @@ fn learn(routines: &mut Vec<Routine>, communicator: &Communicator, shape: Shape)
     Some(routines.len() - 1)
 }
 
+#[inline(never)]
+fn wait(
+    context: &Context,
+    entered: &mut Entered<'_>,
+    channel: &Channel,
+    messages: &mut Messages,
+    name: &'static str,
+    tag: Tag,
+) -> Result<()> {
+    let (purpose, mut polls) = (|| Some(Purpose::Collective(name, context.id)), 0_u32);
+    entered.wait_for(purpose, |state| {
+        let engine = &mut state.desk.engine;
+        polls = polls.saturating_add(1);
+        match messages.collect(context, engine) {
+            Ok(()) if messages.is_empty() => Step::Done(Ok(())),
+            Ok(()) if polls <= TRUSTING_POLLS => Step::Polling,
+            Ok(()) => channel.find_dissent(context, engine, tag).err().map(Err).into(),
+            Err(error) => Step::Done(Err(error)),
+        }
+    })
+}
+
 impl Shape {
     fn name(self) -> &'static str {
         if self.reduction.is_some() { "allreduce" } else { "barrier" }
@@ -186,20 +208,10 @@ impl Routine {
                 }
                 core::Step::Wait if messages.is_empty() => {}
                 core::Step::Wait => {
-                    let (purpose, mut polls) =
-                        (|| Some(Purpose::Collective(shape.name(), context.id)), 0_u32);
-                    entered.wait_for(purpose, |state| {
-                        let engine = &mut state.desk.engine;
-                        polls = polls.saturating_add(1);
-                        match messages.collect(context, engine) {
-                            Ok(()) if messages.is_empty() => Step::Done(Ok(())),
-                            Ok(()) if polls <= TRUSTING_POLLS => Step::Polling,
-                            Ok(()) => {
-                                channel.find_dissent(context, engine, tag).err().map(Err).into()
-                            }
-                            Err(error) => Step::Done(Err(error)),
-                        }
-                    })?;
+                    messages.await_briefly(entered)?;
+                    if !messages.is_empty() {
+                        wait(context, entered, channel, messages, shape.name(), tag)?;
+                    }
                 }
                 core::Step::Absorb { .. } => {
                     unreachable!("a small reduction is not cut into packets")
