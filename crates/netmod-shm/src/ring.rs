@@ -23,6 +23,8 @@ const SLOTS_AHEAD: u32 = 3;
 const READY_UP_TO: usize = 8448;
 /// How much of a record the consumer asks for at once, so that it comes during the matching.
 const FETCH_AHEAD: usize = 512;
+/// Above this, `memcpy` turns to `rep movsb`, which is slower into lines that another core holds.
+const VECTOR_COPY: usize = 2048;
 /// The most records that one `drain` takes.
 const BATCH: u32 = 128;
 
@@ -172,7 +174,10 @@ impl Producer {
     /// Appends `head` and `payload` as one record, unless there is no room.
     #[inline]
     pub fn push_packet(&mut self, head: &[u8], payload: &[u8]) -> bool {
-        self.push(Kind::Packet, head, payload.len(), |_, to| to.copy_from_slice(payload))
+        self.push(Kind::Packet, head, payload.len(), |_, to| {
+            let parts = to.chunks_mut(VECTOR_COPY).zip(payload.chunks(VECTOR_COPY));
+            parts.for_each(|(to, from)| to.copy_from_slice(from));
+        })
     }
 
     /// Appends `head` and the `len` bytes of `from` at `offset`, unless there is no room.

@@ -159,8 +159,8 @@ impl<A: Copy> Engine<A> {
         Some(route)
     }
 
-    /// Posts a receive into host memory if it must simply wait, or its message is here and fits.
-    /// Otherwise the caller posts it with [`Self::receive`].
+    /// Posts a receive into host memory if it must simply wait, or if its message is here and fits,
+    /// which ends it at once. Otherwise the caller posts it with [`Self::receive`].
     #[inline(always)]
     pub fn receive_briefly(&mut self, pattern: Pattern, span: Span<A>) -> Option<Operation> {
         if span.is_device() || !self.is_open(self.receives.len()) {

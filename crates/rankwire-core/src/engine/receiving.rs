@@ -48,7 +48,7 @@ impl<A: Copy> Engine<A> {
             && let Some(span) = buffer.contiguous()
             && let Some(operation) = self.receive_briefly(pattern, span)
         {
-            return Started::Pending(operation);
+            return self.take_report(operation).map_or(Started::Pending(operation), Started::Ended);
         }
         self.receive_in_full(pattern, buffer, gated)
     }

@@ -88,7 +88,10 @@ impl Inbound {
         if loan.is_plain()
             && let Some(operation) = desk.engine.receive_briefly(pattern, loan.span)
         {
-            return Flight::of_operation(call, operation);
+            return match desk.engine.take_landed(operation) {
+                Some(landed) => Flight::Ended(Ok(context.status_of(landed))),
+                None => Flight::of_operation(call, operation),
+            };
         }
         Flight::new(context, call, desk.receive(pattern, loan))
     }

@@ -43,6 +43,8 @@ pub(crate) struct Progress {
     /// Whether the node has more ranks than cores for them.
     is_crowded: bool,
     ranks_per_core: u32,
+    /// The fruitless polls that a receive is given to end the short way: some microseconds.
+    brief_polls: usize,
 }
 
 impl Progress {
@@ -53,6 +55,13 @@ impl Progress {
         ranks_per_core: u32,
         reporter: Option<Arc<Reporter>>,
     ) -> Arc<Self> {
+        let polls_make_system_calls =
+            (0..size as u32).any(|peer| !engine.limits_for(peer).one_node);
+        let brief_polls = match (ranks_per_core, polls_make_system_calls) {
+            (2.., _) => 0,
+            (_, true) => 16,
+            (_, false) => 256,
+        };
         Arc::new(Self {
             state: SpinMutex::new(State::new(engine, size, Rounds::new(rank, reporter))),
             contenders: AtomicU32::new(0),
@@ -61,6 +70,7 @@ impl Progress {
             service: Service::default(),
             is_crowded: ranks_per_core > 1,
             ranks_per_core,
+            brief_polls,
         })
     }
 

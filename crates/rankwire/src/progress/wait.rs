@@ -8,9 +8,6 @@ use rankwire_core::{Landed, Operation};
 use super::idle::{Idle, Patience, Pause};
 use super::{Entered, Progress, Purpose, State, Step};
 
-/// How long a receive is given to end the short way: some microseconds in shared memory.
-const BRIEF_POLLS: usize = 256;
-
 /// Unwinding out of a wait would end the borrow of a buffer that is still in use.
 struct AbortOnUnwind;
 
@@ -29,13 +26,13 @@ impl Progress {
             || state.has_activities()
             || state.desk.has_gates()
             || state.desk.engine.wants_ticks();
-        if has_other_duties || self.is_crowded {
+        if has_other_duties {
             return;
         }
         self.count_poll();
         let (engine, guard) = (&mut state.desk.engine, AbortOnUnwind);
         let mut fruitless = 0;
-        while fruitless < BRIEF_POLLS
+        while fruitless < self.brief_polls
             && engine.awaits_landing(receive)
             && self.contenders.load(Relaxed) == 0
         {
