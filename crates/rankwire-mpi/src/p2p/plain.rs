@@ -23,6 +23,11 @@ fn member(comm: &Comm, rank: i32) -> Option<usize> {
 }
 
 #[inline(always)]
+fn brief(comm: &'static Comm, ticket: Ticket) -> Work {
+    Work::Brief { comm: Shared::Predefined(comm), ticket }
+}
+
+#[inline(always)]
 pub fn send(
     buffer: Ptr<u8>,
     count: i64,
@@ -45,7 +50,13 @@ pub fn send(
             match tickets::send(ranks, range, to, tag, true) {
                 Sending::Ended => publish_with(handle, || Work::Sent, out),
                 sending => out_of_line(move || {
-                    let request = sending.into_request(ranks, range, to, tag);
+                    let request = match tickets::send_on_gpu(ranks, range, to, tag) {
+                        Some(Ok(ticket)) => {
+                            return publish_with(handle, || brief(comm, ticket), out);
+                        }
+                        Some(Err(request)) => request,
+                        None => sending.into_request(ranks, range, to, tag),
+                    };
                     publish(handle, Work::Message { request, room }, out)
                 }),
             }
@@ -76,11 +87,7 @@ pub fn recv(
             None => receive_in_full(ranks, range, room, from, tag, out),
         },
         Form::Immediate(out) if !out.is_null() => match tickets::post(ranks, range, from, tag) {
-            Some(ticket) => publish_with(
-                handle,
-                move || Work::Brief { comm: Shared::Predefined(comm), ticket },
-                out,
-            ),
+            Some(ticket) => publish_with(handle, move || brief(comm, ticket), out),
             None => out_of_line(move || {
                 let request = tickets::irecv(ranks, range, from, tag);
                 publish(handle, Work::Message { request, room }, out)

@@ -81,7 +81,7 @@ pub enum Work {
     Ended(Outcome),
     /// A send that ended as it was posted.
     Sent,
-    /// A dense receive. It becomes a `Message` for anything but a short wait.
+    /// A dense receive, or a GPU send. It becomes a `Message` for anything but a plain wait.
     Brief {
         comm: Shared<Comm>,
         ticket: Ticket,

@@ -98,7 +98,36 @@ static void shift(const void *from, int sent, MPI_Datatype sent_type, int count,
     MPI_Sendrecv(from, sent, sent_type, next, 1, in, count, type, previous, 1, WORLD, MPI_STATUS_IGNORE);
 }
 
+/* A window of requests, one of whose receives is too short and one cancelled. */
+static void window(int n) {
+    enum { COUNT = 8, SHORT = 5, CANCELLED = 2 * COUNT };
+    MPI_Request requests[CANCELLED + 1];
+    MPI_Status statuses[CANCELLED + 1];
+    int count, class, is_cancelled;
+    prepare(COUNT * n);
+    for (int i = 0; i < COUNT; i++)
+        MPI_Irecv(in + i * n, n - (i == SHORT), MPI_INT, previous, 2, WORLD, requests + 2 * i);
+    MPI_Irecv(in + COUNT * n, n, MPI_INT, previous, 3, WORLD, requests + CANCELLED);
+    MPI_Cancel(requests + CANCELLED);
+    MPI_Barrier(WORLD);
+    for (int i = 0; i < COUNT; i++)
+        MPI_Isend(out + i * n, n, MPI_INT, next, 2, WORLD, requests + 2 * i + 1);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
+    MPI_Error_class(MPI_Waitall(CANCELLED + 1, requests, statuses), &class);
+    MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_ARE_FATAL);
+    CHECK(class == MPI_ERR_IN_STATUS);
+    for (int i = 0; i < CANCELLED; i++) {
+        MPI_Error_class(statuses[i].MPI_ERROR, &class);
+        CHECK(class == (i == 2 * SHORT ? MPI_ERR_TRUNCATE : MPI_SUCCESS));
+    }
+    MPI_Get_count(statuses, MPI_INT, &count);
+    MPI_Test_cancelled(statuses + CANCELLED, &is_cancelled);
+    CHECK(count == n && statuses[0].MPI_SOURCE == previous && is_cancelled);
+    EXPECT(COUNT * n, i == (SHORT + 1) * n - 1 ? GAP : value(previous, i));
+}
+
 static void messages(int n) {
+    window(n);
     MPI_Datatype gaps = blocks(n, 8), backwards = blocks(n, -4);
     prepare(n + 1), shift(out, n, MPI_INT, n + 1, MPI_INT);
     EXPECT(n + 1, i < n ? value(previous, i) : GAP);

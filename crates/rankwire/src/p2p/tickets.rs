@@ -4,12 +4,12 @@
 //! This is internal to rankwire's crates, and may change in any release.
 
 use gpu_attr::{Attributes, MemoryKind};
-use rankwire_core::Operation;
+use rankwire_core::{Envelope, Landed, Operation};
 
 use super::brief::{Plain, running};
-use super::{Inbound, NONBLOCKING, Outbound};
+use super::{Call, Inbound, NONBLOCKING, Outbound};
 use crate::buffer::{Lend, LendMut, Loan};
-use crate::progress::Entered;
+use crate::progress::{Entered, Step};
 use crate::request::{Flight, Held, Running};
 use crate::{Buffer, BufferMut, Communicator, RawBuffer, Request, Result, Source, Status, Tag};
 
@@ -122,17 +122,40 @@ impl Sending {
     }
 }
 
-/// Names a receive. Dropping it leaves the receive posted.
-pub struct Ticket(Running);
+/// Names a receive, or a send of GPU memory. Dropping it leaves that posted.
+pub struct Ticket {
+    running: Running,
+    /// A GPU message takes more than a moment, and one with a named peer is never given up.
+    is_waited_out: bool,
+}
+
+/// Posts a send that was declined, if it is of GPU memory. One that fails at once gives a request.
+#[inline]
+pub fn send_on_gpu(
+    ranks: &Communicator,
+    range: &Range,
+    to: usize,
+    tag: u32,
+) -> Option<Result<Ticket, Request<RawBuffer>>> {
+    let (context, span) = (&ranks.context, Some(range.known()?.span).filter(|it| it.is_device())?);
+    let envelope = Envelope { communicator: context.id, peer: context.members.find(to)?, tag };
+    let mut call = Call::send(to, tag);
+    call.len = span.len();
+    let desk = &mut context.progress.enter().desk;
+    Some(match Flight::new(context, call, desk.engine.send(envelope, span, NONBLOCKING)) {
+        Flight::Running(running) => Ok(Ticket { running, is_waited_out: true }),
+        ended => Err(Request::new(nothing(), context, desk, ended)),
+    })
+}
 
 /// Posts a receive, unless it must go by [`irecv`].
 #[inline(always)]
 pub fn post(ranks: &Communicator, range: &mut Range, from: Source, tag: Tag) -> Option<Ticket> {
-    let operation = match range.plain() {
-        Some(plain) => ranks.context.post_plain(plain, from, tag)?,
-        None => post_on_gpu(ranks, range, from, tag)?,
+    let (operation, is_waited_out) = match range.plain() {
+        Some(plain) => (ranks.context.post_plain(plain, from, tag)?, false),
+        None => (post_on_gpu(ranks, range, from, tag)?, from != Source::Any),
     };
-    Some(Ticket(running(operation, range.len, from, tag)))
+    Some(Ticket { running: running(operation, range.len, from, tag), is_waited_out })
 }
 
 #[inline(never)]
@@ -152,7 +175,9 @@ pub fn receive(
     let plain = range.plain()?;
     Some(match ranks.context.receive_plain(plain, from, tag)? {
         Ok(landed) => Ok(ranks.context.status_of(landed)),
-        Err(operation) => Err(Ticket(running(operation, range.len, from, tag))),
+        Err(operation) => {
+            Err(Ticket { running: running(operation, range.len, from, tag), is_waited_out: false })
+        }
     })
 }
 
@@ -169,17 +194,17 @@ pub fn irecv(
 impl Ticket {
     /// The bytes that its buffer holds.
     pub fn room(&self) -> usize {
-        self.0.room()
+        self.running.room()
     }
 
     /// Blocks until it has ended. `ranks` is where it was posted, here and below.
     pub fn wait(self, ranks: &Communicator) -> Result<Status> {
-        self.0.wait(&ranks.context, &mut ranks.context.progress.enter())
+        self.running.wait(&ranks.context, &mut ranks.context.progress.enter())
     }
 
-    /// The same receive as a request.
+    /// The same work as a request.
     pub fn into_request(self, ranks: &Communicator) -> Request<RawBuffer> {
-        Request::of_flight(nothing(), &ranks.context, Flight::Running(self.0))
+        Request::of_flight(nothing(), &ranks.context, Flight::Running(self.running))
     }
 }
 
@@ -195,12 +220,25 @@ impl<'a> Counter<'a> {
         Self(entered)
     }
 
-    /// Waits for a moment at most. `None` means that the ticket must become a request.
+    /// Waits for a GPU message, and for others a moment at most.
+    /// `None` means that the ticket must become a request.
     ///
     /// # Safety
     /// A ticket that has given its status is not used again.
     #[inline(always)]
     pub unsafe fn redeem(&mut self, ranks: &Communicator, ticket: &Ticket) -> Option<Status> {
-        Some(ranks.context.status_of(self.0.await_landing(ticket.0.operation()?)?))
+        let operation = ticket.running.operation()?;
+        if ticket.is_waited_out {
+            return Some(ranks.context.status_of(self.wait_out(operation)?));
+        }
+        Some(ranks.context.status_of(self.0.await_landing(operation)?))
+    }
+
+    #[inline(never)]
+    fn wait_out(&mut self, operation: Operation) -> Option<Landed> {
+        if !self.0.desk.engine.has_ended(operation) {
+            self.0.wait(|state| Step::from(state.desk.engine.has_ended(operation).then_some(())));
+        }
+        self.0.desk.engine.take_offered(operation)
     }
 }
