@@ -64,7 +64,7 @@ pub struct Plan {
 }
 
 /// Plans `len` bytes over a transport with these `limits`. `hmem_allowed` is the user's setting.
-#[inline]
+#[inline(always)]
 pub fn plan(len: usize, is_device: bool, limits: &Limits, hmem_allowed: bool) -> Plan {
     let staged = is_device && len > 0;
     let offer = match (limits.one_node && len > 0, staged) {

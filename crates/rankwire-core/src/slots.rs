@@ -34,6 +34,12 @@ impl<T> Slots<T> {
         self.values.len()
     }
 
+    /// The key that the next value gets.
+    #[inline(always)]
+    pub fn next_key(&self) -> usize {
+        self.vacant.last().map_or(self.values.len(), |&key| key as usize)
+    }
+
     /// Stores what `make` gives, in place, and returns its key.
     #[inline(always)]
     pub fn insert_with(&mut self, make: impl FnOnce() -> T) -> usize {
@@ -57,6 +63,12 @@ impl<T> Slots<T> {
     }
 
     /// The value under a key, if it has one.
+    #[inline(always)]
+    pub fn get(&self, key: usize) -> Option<&T> {
+        self.values.get(key)?.as_ref()
+    }
+
+    /// As [`Self::get`], to be changed.
     #[inline(always)]
     pub fn get_mut(&mut self, key: usize) -> Option<&mut T> {
         self.values.get_mut(key)?.as_mut()

@@ -56,6 +56,7 @@ impl Board {
     }
 
     /// A slot for [`Self::post`], unless all are in use.
+    #[inline]
     pub fn vacant(&mut self) -> Option<usize> {
         let slots = &self.tables[self.me].slots;
         let is_vacated = |&index: &usize| slots[index].work().is_vacated();

@@ -97,6 +97,7 @@ impl Offers {
         (side, exported)
     }
 
+    #[inline(always)]
     pub fn offer(
         &mut self,
         node: &Node,
@@ -135,6 +136,7 @@ impl Offers {
         self.board.withdraw(offer)
     }
 
+    #[inline(always)]
     pub fn accept(
         &mut self,
         node: &Node,

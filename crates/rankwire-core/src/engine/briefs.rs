@@ -127,7 +127,7 @@ impl<A: Copy> Engine<A> {
         batchable: bool,
     ) -> Option<Route> {
         let Envelope { communicator, peer: rank, tag } = envelope;
-        let is_open = self.is_open(self.sends.len());
+        let is_open = self.is_open(self.sends.count());
         let peer = &mut self.peers[rank as usize];
         let (limits, len) = (&self.links[peer.link].limits, bytes.len());
         let is_clear = is_open

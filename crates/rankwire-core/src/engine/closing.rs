@@ -104,7 +104,7 @@ impl<A: Copy> Engine<A> {
         self.transports = Box::default();
         self.staging = None;
         self.copier = None;
-        let sends = self.sends.iter().map(|(id, _)| Operation::Send(id as u32));
+        let sends = self.sends.keys().map(|id| Operation::Send(id as u32));
         let receives = self.receives.ids().filter(|&id| !self.receives.has_ended(id));
         for operation in sends.chain(receives.map(Operation::Receive)).collect::<Vec<_>>() {
             if let Operation::Receive(id) = operation {

@@ -30,7 +30,7 @@ impl<A: Copy> Engine<A> {
 
     /// The envelope and length of each send that has not ended, in no order.
     pub fn unfinished_sends(&self) -> impl Iterator<Item = (Envelope, usize)> {
-        let transfers = self.sends.iter().map(|(_, send)| &send.transfer);
+        let transfers = self.sends.keys().map(|id| &self.sends[id].transfer);
         transfers.filter(|it| it.holds > 0).map(|it| (it.report.envelope, it.report.len))
     }
 
@@ -41,7 +41,7 @@ impl<A: Copy> Engine<A> {
             Body::Bytes(buffer) => buffer.capacity(),
             _ => 0,
         });
-        let operations = self.sends.len() + self.receives.len();
+        let operations = self.sends.count() + self.receives.len();
         let steps = self.pieces.len() + self.groups.len();
         Holdings {
             records: operations + steps + self.messages.len() + self.awaited.len(),

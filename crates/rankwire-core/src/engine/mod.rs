@@ -36,7 +36,7 @@ use crate::matcher::{PostedReceives, UnexpectedMessages};
 use crate::staging::Staging;
 use crate::{
     Buffer, Copier, Envelope, Failure, Fault, Limits, Offer, Path, Plan, Registration, Report,
-    Span, Stats, Token, Transport, plan,
+    Slots, Span, Stats, Token, Transport, plan,
 };
 use briefs::Receives;
 use copying::Group;
@@ -123,7 +123,7 @@ pub struct Engine<A> {
     /// Stands in for the buffer of a message that is discarded.
     nowhere: Span<A>,
 
-    sends: Slab<Send<A>>,
+    sends: Slots<Send<A>>,
     receives: Receives<A>,
     messages: Slab<Message>,
     /// By receive: the message of each that is [`briefs::Brief::Offered`].
@@ -217,7 +217,7 @@ impl<A: Copy> Engine<A> {
             max_brief: config.max_pending,
             config,
             nowhere: Span::empty(host),
-            sends: Slab::new(),
+            sends: Slots::new(),
             receives: Receives::new(),
             messages: Slab::new(),
             offered: Vec::new(),

@@ -5,9 +5,12 @@
 
 use super::briefs::Brief;
 use super::delivery::{Announcement, Body, Message};
+use super::outbox::Outgoing;
 use super::receiving::Stage;
+use super::sending::{Send, Started};
 use super::{Audience, Engine, Job, Landed, Operation, Transfer, credit_for};
-use crate::{Envelope, Offer, Pattern, Reason, Route, Span};
+use crate::wire::Terms;
+use crate::{Envelope, Offer, Path, Pattern, Plan, Reason, Report, Route, Span, plan};
 
 /// Marks a receive among the messages in `deliverable`.
 pub(super) const BRIEF: u32 = 1 << 31;
@@ -23,6 +26,53 @@ pub(super) struct Offered {
 }
 
 impl<A: Copy> Engine<A> {
+    /// Offers and announces contiguous GPU memory, if nothing stands in the way.
+    #[inline]
+    pub(super) fn send_from_gpu(
+        &mut self,
+        envelope: Envelope,
+        span: Span<A>,
+        batchable: bool,
+    ) -> Option<Started> {
+        let (rank, len, is_open) = (envelope.peer, span.len(), self.is_open(self.sends.count()));
+        let peer = &mut self.peers[rank as usize];
+        let limits = &self.links[peer.link].limits;
+        let (plan, follows) =
+            (plan(len, true, limits, self.config.hmem_allowed), len <= limits.eager);
+        let credit = peer.credit.checked_sub(if follows { credit_for(len) } else { 0 })?;
+        if !is_open || plan.offer.is_none() || !peer.outbox.is_empty() || peer.has_finalized {
+            return None;
+        }
+        peer.credit = credit;
+        let chunk = if follows { limits.bulk } else { limits.bulk.min(self.config.chunk) };
+        let id = self.sends.next_key() as u32;
+        let transfer = |path| Transfer::new(span.into(), Report::new(envelope, len, path), false);
+        let offer =
+            match self.transports[peer.link].offer(rank as usize, span, Job::Offer(id).token()) {
+                Ok(offer) => offer,
+                Err(reason) => {
+                    let path = Path { reason: self.stats.refused(reason), ..plan.path };
+                    let plan = Plan { offer: None, path };
+                    return Some(self.queue_send(transfer(path), plan, follows, batchable));
+                }
+            };
+        let terms = Terms { chunk: chunk as u64, offer: offer.0 };
+        // The offer's token is the second hold.
+        self.sends.insert_with(|| {
+            Send::new(Transfer { holds: 2, ..transfer(plan.path) }, follows, terms)
+        });
+        self.unfinished += 1;
+        if follows {
+            self.impatient.push_back((id, offer, self.ticks));
+        }
+        if !self.try_frame(rank, Outgoing::Announce(id)) {
+            self.enqueue(rank, Outgoing::Announce(id));
+        }
+        self.after_post(rank, batchable);
+        let operation = Operation::Send(id);
+        Some(self.take_report(operation).map_or(Started::Pending(operation), Started::Ended))
+    }
+
     /// Posts a receive into GPU memory if it must simply wait. Otherwise the caller posts it with
     /// [`Self::receive`].
     #[inline]

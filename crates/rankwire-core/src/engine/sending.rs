@@ -67,6 +67,24 @@ pub(super) struct Send<A> {
     pub pieces_ended: u64,
 }
 
+impl<A> Send<A> {
+    #[inline(always)]
+    pub fn new(transfer: Transfer<A>, follows: bool, terms: Terms) -> Self {
+        Self {
+            announced_gated: transfer.gated,
+            transfer,
+            payload: Payload::InPlace,
+            follows,
+            serial: 0,
+            terms,
+            answer: Answer::Unasked,
+            grant: Grant::default(),
+            pieces_started: 0,
+            pieces_ended: 0,
+        }
+    }
+}
+
 impl<A: Copy> Engine<A> {
     /// Posts a send to `envelope.peer`, which must be a rank of the job.
     #[inline]
@@ -90,6 +108,13 @@ impl<A: Copy> Engine<A> {
         {
             return Started::Ended(Report::new(envelope, span.len(), Path::small(route)));
         }
+        if !mode.synchronous
+            && !mode.gated
+            && let Some(span) = buffer.contiguous().filter(|it| it.is_device())
+            && let Some(started) = self.send_from_gpu(envelope, span, mode.batchable)
+        {
+            return started;
+        }
         self.send_in_full(envelope, buffer, mode)
     }
 
@@ -99,7 +124,7 @@ impl<A: Copy> Engine<A> {
         let (plan, len) = (self.plan_buffer(envelope.peer, &buffer), buffer.len());
         let mut report = Report::new(envelope, len, plan.path);
         let peer = &self.peers[envelope.peer as usize];
-        let obstacle = self.obstacle(self.sends.len());
+        let obstacle = self.obstacle(self.sends.count());
         if let Some(failure) =
             obstacle.or_else(|| peer.has_finalized.then_some(Failure::PeerFinalized))
         {
@@ -123,7 +148,7 @@ impl<A: Copy> Engine<A> {
         self.queue_send(Transfer::new(buffer, report, mode.gated), plan, follows, mode.batchable)
     }
 
-    fn queue_send(
+    pub(super) fn queue_send(
         &mut self,
         transfer: Transfer<A>,
         plan: Plan,
@@ -131,31 +156,13 @@ impl<A: Copy> Engine<A> {
         batchable: bool,
     ) -> Started {
         let (peer, gated) = (transfer.report.envelope.peer, transfer.gated);
-        let id = self.sends.insert(Send {
-            transfer,
-            payload: Payload::InPlace,
-            follows,
-            announced_gated: gated,
-            serial: 0,
-            terms: Terms::default(),
-            answer: Answer::Unasked,
-            grant: Grant::default(),
-            pieces_started: 0,
-            pieces_ended: 0,
-        }) as u32;
+        let id = self.sends.insert_with(|| Send::new(transfer, follows, Terms::default())) as u32;
         self.unfinished += 1;
         self.note_posted(Operation::Send(id));
         if !gated {
             self.prepare_terms(id, plan);
         }
         let is_offered = self.sends[id as usize].terms.offer != 0;
-        if is_offered
-            && self.peers[peer as usize].outbox.is_empty()
-            && self.try_frame(peer, Outgoing::Announce(id))
-        {
-            self.after_post(peer, batchable);
-            return Started::Pending(Operation::Send(id));
-        }
         if follows && !gated && !is_offered {
             self.queue_payload(id, Outgoing::Eager(id));
         } else {

@@ -4,7 +4,7 @@
 //! This is internal to rankwire's crates, and may change in any release.
 
 use gpu_attr::{Attributes, MemoryKind};
-use rankwire_core::{Envelope, Landed, Operation};
+use rankwire_core::{Envelope, Landed, Operation, Started};
 
 use super::brief::{Plain, running};
 use super::{Call, Inbound, NONBLOCKING, Outbound};
@@ -142,9 +142,11 @@ pub fn send_on_gpu(
     let mut call = Call::send(to, tag);
     call.len = span.len();
     let desk = &mut context.progress.enter().desk;
-    Some(match Flight::new(context, call, desk.engine.send(envelope, span, NONBLOCKING)) {
-        Flight::Running(running) => Ok(Ticket { running, is_waited_out: true }),
-        ended => Err(Request::new(nothing(), context, desk, ended)),
+    Some(match desk.engine.send(envelope, span, NONBLOCKING) {
+        Started::Pending(operation) => {
+            Ok(Ticket { running: Running::new(call, operation), is_waited_out: true })
+        }
+        ended => Err(Request::new(nothing(), context, desk, Flight::new(context, call, ended))),
     })
 }
 
