@@ -90,7 +90,7 @@ impl Operation for Send {
         };
         let (ranks, room) = (&self.comm.ranks, self.data.len());
         Ok(match tickets::send(ranks, &mut range, to, self.tag, true) {
-            Sending::Ended => Work::Sent,
+            Sending::Ended => Work::sent(to, self.tag, room),
             other => {
                 Work::Message { request: other.into_request(ranks, &range, to, self.tag), room }
             }

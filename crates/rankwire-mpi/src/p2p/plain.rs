@@ -48,7 +48,7 @@ pub fn send(
         },
         Form::Immediate(out) if !out.is_null() => {
             match tickets::send(ranks, range, to, tag, true) {
-                Sending::Ended => publish_with(handle, || Work::Sent, out),
+                Sending::Ended => publish_with(handle, move || Work::sent(to, tag, room), out),
                 sending => out_of_line(move || {
                     let request = match tickets::send_on_gpu(ranks, range, to, tag) {
                         Some(Ok(ticket)) => {

@@ -26,7 +26,7 @@ pub fn end_briefly(len: usize, requests: Ptr<Handle>, statuses: Ptr<Status>) -> 
         let claim = request.get().ok().and_then(|handle| unsafe { Claim::alone(handle) });
         let Some(mut claim) = claim else { return index };
         match &claim.work {
-            Some(Work::Sent) => _ = Status::EMPTY.write(status),
+            &Some(Work::Sent { to, tag, len }) => _ = Status::new(to, tag, len).write(status),
             // A communicator's end makes calls, which the counter's lock forbids.
             Some(Work::Brief { comm, ticket }) if !comm.is_last() => {
                 let counter = counter.get_or_insert_with(|| Counter::open(&world.ranks));

@@ -127,7 +127,7 @@ fn wait_all(active: &mut [Active]) {
     let mut all = List::<&mut dyn rankwire::Pending>::with_capacity(active.len());
     for it in active.iter_mut() {
         match it.work() {
-            Work::Ended(_) | Work::Sent => {}
+            Work::Ended(_) | Work::Sent { .. } => {}
             work => work.pending().map_or_else(|| is_engines = false, |it| all.push(it)),
         }
     }

@@ -8,7 +8,7 @@ use crate::comm::Comm;
 use crate::error::Result;
 use crate::memory::Delivery;
 use crate::registry::Shared;
-use crate::status::Outcome;
+use crate::status::{Outcome, Status};
 
 /// Any work but a dense message. Those are kept unboxed, since they must cost no allocation.
 pub trait Task: Send {
@@ -80,7 +80,11 @@ fn is_withdrawn<B: Send>(request: &mut Request<B>) -> bool {
 pub enum Work {
     Ended(Outcome),
     /// A send that ended as it was posted.
-    Sent,
+    Sent {
+        to: i32,
+        tag: i32,
+        len: usize,
+    },
     /// A dense receive, or a GPU send. It becomes a `Message` for anything but a plain wait.
     Brief {
         comm: Shared<Comm>,
@@ -94,6 +98,11 @@ pub enum Work {
 }
 
 impl Work {
+    #[inline(always)]
+    pub fn sent(to: usize, tag: u32, len: usize) -> Self {
+        Self::Sent { to: to as i32, tag: tag as i32, len }
+    }
+
     pub fn running<B: Send>(request: Request<B>, room: Option<usize>, delivery: Delivery) -> Self {
         Self::Other(Box::new(Running { request, room, delivery, is_cancelled: false }))
     }
@@ -118,7 +127,7 @@ impl Work {
     pub fn pending(&mut self) -> Option<&mut dyn Pending> {
         self.expand();
         match self {
-            Self::Ended(_) | Self::Sent | Self::Brief { .. } => None,
+            Self::Ended(_) | Self::Sent { .. } | Self::Brief { .. } => None,
             Self::Message { request, .. } => Some(request),
             Self::Other(task) => task.pending(),
         }
@@ -129,7 +138,7 @@ impl Work {
         self.expand();
         match self {
             Self::Brief { .. } => false,
-            Self::Ended(_) | Self::Sent => true,
+            Self::Ended(_) | Self::Sent { .. } => true,
             Self::Message { request, .. } => request.test(),
             Self::Other(task) => task.test(),
         }
@@ -150,7 +159,7 @@ impl Work {
     pub fn cancel(&mut self) -> Result {
         self.expand();
         match self {
-            Self::Ended(_) | Self::Sent | Self::Brief { .. } => {}
+            Self::Ended(_) | Self::Sent { .. } | Self::Brief { .. } => {}
             Self::Message { request, .. } => {
                 if is_withdrawn(request) {
                     *self = Self::Ended(Outcome::CANCELLED);
@@ -166,7 +175,9 @@ impl Work {
     pub fn outcome(&mut self) -> Outcome {
         match self {
             Self::Ended(outcome) => outcome.clone(),
-            Self::Sent => Outcome::EMPTY,
+            &mut Self::Sent { to, tag, len } => {
+                Outcome { status: Status::new(to, tag, len), result: Ok(()) }
+            }
             Self::Brief { .. } => unreachable!("it has been waited for"),
             Self::Message { request, room } => {
                 Outcome::of(request.outcome().expect("it has ended"), *room)
