@@ -10,11 +10,35 @@ use rustix::event::{EventfdFlags, eventfd};
 
 use super::{Entered, Purpose};
 
-/// Where every event is announced, the time-out only covers a wake-up that raced with arming.
-const ANNOUNCED: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(100));
-const ON_GPU: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(4));
-/// For a provider without a descriptor, on which a rank may idle for hours. Each look costs 50 µs.
-const UNANNOUNCED: (Duration, Duration) = (Duration::from_micros(20), Duration::from_millis(16));
+/// How a sleeper learns that it has something to do.
+#[derive(Clone, Copy)]
+enum News {
+    /// By a descriptor. The time-out only covers a wake-up that raced with arming.
+    Announced {
+        ranks_per_core: u32,
+    },
+    OnGpu,
+    /// A provider has no descriptor, and a rank may idle on it for hours. Each look costs 50 µs.
+    Unannounced,
+    /// Such a provider moves a large message a little in each poll, and reports only its end.
+    MovedByPolls,
+}
+
+impl News {
+    fn longest_sleep(self, idle: Duration) -> Duration {
+        const NAP: Duration = Duration::from_micros(20);
+        let millis = Duration::from_millis;
+        match self {
+            // A core gets no more of these needless wake-ups for having more ranks.
+            Self::Announced { ranks_per_core } => {
+                (idle / 8).max(millis(1) * ranks_per_core).min(millis(100))
+            }
+            Self::OnGpu => (idle / 8).clamp(NAP, millis(4)),
+            Self::Unannounced => (idle / 8).clamp(NAP, millis(16)),
+            Self::MovedByPolls => NAP,
+        }
+    }
+}
 
 thread_local! {
     /// Kept between sleeps, which on a crowded node come with every message.
@@ -80,19 +104,33 @@ impl Entered<'_> {
         let bell = self.spare_bells.pop().unwrap_or_else(Bell::new);
         let must_poll =
             must_poll || self.desk.has_gates() || (self.needs_polling && self.has_activities());
-        let (shortest, longest) = match (must_poll, answer.is_some() || bell.0.is_none()) {
-            (true, _) => ON_GPU,
-            (false, true) => UNANNOUNCED,
-            // A core gets no more of these needless wake-ups for having more ranks.
-            (false, false) => {
-                ((ANNOUNCED.0 * self.progress.ranks_per_core).min(ANNOUNCED.1), ANNOUNCED.1)
-            }
+        let is_announced = answer.is_none() && bell.0.is_some();
+        let news = match (is_announced, must_poll) {
+            (false, _) if self.desk.engine.is_streaming() => News::MovedByPolls,
+            (_, true) => News::OnGpu,
+            (false, false) => News::Unannounced,
+            (true, false) => News::Announced { ranks_per_core: self.progress.ranks_per_core },
         };
+        let limit = news.longest_sleep(idle);
         // Rings the other sleepers, if need be, before this thread is one of them.
         self.gather_errands();
         self.sleepers.push(Arc::clone(&bell));
-        self.unlocked(|| bell.sleep(descriptors, (idle / 8).clamp(shortest, longest)));
+        self.unlocked(|| bell.sleep(descriptors, limit));
         self.sleepers.retain(|other| !Arc::ptr_eq(other, &bell));
         self.spare_bells.push(bell);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_silence_slows_the_polls_of_an_idle_rank_but_not_of_one_that_moves_a_message() {
+        let (start, later) = (Duration::ZERO, Duration::from_secs(60));
+        assert!(
+            News::Unannounced.longest_sleep(later) > 100 * News::Unannounced.longest_sleep(start)
+        );
+        assert_eq!(News::MovedByPolls.longest_sleep(later), News::Unannounced.longest_sleep(start));
     }
 }

@@ -39,6 +39,8 @@ pub fn cases() -> Vec<Case> {
 }
 
 fn in_host_memory(case: Case, gib: usize) -> Case {
+    // Most of the time goes to page faults, of which huge pages spare `malloc`'s share.
+    let case = case.env("GLIBC_TUNABLES", "glibc.malloc.hugetlb=1");
     case.only_if(has_memory(gib * GIB)).alone().timeout(300)
 }
 
