@@ -119,11 +119,12 @@ fn slices_outnumber_the_cache(world: &Communicator, gpu: &Gpu, allocations: usiz
     // CUDA puts smaller allocations together, behind one handle.
     let buffers: Vec<_> =
         (0..allocations).map(|_| gpu.buffer(gpu.device_kind(), 2 * MIB)).collect();
-    let mut mapped = 0;
+    // A small message is buffered if its receiver is slow to answer, but a large one must be mapped.
+    const LARGE: usize = 65 * KIB;
     for round in 0..4 {
-        let slices = (0..4).flat_map(|slice| {
-            buffers.iter().map(move |buffer| (buffer, slice * 8 * KIB..slice * 9 * KIB + KIB))
-        });
+        let slices = [LARGE, KIB, LARGE + KIB, 4 * KIB].into_iter().zip((0..).step_by(72 * KIB));
+        let slices =
+            slices.flat_map(|(len, start)| buffers.iter().map(move |it| (it, start..start + len)));
         let slices: Vec<_> = slices.zip(round * 1000..).collect();
         if world.rank() == 0 {
             slices.iter().for_each(|((buffer, range), seed)| buffer.fill(range.clone(), *seed));
@@ -142,11 +143,14 @@ fn slices_outnumber_the_cache(world: &Communicator, gpu: &Gpu, allocations: usiz
             world.barrier().unwrap();
         }
         for (request, ((buffer, range), seed)) in requests.into_iter().zip(slices) {
-            mapped += usize::from(request.wait().unwrap().1.route() == Route::Ipc);
+            let status = request.wait().unwrap().1;
+            expect!(
+                range.len() < LARGE || status.route() == Route::Ipc,
+                "slice {seed}: {status:?}"
+            );
             buffer.expect(range, seed, format_args!("slice {seed}"));
         }
     }
-    expect!(mapped >= allocations, "only {mapped} messages used the cache");
 }
 
 fn contexts(backend: Backend) -> usize {
