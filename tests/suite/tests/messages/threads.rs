@@ -109,10 +109,16 @@ async fn meter_polls<T>(total: &mut Duration, future: impl Future<Output = T>) -
 fn waiting_ranks_rest_and_wake(world: &Communicator) {
     let now = || SystemTime::UNIX_EPOCH.elapsed().unwrap().as_secs_f64();
     world.barrier().unwrap();
+    // The first message wakes a rank that may have no connection yet. Making one costs a provider
+    // as much CPU time as many seconds of rest, so the rest is measured up to the second.
     if world.rank() == 0 {
-        thread::sleep(SILENCE);
-        return (1..4).for_each(|rank| _ = world.send(&now(), rank, 0).unwrap());
+        return [SILENCE / 10, SILENCE].into_iter().for_each(|silence| {
+            thread::sleep(silence);
+            (1..4).for_each(|rank| _ = world.send(&now(), rank, 0).unwrap());
+        });
     }
+    let sent = on_own_executor(world.irecv(0_f64, 0, 0)).0.unwrap().0;
+    expect!(now() - sent < 1.0, "a first message woke its rank after {:.1} s", now() - sent);
     let (started, cpu_before, request) = (Instant::now(), cpu_time(), world.irecv(0_f64, 0, 0));
     // An executor's timer costs more on a busy machine, so of its thread only our polls count.
     let (thread_before, mut in_polls) = (thread_cpu_time(), Duration::ZERO);
