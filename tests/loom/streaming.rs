@@ -40,9 +40,19 @@ pub struct Stores {
 }
 
 impl Stores {
-    pub fn copy(&mut self, from: &Buffer, _offset: usize, to: &mut [u8]) {
+    pub fn streams(&self, _len: usize) -> bool {
+        false
+    }
+
+    pub fn gauge(&mut self, _len: usize, _fetch: impl FnOnce() -> bool) {}
+
+    pub fn copy(&self, from: &[u8], to: &mut [u8]) {
         lines(to).for_each(|line| line.with_mut(|_| ()));
-        to.fill(from.0);
+        to.copy_from_slice(from);
+    }
+
+    pub fn pack(&mut self, from: &Buffer, _offset: usize, to: &mut [u8]) {
+        self.copy(&vec![from.0; to.len()], to);
     }
 }
 

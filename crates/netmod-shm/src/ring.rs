@@ -23,8 +23,6 @@ const SLOTS_AHEAD: u32 = 3;
 const READY_UP_TO: usize = 8448;
 /// How much of a record the consumer asks for at once, so that it comes during the matching.
 const FETCH_AHEAD: usize = 512;
-/// Above this, `memcpy` turns to `rep movsb`, which is slower into lines that another core holds.
-const VECTOR_COPY: usize = 2048;
 /// The most records that one `drain` takes.
 const BATCH: u32 = 128;
 
@@ -174,15 +172,12 @@ impl Producer {
     /// Appends `head` and `payload` as one record, unless there is no room.
     #[inline]
     pub fn push_packet(&mut self, head: &[u8], payload: &[u8]) -> bool {
-        self.push(Kind::Packet, head, payload.len(), |_, to| {
-            let parts = to.chunks_mut(VECTOR_COPY).zip(payload.chunks(VECTOR_COPY));
-            parts.for_each(|(to, from)| to.copy_from_slice(from));
-        })
+        self.push(Kind::Packet, head, payload.len(), |stores, to| stores.copy(payload, to))
     }
 
     /// Appends `head` and the `len` bytes of `from` at `offset`, unless there is no room.
     pub fn push_fragment(&mut self, head: &[u8], from: &Buffer, offset: usize, len: usize) -> bool {
-        self.push(Kind::Fragment, head, len, |stores, to| stores.copy(from, offset, to))
+        self.push(Kind::Fragment, head, len, |stores, to| stores.pack(from, offset, to))
     }
 
     /// Appends a few bytes about a bulk piece, unless there is no room.
@@ -202,6 +197,10 @@ impl Producer {
         // Long payloads start on a cache line, where copies run fastest.
         let padding = if payload_len < 1024 { 0 } else { head.len().wrapping_neg() % LINE };
         let len = padding + head.len() + payload_len;
+        self.stores.gauge(payload_len, || {
+            let now = Position::from_word(self.ring.front.consumed.0.load(Acquire));
+            std::mem::replace(&mut self.consumed, now).word() != now.word()
+        });
         let Some((offset, end)) = self.reserve(kind, len) else { return false };
         let slot = self.ring.slot(end.slots.wrapping_sub(1));
         let start = self.ring.record(slot, offset, len);
@@ -236,7 +235,7 @@ impl Producer {
     /// Takes back from the consumer's cache the lines that a record of `len` bytes would need.
     pub fn ready_next(&self, len: usize) {
         let (offset, end) = self.ring.place(self.written, len);
-        if self.fits(Kind::Packet, end) {
+        if self.fits(Kind::Packet, end) && !self.stores.streams(len) {
             for line in (offset..offset + len).step_by(LINE) {
                 prefetch_for_write(self.ring.bytes.as_ptr().wrapping_add(line));
             }

@@ -1,20 +1,22 @@
-//! Copies that write past the caches, and the choice of when a ring should use them.
+//! Copies into a ring, with plain stores or with ones that write past the caches.
 //!
 //! Between cores of an EPYC that share a cache, a ring carries 20 GB/s with plain stores and 9 with
 //! streaming ones. Between cores that do not, each line must be fetched back before it is written,
-//! and the figures are 3 and 8. Threads and virtual CPUs move, so the stores are timed as they run.
+//! and the figures are 3 and 8. Threads and virtual CPUs move, so the distance is timed as they run.
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use crate::{Buffer, Span};
+use crate::Buffer;
 
-/// Plain stores are slow below this many bytes a microsecond.
-const SLOW_BELOW: u128 = 4500;
-const TIME_ONE_IN: u32 = 4;
-const SLOW_IN_A_ROW: u32 = 6;
-/// The copies that stream before plain stores get another try.
-const STREAM_FOR: u32 = 1024;
-const SHORTEST: usize = 8 << 10;
+/// A line comes from a core that shares a cache in 15 to 45 ns, and from another in 80 or more.
+const FAR: Duration = Duration::from_nanos(65);
+const TIME_ONE_IN: u32 = 8;
+/// How many more timings must say far than near before the stores change, and back.
+const CONVINCED: u8 = 4;
+const SHORTEST: usize = 1 << 10;
+/// How many bytes ahead of a plain copy its lines are asked for.
+#[cfg(target_arch = "x86_64")]
+const FETCH_AHEAD: usize = 1024;
 
 /// Whether the CPU is AMD's, which alone has SSE4a. On a Xeon, whose cores share one cache, plain
 /// stores can be as slow, but streaming ones only make the reader fetch from memory.
@@ -29,37 +31,92 @@ fn may_pay() -> bool {
 #[derive(Default)]
 pub struct Stores {
     copies: u32,
-    slow: u32,
-    left_to_stream: u32,
+    /// From 0 to [`CONVINCED`].
+    farness: u8,
+    is_streaming: bool,
     /// Where a layout is packed before it is streamed.
     packed: Vec<u8>,
 }
 
 impl Stores {
-    /// Fills `to` with the bytes of `from` that start at `offset`, packing them if it has a layout.
-    pub fn copy(&mut self, from: &Buffer, offset: usize, to: &mut [u8]) {
-        let is_long = to.len() >= SHORTEST && may_pay();
-        if is_long && self.left_to_stream > 0 {
-            self.left_to_stream -= 1;
-            let span = from.contiguous().map(|span| span.part(offset, to.len()));
-            let from = span.as_ref().map(Span::bytes).unwrap_or_else(|| {
-                self.packed.resize(to.len(), 0);
-                from.pack(offset, &mut self.packed);
-                &self.packed
-            });
+    /// Whether a copy of `len` bytes would stream.
+    #[inline]
+    pub fn streams(&self, len: usize) -> bool {
+        self.is_streaming && len >= SHORTEST
+    }
+
+    /// Comes before each copy, and now and then times `fetch`. That must read a line of the
+    /// consumer's, and say whether the consumer had written it since the last read.
+    #[inline]
+    pub fn gauge(&mut self, len: usize, fetch: impl FnOnce() -> bool) {
+        if len < SHORTEST || !may_pay() {
+            return;
+        }
+        self.copies = self.copies.wrapping_add(1);
+        if self.copies.is_multiple_of(TIME_ONE_IN) {
+            let [before, start] = [Instant::now(), Instant::now()];
+            if fetch() {
+                self.note(start.elapsed().saturating_sub(start - before));
+            }
+        }
+    }
+
+    fn note(&mut self, fetch: Duration) {
+        self.farness = match fetch >= FAR {
+            true => CONVINCED.min(self.farness + 1),
+            false => self.farness.saturating_sub(1),
+        };
+        self.is_streaming = self.farness == CONVINCED || (self.is_streaming && self.farness > 0);
+    }
+
+    #[inline]
+    pub fn copy(&self, from: &[u8], to: &mut [u8]) {
+        assert_eq!(from.len(), to.len());
+        if self.streams(to.len()) {
             // SAFETY: the two slices have one length, and one is borrowed exclusively.
             return unsafe { stream(from.as_ptr(), to.as_mut_ptr(), to.len()) };
         }
-        self.copies = self.copies.wrapping_add(u32::from(is_long));
-        let start = (is_long && self.copies.is_multiple_of(TIME_ONE_IN)).then(Instant::now);
-        from.pack(offset, to);
-        let Some(start) = start else { return };
-        let is_slow = start.elapsed().as_nanos() * SLOW_BELOW > to.len() as u128 * 1000;
-        self.slow = if is_slow { self.slow + 1 } else { 0 };
-        if self.slow == SLOW_IN_A_ROW {
-            (self.slow, self.left_to_stream) = (0, STREAM_FOR);
+        copy_into_ring(to, from);
+    }
+
+    /// Fills `to` with the bytes of `from` that start at `offset`, packing them if it has a layout.
+    pub fn pack(&mut self, from: &Buffer, offset: usize, to: &mut [u8]) {
+        if let Some(span) = from.contiguous() {
+            self.copy(span.part(offset, to.len()).bytes(), to);
+        } else if self.streams(to.len()) {
+            self.packed.resize(to.len(), 0);
+            from.pack(offset, &mut self.packed);
+            self.copy(&self.packed, to);
+        } else {
+            from.pack(offset, to);
         }
     }
+}
+
+/// Copies into lines that another core last read. `memcpy` turns to `rep movsb` for long ranges,
+/// which takes such lines back a third slower.
+#[inline]
+fn copy_into_ring(to: &mut [u8], from: &[u8]) {
+    #[cfg(target_arch = "x86_64")]
+    if from.len() > FETCH_AHEAD && is_x86_feature_detected!("avx2") {
+        // SAFETY: the CPU has the feature.
+        return unsafe { copy_lines(to, from) };
+    }
+    to.copy_from_slice(from);
+}
+
+#[cfg(target_arch = "x86_64")]
+#[target_feature(enable = "avx2")]
+fn copy_lines(to: &mut [u8], from: &[u8]) {
+    use crate::region::{prefetch, prefetch_for_write};
+    // Lines past the end may be in the reader's use, so the last ones ask for none.
+    let len = (from.len() - FETCH_AHEAD) / 64 * 64;
+    for (to, from) in to[..len].as_chunks_mut::<64>().0.iter_mut().zip(from.as_chunks().0) {
+        prefetch(from.as_ptr().wrapping_add(FETCH_AHEAD));
+        prefetch_for_write(to.as_ptr().wrapping_add(FETCH_AHEAD));
+        *to = *from;
+    }
+    to[len..].copy_from_slice(&from[len..]);
 }
 
 /// Copies without reading the target into the cache. The bytes are visible before any later store.
@@ -106,6 +163,29 @@ pub unsafe fn stream(from: *const u8, to: *mut u8, len: usize) {
 
 #[cfg(test)]
 mod tests {
+    #[test]
+    fn the_stores_follow_the_distance_and_not_a_stray_timing() {
+        let mut stores = super::Stores::default();
+        let mut streams_after = |nanoseconds: &[u64]| {
+            nanoseconds.iter().for_each(|&it| stores.note(super::Duration::from_nanos(it)));
+            stores.streams(4096)
+        };
+        assert!(!streams_after(&[30, 30, 9000, 30, 150, 150, 30, 30]));
+        assert!(streams_after(&[150; 4]));
+        assert!(streams_after(&[0, 150, 30, 30, 150, 150]));
+        assert!(!streams_after(&[30; 4]));
+    }
+
+    #[test]
+    fn a_copy_into_a_ring_is_whole_at_any_length() {
+        let from: Vec<u8> = (1..=251).cycle().take(1400).collect();
+        for len in 0..from.len() {
+            let mut to = vec![0; len + 2];
+            super::copy_into_ring(&mut to[1..=len], &from[..len]);
+            assert_eq!(to, [&[0], &from[..len], &[0]].concat(), "{len} bytes");
+        }
+    }
+
     #[test]
     fn streaming_copies_every_byte_and_no_other_at_any_alignment() {
         let from: Vec<u8> = (1..=255).collect();
