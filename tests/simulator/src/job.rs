@@ -184,6 +184,11 @@ impl Job {
         self.started(post, started)
     }
 
+    /// The engine's name for a post whose report has not been collected.
+    pub fn operation(&self, post: usize) -> Operation {
+        self.ranks[self.posts[post].rank].pending[&post]
+    }
+
     /// Probes, and if `claims` keeps what is found for [`Self::use_claim`].
     pub(crate) fn probe(&mut self, rank: usize, pattern: Pattern, claims: bool) {
         let is_modelled = self.is_modelled(rank);

@@ -104,6 +104,26 @@ fn damaged_frames_give_faults_and_never_a_panic_or_a_stray_write() {
 }
 
 #[test]
+fn a_diversion_gets_a_payload_that_fills_its_receive_and_no_other() {
+    // The first receive that waits takes a shorter way than one behind it.
+    for (is_behind, room) in [(false, 8), (true, 8), (false, 9), (true, 9)] {
+        let mut job = Job::new(0, Setup::calm(2, 2));
+        // Being the job's first post, this one is watched, and the next two are not.
+        send(&mut job, Wish::new(8, Kind::Host));
+        if is_behind {
+            job.receive(1, Pattern { tag: Some(1), ..ANY }, Wish::new(8, Kind::Host));
+        }
+        let receive = job.receive(1, ANY, Wish::new(room, Kind::Host));
+        let (receive, (tell, told)) = (job.operation(receive), std::sync::mpsc::channel());
+        job.engine(1).divert(receive, Box::new(move |payload| tell.send(payload.len()).unwrap()));
+        (0..100).for_each(|turn| job.progress(turn % 2));
+        assert!(job.engine(1).take_report(receive).is_some());
+        assert_eq!(job.engine(1).end_diversion(receive), room == 8);
+        assert_eq!(told.try_recv().ok(), (room == 8).then_some(8));
+    }
+}
+
+#[test]
 fn serials_wrap() {
     let mut job = Job::new(0, Setup::calm(2, 2));
     for n in 0..70_000 {

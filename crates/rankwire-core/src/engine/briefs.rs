@@ -7,6 +7,7 @@ use std::ops::{Index, IndexMut};
 use bytemuck::bytes_of;
 
 use super::delivery::{Body, Message};
+use super::diversions::Diversions;
 use super::receiving::{Receive, Stage};
 use super::{Engine, Operation, Transfer, credit_for};
 use crate::wire::{Header, kind, split};
@@ -100,6 +101,27 @@ impl<A> Receives<A> {
     }
 }
 
+impl<A: Copy> Receives<A> {
+    /// Fills a receive into host memory that has no full record, if the payload fits.
+    #[inline(always)]
+    fn land(
+        &mut self,
+        id: u32,
+        diversions: &mut Diversions,
+        payload: &[u8],
+        landed: Landed,
+    ) -> Option<()> {
+        let brief = self.briefs.get_mut(id as usize)?;
+        match brief {
+            Brief::Posted(_, span) if diversions.take(id, span.len(), payload) => {}
+            Brief::Posted(_, span) if payload.len() <= span.len() => span.write(payload),
+            _ => return None,
+        }
+        *brief = Brief::Landed(landed);
+        Some(())
+    }
+}
+
 impl<A> Index<usize> for Receives<A> {
     type Output = Receive<A>;
 
@@ -171,10 +193,20 @@ impl<A: Copy> Engine<A> {
         {
             return self.receive_kept(pattern, span, message);
         }
+        self.post_brief(pattern, || Brief::Posted(pattern, span))
+    }
+
+    /// Posts a receive that no message has come for, unless none can come.
+    #[inline(always)]
+    pub(super) fn post_brief(
+        &mut self,
+        pattern: Pattern,
+        brief: impl FnOnce() -> Brief<A>,
+    ) -> Option<Operation> {
         if self.can_never_match(pattern) {
             return None;
         }
-        let id = self.receives.briefs.insert_with(|| Brief::Posted(pattern, span)) as u32;
+        let id = self.receives.briefs.insert_with(brief) as u32;
         self.unfinished += 1;
         self.posted.push(pattern, id);
         Some(Operation::Receive(id))
@@ -244,13 +276,8 @@ impl<A: Copy> Engine<A> {
             return None;
         }
         let envelope = Envelope { communicator: header.communicator, peer: rank, tag: header.tag };
-        let brief = self.receives.briefs.get_mut(self.posted.oldest_for(envelope)? as usize)?;
-        match brief {
-            Brief::Posted(_, span) if len <= span.len() => span.write(payload),
-            _ => return None,
-        }
-        let route = limits.small_route(len);
-        *brief = Brief::Landed(Landed { envelope, len, route });
+        let (id, route) = (self.posted.oldest_for(envelope)?, limits.small_route(len));
+        self.receives.land(id, &mut self.diversions, payload, Landed { envelope, len, route })?;
         (peer.credit, peer.credit_owed) = (credit, owed);
         peer.envelopes_received += 1;
         self.posted.drop_oldest();
@@ -264,13 +291,10 @@ impl<A: Copy> Engine<A> {
     pub(super) fn land_briefly(&mut self, id: u32, envelope: Envelope, payload: &[u8]) -> bool {
         let (route, len) =
             (self.limits_for(envelope.peer).small_route(payload.len()), payload.len());
-        let brief = &mut self.receives.briefs[id as usize];
-        match brief {
-            Brief::Posted(_, span) if len == span.len() && self.diversions.take(id, payload) => {}
-            Brief::Posted(_, span) if len <= span.len() => span.write(payload),
-            _ => return false,
+        let landed = Landed { envelope, len, route };
+        if self.receives.land(id, &mut self.diversions, payload, landed).is_none() {
+            return false;
         }
-        *brief = Brief::Landed(Landed { envelope, len, route });
         self.unfinished -= 1;
         self.stats.received.count_small(route, len);
         true

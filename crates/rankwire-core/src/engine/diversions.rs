@@ -12,10 +12,10 @@ type Diversion = Box<dyn FnOnce(&[u8]) + Send>;
 pub(super) struct Diversions(FxHashMap<u32, Diversion>);
 
 impl Diversions {
-    /// Says whether a diversion took the payload, which fills the receive.
+    /// Says whether a diversion took the payload, which must fill the receive's `room`.
     #[inline(always)]
-    pub fn take(&mut self, receive: u32, payload: &[u8]) -> bool {
-        !self.0.is_empty() && self.run(receive, payload)
+    pub fn take(&mut self, receive: u32, room: usize, payload: &[u8]) -> bool {
+        !self.0.is_empty() && payload.len() == room && self.run(receive, payload)
     }
 
     #[inline(never)]

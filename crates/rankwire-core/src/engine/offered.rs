@@ -79,15 +79,11 @@ impl<A: Copy> Engine<A> {
     pub fn receive_on_gpu(&mut self, pattern: Pattern, span: &Span<A>) -> Option<Operation> {
         let must_wait = span.is_device()
             && self.is_open(self.receives.len())
-            && !self.can_never_match(pattern)
             && (self.messages.is_empty() || self.unexpected.find(pattern).is_none());
         if !must_wait {
             return None;
         }
-        let id = self.receives.briefs.insert_with(|| Brief::PostedOnGpu(pattern, *span)) as u32;
-        self.unfinished += 1;
-        self.posted.push(pattern, id);
-        Some(Operation::Receive(id))
+        self.post_brief(pattern, || Brief::PostedOnGpu(pattern, *span))
     }
 
     /// Queues the acceptance of an announcement that has matched a receive, if it can go this way.

@@ -64,12 +64,7 @@ fn not_running() -> Error {
 
 #[inline(always)]
 pub fn get(handle: Handle) -> Result<Shared<Comm>> {
-    let predefined = predefined()?;
-    match handle {
-        COMM_WORLD => Ok(Shared::Predefined(&predefined.world)),
-        COMM_SELF => Ok(Shared::Predefined(&predefined.alone)),
-        _ => derived(handle),
-    }
+    predefined_as(handle).map_or_else(|| derived(handle), |comm| Ok(Shared::Predefined(comm)))
 }
 
 /// As `get`, for a predefined communicator and with no words for a failure.
@@ -86,6 +81,7 @@ pub fn predefined_as(handle: Handle) -> Option<&'static Comm> {
 #[inline(never)]
 fn derived(handle: Handle) -> Result<Shared<Comm>> {
     thread_local!(static RECENT: Recent<Comm> = const { Recent::new() });
+    predefined()?;
     COMMS.get_through(&RECENT, handle)
 }
 

@@ -17,6 +17,8 @@ use crate::{Buffer, BufferMut, Communicator, RawBuffer, Request, Result, Source,
 pub struct Range {
     address: usize,
     len: usize,
+    /// Ordinary host memory has this in place of attributes, which cost more to store.
+    is_plain: bool,
     attributes: Option<Attributes>,
 }
 
@@ -27,7 +29,7 @@ impl Range {
     /// As for [`RawBuffer::new`], until the message has ended, however soon this value is dropped.
     #[inline(always)]
     pub unsafe fn new(address: usize, len: usize) -> Self {
-        Self { address, len, attributes: None }
+        Self { address, len, is_plain: false, attributes: None }
     }
 
     #[inline(always)]
@@ -38,13 +40,15 @@ impl Range {
             self.attributes = Some(attributes);
             return None;
         }
+        self.is_plain = true;
         // SAFETY: the caller of `new` lent it, and no driver knows it.
         Some(unsafe { Plain::new(address, len) })
     }
 
     fn known(&self) -> Option<Loan> {
+        let attributes = self.attributes.or(self.is_plain.then_some(Attributes::HOST));
         // SAFETY: the caller of `new` lent it, and the attributes are the drivers' answer for it.
-        self.attributes.map(|it| unsafe { Loan::known(self.address, self.len, it) })
+        attributes.map(|it| unsafe { Loan::known(self.address, self.len, it) })
     }
 }
 
