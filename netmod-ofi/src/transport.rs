@@ -16,8 +16,10 @@ use crate::{Config, Provider};
 
 /// Providers claim more, but some count bytes in 32 bits, and the kernel's copies stop near 2 GiB.
 const MAX_PIECE: usize = 1 << 30;
-/// Over loopback, pieces of this size took 1 MiB across in 165 µs, and one whole piece in 226.
-const TCP_PIECE: usize = 320 << 10;
+/// Over loopback, larger pieces were no faster, and ones of 320 KiB a quarter slower.
+const TCP_PIECE: usize = 1 << 20;
+/// Lets a GPU fill or empty one piece of a 1 MiB message while the kernel copies another.
+const STAGED_TCP_PIECE: usize = 320 << 10;
 
 /// The libfabric transport of one rank.
 pub struct OfiTransport {
@@ -35,10 +37,12 @@ pub struct OfiTransport {
 impl OfiTransport {
     pub(crate) fn new(link: OwnedLink, provider: Provider, config: &Config) -> Result<Self, Fault> {
         let offering = &link.fabric.offering;
+        let piece = |tcp| offering.max_message.min(if offering.is_tcp() { tcp } else { MAX_PIECE });
         let limits = Limits {
             inject: offering.inject_size.saturating_sub(Header::LEN + PREFIX + MAX_HEAD).min(EAGER),
             eager: EAGER,
-            bulk: offering.max_message.min(if offering.is_tcp() { TCP_PIECE } else { MAX_PIECE }),
+            bulk: piece(TCP_PIECE),
+            staged_bulk: piece(STAGED_TCP_PIECE),
             hmem: config.hmem && offering.hmem,
             one_node: false,
             offer_from: usize::MAX,

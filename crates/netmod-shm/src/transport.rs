@@ -188,6 +188,7 @@ impl Transport<Attributes> for ShmTransport {
             inject: EAGER,
             eager: EAGER,
             bulk: isize::MAX as usize,
+            staged_bulk: isize::MAX as usize,
             hmem: false,
             one_node: true,
             offer_from: OFFER_FROM,

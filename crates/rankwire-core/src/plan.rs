@@ -16,6 +16,12 @@ pub struct Path {
 const SMALL: &str = "small message";
 
 impl Limits {
+    /// The largest piece of a staged message, given the size of a staging chunk.
+    #[inline]
+    pub(crate) fn staged_piece(&self, chunk: usize) -> usize {
+        self.bulk.min(self.staged_bulk).min(chunk)
+    }
+
     /// The route of a message that fits a packet.
     #[inline]
     pub(crate) fn small_route(&self, len: usize) -> Route {
@@ -119,6 +125,7 @@ mod tests {
             inject: 64,
             eager: 4096,
             bulk: 1 << 30,
+            staged_bulk: 1 << 30,
             hmem,
             one_node,
             offer_from: 8192,

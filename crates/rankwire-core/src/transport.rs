@@ -57,6 +57,8 @@ pub struct Limits {
     pub eager: usize,
     /// The largest bulk piece.
     pub bulk: usize,
+    /// The largest piece that should pass through staging.
+    pub staged_bulk: usize,
     /// Whether device spans may be given to [`Transport::register`].
     pub hmem: bool,
     /// Whether this is a shared-memory transport, which also takes offers.

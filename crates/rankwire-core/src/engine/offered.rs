@@ -44,7 +44,7 @@ impl<A: Copy> Engine<A> {
             return None;
         }
         peer.credit = credit;
-        let chunk = if follows { limits.bulk } else { limits.bulk.min(self.config.chunk) };
+        let chunk = if follows { limits.bulk } else { limits.staged_piece(self.config.chunk) };
         let id = self.sends.next_key() as u32;
         let transfer = |path| Transfer::new(span.into(), Report::new(envelope, len, path), false);
         let offer =

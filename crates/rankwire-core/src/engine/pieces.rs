@@ -32,7 +32,7 @@ impl<A: Copy> Engine<A> {
         let span = buffer.memory();
         let most = if is_packed_by_cpu(buffer) { PACKED_PIECE } else { usize::MAX };
         let (peer, staged) = (report.envelope.peer, report.path.staged);
-        let bulk = self.limits_for(peer).bulk;
+        let limits = *self.limits_for(peer);
         if !staged {
             match self
                 .transport_for(peer)
@@ -40,14 +40,14 @@ impl<A: Copy> Engine<A> {
             {
                 Ok(registration) => {
                     self.transfer(operation).registration = Some(registration);
-                    return bulk;
+                    return limits.bulk;
                 }
                 Err(reason) => {
                     self.transfer(operation).report.path = Path::staged(self.stats.refused(reason))
                 }
             }
         }
-        bulk.min(self.config.chunk).min(most)
+        limits.staged_piece(self.config.chunk).min(most)
     }
 
     /// The registration of the staging memory with the transport that serves a peer.
