@@ -105,6 +105,8 @@ pub enum Placement {
         /// The most bytes in one.
         len: usize,
     },
+    /// Every rank uses its CPU, and some reach others over a network.
+    Network,
     /// Some rank uses a GPU.
     Gpus,
     /// All ranks share one GPU, and passing it between them is slow.

@@ -7,7 +7,7 @@ use std::ops::Range;
 
 use super::schedule::Seat;
 use super::topology::{Team, distances};
-use super::{Area, Call, Place, Placement, Reduction, Schedule, Share};
+use super::{Area, Call, Place, Placement, Reduction, SMALL_REDUCTION, Schedule, Share};
 
 /// On one node, what a rank receives should still be in its cache when it is combined.
 const CACHED_SEGMENT: usize = 512 << 10;
@@ -20,7 +20,7 @@ const GPU_SEGMENT: usize = 16 << 20;
 
 /// Above this size, four ranks or more split the work of an allreduce instead of repeating it.
 const SPLIT_FROM: usize = 8 << 10;
-/// Two ranks move as many bytes either way, so they split later, unless it takes no more packets.
+/// Two ranks move as many bytes either way, so they split later.
 const PAIR_SPLIT_FROM: usize = 64 << 10;
 
 /// How a team's operands are bracketed. The first members pair up until a power of two of *slots*
@@ -84,8 +84,8 @@ impl Schedule {
     ) -> Option<usize> {
         let &Reduction { ref share, len, element, commutes, .. } = reduction;
         let most = match call.placement {
-            Placement::Host if seat.topology.is_one_node() => CACHED_SEGMENT,
-            Placement::Host => NETWORK_SEGMENT,
+            Placement::Host => CACHED_SEGMENT,
+            Placement::Network => NETWORK_SEGMENT,
             Placement::Packets { .. } => PACKETS_SEGMENT,
             _ => GPU_SEGMENT,
         };
@@ -155,6 +155,16 @@ impl Schedule {
         self.spread(local, partial.result);
     }
 
+    #[inline]
+    fn pair_split_from(&self) -> usize {
+        match self.placement {
+            // Over tcp, one exchange of 64 KiB took longer than two of half the size.
+            Placement::Network => SMALL_REDUCTION,
+            // Past one packet, splitting takes no more of them.
+            _ => self.packet.unwrap_or(PAIR_SPLIT_FROM),
+        }
+    }
+
     /// Recursive doubling for short data, and Rabenseifner's halving and doubling for long.
     #[inline]
     fn allreduce_in(&mut self, team: Team<'_>, element: usize, mut partial: Partial) {
@@ -171,9 +181,7 @@ impl Schedule {
         }
         let slot = bracket.slot_of(team.me);
         let across = |distance| team.rank(bracket.first_of(slot ^ distance));
-        if len
-            <= if bracket.slots > 2 { SPLIT_FROM } else { self.packet.unwrap_or(PAIR_SPLIT_FROM) }
-        {
+        if len <= if bracket.slots > 2 { SPLIT_FROM } else { self.pair_split_from() } {
             for distance in distances(bracket.slots) {
                 self.send(across(distance), partial.value);
                 self.absorb(across(distance), slot & distance != 0, 0..len, &mut partial);

@@ -87,6 +87,7 @@ pub struct Schedule {
     scratch_len: usize,
     /// The length at which messages are cut, if they are.
     pub(super) packet: Option<usize>,
+    pub(super) placement: Placement,
 }
 
 impl Schedule {
@@ -102,6 +103,7 @@ impl Schedule {
     ) -> Option<usize> {
         self.steps.clear();
         (self.reserved, self.scratch_len) = (0, 0);
+        self.placement = call.placement;
         self.packet = match (call.placement, &call.collective) {
             (Placement::Packets { len }, Collective::Reduce(it)) => Some(it.whole_elements_in(len)),
             _ => None,

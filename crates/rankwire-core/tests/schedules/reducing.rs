@@ -115,6 +115,16 @@ fn long_reductions_go_in_segments_with_bounded_scratch() {
 }
 
 #[test]
+fn reductions_over_a_network_agree_with_the_model() {
+    for nodes in [vec![0, 1], vec![0, 0, 1]] {
+        for (mix, count) in [6000, 600_001].into_iter().enumerate() {
+            let (placement, case) = (Placement::Network, Case::new(Share::All, count));
+            Case { placement, mix, commutes: false, ..case }.check(&Topology::new(nodes.clone()));
+        }
+    }
+}
+
+#[test]
 fn reductions_in_packets_agree_with_the_model() {
     // A packet may end within an element, or be shorter than one.
     for (len, count) in [(1, 5), (1001, 0), (1001, 1027), (32 << 10, 70_001)] {
@@ -153,6 +163,9 @@ fn bracketing_is_the_same_on_every_rank_and_in_every_algorithm() {
         let last = topology.size() - 1;
         let expected = Case::new(Share::All, 1).run(&topology, fingerprint).0[0].output[0];
         let mut cases = vec![Case::new(Share::All, 1), Case::new(Share::All, 9000)];
+        for count in [1, 3000, 6000] {
+            cases.push(Case { placement: Placement::Network, ..Case::new(Share::All, count) });
+        }
         if topology.is_one_node() {
             let placement = Placement::OneGpu { leader: last / 2 };
             cases.push(Case { placement, ..Case::new(Share::All, 1) });

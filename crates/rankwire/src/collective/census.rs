@@ -30,6 +30,8 @@ pub(super) enum Wish {
     Host,
     /// On its CPU, in packets of this length.
     Packets(usize),
+    /// On its CPU, and it reaches some rank over a network.
+    Network,
     /// On the GPU with this name. It makes the device copies of `turns` of its pairs.
     Gpu { name: [u64; 2], turns: usize },
 }
@@ -42,7 +44,7 @@ pub(super) struct Census {
     call: Vote,
     /// A digest of the GPU's name, the length of a packet, or 0.
     means: Vote,
-    /// The rank's claim to lead, above its number. 0 without a GPU.
+    /// The rank's claim to lead, above its number. Without a GPU, whether it uses a network.
     claim: u64,
 }
 
@@ -54,6 +56,7 @@ impl Census {
         let (means, claim) = match wish {
             Wish::Host => (0, 0),
             Wish::Packets(len) => (len as u64, 0),
+            Wish::Network => (0, 1),
             // The rank that already makes the device copies of most pairs should run the kernels
             // too, so that the GPU stays with one process.
             Wish::Gpu { name, turns } => {
@@ -75,6 +78,7 @@ impl Census {
     pub fn placement(&self, is_one_node: bool) -> Option<Placement> {
         let shared = (is_one_node && self.means.is_unanimous()).then_some(self.means.0[0]);
         self.call.is_unanimous().then_some(match (self.claim, shared) {
+            (1, _) => Placement::Network,
             (0, None | Some(0)) => Placement::Host,
             (0, Some(len)) => Placement::Packets { len: len as usize },
             (_, None) => Placement::Gpus,
@@ -106,6 +110,7 @@ mod tests {
         assert_eq!(agreed([gpu(5, 0); 2], false), Placement::Gpus);
         assert_eq!(agreed([gpu(5, 0), gpu(6, 0)], true), Placement::Gpus);
         assert_eq!(agreed([gpu(5, 0), Wish::Host], true), Placement::Gpus);
+        assert_eq!(agreed([gpu(5, 0), Wish::Network], true), Placement::Gpus);
         assert_eq!(agreed([gpu(5, 0), Wish::Packets(1024)], true), Placement::Gpus);
     }
 
@@ -113,7 +118,8 @@ mod tests {
     fn messages_are_cut_only_if_all_ranks_want_the_same_packets() {
         let packets = Wish::Packets(1024);
         assert_eq!(agreed([packets; 2], true), Placement::Packets { len: 1024 });
-        assert_eq!(agreed([packets; 2], false), Placement::Host);
+        assert_eq!(agreed([Wish::Network; 2], false), Placement::Network);
+        assert_eq!(agreed([packets, Wish::Network], true), Placement::Network);
         assert_eq!(agreed([packets, Wish::Packets(2048)], true), Placement::Host);
         assert_eq!(agreed([packets, Wish::Host], true), Placement::Host);
         assert_eq!(agreed([Wish::Host; 2], true), Placement::Host);

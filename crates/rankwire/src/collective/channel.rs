@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rankwire_core::collective::{MAX_PENDING, Sequence, Tag, Topology};
 use rankwire_core::{Envelope, Pattern};
 
+use super::census::Wish;
 use super::messages::{find_notice, mismatch};
 use crate::communicator::Context;
 use crate::job::Membership;
@@ -66,13 +67,15 @@ impl Channel {
         }
     }
 
-    /// The length of a packet, if the ranks are processes that all share memory. Threads copy straight
-    /// between their buffers, which is faster.
-    pub(super) fn packet_len(&self, context: &Context, engine: &Engine) -> Option<usize> {
-        let is_worth_it = self.topology.is_one_node() && !self.is_one_process;
-        let mut links = in_job(context).map(|peer| engine.limits_for(peer));
-        let first = links.next().filter(|limits| is_worth_it && limits.one_node)?;
-        links.all(|limits| limits.one_node).then_some(first.eager)
+    /// How the links to the other ranks would have a large reduction in host memory go.
+    pub(super) fn wish(&self, context: &Context, engine: &Engine) -> Wish {
+        let links = || in_job(context).map(|peer| engine.limits_for(peer));
+        if !self.topology.is_one_node() || links().any(|limits| !limits.one_node) {
+            return Wish::Network;
+        }
+        // Threads copy straight between their buffers, which is faster than a ring.
+        let ring = links().next().filter(|_| !self.is_one_process);
+        ring.map_or(Wish::Host, |limits| Wish::Packets(limits.eager))
     }
 
     /// The place of the next call.

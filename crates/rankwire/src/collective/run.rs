@@ -190,8 +190,10 @@ impl Run {
                 let turns = neighbours.filter(|&peer| engine.has_gpu_turn(peer)).count();
                 Wish::Gpu { name: bytemuck::cast(gpu.uuid().0), turns }
             }
-            None if self.areas.iter().any(shuns_packets) => Wish::Host,
-            None => channel.packet_len(context, engine).map_or(Wish::Host, Wish::Packets),
+            None => match channel.wish(context, engine) {
+                Wish::Packets(_) if self.areas.iter().any(shuns_packets) => Wish::Host,
+                wish => wish,
+            },
         };
         self.kit.census[0] = Census::new(len, self.task.call.signature(), context.rank, wish);
         self.areas = self.kit.census.each_mut().map(|census| {
