@@ -16,7 +16,7 @@ use crate::{Config, Provider};
 
 /// Providers claim more, but some count bytes in 32 bits, and the kernel's copies stop near 2 GiB.
 const MAX_PIECE: usize = 1 << 30;
-/// Over loopback, larger pieces were no faster, and ones of 320 KiB a quarter slower.
+/// Over loopback, larger pieces were no faster, and ones of 320 KiB up to a quarter slower.
 const TCP_PIECE: usize = 1 << 20;
 /// Lets a GPU fill or empty one piece of a 1 MiB message while the kernel copies another.
 const STAGED_TCP_PIECE: usize = 320 << 10;

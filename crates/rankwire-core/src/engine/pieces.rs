@@ -9,8 +9,9 @@ use super::{Engine, Job, Operation, Transfer};
 use crate::wire::Grant;
 use crate::{Buffer, Failure, Fault, Path, Piece, Posted, Registration, Span};
 
-/// The largest piece that the CPU packs or unpacks, so that both overlap with the wire.
-const PACKED_PIECE: usize = 128 << 10;
+/// The largest piece that the CPU packs or unpacks, so that both overlap with the wire. Over tcp,
+/// 1 MiB took a fifth longer in pieces of 128 KiB.
+const PACKED_PIECE: usize = 96 << 10;
 
 /// Whether the CPU, and not a GPU, moves a buffer to or from staging.
 fn is_packed_by_cpu<A: Copy>(buffer: &Buffer<A>) -> bool {
