@@ -116,7 +116,10 @@ impl Watch {
 fn has_ended(pid: i32) -> bool {
     match std::fs::read_to_string(format!("/proc/{pid}/stat")) {
         Ok(status) => {
-            status.rsplit_once(") ").is_some_and(|(_, rest)| rest.starts_with(['Z', 'X']))
+            let mut fields = status.rsplit(") ").next().unwrap_or_default().split(' ');
+            // The state is the main thread's, which other threads may outlive.
+            let (state, threads) = (fields.next(), fields.nth(16));
+            matches!((state, threads), (Some("Z" | "X"), Some("0" | "1")))
         }
         Err(_) => {
             Pid::from_raw(pid).map(rustix::process::test_kill_process) == Some(Err(Errno::SRCH))

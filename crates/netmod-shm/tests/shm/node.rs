@@ -23,6 +23,7 @@ pub fn cases() -> Vec<Case> {
         a_dead_peer_is_noticed_by_polling_after_its_packets,
         a_dead_peer_wakes_a_sleeper,
         a_dead_peer_is_noticed_without_a_pidfd,
+        a_peer_lives_on_after_its_main_thread,
         a_founder_that_dies_before_connecting_is_lost,
         a_peer_that_closes_in_order_is_not_lost,
         a_peer_that_closes_before_the_founder_connects_is_not_lost,
@@ -155,6 +156,25 @@ fn a_dead_peer_is_noticed_without_a_pidfd(rank: &mut Rank) {
     if rank.rank == 1 {
         die();
     }
+    assert_eq!(await_fault(rank, false), Fault::PeerLost(1));
+}
+
+fn a_peer_lives_on_after_its_main_thread(rank: &mut Rank) {
+    filter::install([libc::SYS_pidfd_open, libc::SYS_pidfd_getfd], filter::DENY);
+    rank.connect(&Config::default());
+    rank.barrier();
+    if rank.rank == 1 {
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                rank.barrier();
+                die()
+            });
+            // SAFETY: it ends this thread alone, and the main thread's stack is never freed.
+            unsafe { libc::syscall(libc::SYS_exit, 0) };
+        });
+    }
+    poll_for_a_while(rank);
+    rank.barrier();
     assert_eq!(await_fault(rank, false), Fault::PeerLost(1));
 }
 
