@@ -77,7 +77,7 @@ impl Setup {
         setup.network.hmem = rng.bool();
         setup.network.coalesces = rng.bool();
         setup.network.bulk = pick(rng, &[300, 4096, 1 << 30]);
-        setup.network.staged_bulk = setup.network.bulk.min(3000);
+        setup.network.staged_bulk = pick(rng, &[3000, 1 << 30]);
         setup.node.offer_from = pick(rng, &[512, EAGER + 1, 8192]);
         setup.config = Config {
             chunk: pick(rng, &[100, 1000, 4096, 16384]),

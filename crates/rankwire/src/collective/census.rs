@@ -118,6 +118,7 @@ mod tests {
     fn messages_are_cut_only_if_all_ranks_want_the_same_packets() {
         let packets = Wish::Packets(1024);
         assert_eq!(agreed([packets; 2], true), Placement::Packets { len: 1024 });
+        assert_eq!(agreed([packets; 2], false), Placement::Host);
         assert_eq!(agreed([Wish::Network; 2], false), Placement::Network);
         assert_eq!(agreed([packets, Wish::Network], true), Placement::Network);
         assert_eq!(agreed([packets, Wish::Packets(2048)], true), Placement::Host);
