@@ -16,8 +16,9 @@ use crate::fabric::{Arena, Buffer, Descriptor, Fabric};
 use crate::message::Header;
 use crate::watch::Watch;
 
-/// Fewer bytes than the buffers at the two ends of a new TCP connection hold.
-const FITS_A_SOCKET: u64 = 32 << 10;
+/// Fewer bytes than a new TCP connection takes with none acknowledged: 41 KB or more on Linux at an
+/// MTU of 1500. It leaves room for the headers of 32 KiB of data, since a confirmation costs a send.
+const FITS_A_SOCKET: u64 = 34 << 10;
 
 /// Longer than what a provider keeps back (9000 bytes by default).
 const NEVER_KEPT_BACK: usize = 16 << 10;
@@ -173,4 +174,27 @@ impl Link {
 #[cold]
 fn not_served(rank: usize) -> Fault {
     Fault::Transport(format!("the libfabric transport was given no address for rank {rank}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use rankwire_core::MAX_HEAD;
+
+    use super::*;
+    use crate::message::PREFIX;
+
+    fn after_sending(payload: usize) -> Peer {
+        let sent = (Header::LEN + PREFIX + MAX_HEAD + payload) as u64 + OVERHEAD;
+        Peer { sent, ..Peer::new(0, &Key::default(), 0, 1) }
+    }
+
+    #[test]
+    fn a_small_message_is_confirmed_only_while_a_socket_may_be_full() {
+        assert!(!after_sending(32 << 10).needs_confirmation(8));
+        let mut peer = after_sending(40 << 10);
+        assert!(peer.needs_confirmation(8));
+        assert!(!peer.needs_confirmation(NEVER_KEPT_BACK));
+        peer.note_arrived(peer.sent);
+        assert!(!peer.needs_confirmation(8));
+    }
 }
