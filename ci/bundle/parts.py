@@ -26,7 +26,9 @@ PARTS = {
     "suite": Part("rankwire-suite", timeout=180),
     "examples": Part("rankwire-examples"),
     "mpi": Part(
-        "rankwire-mpi", timeout=60, c_source="crates/rankwire-mpi/tests/programs/any_memory.c"
+        "rankwire-mpi",
+        timeout=60,
+        c_source="crates/rankwire-mpi/tests/programs/driven/any_memory.c",
     ),
     "time-copies": Part("gpu-mem", "time_copies", arguments=(), is_test=False),
 }

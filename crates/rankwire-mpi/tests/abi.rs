@@ -1,4 +1,8 @@
 //! Tests a prefix made by `ci/dist`, with C programs that its own `mpicc` compiles.
+//!
+//! Each `programs/NAME.c` is a test as it stands, which passes if its job exits with 0. It runs on
+//! three ranks, or on each size in a line such as `/* Ranks: 1 4 */`. A program that needs flags,
+//! variables or a look at its output lies in `programs/driven`, and a function here runs it.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -34,7 +38,8 @@ fn run(name: &str, flags: &[String], ranks: &str) -> String {
 
 fn run_with(name: &str, flags: &[String], ranks: &str, adjust: impl Fn(&mut Command)) -> String {
     let folder = tempfile::tempdir().unwrap();
-    let (source, program) = (format!("{CRATE}/tests/programs/{name}.c"), folder.path().join(name));
+    let (source, program) =
+        (format!("{CRATE}/tests/programs/{name}.c"), folder.path().join("rank"));
     let mut mpicc = Command::new(PREFIX.join("bin/mpicc"));
     output(mpicc.args(["-Wall", "-Werror", "-pthread", &source, "-o"]).arg(&program).args(flags));
     let mut job = Command::new("timeout");
@@ -42,8 +47,25 @@ fn run_with(name: &str, flags: &[String], ranks: &str, adjust: impl Fn(&mut Comm
     output(&mut job)
 }
 
+/// The names of the programs that are tests as they stand.
+fn programs() -> Vec<String> {
+    let entries = fs::read_dir(format!("{CRATE}/tests/programs")).unwrap();
+    let files = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap());
+    let mut names: Vec<_> = files.filter_map(|it| it.strip_suffix(".c").map(Into::into)).collect();
+    names.sort();
+    names
+}
+
+fn run_on_each_size(name: &str) {
+    let source = fs::read_to_string(format!("{CRATE}/tests/programs/{name}.c")).unwrap();
+    let sizes = source.lines().find_map(|line| line.strip_prefix("/* Ranks: "));
+    for ranks in sizes.map_or("3", |rest| rest.trim_end_matches(" */")).split(' ') {
+        run(name, &[], ranks);
+    }
+}
+
 fn on_test_driver(ranks: &str, arguments: &[&str]) -> String {
-    run_with("any_memory", &["-O2".into(), "-ldl".into()], ranks, |job| {
+    run_with("driven/any_memory", &["-O2".into(), "-ldl".into()], ranks, |job| {
         job.args(arguments).env(ze_test_driver::LOADER_VARIABLE, ze_test_driver::path());
         // As with Intel's driver, any context then knows the program's memory.
         job.env(ze_test_driver::SWITCHES_VARIABLE, ze_test_driver::Switch::GlobalPointers.name());
@@ -109,7 +131,7 @@ fn the_abi_is_that_of_mpichs_header() {
     fs::write(&list, shown).unwrap();
     let [ours, expected] = [PREFIX.join("include/mpi.h"), path].map(|header| {
         run(
-            "layouts",
+            "driven/layouts",
             &[format!("-DHEADER={header:?}"), format!("-DCONSTANTS={:?}", list.path())],
             "1",
         )
@@ -131,14 +153,8 @@ fn main() -> ExitCode {
             Ok(())
         })
     }
-    let programs = [
-        "messages_arrive_in_every_mode",
-        "a_wait_ends_any_mix_of_requests",
-        "bad_arguments_give_their_error_class",
-        "collectives_give_the_standard_results",
-        "communicators_and_threads_do_not_block_each_other",
-    ];
-    let mut trials = Vec::from(programs.map(|name| trial(name, || _ = run(name, &[], "3"))));
+    let standing = |name: String| trial(&name.clone(), move || run_on_each_size(&name));
+    let mut trials: Vec<_> = programs().into_iter().map(standing).collect();
     trials.extend([
         trial("every_declared_function_is_exported", || assert_exported(HEADER)),
         trial(

@@ -4,7 +4,7 @@
 #include <dlfcn.h>
 #include <stdint.h>
 
-#include "check.h"
+#include "../check.h"
 
 enum Kind { HOST, DEVICE, MANAGED, KINDS };
 enum { ROOM = 1 << 21, BYTES = ROOM * sizeof(int), GAP = -1 };
