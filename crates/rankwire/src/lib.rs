@@ -26,6 +26,11 @@
 //! | `ndarray-0_17` | the arrays and views of `ndarray` 0.17 |
 //! | `serde` | `send_value` and `recv_value` |
 
+#![expect(
+    private_bounds,
+    reason = "a private supertrait seals a trait; a public one's methods can be called through a bound"
+)]
+
 mod buffer;
 pub mod coherent;
 pub mod collective;

@@ -39,6 +39,20 @@ fn an_array_stays_put_while_its_request_moves() {
 }
 
 #[test]
+fn a_request_drops_its_buffer_once_however_it_ends() {
+    on(1, |world| {
+        let shared = std::sync::Arc::new([5_u8; 4]);
+        let boxed = || (world.irecv(Box::new([0_u8; 4]), 0, 0), world.isend(shared.clone(), 0, 0));
+        let (receive, send) = boxed();
+        assert_eq!((*receive.wait()?.0, *send.wait()?.0), ([5; 4], [5; 4]));
+        drop(boxed());
+        drop(world.isend(shared.clone(), 1, 0));
+        assert_eq!(std::sync::Arc::strong_count(&shared), 1);
+        Ok(())
+    });
+}
+
+#[test]
 fn a_task_is_woken_by_a_late_message() {
     on(2, |world| {
         if world.rank() == 0 {

@@ -61,7 +61,7 @@ use crate::{Buffer, GpuView, GpuViewMut};
 pub trait BorrowedBuffer: Buffer + Sealed {}
 
 /// Moving or dropping the value leaves its memory in place and borrowed, for the type's lifetime.
-pub trait Sealed {}
+pub(crate) trait Sealed {}
 
 macro_rules! borrowed {
     ([$($generics:tt)*] $type:ty $(, $more:ty)*) => {

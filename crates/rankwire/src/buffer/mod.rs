@@ -16,9 +16,9 @@ pub use self::borrowed::BorrowedBuffer;
 pub use self::gpu::GpuBuffer;
 pub(crate) use self::gpu::{Memory, bytes_of};
 pub use self::raw::RawBuffer;
-pub(crate) use self::sealed::{Lend, LendMut, Loan};
 pub use self::shared::SharedBuffer;
 pub use self::view::{GpuView, GpuViewMut};
+use crate::progress::Gate;
 use crate::{Error, ErrorKind, Result, Stream};
 
 pub(crate) type Span = rankwire_core::Span<Attributes>;
@@ -45,41 +45,35 @@ pub trait Buffer: Lend {
 )]
 pub trait BufferMut: Buffer + LendMut {}
 
-mod sealed {
-    use super::Span;
-    use crate::Result;
-    use crate::progress::Gate;
+/// A buffer's memory, classified. Whoever posts it keeps the buffer until the work has ended.
+pub(crate) struct Loan {
+    pub span: Span,
+    /// GPU work that still uses the memory.
+    pub gate: Option<Box<dyn Gate>>,
+    /// The parts of the span that belong to the buffer, if it has gaps.
+    pub spread: Option<Box<rankwire_core::Buffer<gpu_attr::Attributes>>>,
+}
 
-    /// A buffer's memory, classified. Whoever posts it keeps the buffer until the work has ended.
-    pub struct Loan {
-        pub(crate) span: Span,
-        /// GPU work that still uses the memory.
-        pub(crate) gate: Option<Box<dyn Gate>>,
-        /// The parts of the span that belong to the buffer, if it has gaps.
-        pub(crate) spread: Option<Box<rankwire_core::Buffer<gpu_attr::Attributes>>>,
+pub(crate) trait Lend {
+    /// Whether the bytes lie within the value, and so move with it.
+    const IS_INLINE: bool = false;
+
+    /// Fails for a buffer with gaps.
+    fn lend(&self) -> Result<Loan>;
+
+    /// For callers that honour [`Loan::spread`].
+    #[inline(always)]
+    fn lend_spread(&self) -> Result<Loan> {
+        self.lend()
     }
+}
 
-    pub trait Lend {
-        /// Whether the bytes lie within the value, and so move with it.
-        const IS_INLINE: bool = false;
+pub(crate) trait LendMut {
+    fn lend_mut(&mut self) -> Result<Loan>;
 
-        /// Fails for a buffer with gaps.
-        fn lend(&self) -> Result<Loan>;
-
-        /// For callers that honour [`Loan::spread`].
-        #[inline(always)]
-        fn lend_spread(&self) -> Result<Loan> {
-            self.lend()
-        }
-    }
-
-    pub trait LendMut {
-        fn lend_mut(&mut self) -> Result<Loan>;
-
-        #[inline(always)]
-        fn lend_spread_mut(&mut self) -> Result<Loan> {
-            self.lend_mut()
-        }
+    #[inline(always)]
+    fn lend_spread_mut(&mut self) -> Result<Loan> {
+        self.lend_mut()
     }
 }
 

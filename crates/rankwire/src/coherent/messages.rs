@@ -41,14 +41,14 @@ impl Communicator {
         to: usize,
         tag: u32,
     ) -> Request<Arc<Coherent<T>>> {
-        let context = &self.context;
-        match buffer.outbound(context, to, tag) {
+        let (context, mut held) = (&self.context, Held::new(buffer, false));
+        match held.get().outbound(context, to, tag) {
             Ok(outbound) => {
                 let mut entered = context.progress.enter();
                 let flight = outbound.post(context, &mut entered.desk, NONBLOCKING);
-                Request::new(Held::Movable(buffer), context, &entered.desk, flight)
+                Request::new(held, context, &entered.desk, flight)
             }
-            Err(error) => Request::failed(Held::Movable(buffer), error),
+            Err(error) => Request::failed(held, error),
         }
     }
 
@@ -73,18 +73,19 @@ impl Communicator {
     /// Starts [`recv_coherent`](Self::recv_coherent). If it is cancelled, nothing has changed.
     pub fn irecv_coherent<'a, T: Pod + Send + Sync>(
         &self,
-        mut buffer: Coherent<T>,
+        buffer: Coherent<T>,
         place: impl Into<Place<'a>>,
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Request<Coherent<T>> {
-        match buffer.inbound(&self.context, place.into(), from.into(), tag.into()) {
+        let mut held = Held::new(buffer, false);
+        match held.get().inbound(&self.context, place.into(), from.into(), tag.into()) {
             Ok((inbound, target)) => {
                 let (context, inbound) = (Arc::clone(&self.context), Some(inbound));
                 let receive = Receive { context, inbound, operation: None, target };
-                Request::start(Held::Movable(buffer), &self.context, Box::new(receive))
+                Request::start(held, &self.context, Box::new(receive))
             }
-            Err(error) => Request::failed(Held::Movable(buffer), error),
+            Err(error) => Request::failed(held, error),
         }
     }
 }

@@ -12,7 +12,7 @@ use crate::{Error, GpuView, GpuViewMut, Result};
 pub trait Acquired: sealed::Sealed {}
 
 mod sealed {
-    pub trait Sealed {
+    pub(crate) trait Sealed {
         const ELEMENT_BYTES: usize;
 
         /// The address, with its provenance exposed, and the number of elements.

@@ -27,7 +27,7 @@ pub trait Output<T>: sealed::Write {}
 mod sealed {
     use super::{Loan, Result};
 
-    pub trait Read {
+    pub(crate) trait Read {
         const MOVES: bool = false;
 
         fn read(&self) -> Result<Option<Loan>> {
@@ -35,7 +35,7 @@ mod sealed {
         }
     }
 
-    pub trait Write {
+    pub(crate) trait Write {
         const MOVES: bool = false;
 
         fn write(&mut self) -> Result<Option<Loan>> {

@@ -44,7 +44,7 @@ pub trait Number: Pod + sealed::Sealed {}
 mod sealed {
     pub struct Kind(pub(super) gpu_mem::Element);
 
-    pub trait Sealed {
+    pub(crate) trait Sealed {
         const KIND: Kind;
     }
 }

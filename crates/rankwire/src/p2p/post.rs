@@ -6,7 +6,7 @@ use super::Call;
 use crate::buffer::Loan;
 use crate::communicator::Context;
 use crate::progress::Desk;
-use crate::request::Flight;
+use crate::request::{Flight, abort_on_panic};
 use crate::{Buffer, BufferMut, Result, Source, Status, Tag};
 
 pub(crate) const BLOCKING: SendMode =
@@ -53,7 +53,7 @@ impl Outbound {
             let peer = context.members.position(envelope.peer).unwrap_or(0);
             return Flight::Ended(Ok(Status::small(peer, envelope.tag, call.len, route)));
         }
-        Flight::new(context, call, desk.send(envelope, loan, mode))
+        Flight::new(context, call, abort_on_panic(|| desk.send(envelope, loan, mode)))
     }
 }
 
@@ -93,6 +93,6 @@ impl Inbound {
                 None => Flight::of_operation(call, operation),
             };
         }
-        Flight::new(context, call, desk.receive(pattern, loan))
+        Flight::new(context, call, abort_on_panic(|| desk.receive(pattern, loan)))
     }
 }

@@ -172,7 +172,7 @@ impl Communicator {
                 return Ok(message);
             }
             let lookout = Box::new(Lookout(Some(probe.clone())));
-            Request::start(Held::Movable(()), &self.context, lookout).await?;
+            Request::start(Held::new((), false), &self.context, lookout).await?;
         }
     }
 

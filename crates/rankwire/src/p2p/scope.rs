@@ -10,7 +10,7 @@ use rankwire_core::{Fault, SendMode, Slots};
 use super::{Inbound, NONBLOCKING, Outbound, synchronous};
 use crate::communicator::Context;
 use crate::progress::{Entered, Step};
-use crate::request::{Flight, sealed};
+use crate::request::{Flight, abort_on_panic, sealed};
 use crate::{BorrowedBuffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
 
 /// How long a panic waits for a scope's transfers before it takes the rank out of the job.
@@ -71,7 +71,7 @@ impl Communicator {
         let guard = Unwinding { context: &self.context, flights: &scope.flights };
         let value = body(&scope);
         std::mem::forget(guard);
-        finish(&self.context, scope.flights.take()).map(|()| value)
+        abort_on_panic(|| finish(&self.context, scope.flights.take())).map(|()| value)
     }
 }
 

@@ -27,6 +27,7 @@ impl Range {
     ///
     /// # Safety
     /// As for [`RawBuffer::new`], until the message has ended, however soon this value is dropped.
+    /// Its [`Ticket`] or [`Sending`] is used only with the communicator that it came from.
     #[inline(always)]
     pub unsafe fn new(address: usize, len: usize) -> Self {
         Self { address, len, is_plain: false, attributes: None }
@@ -74,7 +75,7 @@ impl LendMut for Range {
 /// What requests hold here, since a range's memory needs no owner.
 fn nothing() -> Held<RawBuffer> {
     // SAFETY: the range is empty.
-    Held::Movable(unsafe { RawBuffer::new(std::ptr::null(), 0) })
+    Held::new(unsafe { RawBuffer::new(std::ptr::null(), 0) }, false)
 }
 
 /// What came of [`send`].

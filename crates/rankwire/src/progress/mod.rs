@@ -28,6 +28,7 @@ pub(crate) use self::rounds::Purpose;
 use self::rounds::Rounds;
 use self::service::Service;
 pub(crate) use self::state::{State, Work};
+pub(crate) use self::wait::AbortOnUnwind;
 
 /// One rank's engine, shared by its threads.
 pub(crate) struct Progress {

@@ -9,7 +9,7 @@ use super::idle::{Idle, Patience, Pause};
 use super::{Entered, Progress, Purpose, State, Step};
 
 /// Unwinding out of a wait would end the borrow of a buffer that is still in use.
-struct AbortOnUnwind;
+pub(crate) struct AbortOnUnwind;
 
 impl Drop for AbortOnUnwind {
     fn drop(&mut self) {

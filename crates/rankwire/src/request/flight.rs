@@ -9,14 +9,13 @@ use crate::p2p::Call;
 use crate::progress::{Entered, State, Step, Work};
 use crate::{Result, Status};
 
-/// Nameable only here, though a sealed trait hands it out.
-pub enum Flight {
+pub(crate) enum Flight {
     Running(Running),
     Ended(Result<Status>),
 }
 
 #[derive(Clone, Copy)]
-pub struct Running {
+pub(crate) struct Running {
     pub(crate) work: Work,
     call: Call,
 }

@@ -1,6 +1,7 @@
 //! Requests: operations that own their buffers, to be waited for or awaited.
 
 mod flight;
+mod held;
 mod set;
 
 use std::fmt;
@@ -9,6 +10,7 @@ use std::sync::Arc;
 use std::task::{self, Poll};
 
 pub(crate) use self::flight::{Flight, Running};
+pub(crate) use self::held::{Held, abort_on_panic};
 pub(crate) use self::set::sealed;
 pub use self::set::{Pending, test_all, test_any, wait_all, wait_any};
 use crate::communicator::Context;
@@ -20,36 +22,6 @@ const POLLS_IN_TASK: usize = 16;
 
 /// How a request ends: with its buffer back, either way.
 pub type Completion<B> = Result<(B, Status), Failed<B>>;
-
-/// Buffers that have been lent out, at addresses that moving this value does not change.
-pub(crate) enum Held<B> {
-    Movable(B),
-    Boxed(Box<B>),
-}
-
-impl<B> Held<B> {
-    /// `is_inline` says that the bytes lie within the value itself.
-    #[inline]
-    pub fn new(buffer: B, is_inline: bool) -> Self {
-        if is_inline { Self::Boxed(Box::new(buffer)) } else { Self::Movable(buffer) }
-    }
-
-    #[inline]
-    pub fn get(&mut self) -> &mut B {
-        match self {
-            Self::Movable(buffer) => buffer,
-            Self::Boxed(buffer) => buffer,
-        }
-    }
-
-    #[inline]
-    fn into_inner(self) -> B {
-        match self {
-            Self::Movable(buffer) => buffer,
-            Self::Boxed(buffer) => *buffer,
-        }
-    }
-}
 
 /// An operation under way, which owns its buffer until it ends.
 ///
@@ -102,7 +74,7 @@ impl<B: Send + 'static> Request<B> {
     /// Starts an activity that uses the held buffers.
     pub(crate) fn start(held: Held<B>, context: &Arc<Context>, work: Box<dyn Activity>) -> Self {
         let mut entered = context.progress.enter();
-        let flight = Flight::of_activity(entered.start(work));
+        let flight = Flight::of_activity(abort_on_panic(|| entered.start(work)));
         Self::new(held, context, &entered.desk, flight)
     }
 
@@ -193,8 +165,11 @@ impl<B: Send + 'static> Drop for Request<B> {
         if let (Some(work), Some(context)) = (self.flight.work(), &self.context) {
             let buffer = Box::new(self.held.take());
             let mut entered = context.progress.enter();
-            entered.cancel(work);
-            entered.adopt(work, buffer);
+            // Until it is adopted, unwinding would free the buffer.
+            abort_on_panic(|| {
+                entered.cancel(work);
+                entered.adopt(work, buffer);
+            });
         }
     }
 }

@@ -11,9 +11,9 @@ pub(crate) mod sealed {
     /// The communicator of a flight.
     pub struct Place<'a>(pub(crate) &'a Context);
 
-    pub type Visit<'a> = dyn FnMut(Place<'_>, &mut Flight) -> bool + 'a;
+    pub(crate) type Visit<'a> = dyn FnMut(Place<'_>, &mut Flight) -> bool + 'a;
 
-    pub trait Sealed {
+    pub(crate) trait Sealed {
         /// What `visit` says, or true if nothing is left to do.
         fn with_flight(&mut self, visit: &mut Visit<'_>) -> bool;
 

@@ -5,7 +5,7 @@ use std::fmt;
 use super::messages::Message;
 use super::{Region, Stream, StreamBuffer, StreamBufferMut};
 use crate::communicator::Context;
-use crate::{Result, Source, Tag};
+use crate::{Error, Result, Source, Tag};
 
 /// The messages of [`OnStream::group`](super::OnStream::group). If one is invalid, none starts.
 pub struct Group<'a> {
@@ -22,6 +22,13 @@ impl<'a> Group<'a> {
     ) -> Result<Vec<(Message, Region<'a>)>> {
         let mut group = Self { context, stream, members: Ok(Vec::new()) };
         list(&mut group);
+        // Its buffers are ordered on the stream that the group was made for.
+        if !std::ptr::eq(group.context, context) || group.stream != stream {
+            return Err(Error::invalid(
+                "the group was swapped with that of another stream or communicator; add each \
+                 message to the group of the call that is to queue it",
+            ));
+        }
         group.members
     }
 

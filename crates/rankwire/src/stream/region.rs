@@ -2,7 +2,6 @@
 
 use gpu_attr::{Attributes, Backend};
 
-pub(crate) use self::sealed::{Borrow, BorrowMut, Region};
 use super::Stream;
 use crate::{Buffer, BufferMut, Error, Result};
 
@@ -21,28 +20,24 @@ pub trait StreamBuffer: Buffer + Borrow {}
 /// A [`StreamBuffer`] that can be received into.
 pub trait StreamBufferMut: StreamBuffer + BufferMut + BorrowMut {}
 
-mod sealed {
-    use crate::{Result, Stream};
+/// Anything that is kept only to be dropped.
+pub(crate) trait Guard {}
 
-    /// Anything that is kept only to be dropped.
-    pub trait Guard {}
+impl<T> Guard for T {}
 
-    impl<T> Guard for T {}
+/// GPU memory that stays allocated until the stream has run what is queued while this lives.
+pub(crate) struct Region<'a> {
+    pub address: usize,
+    pub len: usize,
+    pub guard: Option<Box<dyn Guard + 'a>>,
+}
 
-    /// GPU memory that stays allocated until the stream has run what is queued while this lives.
-    pub struct Region<'a> {
-        pub(crate) address: usize,
-        pub(crate) len: usize,
-        pub(crate) guard: Option<Box<dyn Guard + 'a>>,
-    }
+pub(crate) trait Borrow {
+    fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>>;
+}
 
-    pub trait Borrow {
-        fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>>;
-    }
-
-    pub trait BorrowMut {
-        fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>>;
-    }
+pub(crate) trait BorrowMut {
+    fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>>;
 }
 
 impl Region<'_> {

@@ -13,6 +13,7 @@ pub const CHECKS: &[Check] = named![
     a_message_that_comes_before_its_stream_leaves_the_rest_to_earlier_work,
     a_cancelled_receive_leaves_its_buffer_and_releases_only_itself,
     a_bad_member_starts_nothing,
+    groups_that_are_swapped_start_nothing,
     buffers_that_a_stream_cannot_order_are_refused,
     a_refused_copy_fails_both_ends,
 ];
@@ -79,6 +80,22 @@ fn a_bad_member_starts_nothing(world: &Communicator, gpu: &Gpu) {
     assert_eq!(on.broadcast(&mut ghost, 2).unwrap_err().kind(), ErrorKind::InvalidRank);
     on.group(|_| {}).unwrap().wait().unwrap();
     stream.synchronize().unwrap();
+}
+
+fn groups_that_are_swapped_start_nothing(world: &Communicator, gpu: &Gpu) {
+    let [own, other] = [(); 2].map(|()| gpu.device().new_stream().unwrap());
+    let (edge, twin) = (filled(gpu, &own, 8, 0), world.duplicate().unwrap());
+    for inner in [world.on(&other), twin.on(&own)] {
+        let (outer, mut second) = (world.on(&own), None);
+        let first = outer.group(|first| {
+            first.send(&edge, world.rank(), 9);
+            second = Some(inner.group(|second| std::mem::swap(first, second)));
+        });
+        for call in [first, second.unwrap()] {
+            let error = call.expect_err("a swapped group was queued");
+            expect!(error.to_string().contains("swapped"), "{error}");
+        }
+    }
 }
 
 fn buffers_that_a_stream_cannot_order_are_refused(world: &Communicator, gpu: &Gpu) {
