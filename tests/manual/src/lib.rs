@@ -1,17 +1,35 @@
 //! Runs the code in the manual as doctests. It is apart from `rankwire`, whose package lacks the pages.
+//!
+//! A test fails if a page is missing here.
 #![cfg(doctest)]
 
-#[doc = include_str!("../../../docs/guide.md")]
-mod guide {}
+macro_rules! pages {
+    ($($name:ident: $path:literal,)*) => {$(
+        #[doc = include_str!(concat!("../../../", $path))]
+        mod $name {}
+    )*};
+}
 
-#[doc = include_str!("../../../docs/gpu-memory.md")]
-mod gpu_memory {}
-
-#[doc = include_str!("../../../docs/layouts.md")]
-mod layouts {}
-
-#[doc = include_str!("../../../docs/from-mpi.md")]
-mod from_mpi {}
-
-#[doc = include_str!("../../../docs/collectives.md")]
-mod collectives {}
+pages! {
+    readme: "README.md",
+    architecture: "docs/architecture.md",
+    coherent: "docs/coherent.md",
+    collectives: "docs/collectives.md",
+    examples: "docs/examples.md",
+    from_mpi: "docs/from-mpi.md",
+    gpu_memory: "docs/gpu-memory.md",
+    guide: "docs/guide.md",
+    hangs_and_traces: "docs/hangs-and-traces.md",
+    hosts: "docs/hosts.md",
+    launcher: "docs/launcher.md",
+    layouts: "docs/layouts.md",
+    limits: "docs/limits.md",
+    mpi: "docs/mpi.md",
+    performance: "docs/performance.md",
+    pools: "docs/pools.md",
+    security: "docs/security.md",
+    settings: "docs/settings.md",
+    streams: "docs/streams.md",
+    testing: "docs/testing.md",
+    troubleshooting: "docs/troubleshooting.md",
+}

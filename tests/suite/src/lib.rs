@@ -41,8 +41,6 @@ mod failures;
 mod gpu;
 mod launch;
 mod pattern;
-#[cfg(doctest)]
-mod promises;
 mod runner;
 mod setup;
 

@@ -1,4 +1,7 @@
-//! The parts of the manual that repeat the code agree with it.
+//! The parts of the manual that repeat the code agree with it, and its code is checked.
+
+mod blocks;
+mod refusals;
 
 use std::fs;
 use std::path::{Path, PathBuf};
