@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::time::Duration;
 
+use super::digest::Digest;
 use super::hosts::Hosts;
 use super::inbox::Inbox;
 use super::output::Relay;
@@ -15,6 +16,8 @@ const FLUSH_TIME: Duration = Duration::from_secs(1);
 /// A job whose processes are gone.
 pub struct Conclusion<'a> {
     pub verdict: Verdict,
+    /// The rank that the verdict blames and its place among this host's, if it ran here.
+    pub local_culprit: Option<(usize, usize)>,
     /// The verdict is that a host was lost.
     pub blames_host: bool,
     /// Why the timeline could not be written.
@@ -54,10 +57,18 @@ impl Conclusion<'_> {
             if family::has_children() {
                 messages.push("some of the job's processes could not be killed".into());
             }
+            let mut late = Vec::new();
+            match delivery.digest {
+                // No failure explains these lines.
+                Some(digest) if messages.is_empty() => late = digest.withheld().concat(),
+                Some(digest) => drop(messages.splice(..0, preface(&digest, self.local_culprit))),
+                None => {}
+            }
             let print = move || {
-                if delivery.mid_line && !messages.is_empty() {
+                if delivery.mid_line && !(messages.is_empty() && late.is_empty()) {
                     let _ = io::stderr().write_all(b"\n");
                 }
+                let _ = io::stderr().write_all(&late);
                 messages.iter().for_each(|message| say(message));
             };
             let _ = tokio::task::spawn_blocking(print).await;
@@ -76,4 +87,18 @@ impl Conclusion<'_> {
             code = give_up => code,
         }
     }
+}
+
+/// What is said of the ranks' errors, just before the verdict.
+fn preface(digest: &Digest, local_culprit: Option<(usize, usize)>) -> Vec<String> {
+    let mut messages = Vec::new();
+    if let count @ 1.. = digest.withheld().len() {
+        messages.push(format!("{count} more of the ranks reported only another rank's failure"));
+    }
+    if let Some((rank, source)) = local_culprit
+        && let Some(lines) = digest.buried(source)
+    {
+        messages.push(format!("the last lines of rank {rank}, again:\n  {}", lines.join("\n  ")));
+    }
+    messages
 }

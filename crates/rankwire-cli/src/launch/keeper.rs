@@ -78,6 +78,8 @@ struct Keeper<'a> {
     /// When `--timeout` runs out, until it has.
     time_limit: Option<Instant>,
     verdict: Option<Verdict>,
+    /// The rank that the verdict blames.
+    culprit: Option<usize>,
     blames_host: bool,
 }
 
@@ -101,13 +103,17 @@ pub async fn run(
         interrupt: None,
         time_limit: job.timeout.map(|timeout| Instant::now() + timeout),
         verdict: None,
+        culprit: None,
         blames_host: false,
     };
     let relay = output.start()?;
     keeper.supervise(&inbox, &relay).await?;
     keeper.hosts.remove_shared_memory();
     let insisted = keeper.interrupt.filter(|last| last.is_final).map(|last| last.signal);
+    let mut local_ranks = (0..job.size()).filter(|&rank| job.host_of(rank).is_local);
+    let place = |culprit| Some((culprit, local_ranks.position(|rank| rank == culprit)?));
     let conclusion = Conclusion {
+        local_culprit: keeper.culprit.and_then(place),
         interrupt: insisted.or(keeper.cause_of_failure()),
         verdict: keeper.verdict.unwrap_or_default(),
         blames_host: keeper.blames_host,
@@ -245,6 +251,14 @@ impl Keeper<'_> {
         self.hosts.order_all(&Order::SignalAll(signals.into()));
     }
 
+    /// Signals the job while all of it stands still. Otherwise the ranks that are signalled last
+    /// would live to report the end of the first.
+    fn end_all(&mut self, signal: i32) {
+        self.signal_all(&[libc::SIGSTOP]);
+        self.signal_all(&[signal]);
+        self.signal_all(&[libc::SIGCONT]);
+    }
+
     /// Fails the job if ranks wait in a barrier for one that can never come.
     fn look_for_stranded_ranks(&mut self, now: Instant) {
         if self.ledger.first_failure_seen().is_some() {
@@ -279,7 +293,7 @@ impl Keeper<'_> {
                     if self.cause_of_failure().is_some() {
                         Phase::Grace { until: now + self.job.grace() }
                     } else {
-                        self.signal_all(&[libc::SIGTERM, libc::SIGCONT]);
+                        self.end_all(libc::SIGTERM);
                         Phase::Grace { until: now + self.job.grace_after_failure() }
                     }
                 }
@@ -295,7 +309,7 @@ impl Keeper<'_> {
                     return Some(until);
                 }
                 Phase::Stragglers { .. } => {
-                    self.signal_all(&[libc::SIGTERM, libc::SIGCONT]);
+                    self.end_all(libc::SIGTERM);
                     Phase::Grace { until: now + self.job.grace() }
                 }
                 Phase::Grace { .. } => {
@@ -306,7 +320,7 @@ impl Keeper<'_> {
                     Phase::Killing { since: now, next_round: now }
                 }
                 Phase::Killing { since, .. } => {
-                    self.signal_all(&[libc::SIGKILL]);
+                    self.end_all(libc::SIGKILL);
                     if now > since + HOST_PATIENCE {
                         self.hosts.abandon_others();
                     }
@@ -316,8 +330,9 @@ impl Keeper<'_> {
         }
     }
 
-    fn judge(&self) -> Option<Verdict> {
+    fn judge(&mut self) -> Option<Verdict> {
         let (rank, failure) = self.ledger.culprit()?;
+        self.culprit = Some(rank);
         let mut verdict = failure.verdict(&self.job.describe_rank(rank), self.cause_of_failure());
         if verdict.code == signals::exit_code(libc::SIGPIPE) && output::stdout_is_closed() {
             verdict.message = None;
@@ -361,7 +376,13 @@ impl Keeper<'_> {
         if from_terminal && !resized {
             return self.hosts.order_others(&Order::SignalAll(vec![signal]));
         }
-        if is_ending || resized || signal == libc::SIGCONT || signals::STOPPING.contains(&signal) {
+        if is_ending && !sys::is_ignored(signal) {
+            self.end_all(signal);
+        } else if is_ending
+            || resized
+            || signal == libc::SIGCONT
+            || signals::STOPPING.contains(&signal)
+        {
             self.signal_all(&[signal]);
         } else if signal == libc::SIGUSR1 {
             self.inquire(Instant::now());

@@ -11,6 +11,7 @@ mod conclusion;
 #[cfg(test)]
 #[path = "../../../rankwire-pmi/tests/mutation/damage.rs"]
 mod damage;
+mod digest;
 mod family;
 mod flags;
 mod front;

@@ -16,6 +16,7 @@ use rustix::pty::{self, OpenptFlags};
 use rustix::termios::{self, OptionalActions, OutputModes};
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use super::digest::Digest;
 use super::job::Job;
 use super::lines::Lines;
 
@@ -28,6 +29,8 @@ struct Destination {
     file: Arc<OwnedFd>,
     /// A local rank or another host each; `None` once closed.
     sources: Vec<Option<Arc<OwnedFd>>>,
+    /// Only for the launcher's stderr.
+    digest: Option<Digest>,
 }
 
 /// The job's output while its ranks are being started.
@@ -49,12 +52,17 @@ impl Output {
                 files.push(io::stderr().as_fd().try_clone_to_owned()?);
             }
         }
-        Ok(Output::to(files))
+        let mut output = Output::to(files);
+        if let Some(stderr) = output.destinations.last_mut() {
+            stderr.digest = Some(Digest::new(job.size()));
+        }
+        Ok(output)
     }
 
     /// Output to `files`, in place of our own streams.
     pub fn to(files: Vec<OwnedFd>) -> Output {
-        let destination = |file| Destination { file: Arc::new(file), sources: Vec::new() };
+        let destination =
+            |file| Destination { file: Arc::new(file), sources: Vec::new(), digest: None };
         Output { destinations: files.into_iter().map(destination).collect(), labels: Vec::new() }
     }
 
@@ -111,7 +119,7 @@ impl Output {
 pub struct Relay {
     /// Closed to tell the pumps that no more output will come.
     job_over: OwnedFd,
-    pumps: Vec<JoinHandle<io::Result<bool>>>,
+    pumps: Vec<JoinHandle<io::Result<Delivery>>>,
     /// The real terminal, and a rank's stand-in for it.
     terminals: Vec<(Arc<OwnedFd>, Weak<OwnedFd>)>,
 }
@@ -121,6 +129,7 @@ pub struct Relay {
 pub struct Delivery {
     /// Stderr lacks a final newline.
     pub mid_line: bool,
+    pub digest: Option<Digest>,
     /// Output was lost for a reason other than its reader leaving.
     pub error: Option<io::Error>,
 }
@@ -142,7 +151,7 @@ impl Relay {
         let mut delivery = Delivery::default();
         for pump in self.pumps {
             match pump.await.unwrap_or_else(|panic| Err(io::Error::other(panic))) {
-                Ok(mid_line) => delivery.mid_line = mid_line,
+                Ok(stream) => delivery = Delivery { error: delivery.error, ..stream },
                 Err(error) if error.kind() == io::ErrorKind::BrokenPipe => {}
                 Err(error) => delivery.error = Some(error),
             }
@@ -173,9 +182,9 @@ fn pseudo_terminal_like(file: &OwnedFd) -> io::Result<(OwnedFd, OwnedFd)> {
 }
 
 impl Destination {
-    /// Copies until every source has ended, and says whether the last line is unfinished.
+    /// Copies until every source has ended.
     /// On an error the sources close, so that ranks meet a broken pipe as they would in a shell.
-    fn pump(mut self, labels: Vec<String>, job_running: &PipeReader) -> io::Result<bool> {
+    fn pump(mut self, labels: Vec<String>, job_running: &PipeReader) -> io::Result<Delivery> {
         let patience = if self.file.is_terminal() { TERMINAL_PATIENCE } else { FILE_PATIENCE };
         let mut lines = Lines::new(labels, patience);
         let (mut block, mut merged) = (vec![0; 64 * 1024], Vec::new());
@@ -190,7 +199,12 @@ impl Destination {
             for rank in ready {
                 let Some(source) = &self.sources[rank] else { continue };
                 match retry_on_intr(|| read(source, &mut block[..])) {
-                    Ok(len @ 1..) => lines.push(rank, &block[..len], now),
+                    Ok(len @ 1..) => {
+                        lines.push(rank, &block[..len], now);
+                        if let Some(digest) = &mut self.digest {
+                            digest.note(rank, &block[..len]);
+                        }
+                    }
                     Err(Errno::AGAIN) if !job_over => {}
                     // A pseudo-terminal ends with EIO.
                     _ => {
@@ -200,10 +214,11 @@ impl Destination {
                 }
             }
             wake = lines.emit(now, &mut merged);
-            self.write_all(&merged)?;
+            let sifted = self.digest.as_mut().map(|digest| digest.sift(&merged));
+            self.write_all(sifted.as_ref().unwrap_or(&merged))?;
             merged.clear();
         }
-        Ok(lines.is_mid_line())
+        Ok(Delivery { mid_line: lines.is_mid_line(), digest: self.digest, error: None })
     }
 
     /// The sources worth reading, and whether the job is over. Once it is, none is waited for: a

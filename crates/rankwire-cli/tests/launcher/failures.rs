@@ -21,6 +21,10 @@ crate::tests![
     killing_either_half_of_the_launcher_leaves_nothing,
     other_signals_are_passed_on_and_end_nothing,
     nonsense_on_the_pmi_socket_fails_the_job,
+    ranks_that_the_launcher_ends_never_see_each_other_go,
+    the_librarys_errors_after_a_failure_are_counted,
+    a_programs_errors_after_a_failure_all_show_and_the_cause_is_repeated,
+    lines_like_the_librarys_are_kept_if_nothing_fails,
 ];
 
 fn a_panic_ends_ranks_that_wait_in_a_barrier() {
@@ -155,4 +159,41 @@ fn nonsense_on_the_pmi_socket_fails_the_job() {
 fn waiting_for_ranks_that_finalized_unseen_is_an_error() {
     run("$RW run -n 7 $RANK rank deserted").expect(0, "");
     run("RANKWIRE_TRANSPORT=ofi FI_TCP_IFACE=lo $RW run -n 5 $RANK rank deserted").expect(0, "");
+}
+
+fn ranks_that_the_launcher_ends_never_see_each_other_go() {
+    // The launcher comes to the wrapped ranks long after the others.
+    let wrapper = "($RANK rank wrong-tag; :) & for _ in $(seq 20); do sleep 99 & done; wait";
+    let ranks = format!("-n 8 $RANK rank wrong-tag : -n 8 sh -c '{wrapper}'");
+    let job = start(&format!("exec $RW run {ranks}"));
+    job.await_output("ready", 16);
+    job.signal(Signal::TERM);
+    job.finish().expect(143, "");
+
+    // Ranks that ignore SIGTERM are ended by SIGKILL.
+    for trap in ["", "trap '' TERM;"] {
+        let ended = run(&format!("{trap} $RW run --timeout 1 {ranks}")).expect(124, "--timeout");
+        assert!(ended.stderr.starts_with("rankwire: the job was ended by"), "{}", ended.stderr);
+    }
+}
+
+fn the_librarys_errors_after_a_failure_are_counted() {
+    for flags in ["", "-l"] {
+        let job = format!("$RW run {flags} --grace 20 -n 16 $RANK rank crash-amid-library-errors");
+        let stderr = run(&job).expect(7, "rankwire: 12 more of the ranks reported only").stderr;
+        assert_eq!(stderr.matches("says why").count(), 3, "{stderr}");
+        assert_eq!(stderr.lines().count(), 6, "{stderr}");
+    }
+}
+
+fn a_programs_errors_after_a_failure_all_show_and_the_cause_is_repeated() {
+    let again = "the last lines of rank 0, again:\n  the matrix is singular\nrankwire: rank 0 ";
+    let ended = run("$RW run --grace 20 -n 16 $RANK rank crash-amid-own-errors").expect(7, again);
+    assert_eq!(ended.stderr.matches("solver: ").count(), 15, "{}", ended.stderr);
+}
+
+fn lines_like_the_librarys_are_kept_if_nothing_fails() {
+    let line = "rankwire: its own output says why";
+    let ended = run(&format!("$RW run -n 8 sh -c 'echo {line} >&2'")).expect(0, line);
+    assert_eq!(ended.stderr, format!("{line}\n").repeat(8));
 }

@@ -140,7 +140,7 @@ fn block() -> ! {
     }
 }
 
-fn on_signal(signal: i32, handler: libc::sighandler_t) {
+pub fn on_signal(signal: i32, handler: libc::sighandler_t) {
     // SAFETY: the only handler used calls nothing but `write`.
     unsafe { libc::signal(signal, handler) };
 }

@@ -1,6 +1,10 @@
 //! Test ranks that use the library as a program would, and get stuck, fail or leave early.
 
+use std::io::Write;
+
 use rankwire::{Communicator, ErrorKind, Result, Source};
+
+use crate::harness::eventually;
 
 type Part = fn(Communicator) -> Result<()>;
 
@@ -10,6 +14,8 @@ pub fn part(name: &str) -> Option<Part> {
         "wrong-tag" => wrong_tag,
         "stuck" => stuck,
         "deserted" => deserted,
+        "crash-amid-library-errors" => |world| crash(&world, "rankwire: "),
+        "crash-amid-own-errors" => |world| crash(&world, "solver: "),
         "pass-and-finalize" => |world| pass(&world).and_then(|()| world.finalize()),
         "pass-and-abort" => |world| pass_and(world, |world| world.abort(5)),
         "pass-and-panic" => |world| pass_and(world, |_| panic!("as planned")),
@@ -38,6 +44,22 @@ fn stuck(world: Communicator) -> Result<()> {
         }
         _ => world.finalize(),
     }
+}
+
+/// Rank 0 fails. The others print their errors, as the C library does or under a name of their own.
+fn crash(world: &Communicator, name: &str) -> ! {
+    // They outlast the request to end, so that every one has its say.
+    crate::rank::on_signal(libc::SIGTERM, libc::SIG_IGN);
+    let met = world.barrier();
+    if world.rank() == 0 {
+        eprintln!("the matrix is singular");
+        // Ranks' lines are merged in their order only if they are read apart.
+        assert!(eventually(|| std::fs::read_to_string("stderr").unwrap().contains("singular")));
+        std::process::exit(7);
+    }
+    let error = met.and_then(|()| world.recv(&mut 0_u8, 0, 0)).unwrap_err();
+    std::io::stderr().write_all(format!("{name}{error}\n").as_bytes()).unwrap();
+    std::process::exit(1)
 }
 
 /// Rank 0 waits for ranks that finalize without ever having heard of it.
