@@ -11,7 +11,7 @@ use gpu_attr::Attributes;
 const CONTEXT_SYNC_MEMOPS: c_uint = 0x80;
 
 /// A `CUcontext`. One exists only if the driver has been loaded.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Context(usize);
 
 /// While this lives a context is current. Dropping it restores the thread's own.
@@ -30,6 +30,31 @@ impl Drop for Entered {
     fn drop(&mut self) {
         // SAFETY: this pops what `enter` pushed on the same thread.
         unsafe { sys::cuCtxPopCurrent_v2(&mut null_mut()) };
+    }
+}
+
+/// The contexts of the buffers in use, each with their number. Any other may have been destroyed.
+#[derive(Default)]
+pub(crate) struct LiveContexts(Vec<(Context, usize)>);
+
+impl LiveContexts {
+    #[inline]
+    pub fn any(&self) -> Option<Context> {
+        self.0.last().map(|&(context, _)| context)
+    }
+
+    pub fn add_use(&mut self, context: Context) {
+        match self.0.iter_mut().find(|(known, _)| *known == context) {
+            Some((_, uses)) => *uses += 1,
+            None => self.0.push((context, 1)),
+        }
+    }
+
+    pub fn end_use(&mut self, context: Context) {
+        self.0.retain_mut(|(known, uses)| {
+            *uses -= usize::from(*known == context);
+            *uses > 0
+        });
     }
 }
 
@@ -107,5 +132,21 @@ fn check(what: &str, result: CUresult) -> Result<(), String> {
     match result {
         CUresult::CUDA_SUCCESS => Ok(()),
         error => Err(format!("{what} gave {error:?}")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_context_is_never_chosen_after_its_last_use() {
+        let mut live = LiveContexts::default();
+        [1, 1, 2].into_iter().for_each(|handle| live.add_use(Context(handle)));
+        let chosen = [2, 1, 1].map(|handle| {
+            live.end_use(Context(handle));
+            live.any()
+        });
+        assert_eq!(chosen, [Some(Context(1)), Some(Context(1)), None]);
     }
 }

@@ -5,12 +5,12 @@ use std::ops::Range;
 
 use gpu_attr::{Attributes, Backend, MemoryKind};
 use ofi_sys::{FI_ENOMEM, FI_ENOSPC, FI_ENOSYS, FI_HMEM_CUDA, FI_HMEM_SYSTEM, FI_HMEM_ZE};
-use rankwire_core::{Reason, Registration, Span};
+use rankwire_core::{Fault, Piece, Reason, Registration, Span};
 use rustc_hash::FxHashSet;
 
 use crate::Config;
 use crate::cache::{Cache, Key};
-use crate::cuda::{Context, Cuda, Entered};
+use crate::cuda::{Context, Cuda, Entered, LiveContexts};
 use crate::fabric::{Descriptor, Fabric, Region, RegionRequest};
 
 const NO_HMEM: Reason = Reason("the provider is not taking GPU memory");
@@ -37,9 +37,8 @@ pub(crate) struct Registry {
     refused: FxHashSet<Option<Key>>,
     refused_kinds: Vec<MemoryKind>,
     cuda: Cuda,
-    /// The uses of CUDA registrations that have not been released, and the latest one's context.
-    cuda_users: usize,
-    cuda_context: Option<Context>,
+    /// Those of the CUDA registrations that have not been released.
+    contexts: LiveContexts,
 }
 
 impl Registry {
@@ -50,8 +49,7 @@ impl Registry {
             refused: FxHashSet::default(),
             refused_kinds: Vec::new(),
             cuda: Cuda::default(),
-            cuda_users: 0,
-            cuda_context: None,
+            contexts: LiveContexts::default(),
         }
     }
 
@@ -59,16 +57,23 @@ impl Registry {
     /// current context. Addresses are unified, so one buffer's context serves for all.
     #[inline]
     pub fn enter(&self) -> Option<Entered> {
-        self.cuda_context?.enter()
+        self.contexts.any()?.enter()
     }
 
-    /// The descriptor of a registration, and its own context made current.
-    pub fn enter_for(&self, registration: Registration) -> (Descriptor, Option<Entered>) {
-        match handle(registration).and_then(|handle| self.cache.region(handle)) {
+    /// The descriptor of a piece's registration, and its own context made current.
+    pub fn enter_for(
+        &self,
+        piece: &Piece<Attributes>,
+    ) -> Result<(Descriptor, Option<Entered>), Fault> {
+        match handle(piece.registration).and_then(|handle| self.cache.region(handle)) {
             Some(Registered { region, context }) => {
-                (region.descriptor, context.or(self.cuda_context).and_then(Context::enter))
+                Ok((region.descriptor, context.or(self.contexts.any()).and_then(Context::enter)))
             }
-            None => (Descriptor::NONE, self.enter()),
+            // Without a descriptor, the provider would copy it with the CPU.
+            None if piece.span.is_device() && !piece.span.is_empty() => Err(Fault::Transport(
+                "device memory came to libfabric without a registration; report this".into(),
+            )),
+            None => Ok((Descriptor::NONE, self.enter())),
         }
     }
 
@@ -96,17 +101,15 @@ impl Registry {
             None => self.register_anew(fabric, span, writable, key)?,
         };
         if let Some(context) = self.cache.region(handle).and_then(|it| it.context) {
-            self.cuda_users += 1;
-            self.cuda_context = Some(context);
+            self.contexts.add_use(context);
         }
         Ok(Registration(handle as u64 + 1))
     }
 
     pub fn release(&mut self, fabric: &mut Fabric, registration: Registration) {
         let Some(handle) = handle(registration) else { return };
-        if self.cache.region(handle).is_some_and(|it| it.context.is_some()) {
-            self.cuda_users -= 1;
-            self.cuda_context = self.cuda_context.filter(|_| self.cuda_users > 0);
+        if let Some(context) = self.cache.region(handle).and_then(|it| it.context) {
+            self.contexts.end_use(context);
         }
         self.cache.release(handle);
         self.close_retired(fabric);

@@ -122,12 +122,12 @@ impl Transport<Attributes> for OfiTransport {
     }
 
     fn receive_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        let (descriptor, _entered) = self.registry.enter_for(piece.registration);
+        let (descriptor, _entered) = self.registry.enter_for(&piece)?;
         self.pieces.receive(&mut self.link, &piece, descriptor)
     }
 
     fn send_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        let (descriptor, _entered) = self.registry.enter_for(piece.registration);
+        let (descriptor, _entered) = self.registry.enter_for(&piece)?;
         // On a single connection, packets that were left behind would wait for the whole piece.
         self.outbox.flush_peer(&mut self.link, piece.peer)?;
         self.pieces.send(&mut self.link, &piece, descriptor)

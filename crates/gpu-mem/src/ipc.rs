@@ -117,8 +117,8 @@ impl Mapping {
     /// `fd` is this process's copy of [`Export::fd`], and may be closed afterwards.
     ///
     /// # Safety
-    /// `handle` came from [`export`]. Once the exporter has freed the allocation, nothing is
-    /// done with the mapping but to drop it.
+    /// `handle` came from [`export`] of the driver's own attributes for a live allocation. Once the
+    /// exporter has freed that, nothing is done with the mapping but to drop it.
     pub unsafe fn open(
         device: &Device,
         handle: &Handle,

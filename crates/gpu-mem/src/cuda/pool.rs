@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
-use gpu_attr::Attributes;
+use gpu_attr::{Attributes, Backend};
 use rankwire_core::Fault;
 
 use super::api::{Access, Opaque, POSIX_DESCRIPTOR, Properties, Status};
@@ -119,6 +119,9 @@ impl DriverPool {
 
     /// Allocates `len > 0` bytes for a CUDA stream's later work. They are not zeroed.
     pub fn allocate(&self, len: usize, stream: &Stream) -> Result<PoolMemory, Fault> {
+        if stream.backend() != Backend::Cuda {
+            return Err(Fault::Gpu("a CUDA pool allocates only on a CUDA stream".into()));
+        }
         let (Pool { context, handle }, mut address) = (&*self.0, 0);
         let mut status = Status::SUCCESS;
         stream.with_access(&mut || {
@@ -228,7 +231,9 @@ impl PoolMemory {
 
     /// Frees it after the work queued on a CUDA stream, or gives it back if that cannot be done.
     pub fn free_after(mut self, stream: &Stream) -> Result<(), Self> {
-        let (Ok(free), Ok(false)) = (FREE_ASYNC.clone(), stream.is_capturing()) else {
+        let (Backend::Cuda, Ok(free), Ok(false)) =
+            (stream.backend(), FREE_ASYNC.clone(), stream.is_capturing())
+        else {
             return Err(self);
         };
         let (address, mut is_freed) = (self.address(), false);

@@ -25,15 +25,29 @@ impl Drop for Signalled {
     }
 }
 
+/// An event on a CUDA stream. It may outlive the buffer, as a part from `split` does.
+struct Recorded {
+    event: gpu_mem::Fence,
+    /// Keeps the context in which the event is destroyed.
+    _stream: Stream,
+}
+
+impl Gate for Recorded {
+    fn is_open(&mut self) -> Result<bool, Fault> {
+        self.event.is_open()
+    }
+}
+
 impl Stream {
     /// The work queued so far, unless it is known to have ended.
     pub(crate) fn gate(&self) -> Result<Option<Box<dyn Gate>>> {
         let commands = self.commands();
         if self.backend() == Backend::Cuda {
             let (context, handle) = commands.handles();
-            // SAFETY: whoever made this value vouched for the handles.
+            // SAFETY: whoever made this value vouched for the handles, and the gate keeps it.
             let fence = unsafe { gpu_mem::Fence::after_stream(context, handle) };
-            return Ok(fence.map_err(Error::of_fault)?.map(|it| Box::new(it) as Box<dyn Gate>));
+            let gate = |event| Box::new(Recorded { event, _stream: self.clone() }) as Box<dyn Gate>;
+            return Ok(fence.map_err(Error::of_fault)?.map(gate));
         }
         let flag = commands.flag().map_err(Error::of_fault)?;
         // SAFETY: `Signalled` keeps the flag until it is set.

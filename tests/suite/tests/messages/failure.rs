@@ -1,8 +1,10 @@
 //! A rank that fails ends the job, whatever the others are waiting for.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, panic_any};
 use std::time::Duration;
 
 use rankwire::Communicator;
+use rankwire::collective::Reducer;
 use rankwire_suite::{Case, Outcome, Setup};
 
 use crate::{MIB, case};
@@ -25,7 +27,32 @@ pub fn cases() -> Vec<Case> {
         let [before, midway] = [before, midway].map(|case| case.then(names_the_killed));
         [panicking, early, before, midway].map(|case| case.over(setup).failing().timeout(30))
     });
-    each.into_iter().flatten().collect()
+    let unwinding = case!(2, a_panic_while_buffers_are_being_lent_aborts).failing().then(|job| {
+        assert_eq!(job.code, Some(128 + libc::SIGABRT), "{}", job.stderr);
+        assert!(job.stderr.contains("while buffers were in use"), "{}", job.stderr);
+    });
+    each.into_iter().flatten().chain([unwinding]).collect()
+}
+
+/// A reducer's panic is caught, but what it carries may panic again when it is dropped.
+fn a_panic_while_buffers_are_being_lent_aborts(world: &Communicator) {
+    struct Payload;
+    impl Drop for Payload {
+        fn drop(&mut self) {
+            panic!("this panic is part of the test");
+        }
+    }
+    let start = |reducer| world.iallreduce(vec![1_u8], vec![0_u8], reducer);
+    if world.rank() == 1 {
+        let request = start(Reducer::new(u8::max));
+        world.send(&0_u8, 0, 0).unwrap();
+        return drop(request.wait());
+    }
+    // The other's operand is here, so the call combines it before it returns.
+    world.recv(&mut 0_u8, 1, 0).unwrap();
+    let reducer = Reducer::new(|_, _| panic_any(Payload));
+    let _outcome = catch_unwind(AssertUnwindSafe(|| start(reducer)));
+    world.abort(3);
 }
 
 fn a_panic_ends_the_job_and_is_shown(world: &Communicator) {

@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use cudarc::driver::{CudaFunction, CudaStream, LaunchArgs, LaunchConfig, PushKernelArg, result};
+use rankwire::layout::{Layout, split};
 use rankwire::pool::{Options, Pool};
 use rankwire::{Communicator, ErrorKind, GpuBuffer, RawBuffer, Route, Stream};
 use rankwire_suite::{Gpu, expect};
 
+use crate::work::Stall;
 use crate::{Check, named};
 
 pub const CHECKS: &[Check] = named![
@@ -18,6 +20,7 @@ pub const CHECKS: &[Check] = named![
     an_ordinary_receive_releases_a_kernel_spinning_on_the_default_stream,
     a_capture_is_refused_and_not_spoilt,
     a_users_own_exportable_pool_takes_the_ipc_route,
+    a_part_keeps_the_stream_that_it_waits_for,
 ];
 pub const TIMINGS: &[Check] = named![time_a_halo_step, time_pool_and_plain_buffers];
 pub const FAULT: &[Check] = named![a_call_behind_a_faulting_kernel_fails];
@@ -35,6 +38,18 @@ fn add(launch: &mut LaunchArgs<'_>, addend: &'static u32, nanoseconds: &'static 
         LaunchConfig { grid_dim: (1, 1, 1), block_dim: (LEN as u32, 1, 1), shared_mem_bytes: 0 };
     // SAFETY: these are the kernel's arguments, and each thread takes one word.
     unsafe { launch.arg(addend).arg(nanoseconds).arg(&u32::MAX).launch(config) }.unwrap();
+}
+
+/// A part may be dropped after its slice, which may be all that keeps the context.
+fn a_part_keeps_the_stream_that_it_waits_for(world: &Communicator, gpu: &Gpu) {
+    let stream = gpu.cuda_stream().context().new_stream().unwrap();
+    let mut slice = stream.alloc_zeros::<u8>(1).unwrap();
+    let stall = Stall::new(world, &Stream::from(&stream));
+    let before = Arc::strong_count(&stream);
+    let parts = split(&mut slice, &[Layout::of::<u8>()], &[]).unwrap();
+    expect!(Arc::strong_count(&stream) > before, "the part does not keep its stream");
+    drop(parts);
+    stall.end(world);
 }
 
 fn a_kernel_is_loaded_and_first_launched_while_its_stream_waits(world: &Communicator, gpu: &Gpu) {
