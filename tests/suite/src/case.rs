@@ -23,6 +23,7 @@ pub struct Case {
     pub(crate) enclosure: Vec<String>,
     pub(crate) timeout: Duration,
     pub(crate) is_alone: bool,
+    pub(crate) is_asleep: bool,
     pub(crate) can_run: bool,
     pub(crate) must_fail: bool,
     pub(crate) judge: Option<Judge>,
@@ -70,6 +71,7 @@ impl Case {
             enclosure: Vec::new(),
             timeout: Duration::from_secs(120),
             is_alone: false,
+            is_asleep: false,
             can_run: true,
             must_fail: false,
             judge: None,
@@ -121,6 +123,12 @@ impl Case {
     /// Runs while no other case does, as one that measures free memory must.
     pub fn alone(mut self) -> Self {
         self.is_alone = true;
+        self
+    }
+
+    /// Runs beside other cases however few the cores are, since its ranks mostly sleep.
+    pub fn asleep(mut self) -> Self {
+        self.is_asleep = true;
         self
     }
 

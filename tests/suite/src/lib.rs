@@ -29,8 +29,8 @@
 //! | variable | meaning |
 //! |---|---|
 //! | `TEST_RANKWIRE` | the `rankwire` program; by default the one in cargo's target folder |
-//! | `TEST_LIBFABRIC2` | the folder of libfabric 2.x; by default `lib` beside the test program |
-//! | `TEST_LIBFABRIC_CUDA` | the folder of a libfabric built with CUDA |
+//! | `TEST_LIBFABRIC2` | the folder of libfabric 2.x |
+//! | `TEST_LIBFABRIC_CUDA` | the folder of a libfabric built with CUDA, as by `ci/libfabric-cuda` |
 //! | `TEST_UNDER` | a command, such as `valgrind -q`, under which every rank runs |
 //! | `TEST_SOAK` | if set, the staging test runs 1,000 rounds in place of 20 |
 
@@ -43,6 +43,7 @@ mod launch;
 mod pattern;
 mod runner;
 mod setup;
+mod turns;
 
 pub use buffer::{Kind, TestBuffer};
 pub use case::Case;

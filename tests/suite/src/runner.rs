@@ -3,13 +3,14 @@
 use std::collections::HashSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::process::ExitCode;
-use std::sync::RwLock;
+use std::sync::Arc;
 use std::{env, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
 use rankwire::Device;
 
 use crate::launch::{AS_RANK, launch};
+use crate::turns::Turns;
 use crate::{BACKENDS, Case, Setup, crash, failures};
 
 /// Runs the cases as libtest would. Call it before starting any thread.
@@ -28,26 +29,25 @@ pub fn main(cases: impl IntoIterator<Item = Case>) -> ExitCode {
     // SAFETY: no other thread has started.
     unsafe { ze_test_driver::install() };
     let present: Vec<_> = BACKENDS.into_iter().filter(|&it| Device::count(it) > 0).collect();
-    cases.sort_by_key(|case| case.is_alone);
+    let mut arguments = Arguments::from_args();
+    // Most jobs have two ranks that spin, and some have more.
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    let busy = arguments.test_threads.unwrap_or(cores / 3).max(1);
+    arguments.test_threads = Some(busy + cases.iter().filter(|case| case.is_asleep).count());
+    let turns = Arc::new(Turns::new(busy));
+    cases.sort_by_key(|case| (case.is_alone, !case.is_asleep));
     let trials = cases.into_iter().map(|case| {
         let can_run = case.can_run
             && case.backend.is_none_or(|backend| present.contains(&backend))
             && case.setup.is_none_or(|setup| setup.variables().is_some());
-        Trial::test(case.trial_name(), move || run(case)).with_ignored_flag(!can_run)
+        let turns = Arc::clone(&turns);
+        Trial::test(case.trial_name(), move || run(case, &turns)).with_ignored_flag(!can_run)
     });
-    let mut arguments = Arguments::from_args();
-    // Most jobs have two ranks that spin, and some have more.
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    arguments.test_threads.get_or_insert((cores / 3).max(1));
     libtest_mimic::run(&arguments, trials.collect()).exit_code()
 }
 
-fn run(case: Case) -> Result<(), Failed> {
-    static MACHINE: RwLock<()> = RwLock::new(());
-    let outcome = {
-        let _turn = if case.is_alone { Ok(MACHINE.write()) } else { Err(MACHINE.read()) };
-        launch(&case)
-    };
+fn run(case: Case, turns: &Turns) -> Result<(), Failed> {
+    let outcome = turns.take(&case, launch);
     let verdict = match outcome.code {
         None => format!("stopped after {:.0?}", outcome.elapsed),
         Some(code) if (code != 0) != case.must_fail => format!("exit code {code}"),

@@ -29,8 +29,8 @@ fn main() {
     if words.get(1).is_some_and(|word| word == "rank") {
         return rank::main(&words[2]);
     }
-    let trial = |&(name, test): &(&str, fn())| {
-        Trial::test(name, move || {
+    let trial = |prefix: &str, &(name, test): &(&str, fn())| {
+        Trial::test(format!("{prefix}{name}"), move || {
             test();
             Ok(())
         })
@@ -44,18 +44,18 @@ fn main() {
         reports::TESTS,
     ]
     .concat();
-    let mut trials: Vec<_> = all.iter().map(trial).collect();
+    let mut trials: Vec<_> = all.iter().map(|test| trial("", test)).collect();
     let has_mpich = Command::new("mpichversion").output().is_ok();
-    for (tests, can_run) in [
-        (shell::MPICH_TESTS, has_mpich),
-        (clusters::SSH_TESTS, clusters::is_available("hosts")),
-        (clusters::SOAK_TESTS, clusters::is_available("soak")),
-        (clusters::SLURM_TESTS, clusters::is_available("slurm")),
+    for (prefix, tests, can_run) in [
+        ("", shell::MPICH_TESTS, has_mpich),
+        ("clusters::", clusters::SSH_TESTS, clusters::is_available("hosts")),
+        ("clusters::", clusters::SOAK_TESTS, clusters::is_available("soak")),
+        ("clusters::slurm::", clusters::SLURM_TESTS, clusters::is_available("slurm")),
     ] {
-        trials.extend(tests.iter().map(|test| trial(test).with_ignored_flag(!can_run)));
+        trials.extend(tests.iter().map(|test| trial(prefix, test).with_ignored_flag(!can_run)));
     }
     let mut arguments = Arguments::from_args();
     // These tests mostly wait.
-    arguments.test_threads.get_or_insert(4);
+    arguments.test_threads.get_or_insert(6);
     libtest_mimic::run(&arguments, trials).exit();
 }

@@ -21,7 +21,7 @@ const SILENCE: Duration = Duration::from_secs(5);
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for setup in [Setup::SharedMemory, Setup::Tcp] {
-        cases.push(case!(4, waiting_ranks_rest_and_wake).over(setup));
+        cases.push(case!(4, waiting_ranks_rest_and_wake).over(setup).asleep());
         cases.push(case!(2, eight_threads_share_a_communicator).over(setup));
     }
     cases.push(case!(2, eight_threads_share_a_communicator).over(Setup::Strict));
