@@ -16,7 +16,7 @@ from typing import Any
 from comparison import CompareError
 from comparison.peers import Peers, run_step
 
-from .parts import MANIFEST, PACKED, PARTS, PREFIX, Part
+from .parts import LIBFABRIC2, LIBFABRIC_CUDA, MANIFEST, PACKED, PARTS, PREFIX, Part
 
 ROOT = Path(__file__).resolve().parents[2]
 MAX_BYTES = 30_000_000
@@ -117,7 +117,14 @@ def _libfabric() -> dict[str, Path]:
             return {}
     library = folder / "libfabric.so.1"
     needed = map(Path, re.findall(r"=> (.*) \(0x", run_step(["ldd", str(library)])))
-    return {f"lib/{path.name}": path for path in [library, *needed] if path.parent == folder}
+    return {f"{LIBFABRIC2}/{it.name}": it for it in [library, *needed] if it.parent == folder}
+
+
+def _libfabric_cuda() -> dict[str, Path]:
+    """The libfabric that takes CUDA memory, which is built on first need, and its CUDA runtime."""
+    script = [ROOT / "ci/libfabric-cuda"]
+    folder = Path(subprocess.check_output(script, text=True).rstrip("\n"))
+    return {f"{LIBFABRIC_CUDA}/{path.name}": path for path in folder.iterdir()}
 
 
 def _pack(source: Path, destination: Path) -> None:
@@ -131,7 +138,7 @@ def _pack(source: Path, destination: Path) -> None:
 def _make(folder: Path, names: list[str]) -> None:
     if folder.exists() and any(folder.iterdir()) and not (folder / MANIFEST).exists():
         raise CompareError(f"{folder} holds something other than a bundle; name a new folder")
-    libraries = _libfabric()
+    libraries = _libfabric() | (_libfabric_cuda() if "suite" in names else {})
     programs, files = _build_parts(names)
     shutil.rmtree(folder / PACKED, ignore_errors=True)
     (folder / PACKED).mkdir(parents=True)

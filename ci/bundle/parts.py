@@ -23,7 +23,7 @@ PARTS = {
     "gpu-attr": Part("gpu-attr", "cuda", arguments=(), timeout=30),
     "gpu-mem": Part("gpu-mem", "conformance", ("cuda::",)),
     "netmod-shm": Part("netmod-shm", "shm", ("cuda::",)),
-    "suite": Part("rankwire-suite", timeout=180),
+    "suite": Part("rankwire-suite", timeout=300),
     "examples": Part("rankwire-examples"),
     "mpi": Part(
         "rankwire-mpi",
@@ -37,5 +37,9 @@ MANIFEST = "programs.json"
 """The names of each bundled part's programs."""
 PACKED = "packed"
 """The folder of compressed programs and libraries."""
+LIBFABRIC2 = "lib"
+"""The packed folder of libfabric 2.x, which also stands in for the system's."""
+LIBFABRIC_CUDA = "libfabric-cuda"
+"""The packed folder of the libfabric that takes CUDA memory, and of its CUDA runtime."""
 PREFIX = "prefix"
 """The folder that `ci/dist` lays out."""

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from comparison.machine import gpu
 
-from .parts import MANIFEST, PACKED, PARTS, PREFIX
+from .parts import LIBFABRIC2, LIBFABRIC_CUDA, MANIFEST, PACKED, PARTS, PREFIX
 
 EPILOG = """Words after `--` replace the parts' own arguments, such as a test filter.
 With no part named, they are a command to run with the bundle's programs on the PATH."""
@@ -22,22 +22,28 @@ TIMED_OUT = 124
 SHOWN_OF_A_FAILURE = 2500
 
 
-def _unpack(bundle: Path, home: Path) -> dict[str, str]:
+def unpack(bundle: Path, home: Path) -> dict[str, str]:
     """Returns the environment in which the programs find each other."""
 
-    def unpack(packed: Path) -> None:
+    def decompress(packed: Path) -> None:
         path = home / packed.relative_to(bundle / PACKED).with_suffix("")
         path.parent.mkdir(exist_ok=True)
         path.write_bytes(lzma.decompress(packed.read_bytes()))
         path.chmod(0o755)
 
     with ThreadPoolExecutor() as pool:
-        list(pool.map(unpack, (bundle / PACKED).rglob("*.xz")))
+        list(pool.map(decompress, (bundle / PACKED).rglob("*.xz")))
     rankwire = bundle / PREFIX / "bin/rankwire"
     (home / "rankwire").symlink_to(rankwire)
     environment = {"FI_TCP_IFACE": "lo"} | dict(os.environ)
     environment |= {"TEST_RANKWIRE": str(rankwire), "TEST_EXAMPLES": str(home)}
-    libraries = [("LD_LIBRARY_PATH", folder / "lib") for folder in (home, bundle / PREFIX)]
+    for variable, name in [
+        ("TEST_LIBFABRIC2", LIBFABRIC2),
+        ("TEST_LIBFABRIC_CUDA", LIBFABRIC_CUDA),
+    ]:
+        if (home / name).exists():
+            environment.setdefault(variable, str(home / name))
+    libraries = [("LD_LIBRARY_PATH", path) for path in (home / LIBFABRIC2, bundle / PREFIX / "lib")]
     for variable, folder in [("PATH", home), *libraries]:
         environment[variable] = os.pathsep.join(filter(None, [str(folder), os.getenv(variable)]))
     return environment
@@ -120,7 +126,7 @@ def main(bundle: Path, words: list[str]) -> int:
         parser.error("--timeout must be above 0")
     try:
         with tempfile.TemporaryDirectory(prefix="gpu-bundle-") as home:
-            environment = _unpack(bundle, Path(home))
+            environment = unpack(bundle, Path(home))
             if rest and not options.parts:
                 return subprocess.run(rest, env=environment, check=False).returncode
             if not names:

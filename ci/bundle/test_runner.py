@@ -2,12 +2,15 @@
 
 import contextlib
 import io
+import lzma
 import os
 import tempfile
 import unittest
 from pathlib import Path
+from unittest import mock
 
-from .runner import run_parts
+from .parts import LIBFABRIC_CUDA, PACKED
+from .runner import run_parts, unpack
 
 PASSES = "echo 'test result: ok. 2 passed; 0 failed; 1 ignored; 0 measured'"
 SKIPS = "echo 'test result: ok. 0 passed; 0 failed; 3 ignored; 0 measured'"
@@ -23,6 +26,19 @@ def run(*scripts: str, timeout: int = 60) -> tuple[bool, str]:
             suite = {"suite": list(map(str, programs))}
             succeeded = run_parts(suite, None, timeout, Path(folder), dict(os.environ))
     return succeeded, output.getvalue()
+
+
+class Unpacking(unittest.TestCase):
+    @mock.patch.dict(os.environ, clear=True)
+    def test_only_the_libfabrics_that_were_packed_are_named(self) -> None:
+        with tempfile.TemporaryDirectory() as bundle, tempfile.TemporaryDirectory() as home:
+            packed = Path(bundle, PACKED, LIBFABRIC_CUDA, "libfabric.so.1.xz")
+            packed.parent.mkdir(parents=True)
+            packed.write_bytes(lzma.compress(b"library"))
+            environment = unpack(Path(bundle), Path(home))
+            library = Path(environment["TEST_LIBFABRIC_CUDA"], "libfabric.so.1")
+            self.assertEqual(library.read_bytes(), b"library")
+            self.assertNotIn("TEST_LIBFABRIC2", environment)
 
 
 class Verdicts(unittest.TestCase):

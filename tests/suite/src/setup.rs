@@ -29,12 +29,6 @@ pub enum Setup {
     TwoNodes,
 }
 
-/// A GPU bundle has libfabric 2.x in a folder beside its programs.
-fn bundled_libfabric() -> Option<OsString> {
-    let folder = env::current_exe().ok()?.with_file_name("lib");
-    folder.join("libfabric.so.1").exists().then(|| folder.into())
-}
-
 impl Setup {
     /// Its part of a trial's name.
     pub fn name(self) -> &'static str {
@@ -65,7 +59,7 @@ impl Setup {
             Self::TwoNodes => return Some(vec![provider("tcp")]),
             Self::Tcp => vec![provider("tcp")],
             Self::Tcp2 => {
-                let library = folder("TEST_LIBFABRIC2").or_else(bundled_libfabric)?;
+                let library = folder("TEST_LIBFABRIC2")?;
                 vec![provider("tcp"), ("RANKWIRE_LIBFABRIC", library)]
             }
             Self::FabricShm => vec![provider("shm")],
