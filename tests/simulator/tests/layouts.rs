@@ -98,6 +98,19 @@ fn overlap_is_found_exactly() {
 }
 
 #[test]
+fn one_shared_byte_is_found_among_many_shuffled_blocks() {
+    const BLOCKS: isize = 100_000;
+    let byte = Layout::contiguous(1).unwrap();
+    for gap in [7, 7000] {
+        let blocks = || (0..BLOCKS).map(|n| (n * 7919 % BLOCKS * gap, 6));
+        let with = |place| byte.indexed(1, blocks().chain([(place, 1)])).unwrap();
+        for place in [63 * gap - 1, 63 * gap, 63 * gap + 5, 63 * gap + 6] {
+            assert_eq!(with(place).overlaps_itself(), place % gap < 6, "{gap} {place}");
+        }
+    }
+}
+
+#[test]
 fn layouts_are_as_flat_as_they_can_be() {
     assert!(cube(10, [2..5, 0..10, 0..10]).is_contiguous());
     assert_eq!(cube(10, [0..10, 0..10, 3..4]).depth(), 1);

@@ -2,12 +2,14 @@
 //!
 //! A layout is a tree of blocks, repeats and lists, made as flat as it can be when it is built.
 
+mod list;
 mod overlap;
 mod runs;
 
 use std::ops::Range;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use list::List;
 pub use runs::Run;
 
 /// The furthest that a layout reaches from its origin. Sums of a few such offsets cannot overflow.
@@ -78,14 +80,18 @@ struct Form {
     blocks: usize,
     /// The fewest runs that list it.
     runs: usize,
+    overlaps_itself: OnceLock<bool>,
 }
 
 #[derive(Debug)]
 enum Kind {
     /// At least two of an element whose shift is 0.
-    Repeat { count: usize, stride: isize, element: Layout },
-    /// At least two parts, each with its place in the packed bytes.
-    List(Vec<(usize, Layout)>),
+    Repeat {
+        count: usize,
+        stride: isize,
+        element: Layout,
+    },
+    List(List),
 }
 
 fn within_reach(offset: Option<isize>) -> Result<isize, LayoutError> {
@@ -146,6 +152,7 @@ impl Layout {
             depth: element.depth() + 1,
             blocks: count * element.blocks(),
             runs: element.blocks().min(count * element.fewest_runs()),
+            overlaps_itself: OnceLock::new(),
             kind: Kind::Repeat { count, stride, element },
         };
         Self::formed(self.shift, len, form)
@@ -180,42 +187,18 @@ impl Layout {
     }
 
     fn joined(parts: impl Iterator<Item = Result<Self, LayoutError>>) -> Result<Self, LayoutError> {
-        let (mut merged, mut len) = (Vec::<Self>::new(), 0);
+        let (mut list, mut last, mut len) = (list::Builder::default(), None::<Self>, 0);
         for part in parts {
             let part = part?;
             len = times(len + part.len, 1)? as usize;
-            match merged.last_mut() {
+            match &mut last {
                 _ if part.is_empty() => {}
                 Some(last) if last.is_continued_by(&part) => last.len += part.len,
-                _ => merged.push(part),
+                _ => last.replace(part).map_or(Ok(()), |whole| list.push(whole))?,
             }
         }
-        let (mut parts, mut packed, mut rest) = (Vec::new(), 0, &merged[..]);
-        while let [first, others @ ..] = rest {
-            let stride = others.first().map_or(0, |second| second.shift - first.shift);
-            let is_regular =
-                |pair: &&[Self]| pair[1].shift - pair[0].shift == stride && first.is_like(&pair[1]);
-            let count = 1 + rest.windows(2).take_while(is_regular).count();
-            // Any two like parts are regular, and a repeat would only make their list larger.
-            let count = if count > 2 || count == merged.len() { count } else { 1 };
-            let part = first.repeated(count, stride)?;
-            if count == merged.len() {
-                return Ok(part);
-            }
-            parts.push((packed, part.moved(-merged[0].shift)));
-            (packed, rest) = (packed + part.len, &rest[count..]);
-        }
-        let each = || parts.iter().map(|(_, part)| part);
-        let hull = |a: Range<isize>, b: Range<isize>| a.start.min(b.start)..a.end.max(b.end);
-        let Some(touched) = each().map(Self::touched).reduce(hull) else { return Ok(Self::EMPTY) };
-        let form = Form {
-            touched,
-            depth: each().map(Self::depth).fold(0, usize::max) + 1,
-            blocks: each().map(Self::blocks).sum(),
-            runs: each().map(Self::fewest_runs).sum(),
-            kind: Kind::List(parts),
-        };
-        Self::formed(merged[0].shift, len, form)
+        last.map_or(Ok(()), |whole| list.push(whole))?;
+        list.finish()
     }
 
     fn formed(shift: isize, len: usize, form: Form) -> Result<Self, LayoutError> {

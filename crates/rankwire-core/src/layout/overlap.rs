@@ -3,7 +3,10 @@
 
 use std::ops::Range;
 
-use super::{Kind, Layout};
+use super::{Kind, Layout, List};
+
+/// Bounds the memory for looking at the blocks of a list one by one, unless the list is longer.
+const MOST_BLOCKS_LISTED: usize = 1 << 22;
 
 /// A repeat, seen from its lowest element upwards.
 struct Ladder {
@@ -66,23 +69,59 @@ impl Layout {
 
     /// Whether some byte is in this layout twice, so that nothing can be received into it.
     pub fn overlaps_itself(&self) -> bool {
-        match self.kind() {
-            None => false,
-            Some(_) if self.len > self.touched().len() => true,
-            Some(Kind::Repeat { element, .. }) => {
+        let Some(form) = &self.form else { return false };
+        *form.overlaps_itself.get_or_init(|| match &form.kind {
+            _ if self.len > form.touched.len() => true,
+            Kind::Repeat { element, .. } => {
                 let ladder = Ladder::of(self);
                 ladder.meets(1..ladder.count, &ladder.lowest) || element.overlaps_itself()
             }
-            Some(Kind::List(_)) => {
-                any_meet(self.parts().map(|part| (0, part)).collect(), |side| side)
-                    || self.parts().any(|part| part.overlaps_itself())
+            Kind::List(list) => {
+                let mut end = form.touched.start;
+                let mut ranges = list.parts().map(|part| part.touched());
+                let ascends = ranges.all(|it| std::mem::replace(&mut end, it.end) <= it.start);
+                // The sweep compares every pair of parts that are interleaved.
+                let pairs = list.len().saturating_mul(list.len());
+                if !ascends && form.blocks <= pairs.min(MOST_BLOCKS_LISTED.max(list.len())) {
+                    return self.any_blocks_meet();
+                }
+                !ascends && any_meet(list.parts().map(|part| (0, part)).collect(), |side| side)
+                    || list.parts().any(|part| part.overlaps_itself())
             }
+        })
+    }
+
+    /// Looks at every block: it sets a bit for each byte if they lie close, and else sorts them.
+    fn any_blocks_meet(&self) -> bool {
+        let touched = self.touched();
+        let each_block = |visit: &mut dyn FnMut(usize, usize)| {
+            self.runs(0..self.len, &mut |run| {
+                let starts = run.blocks().map(|block| (block.offset - touched.start) as usize);
+                starts.for_each(|start| visit(start, start + run.block - 1));
+            });
+        };
+        let words = touched.len().div_ceil(64);
+        if words > 2 * self.blocks() {
+            let mut blocks = Vec::with_capacity(self.blocks());
+            each_block(&mut |first, last| blocks.push((first, last)));
+            blocks.sort_unstable_by_key(|block| block.0);
+            return blocks.windows(2).any(|pair| pair[1].0 <= pair[0].1);
         }
+        let (mut taken, mut is_twice) = (vec![0_u64; words], false);
+        each_block(&mut |first, last| {
+            for (word, taken) in (first / 64..).zip(&mut taken[first / 64..=last / 64]) {
+                let (low, high) = (first.saturating_sub(word * 64), (last - word * 64).min(63));
+                let bits = (u64::MAX << low) & (u64::MAX >> (63 - high));
+                is_twice |= *taken & bits != 0;
+                *taken |= bits;
+            }
+        });
+        is_twice
     }
 
     fn parts(&self) -> impl Iterator<Item = Self> {
-        let parts = if let Some(Kind::List(parts)) = self.kind() { &parts[..] } else { &[] };
-        parts.iter().map(|(_, part)| part.moved(self.shift))
+        let list = if let Some(Kind::List(list)) = self.kind() { Some(list) } else { None };
+        list.into_iter().flat_map(List::parts).map(|part| part.moved(self.shift))
     }
 }
 

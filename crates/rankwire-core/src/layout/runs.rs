@@ -74,44 +74,62 @@ impl Layout {
     }
 
     fn walk(&self, at: Place, range: Range<usize>, long_run: usize, each: &mut dyn FnMut(Run)) {
-        if range.is_empty() {
-            return;
-        }
-        let origin = at.origin + self.shift;
-        // The place and range of the part whose packed bytes start at `start`.
-        let clip = |origin, start: usize, len: usize| {
-            let first = range.start.max(start);
-            let place = Place { origin, packed: at.packed + first - range.start };
-            (place, first - start..len.min(range.end - start))
-        };
-        match self.kind() {
-            None => each(Run::single(origin + range.start as isize, at.packed, range.len())),
-            Some(Kind::List(parts)) => {
-                let first = parts.partition_point(|&(start, _)| start <= range.start) - 1;
-                for (start, part) in parts[first..].iter().take_while(|it| it.0 < range.end) {
-                    let (place, range) = clip(origin, *start, part.len);
-                    part.walk(place, range, long_run, each);
+        walk(self.kind(), Place { origin: at.origin + self.shift, ..at }, range, long_run, each);
+    }
+}
+
+/// Here the origin is that of the first packed byte.
+fn walk(
+    kind: Option<&Kind>,
+    at: Place,
+    range: Range<usize>,
+    long_run: usize,
+    each: &mut dyn FnMut(Run),
+) {
+    if range.is_empty() {
+        return;
+    }
+    let origin = at.origin;
+    // The place and range of the part whose packed bytes start at `start`.
+    let clip = |origin, start: usize, len: usize| {
+        let first = range.start.max(start);
+        let place = Place { origin, packed: at.packed + first - range.start };
+        (place, first - start..len.min(range.end - start))
+    };
+    match kind {
+        None => each(Run::single(origin + range.start as isize, at.packed, range.len())),
+        Some(Kind::List(list)) => {
+            let parts = list.starting_at(range.start);
+            for (shift, packed, form) in parts.take_while(|it| it.1.start < range.end) {
+                let (place, own) = clip(origin + shift, packed.start, packed.len());
+                match form {
+                    Some(form) => walk(Some(&form.kind), place, own, long_run, each),
+                    None => each(Run::single(
+                        place.origin + own.start as isize,
+                        place.packed,
+                        own.len(),
+                    )),
                 }
             }
-            Some(&Kind::Repeat { stride, ref element, .. }) => {
-                let (size, blocks, runs) = (element.len, element.blocks(), element.fewest_runs());
-                let mut index = range.start / size;
-                while index * size < range.end {
-                    let (place, own) = clip(origin + index as isize * stride, index * size, size);
-                    let count = if own.len() == size { range.end / size - index } else { 1 };
-                    if count == 1 || blocks > count.min(long_run) * runs {
-                        element.walk(place, own, long_run, each);
-                        index += 1;
-                        continue;
-                    }
-                    // One run for each block of the element, through all the whole elements.
-                    element.walk(place, own, long_run, &mut |run| {
-                        for block in run.blocks() {
-                            each(Run { stride, packed_stride: size, count, ..block });
-                        }
-                    });
-                    index += count;
+        }
+        Some(&Kind::Repeat { stride, ref element, .. }) => {
+            let (size, blocks, runs) = (element.len, element.blocks(), element.fewest_runs());
+            let mut index = range.start / size;
+            while index * size < range.end {
+                let (place, own) = clip(origin + index as isize * stride, index * size, size);
+                let count = if own.len() == size { range.end / size - index } else { 1 };
+                if count == 1 || blocks > count.min(long_run) * runs {
+                    element.walk(place, own, long_run, each);
+                    index += 1;
+                    continue;
                 }
+                // One run for each block of the element, through all the whole elements.
+                element.walk(place, own, long_run, &mut |run| {
+                    for block in run.blocks() {
+                        each(Run { stride, packed_stride: size, count, ..block });
+                    }
+                });
+                index += count;
             }
         }
     }

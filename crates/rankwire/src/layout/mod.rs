@@ -24,7 +24,7 @@ mod parts;
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use rankwire_core::{Axis, Layout as Bytes, LayoutError};
 
@@ -44,7 +44,6 @@ pub struct Layout(Arc<Shape>);
 struct Shape {
     bytes: Bytes,
     extent: isize,
-    overlaps_itself: OnceLock<bool>,
 }
 
 fn error_of(error: LayoutError) -> Error {
@@ -55,8 +54,7 @@ fn error_of(error: LayoutError) -> Error {
 
 impl Layout {
     fn new(bytes: Result<Bytes, LayoutError>, extent: isize) -> Result<Self> {
-        let (bytes, overlaps_itself) = (bytes.map_err(error_of)?, OnceLock::new());
-        Ok(Self(Arc::new(Shape { bytes, extent, overlaps_itself })))
+        Ok(Self(Arc::new(Shape { bytes: bytes.map_err(error_of)?, extent })))
     }
 
     /// One `T`.
@@ -71,8 +69,8 @@ impl Layout {
         fields: impl IntoIterator<Item = (usize, Layout)>,
     ) -> Result<Self> {
         let field = |(offset, layout): (usize, Self)| Ok((signed(offset)?, layout.0.bytes.clone()));
-        let fields = fields.into_iter().map(field).collect::<Result<Vec<_>>>()?;
-        Self::new(Bytes::structure(fields), signed(extent)?)
+        let bytes = until_error(fields.into_iter().map(field), |fields| Bytes::structure(fields))?;
+        Self::new(bytes, signed(extent)?)
     }
 
     /// `count` of this layout, one after the other.
@@ -115,8 +113,9 @@ impl Layout {
             end = end.max(range.end);
             Ok((times(range.start, extent)?, len_of(&range)?))
         };
-        let blocks = ranges.into_iter().map(block).collect::<Result<Vec<_>>>()?;
-        Self::new(self.0.bytes.indexed(extent, blocks), times(end, extent)?)
+        let blocks = ranges.into_iter().map(block);
+        let bytes = until_error(blocks, |blocks| self.0.bytes.indexed(extent, blocks))?;
+        Self::new(bytes, times(end, extent)?)
     }
 
     /// This layout, moved by so many bytes.
@@ -126,8 +125,7 @@ impl Layout {
 
     /// This layout with another extent, in bytes.
     pub fn with_extent(&self, extent: isize) -> Self {
-        let (bytes, overlaps_itself) = (self.0.bytes.clone(), self.0.overlaps_itself.clone());
-        Self(Arc::new(Shape { bytes, extent, overlaps_itself }))
+        Self(Arc::new(Shape { bytes: self.0.bytes.clone(), extent }))
     }
 
     /// The length of its message, in bytes.
@@ -142,12 +140,22 @@ impl Layout {
 
     /// Refuses a layout in which a receive would write some byte twice.
     fn check_writable(&self) -> Result<()> {
-        if *self.0.overlaps_itself.get_or_init(|| self.0.bytes.overlaps_itself()) {
+        if self.0.bytes.overlaps_itself() {
             let text = "the layout holds some bytes twice, so it can be sent but not received into";
             return Err(Error::invalid(text));
         }
         Ok(())
     }
+}
+
+/// Lets `take` have the items as they come, since there may be too many to collect.
+fn until_error<T, R>(
+    items: impl Iterator<Item = Result<T>>,
+    take: impl FnOnce(&mut dyn Iterator<Item = T>) -> R,
+) -> Result<R> {
+    let mut failure = None;
+    let taken = take(&mut items.map_while(|item| item.map_err(|it| failure = Some(it)).ok()));
+    failure.map_or(Ok(taken), Err)
 }
 
 fn signed(bytes: usize) -> Result<isize> {
