@@ -26,10 +26,10 @@ pub fn constants(constants: &[Constant]) -> String {
 
 fn scalar(base: &str) -> &'static str {
     match base {
-        "int" => "i32",
+        "int" | "Fint" => "i32",
         "double" => "f64",
         "Aint" | "Count" | "Offset" => "i64",
-        "Status" => "Status",
+        "Status" | "F08_status" => "Status",
         _ if HANDLES.contains(&base) => "Handle",
         _ => "u8",
     }
@@ -71,11 +71,13 @@ pub fn export(function: &Function) -> String {
     }
     passed.extend(function.width.map(|is_large| is_large.to_string()));
 
-    let (passed, comm) = (passed.join(", "), comm.unwrap_or_else(|| "COMM_SELF".to_owned()));
+    let (passed, comm) = (passed.join(", "), comm.unwrap_or_else(|| "NO_COMM".to_owned()));
     let call = format!("crate::{module}::{}({passed})", family.to_lowercase());
     let body = match *module {
         "unsupported" => format!("crate::boundary::unsupported({name:?}, {comm})"),
-        "conversion" if family.ends_with("toint") => format!("crate::conversion::to_int({passed})"),
+        "conversion" if scalar(function.returns) == "i32" => {
+            format!("crate::conversion::to_int({passed})")
+        }
         "conversion" => format!("crate::conversion::from_int({:?}, {passed})", function.returns),
         _ if function.returns != "int" || family.starts_with("X_Query") => call,
         _ => format!("crate::boundary::enter({name:?}, {comm}, || {call})"),

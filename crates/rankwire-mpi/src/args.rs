@@ -122,11 +122,21 @@ impl Integers {
         Ok(self.to_vec(1)?[0])
     }
 
-    pub fn to_vec(self, len: impl Into<i64>) -> Result<Vec<i64>> {
-        match self {
-            Self::Narrow(pointer) => Ok(pointer.to_vec(len)?.into_iter().map(i64::from).collect()),
-            Self::Wide(pointer) => pointer.to_vec(len),
+    pub fn iter(self, len: impl Into<i64>) -> Result<impl ExactSizeIterator<Item = i64>> {
+        let read = move |index| match self {
+            Self::Narrow(pointer) => pointer.at(index).get().map(i64::from),
+            Self::Wide(pointer) => pointer.at(index).get(),
+        };
+        let len = count(len)?;
+        // Only a null array cannot be read.
+        if len > 0 {
+            read(0)?;
         }
+        Ok((0..len).map(move |index| read(index).unwrap_or_default()))
+    }
+
+    pub fn to_vec(self, len: impl Into<i64>) -> Result<Vec<i64>> {
+        Ok(self.iter(len)?.collect())
     }
 
     /// A value that does not fit becomes `MPI_UNDEFINED`, as the standard asks.

@@ -1,7 +1,8 @@
 //! Attributes that the program caches on communicators and datatypes, and their names.
 
-use std::sync::Mutex;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
@@ -18,8 +19,7 @@ enum Owner {
     Datatype,
 }
 
-/// Each attribute has a copy, so it outlives the freeing of its key.
-#[derive(Clone, Copy)]
+/// It stays valid, even if it has been freed, while an attribute has it.
 pub struct Key {
     id: i32,
     owner: Owner,
@@ -29,41 +29,54 @@ pub struct Key {
 }
 
 /// In the order in which they were set.
-pub type Attributes = Mutex<Vec<(Key, Ptr<u8>)>>;
+pub type Attributes = Mutex<Vec<(Arc<Key>, Ptr<u8>)>>;
 
-static KEYS: Mutex<Vec<Key>> = Mutex::new(Vec::new());
+static KEYS: Mutex<BTreeMap<i32, Weak<Key>>> = Mutex::new(BTreeMap::new());
+static NOT_FREED: Mutex<BTreeMap<i32, Arc<Key>>> = Mutex::new(BTreeMap::new());
+
+impl Drop for Key {
+    fn drop(&mut self) {
+        lock(&KEYS).remove(&self.id);
+    }
+}
 
 fn create(owner: Owner, copy: Ptr<u8>, delete: Ptr<u8>, new: Ptr<i32>, state: Ptr<u8>) -> Result {
     static NEXT: AtomicI32 = AtomicI32::new(FIRST_SLOT as i32);
     let id = NEXT.fetch_add(1, Relaxed);
-    new.set(id).map(|()| lock(&KEYS).push(Key { id, owner, copy, delete, state }))
+    new.set(id)?;
+    let key = Arc::new(Key { id, owner, copy, delete, state });
+    lock(&KEYS).insert(id, Arc::downgrade(&key));
+    lock(&NOT_FREED).insert(id, key);
+    Ok(())
 }
 
-fn key(owner: Owner, id: i32) -> Result<Key> {
-    let found = lock(&KEYS).iter().copied().find(|key| key.id == id && key.owner == owner);
+fn key(owner: Owner, id: i32) -> Result<Arc<Key>> {
+    let found = lock(&KEYS).get(&id).and_then(Weak::upgrade);
+    let found = found.filter(|key| key.owner == owner);
     found.ok_or_else(|| fail!(ERR_KEYVAL, "{id} is not a key that was made for such objects"))
 }
 
+/// A key may be freed again while it is in use, as by a delete function that runs for each object.
 fn free(owner: Owner, id: Ptr<i32>) -> Result {
     let freed = key(owner, id.get()?)?;
-    lock(&KEYS).retain(|key| key.id != freed.id);
+    lock(&NOT_FREED).remove(&freed.id);
     id.set(KEYVAL_INVALID)
 }
 
-fn value(attributes: &Attributes, key: Key) -> Option<Ptr<u8>> {
+fn value(attributes: &Attributes, key: &Key) -> Option<Ptr<u8>> {
     lock(attributes).iter().find(|(other, _)| other.id == key.id).map(|(_, value)| *value)
 }
 
-fn get(attributes: &Attributes, key: Key, out: Ptr<u8>, flag: Ptr<i32>) -> Result {
-    let value = value(attributes, key);
+fn get(attributes: &Attributes, key: Arc<Key>, out: Ptr<u8>, flag: Ptr<i32>) -> Result {
+    let value = value(attributes, &key);
     flag.set(value.is_some().into())?;
     value.map_or(Ok(()), |value| out.cast().set(value))
 }
 
-fn delete(attributes: &Attributes, object: Handle, key: Key) -> Result {
+fn delete(attributes: &Attributes, object: Handle, key: Arc<Key>) -> Result {
     // SAFETY: this is a delete function, of the one shape that all kinds of object share.
     let callback: Option<DeleteFn> = unsafe { key.delete.callback() };
-    if let (Some(value), Some(callback)) = (value(attributes, key), callback) {
+    if let (Some(value), Some(callback)) = (value(attributes, &key), callback) {
         // SAFETY: the program gave it for this call.
         returned(unsafe { callback(object, key.id, value, key.state) })?;
     }
@@ -71,13 +84,13 @@ fn delete(attributes: &Attributes, object: Handle, key: Key) -> Result {
     Ok(())
 }
 
-fn set(attributes: &Attributes, object: Handle, key: Key, value: Ptr<u8>) -> Result {
-    delete(attributes, object, key).map(|()| lock(attributes).push((key, value)))
+fn set(attributes: &Attributes, object: Handle, key: Arc<Key>, value: Ptr<u8>) -> Result {
+    delete(attributes, object, Arc::clone(&key)).map(|()| lock(attributes).push((key, value)))
 }
 
 /// The newest goes first, as the standard asks of `MPI_COMM_SELF`.
 pub fn delete_all(attributes: &Attributes, object: Handle) -> Result {
-    let newest = || lock(attributes).last().map(|(key, _)| *key);
+    let newest = || lock(attributes).last().map(|(key, _)| Arc::clone(key));
     while let Some(key) = newest() {
         delete(attributes, object, key)?;
     }
@@ -100,13 +113,14 @@ pub fn copy_all(attributes: &Attributes, object: Handle) -> Result<Attributes> {
 }
 
 /// The program gets a pointer to the value, which must stay.
-fn predefined(id: i32) -> Option<&'static AtomicI32> {
+fn predefined(id: i32, comm: &comm::Comm) -> Option<&'static AtomicI32> {
     static VALUES: [AtomicI32; 7] = [const { AtomicI32::new(0) }; 7];
     let value = match id {
         TAG_UB => i32::MAX,
         IO => ANY_SOURCE,
         HOST => PROC_NULL,
         WTIME_IS_GLOBAL => 0,
+        APPNUM => comm.ranks.program_index()?.try_into().ok()?,
         LASTUSEDCODE => error::last_used_class(),
         _ => return None,
     };
@@ -130,7 +144,7 @@ pub fn comm_get_attr(comm: Handle, id: i32, out: Ptr<u8>, flag: Ptr<i32>) -> Res
     if !(TAG_UB..=UNIVERSE_SIZE).contains(&id) {
         return get(&comm.attributes, key(Owner::Comm, id)?, out, flag);
     }
-    let value = predefined(id);
+    let value = predefined(id, &comm);
     flag.set(value.is_some().into())?;
     value.map_or(Ok(()), |value| out.cast().set(value))
 }

@@ -30,6 +30,7 @@ pub fn unsupported(function: &str, comm: Handle) -> i32 {
         COMM_NULL => fail!(ERR_COMM, "the communicator is the null handle"),
         _ => fail!(ERR_UNSUPPORTED_OPERATION, "rankwire does not provide this function"),
     };
+    tracing::warn!("{function}: {}", error.0.text);
     // The standard keeps the tools interface away from error handlers.
     if function.starts_with("MPI_T_") { error.code(function) } else { raise(function, comm, error) }
 }

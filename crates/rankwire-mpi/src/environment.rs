@@ -31,7 +31,26 @@ fn begin(level: i32) -> Result {
     let is_first = MAIN_THREAD.set(thread::current().id()).is_ok();
     ensure!(is_first, ERR_OTHER, "MPI can be initialised only once");
     THREAD_LEVEL.store(level, Relaxed);
+    unbuffer_stdout();
     comm::predefine(rankwire::init()?)
+}
+
+/// A rank is killed when another fails, and what it has buffered would be lost.
+fn unbuffer_stdout() {
+    unsafe extern "C" {
+        static stdout: *mut libc::FILE;
+    }
+    // SAFETY: it is the C library's own stream, which may lose its buffer once that is empty.
+    unsafe {
+        libc::fflush(stdout);
+        libc::setvbuf(stdout, std::ptr::null_mut(), libc::_IONBF, 0);
+    }
+}
+
+/// The launcher may end us before `exit` flushes the program's files.
+pub fn flush_files() {
+    // SAFETY: null means every stream.
+    unsafe { libc::fflush(std::ptr::null_mut()) };
 }
 
 pub fn init(_argc: Ptr<i32>, _argv: Ptr<u8>) -> Result {
@@ -63,8 +82,7 @@ pub fn end_job(code: i32) -> ! {
 }
 
 pub fn abort(_comm: Handle, code: i32) -> Result {
-    // SAFETY: null means every stream. The launcher may end us before `exit` flushes them.
-    unsafe { libc::fflush(std::ptr::null_mut()) };
+    flush_files();
     end_job(code)
 }
 

@@ -7,7 +7,8 @@ use rankwire::ErrorKind;
 
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
-use crate::registry::lock;
+use crate::comm::{self, Comm};
+use crate::registry::{Shared, lock};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -21,6 +22,8 @@ pub struct Details {
     pub text: String,
     /// Whose handler is told, if not that of the call's communicator.
     pub comm: Option<Handle>,
+    /// Keeps that communicator, if it has been freed, until its handler has been told.
+    kept: Option<Shared<Comm>>,
 }
 
 macro_rules! fail {
@@ -50,11 +53,11 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub fn new(class: i32, text: std::fmt::Arguments<'_>) -> Self {
-        Self(Box::new(Details { class, text: text.to_string(), comm: None }))
+        Self(Box::new(Details { class, text: text.to_string(), comm: None, kept: None }))
     }
 
     pub fn on(mut self, comm: Handle) -> Self {
-        self.0.comm = Some(comm);
+        (self.0.comm, self.0.kept) = (Some(comm), comm::get(comm).ok());
         self
     }
 

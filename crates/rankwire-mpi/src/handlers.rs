@@ -1,5 +1,7 @@
 //! Error handlers.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{self, Result, ensure, fail};
@@ -16,6 +18,11 @@ pub struct Counted {
 
 pub static HANDLERS: Registry<Counted> =
     Registry::new("error handler", ERR_ERRHANDLER, ERRHANDLER_NULL);
+
+/// Stands for the communicator of a call that has none.
+pub const NO_COMM: Handle = 0;
+
+static HAS_SET_ON_SELF: AtomicBool = AtomicBool::new(false);
 
 /// One use of a handler.
 pub struct Handler(Handle);
@@ -58,10 +65,13 @@ fn release(handle: Handle) -> Result {
     Ok(())
 }
 
-/// Tells a communicator's handler of an error, or that of `MPI_COMM_SELF` if there is none.
+/// Tells a communicator's handler of an error.
+///
+/// An error that has no communicator is `MPI_COMM_SELF`'s since MPI 4, and was `MPI_COMM_WORLD`'s
+/// before. A program that sets no handler on the former expects the old rule.
 pub fn invoke(mut handle: Handle, mut code: i32) {
     if comm::get(handle).is_err() {
-        handle = COMM_SELF;
+        handle = if HAS_SET_ON_SELF.load(Relaxed) { COMM_SELF } else { COMM_WORLD };
     }
     let handler = comm::get(handle).map_or(Handler::FATAL, |it| lock(&it.handler).clone());
     if let Ok(callback) = HANDLERS.with(handler.0, |it| it.callback) {
@@ -70,6 +80,7 @@ pub fn invoke(mut handle: Handle, mut code: i32) {
     } else if handler.0 != ERRORS_RETURN {
         let (class, text) = error::describe(code).unwrap_or((ERR_UNKNOWN, Vec::new()));
         let line = [b"rankwire: ", &text[..], b"\n"].concat();
+        environment::flush_files();
         let _ = std::io::Write::write_all(&mut std::io::stderr(), &line);
         environment::end_job(class.clamp(1, 255));
     }
@@ -84,6 +95,7 @@ pub fn comm_create_errhandler(function: Ptr<u8>, handle: Ptr<Handle>) -> Result 
 
 pub fn comm_set_errhandler(comm: Handle, handler: Handle) -> Result {
     *lock(&comm::get(comm)?.handler) = Handler::new(handler)?;
+    HAS_SET_ON_SELF.fetch_or(comm == COMM_SELF, Relaxed);
     Ok(())
 }
 

@@ -1,5 +1,7 @@
 //! Info objects: ordered keys and values.
 
+use rankwire::{Backend, Device};
+
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{Result, ensure, fail};
@@ -22,11 +24,19 @@ pub fn check_hints(handle: Handle) -> Result {
     if handle == INFO_NULL { Ok(()) } else { get(handle).map(drop) }
 }
 
+/// The key and value that name the kinds of memory in which a buffer may lie.
+pub fn memory_kinds() -> (Vec<u8>, Vec<u8>) {
+    let gpus = [(Backend::Cuda, "cuda"), (Backend::LevelZero, "level_zero")];
+    let gpus = gpus.into_iter().filter(|it| Device::count(it.0) > 0).map(|it| it.1);
+    let kinds: Vec<_> = ["mpi", "system"].into_iter().chain(gpus).collect();
+    (b"mpi_memory_alloc_kinds".into(), kinds.join(",").into())
+}
+
 fn environment() -> Info {
     let command = std::env::args_os().next().map(|it| (b"command".into(), it.into_encoded_bytes()));
-    let world = crate::comm::get(COMM_WORLD).ok();
-    let size = world.map(|it| (b"maxprocs".into(), it.ranks.size().to_string().into()));
-    command.into_iter().chain(size).collect()
+    // The answer is the same before MPI_Init and after MPI_Finalize.
+    let size = std::env::var("PMI_SIZE").unwrap_or_else(|_| "1".to_owned());
+    command.into_iter().chain([(b"maxprocs".into(), size.into())]).collect()
 }
 
 fn read_key(key: Ptr<u8>) -> Result<Vec<u8>> {

@@ -33,8 +33,8 @@ mod abi {
 // Calls without arguments are generated like the rest.
 #[allow(clippy::redundant_closure, non_snake_case)]
 mod exports {
-    use crate::abi::COMM_SELF;
     use crate::args::{Handle, Integers, Ptr};
+    use crate::handlers::NO_COMM;
     use crate::request::Form;
     use crate::status::Status;
 

@@ -2,6 +2,7 @@
 //!
 //! A handle holds a slot's number in its low half, and a stamp that no other handle has had in its
 //! high half. So a freed, made-up or wrongly typed handle is recognised, and is never followed.
+//! A freed communicator or datatype keeps its handle while it is in use, since callbacks are given it.
 
 use std::cell::RefCell;
 use std::ops::Deref;
@@ -72,8 +73,6 @@ struct Slots<T> {
 /// The objects of one kind that the program has made.
 pub struct Registry<T> {
     slots: Mutex<Slots<T>>,
-    /// How often a handle has lost its object.
-    changes: AtomicU64,
     noun: &'static str,
     class: i32,
     null: Handle,
@@ -82,7 +81,7 @@ pub struct Registry<T> {
 impl<T> Registry<T> {
     pub const fn new(noun: &'static str, class: i32, null: Handle) -> Self {
         let slots = Mutex::new(Slots { all: Vec::new(), free: Vec::new() });
-        Self { slots, changes: AtomicU64::new(0), noun, class, null }
+        Self { slots, noun, class, null }
     }
 
     pub fn insert(&self, object: T) -> Handle {
@@ -123,16 +122,7 @@ impl<T> Registry<T> {
         let taken = slots.all.get_mut(slot).and_then(|it| it.take_if(|it| it.0 == handle));
         let (_, object) = taken.ok_or_else(|| self.invalid(handle))?;
         slots.free.push(slot);
-        self.changes.fetch_add(1, Relaxed);
         Ok(object)
-    }
-
-    /// Gives a handle another object, and returns the old one.
-    pub fn replace(&self, handle: Handle, new: T) -> Result<T> {
-        self.with(handle, |object| {
-            self.changes.fetch_add(1, Relaxed);
-            std::mem::replace(object, new)
-        })
     }
 
     /// Takes an object out, and makes the program's handle null.
@@ -156,7 +146,7 @@ impl<T> Registry<T> {
     }
 }
 
-/// The handles that one thread has used lately, each with its registry's `changes` at that time.
+/// The handles that one thread has used lately, each with its registry's `replacements` at that time.
 pub struct Recent<T>(RefCell<[(Handle, u64, Weak<T>); RECENT]>);
 
 const RECENT: usize = 32;
@@ -167,8 +157,99 @@ impl<T> Recent<T> {
     }
 }
 
-impl<T> Registry<Shared<T>> {
-    /// As `get`, but takes no lock for a handle that this thread has used lately.
+enum Hold<T> {
+    ByProgram(Arc<T>),
+    /// The program has freed the handle.
+    ByUsers(Weak<T>),
+}
+
+/// The objects of a kind that requests and other objects go on using once they have been freed.
+pub struct SharedRegistry<T> {
+    handles: Registry<Hold<T>>,
+    /// The freed handles that still have slots, and how many were in use at the last sweep.
+    freed: Mutex<(Vec<Handle>, usize)>,
+    /// How often a handle has been given another object.
+    replacements: AtomicU64,
+}
+
+impl<T> SharedRegistry<T> {
+    pub const fn new(noun: &'static str, class: i32, null: Handle) -> Self {
+        Self {
+            handles: Registry::new(noun, class, null),
+            freed: Mutex::new((Vec::new(), 0)),
+            replacements: AtomicU64::new(0),
+        }
+    }
+
+    pub fn insert(&self, object: Arc<T>) -> Handle {
+        self.handles.insert(Hold::ByProgram(object))
+    }
+
+    pub fn publish(&self, object: T, handle: Ptr<Handle>) -> Result {
+        self.handles.publish(Hold::ByProgram(Arc::new(object)), handle)
+    }
+
+    pub fn handle_in(&self, slot: usize) -> Option<Handle> {
+        self.handles.handle_in(slot)
+    }
+
+    fn find(
+        &self,
+        handle: Handle,
+        look: impl FnOnce(&mut Hold<T>) -> Option<Arc<T>>,
+    ) -> Result<Arc<T>> {
+        self.handles.with(handle, look)?.ok_or_else(|| self.handles.invalid(handle))
+    }
+
+    fn get(&self, handle: Handle) -> Result<Arc<T>> {
+        self.find(handle, |hold| match hold {
+            Hold::ByProgram(object) => Some(Arc::clone(object)),
+            Hold::ByUsers(object) => object.upgrade(),
+        })
+    }
+
+    /// The object of a handle that the program has not freed.
+    pub fn held(&self, handle: Handle) -> Result<Arc<T>> {
+        self.find(handle, |hold| match hold {
+            Hold::ByProgram(object) => Some(Arc::clone(object)),
+            Hold::ByUsers(_) => None,
+        })
+    }
+
+    /// Gives a handle another object.
+    pub fn replace(&self, handle: Handle, new: T) -> Result {
+        let old = self.handles.with(handle, |hold| {
+            self.replacements.fetch_add(1, Relaxed);
+            std::mem::replace(hold, Hold::ByProgram(Arc::new(new)))
+        });
+        old.map(drop)
+    }
+
+    /// Ends the program's hold on an object, and makes its handle null.
+    pub fn free(&self, place: Ptr<Handle>) -> Result {
+        let handle = place.get()?;
+        // The object is dropped here, where no lock is held.
+        drop(self.find(handle, |hold| {
+            let Hold::ByProgram(object) = hold else { return None };
+            let object = Arc::clone(object);
+            *hold = Hold::ByUsers(Arc::downgrade(&object));
+            Some(object)
+        })?);
+        let (freed, in_use) = &mut *lock(&self.freed);
+        freed.push(handle);
+        // Looking only when the list has doubled keeps freeing many handles linear.
+        if freed.len() > 2 * *in_use {
+            let is_unused =
+                |hold: &mut _| matches!(hold, Hold::ByUsers(it) if it.strong_count() == 0);
+            let unused =
+                freed.extract_if(.., |it| self.handles.with(*it, is_unused).unwrap_or(true));
+            unused.for_each(|handle| _ = self.handles.remove(handle));
+            *in_use = freed.len();
+        }
+        place.set(self.handles.null)
+    }
+
+    /// The object of a handle. It takes no lock for one that this thread has used lately.
     #[inline]
     pub fn get_through(
         &self,
@@ -176,20 +257,16 @@ impl<T> Registry<Shared<T>> {
         handle: Handle,
     ) -> Result<Shared<T>> {
         let look = |recent: &Recent<T>| {
-            let (changes, entry) =
-                (self.changes.load(Relaxed), &mut recent.0.borrow_mut()[handle % RECENT]);
-            if (entry.0, entry.1) == (handle, changes)
+            let (replacements, entry) =
+                (self.replacements.load(Relaxed), &mut recent.0.borrow_mut()[handle % RECENT]);
+            if (entry.0, entry.1) == (handle, replacements)
                 && let Some(object) = entry.2.upgrade()
             {
-                return Ok(Shared::Made(object));
+                return Ok(object);
             }
-            let found = self.get(handle)?;
-            if let Shared::Made(object) = &found {
-                *entry = (handle, changes, Arc::downgrade(object));
-            }
-            Ok(found)
+            self.get(handle).inspect(|found| *entry = (handle, replacements, Arc::downgrade(found)))
         };
         // Exit handlers call in after the thread's own storage has gone.
-        recent.try_with(look).unwrap_or_else(|_| self.get(handle))
+        recent.try_with(look).unwrap_or_else(|_| self.get(handle)).map(Shared::Made)
     }
 }

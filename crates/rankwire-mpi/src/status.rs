@@ -141,3 +141,13 @@ pub fn status_set_tag(status: Ptr<Status>, tag: i32) -> Result {
 pub fn status_set_error(status: Ptr<Status>, error: i32) -> Result {
     status.set(Status { error, ..status.get()? })
 }
+
+/// A status is the same eight integers in C and in both of Fortran's forms.
+pub fn status_c2f<A: Copy, B: Copy>(from: Ptr<A>, to: Ptr<B>) -> Result {
+    to.cast::<Status>().set(from.cast().get()?)
+}
+
+pub use {
+    status_c2f as status_c2f08, status_c2f as status_f082c, status_c2f as status_f082f,
+    status_c2f as status_f2c, status_c2f as status_f2f08,
+};

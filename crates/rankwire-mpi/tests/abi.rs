@@ -11,6 +11,9 @@ use std::sync::LazyLock;
 
 use libtest_mimic::{Arguments, Trial};
 
+#[path = "abi/launched.rs"]
+mod launched;
+
 const CRATE: &str = env!("CARGO_MANIFEST_DIR");
 const HEADER: &str = include_str!(concat!(env!("OUT_DIR"), "/mpi.h"));
 
@@ -170,6 +173,7 @@ fn main() -> ExitCode {
         trial("the_abi_is_that_of_mpichs_header", the_abi_is_that_of_mpichs_header)
             .with_ignored_flag(mpich_header().is_none()),
     ]);
+    trials.extend(launched::TESTS.map(|(name, test)| trial(name, test)));
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     libtest_mimic::run(&arguments, trials).exit_code()
 }

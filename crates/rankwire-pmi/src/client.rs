@@ -94,6 +94,12 @@ impl Client {
         self.size
     }
 
+    /// Which of the programs on the launcher's command line this rank runs, from 0. `None` if the
+    /// launcher does not say.
+    pub fn program_index(&mut self) -> Option<usize> {
+        self.ask("cmd=get_appnum", "appnum", |reply| field(reply, "appnum")?.parse().ok()).ok()
+    }
+
     /// The job's secret: random bytes that only its ranks know.
     ///
     /// Under another launcher rank 0 draws it and the first call is a barrier, so all ranks must

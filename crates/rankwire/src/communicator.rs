@@ -122,6 +122,12 @@ impl Communicator {
         nodes[..*rank].iter().filter(|&&node| node == nodes[*rank]).count()
     }
 
+    /// Which of the programs on the launcher's command line this rank runs: MPI's `MPI_APPNUM`.
+    #[doc(hidden)]
+    pub fn program_index(&self) -> Option<usize> {
+        self.membership.program_index()
+    }
+
     /// Leaves the job, for all of this rank's communicators.
     ///
     /// Every send is delivered first, dropped ones too. Receives that have not matched fail, as do

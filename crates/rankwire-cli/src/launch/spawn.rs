@@ -127,6 +127,10 @@ fn command(job: &Job, program: &Program, rank: usize) -> Command {
     }
     // Left by an outer launcher, these would send MPI libraries there.
     command.env_remove("PMI_PORT").env_remove("PMI_ID").env_remove("PMI_SPAWNED");
+    // A rank is killed when another fails, and these runtimes would lose what they had buffered.
+    for name in ["PYTHONUNBUFFERED", "GFORTRAN_UNBUFFERED_PRECONNECTED"] {
+        command.env(name, std::env::var_os(name).unwrap_or("1".into()));
+    }
     command.envs(job.variables.iter().chain(&program.variables).cloned());
     for name in ["RANKWIRE_RANK", "PMI_RANK"] {
         command.env(name, rank.to_string());

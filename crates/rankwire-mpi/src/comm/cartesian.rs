@@ -42,6 +42,7 @@ pub fn cart_create(
     _may_reorder: i32,
     new: Ptr<Handle>,
 ) -> Result {
+    new.set(COMM_NULL)?;
     let (comm, (axes, _)) = (get(handle)?, axes(handle, count, lens, periods)?);
     publish(comm.ranks.grid(&axes)?.map(|grid| comm.child_grid(grid)), new)
 }

@@ -10,7 +10,7 @@ use crate::args::{Handle, Ptr};
 use crate::attributes;
 use crate::error::Result;
 use crate::info::check_hints;
-use crate::registry::{Shared, lock};
+use crate::registry::lock;
 use crate::request::{self, Task, Work};
 use crate::status::Outcome;
 
@@ -48,7 +48,7 @@ impl Awaited {
             (take(&mut *lock(&stand_in.name)), take(&mut *lock(&stand_in.attributes)));
         let twin =
             Comm { name: name.into(), attributes: attributes.into(), ..stand_in.twin(ranks)? };
-        COMMS.replace(self.handle, Shared::new(twin)).map(drop)
+        COMMS.replace(self.handle, twin)
     }
 }
 

@@ -18,7 +18,7 @@ use crate::handlers::Handler;
 use crate::info::{self, check_hints};
 use crate::p2p::buffered::Attachment;
 use crate::p2p::checked_tag;
-use crate::registry::{Recent, Registry, Shared, lock};
+use crate::registry::{Recent, Shared, SharedRegistry, lock};
 
 pub struct Comm {
     pub ranks: Communicator,
@@ -29,7 +29,7 @@ pub struct Comm {
     pub attachment: Attachment,
 }
 
-pub static COMMS: Registry<Shared<Comm>> = Registry::new("communicator", ERR_COMM, COMM_NULL);
+pub static COMMS: SharedRegistry<Comm> = SharedRegistry::new("communicator", ERR_COMM, COMM_NULL);
 
 struct Predefined {
     world: Comm,
@@ -119,7 +119,7 @@ impl Comm {
 }
 
 fn publish(comm: Option<Comm>, new: Ptr<Handle>) -> Result {
-    comm.map_or_else(|| new.set(COMM_NULL), |comm| COMMS.publish(Shared::new(comm), new))
+    comm.map_or_else(|| new.set(COMM_NULL), |comm| COMMS.publish(comm, new))
 }
 
 pub fn comm_rank(comm: Handle, rank: Ptr<i32>) -> Result {
@@ -175,9 +175,9 @@ pub fn comm_split_type(
 
 pub fn comm_free(comm: Ptr<Handle>) -> Result {
     let handle = comm.get()?;
-    let deleted = COMMS.get(handle).and_then(|it| attributes::delete_all(&it.attributes, handle));
+    let deleted = COMMS.held(handle).and_then(|it| attributes::delete_all(&it.attributes, handle));
     deleted.map_err(|error| error.on(handle))?;
-    COMMS.free(comm).map(drop)
+    COMMS.free(comm)
 }
 
 /// All ranks are of one job, so there is no connection to end.
@@ -198,5 +198,5 @@ pub fn comm_set_info(comm: Handle, info: Handle) -> Result {
 }
 
 pub fn comm_get_info(comm: Handle, hints_in_use: Ptr<Handle>) -> Result {
-    get(comm).and_then(|_| info::info_create(hints_in_use))
+    get(comm).and_then(|_| info::INFOS.publish(vec![info::memory_kinds()], hints_in_use))
 }

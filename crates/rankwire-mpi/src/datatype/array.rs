@@ -44,7 +44,7 @@ pub fn type_create_subarray(
         Ok(vec![Part::run(start * item.extent, len, item)])
     })?;
     let mut contents =
-        Contents::new(COMBINER_SUBARRAY, &[&sizes, &lens, &starts], &[], vec![old], is_large);
+        Contents::new(COMBINER_SUBARRAY, [sizes, lens, starts].concat(), [], vec![old], is_large);
     contents.integers = [&[axes], &contents.integers[..], &[order]].concat();
     publish(datatype, contents, new)
 }
@@ -85,7 +85,7 @@ pub fn type_create_darray(
         let rest = (size % cycle - first).clamp(0, block);
         Ok(vec![whole, Part::run(times(count * cycle + first, item.extent)?, rest, item)])
     })?;
-    let mut contents = Contents::new(COMBINER_DARRAY, &[&sizes], &[], vec![old], is_large);
+    let mut contents = Contents::new(COMBINER_DARRAY, sizes, [], vec![old], is_large);
     contents.integers =
         [&[ranks, rank, axes], &contents.integers[..], &kinds, &blocks, &grid, &[order]].concat();
     publish(datatype, contents, new)

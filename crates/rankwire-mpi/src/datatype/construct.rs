@@ -1,5 +1,6 @@
 //! Makes, commits and frees derived datatypes.
 
+use std::iter::once;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Contents, Datatype, Part, TYPES, Type, get, too_large};
@@ -7,32 +8,10 @@ use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
 use crate::attributes;
 use crate::error::Result;
-use crate::registry::Shared;
 
-impl Contents {
-    /// The large-count form of a constructor keeps all its counts and addresses as large counts.
-    pub fn new(
-        combiner: i32,
-        counts: &[&[i64]],
-        addresses: &[i64],
-        types: Vec<Type>,
-        is_large: bool,
-    ) -> Self {
-        let (counts, new) = (counts.concat(), Self { combiner, types, ..Self::default() });
-        if is_large {
-            Self { counts: [&counts, addresses].concat(), ..new }
-        } else {
-            Self {
-                integers: counts.iter().map(|&it| it as i32).collect(),
-                addresses: addresses.to_vec(),
-                ..new
-            }
-        }
-    }
-}
-
-pub(super) fn publish(datatype: Datatype, contents: Contents, new: Ptr<Handle>) -> Result {
-    TYPES.publish(Shared::new(Datatype { contents, ..datatype }), new)
+pub(super) fn publish(mut datatype: Datatype, contents: Contents, new: Ptr<Handle>) -> Result {
+    datatype.contents = contents;
+    TYPES.publish(datatype, new)
 }
 
 pub fn times(a: i64, b: i64) -> Result<i64> {
@@ -44,28 +23,11 @@ fn strided(count: i64, len: i64, stride: i64, item: &Type) -> Result<Datatype> {
     Datatype::of(vec![Part { count, stride, ..Part::run(0, len, item) }])
 }
 
-fn listed<'a>(
-    lens: &[i64],
-    offsets: &[i64],
-    unit: i64,
-    items: impl IntoIterator<Item = &'a Type>,
-) -> Result<Datatype> {
-    let blocks = offsets.iter().zip(lens.iter().cycle()).zip(items);
-    let parts = blocks.map(|((&offset, &len), item)| {
-        args::count(len).and(Ok(Part::run(times(offset, unit)?, len, item)))
-    });
-    Datatype::of(parts.collect::<Result<_>>()?)
-}
-
-fn duplicate(old: &Type) -> Result<Datatype> {
-    Ok(Datatype { is_committed: old.is_committed.load(Relaxed).into(), ..strided(1, 1, 0, old)? })
-}
-
 pub fn type_contiguous(count: i64, old: Handle, new: Ptr<Handle>, is_large: bool) -> Result {
     let old = get(old)?;
     publish(
         strided(1, count, 0, &old)?,
-        Contents::new(COMBINER_CONTIGUOUS, &[&[count]], &[], vec![old], is_large),
+        Contents::new(COMBINER_CONTIGUOUS, [count], [], vec![old], is_large),
         new,
     )
 }
@@ -82,7 +44,7 @@ pub fn type_vector(
     let datatype = strided(count, len, times(stride, old.extent)?, &old)?;
     publish(
         datatype,
-        Contents::new(COMBINER_VECTOR, &[&[count, len, stride]], &[], vec![old], is_large),
+        Contents::new(COMBINER_VECTOR, [count, len, stride], [], vec![old], is_large),
         new,
     )
 }
@@ -99,7 +61,7 @@ pub fn type_create_hvector(
     let datatype = strided(count, len, stride, &old)?;
     publish(
         datatype,
-        Contents::new(COMBINER_HVECTOR, &[&[count, len]], &[stride], vec![old], is_large),
+        Contents::new(COMBINER_HVECTOR, [count, len], [stride], vec![old], is_large),
         new,
     )
 }
@@ -108,22 +70,19 @@ pub fn type_create_hvector(
 fn indexed(
     combiner: i32,
     count: i64,
-    lens: &[i64],
+    lens: impl Iterator<Item = i64>,
     offsets: Integers,
     old: Handle,
     new: Ptr<Handle>,
     is_large: bool,
 ) -> Result {
-    let (old, offsets) = (get(old)?, offsets.to_vec(count)?);
-    let in_bytes = matches!(combiner, COMBINER_HINDEXED | COMBINER_HINDEXED_BLOCK);
-    let datatype =
-        listed(lens, &offsets, if in_bytes { 1 } else { old.extent }, std::iter::repeat(&old))?;
-    let (indices, addresses) = offsets.split_at(if in_bytes { 0 } else { offsets.len() });
-    publish(
-        datatype,
-        Contents::new(combiner, &[&[count], lens, indices], addresses, vec![old], is_large),
-        new,
-    )
+    let (old, counts, offsets) = (vec![get(old)?], once(count).chain(lens), offsets.iter(count)?);
+    let contents = if matches!(combiner, COMBINER_HINDEXED | COMBINER_HINDEXED_BLOCK) {
+        Contents::new(combiner, counts, offsets, old, is_large)
+    } else {
+        Contents::new(combiner, counts.chain(offsets), [], old, is_large)
+    };
+    TYPES.publish(Datatype::listed(contents)?, new)
 }
 
 pub fn type_indexed(
@@ -134,7 +93,7 @@ pub fn type_indexed(
     new: Ptr<Handle>,
     is_large: bool,
 ) -> Result {
-    indexed(COMBINER_INDEXED, count, &lens.to_vec(count)?, offsets, old, new, is_large)
+    indexed(COMBINER_INDEXED, count, lens.iter(count)?, offsets, old, new, is_large)
 }
 
 pub fn type_create_hindexed(
@@ -145,7 +104,7 @@ pub fn type_create_hindexed(
     new: Ptr<Handle>,
     is_large: bool,
 ) -> Result {
-    indexed(COMBINER_HINDEXED, count, &lens.to_vec(count)?, offsets, old, new, is_large)
+    indexed(COMBINER_HINDEXED, count, lens.iter(count)?, offsets, old, new, is_large)
 }
 
 pub fn type_create_indexed_block(
@@ -156,7 +115,7 @@ pub fn type_create_indexed_block(
     new: Ptr<Handle>,
     is_large: bool,
 ) -> Result {
-    indexed(COMBINER_INDEXED_BLOCK, count, &[len], offsets, old, new, is_large)
+    indexed(COMBINER_INDEXED_BLOCK, count, once(len), offsets, old, new, is_large)
 }
 
 pub fn type_create_hindexed_block(
@@ -167,7 +126,7 @@ pub fn type_create_hindexed_block(
     new: Ptr<Handle>,
     is_large: bool,
 ) -> Result {
-    indexed(COMBINER_HINDEXED_BLOCK, count, &[len], offsets, old, new, is_large)
+    indexed(COMBINER_HINDEXED_BLOCK, count, once(len), offsets, old, new, is_large)
 }
 
 pub fn type_create_struct(
@@ -178,14 +137,10 @@ pub fn type_create_struct(
     new: Ptr<Handle>,
     is_large: bool,
 ) -> Result {
-    let (lens, offsets) = (lens.to_vec(count)?, offsets.to_vec(count)?);
-    let types = types.to_vec(count)?.into_iter().map(get).collect::<Result<Vec<_>>>()?;
-    let datatype = listed(&lens, &offsets, 1, &types)?.padded();
-    publish(
-        datatype,
-        Contents::new(COMBINER_STRUCT, &[&[count], &lens], &offsets, types, is_large),
-        new,
-    )
+    let (counts, offsets) = (once(count).chain(lens.iter(count)?), offsets.iter(count)?);
+    let types = types.to_vec(count)?.into_iter().map(get).collect::<Result<_>>()?;
+    let contents = Contents::new(COMBINER_STRUCT, counts, offsets, types, is_large);
+    TYPES.publish(Datatype::listed(contents)?.padded(), new)
 }
 
 pub fn type_create_resized(
@@ -197,22 +152,35 @@ pub fn type_create_resized(
 ) -> Result {
     let old = get(old)?;
     let datatype = strided(1, 1, 0, &old)?.resized(lb, extent);
-    publish(datatype, Contents::new(COMBINER_RESIZED, &[], &[lb, extent], vec![old], is_large), new)
+    publish(datatype, Contents::new(COMBINER_RESIZED, [], [lb, extent], vec![old], is_large), new)
 }
 
 pub fn type_dup(handle: Handle, new: Ptr<Handle>) -> Result {
     let old = get(handle)?;
-    let datatype =
-        Datatype { attributes: attributes::copy_all(&old.attributes, handle)?, ..duplicate(&old)? };
-    publish(datatype, Contents::new(COMBINER_DUP, &[], &[], vec![old], false), new)
+    let mut datatype = strided(1, 1, 0, &old)?;
+    datatype.is_committed = old.is_committed.load(Relaxed).into();
+    datatype.attributes = attributes::copy_all(&old.attributes, handle)?;
+    publish(datatype, Contents::new(COMBINER_DUP, [], [], vec![old], false), new)
 }
 
 pub fn type_commit(datatype: Ptr<Handle>) -> Result {
-    get(datatype.get()?).map(|datatype| datatype.is_committed.store(true, Relaxed))
+    let datatype = get(datatype.get()?)?;
+    // The first message is spared the work.
+    if !datatype.is_dense {
+        datatype.shape();
+    }
+    datatype.is_committed.store(true, Relaxed);
+    Ok(())
 }
 
-pub fn type_free(datatype: Ptr<Handle>) -> Result {
-    let handle = datatype.get()?;
-    attributes::delete_all(&TYPES.get(handle)?.attributes, handle)?;
-    TYPES.free(datatype).map(drop)
+/// The attributes go with the last handle that the program holds.
+pub fn type_free(place: Ptr<Handle>) -> Result {
+    let handle = place.get()?;
+    let datatype = TYPES.held(handle)?;
+    if datatype.further_handles.load(Relaxed) == 0 {
+        attributes::delete_all(&datatype.attributes, handle)?;
+    }
+    datatype.further_handles.fetch_sub(1, Relaxed);
+    drop(datatype);
+    TYPES.free(place)
 }

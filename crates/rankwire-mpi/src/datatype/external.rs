@@ -1,9 +1,11 @@
 //! Packs in the portable format `external32`: big-endian, with sizes that the standard fixes.
 
+use std::convert::Infallible;
+
+use super::Datatype;
 use super::construct::times;
 use super::pack::advance;
 use super::predefined::{self, Class};
-use super::{Datatype, too_large};
 use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
 use crate::error::{Result, ensure};
@@ -20,8 +22,7 @@ struct Number {
 }
 
 impl Number {
-    fn of(datatype: &Datatype) -> Option<Self> {
-        let handle = datatype.handle?;
+    fn of(handle: Handle) -> Option<Self> {
         let (class, size) = predefined::basic(handle)?;
         let is_complex = matches!(class, Class::Complex | Class::LongDoubleComplex);
         let native = if is_complex { size / 2 } else { size } as usize;
@@ -58,29 +59,26 @@ const _: () = assert!(cfg!(target_endian = "little"), "numbers are read as littl
 
 /// Visits each number of `count` items, in message order.
 fn numbers(datatype: &Datatype, count: i64, visit: &mut impl FnMut(Number)) {
-    if let Some(number) = Number::of(datatype) {
-        return (0..count * datatype.size / number.native as i64).for_each(|_| visit(number));
-    }
-    for _ in 0..if datatype.size == 0 { 0 } else { count } {
-        datatype.parts.iter().for_each(|part| numbers(&part.item, part.count * part.len, visit));
-    }
+    let number = |item: &Datatype| item.handle.and_then(Number::of);
+    let is_whole = |item: &Datatype, _| item.size == 0 || number(item).is_some();
+    let Ok(()) = datatype.walk(0, count, is_whole, |item, _, count| {
+        if let Some(number) = number(item) {
+            (0..count * item.size / number.native as i64).for_each(|_| visit(number));
+        }
+        Ok::<_, Infallible>(())
+    });
 }
 
-fn item_size(datatype: &Datatype) -> Result<i64> {
-    if let Some(number) = Number::of(datatype) {
-        return Ok(datatype.size / number.native as i64 * number.external as i64);
-    }
-    datatype.parts.iter().try_fold(0_i64, |size, part| {
-        size.checked_add(times(part.count * part.len, item_size(&part.item)?)?)
-            .ok_or_else(too_large)
-    })
+/// What a basic type of `size` bytes is packed into.
+pub(super) fn basic_size(handle: Handle, size: i64) -> Option<i64> {
+    Number::of(handle).map(|number| size / number.native as i64 * number.external as i64)
 }
 
 fn packed_size(format: Ptr<u8>, count: i64, datatype: Handle) -> Result<usize> {
     let is_known = format.text()? == b"external32";
     ensure!(is_known, ERR_UNSUPPORTED_DATAREP, "the only data representation is external32");
     args::count(count)?;
-    args::count(times(count, item_size(&*super::get(datatype)?)?)?)
+    args::count(times(count, super::get(datatype)?.external_size)?)
 }
 
 pub fn pack_external(

@@ -2,7 +2,7 @@
 
 use std::sync::{LazyLock, OnceLock};
 
-use super::{Contents, Datatype, Part};
+use super::{Datatype, Part, external};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{Result, fail};
@@ -89,18 +89,14 @@ pub fn get(handle: Handle) -> Option<&'static Datatype> {
 }
 
 fn describe(handle: Handle) -> Option<Datatype> {
-    let shape = if let Some((class, size)) = basic(handle) {
+    let mut new = if let Some((class, size)) = basic(handle) {
         let is_complex = matches!(class, Class::Complex | Class::LongDoubleComplex);
-        let alignment = if is_complex { size / 2 } else { size };
-        Datatype {
-            size,
-            elements: 1,
-            extent: size,
-            true_extent: size,
-            alignment,
-            is_dense: true,
-            ..Datatype::default()
-        }
+        let mut new = Datatype::default();
+        (new.size, new.extent, new.true_extent) = (size, size, size);
+        new.alignment = if is_complex { size / 2 } else { size };
+        (new.elements, new.is_dense) = (1, true);
+        new.external_size = external::basic_size(handle, size)?;
+        new
     } else {
         let [value, index] = pair(handle)?;
         let (value, index) = (Shared::Predefined(get(value)?), Shared::Predefined(get(index)?));
@@ -108,15 +104,16 @@ fn describe(handle: Handle) -> Option<Datatype> {
             vec![Part::run(0, 1, &value), Part::run(value.size.max(index.alignment), 1, &index)];
         Datatype::of(parts).ok()?.padded()
     };
-    let (_, name) = NAMES.iter().find(|(value, _)| *value == handle)?;
-    Some(Datatype {
-        made_of: Some(handle),
-        handle: Some(handle),
-        contents: Contents { combiner: COMBINER_NAMED, ..Contents::default() },
-        is_committed: true.into(),
-        name: name.as_bytes().to_vec().into(),
-        ..shape
-    })
+    // A type with two names gives the older.
+    let name = match handle {
+        LONG_LONG => "MPI_LONG_LONG_INT",
+        C_FLOAT_COMPLEX => "MPI_C_COMPLEX",
+        _ => NAMES.iter().find(|(value, _)| *value == handle)?.1,
+    };
+    (new.made_of, new.handle) = (Some(handle), Some(handle));
+    (new.contents.combiner, new.is_committed) = (COMBINER_NAMED, true.into());
+    new.name = name.as_bytes().to_vec().into();
+    Some(new)
 }
 
 pub fn type_match_size(class: i32, size: i32, datatype: Ptr<Handle>) -> Result {

@@ -1,9 +1,13 @@
 //! Answers questions about datatypes and addresses.
 
-use super::{Contents, TYPES, get};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Contents, TYPES, Type, get};
 use crate::abi::*;
 use crate::args::{Handle, Integers, Ptr};
 use crate::error::{Result, ensure};
+use crate::registry::Shared;
 
 pub fn type_size(datatype: Handle, size: Integers) -> Result {
     size.set(get(datatype)?.size)
@@ -78,12 +82,18 @@ pub fn type_get_contents_c(
     let (room, lens) = ([max_integers, max_addresses, max_counts, max_types], lengths(datatype)?);
     let fits = lens.iter().zip(room).all(|(&len, room)| len <= room);
     ensure!(fits, ERR_ARG, "the arrays have room for {room:?} entries, and {lens:?} are needed");
-    let contents = &TYPES.get(datatype)?.contents;
+    let contents = &get(datatype)?.contents;
+    ensure!(contents.combiner != COMBINER_NAMED, ERR_TYPE, "a predefined datatype has no contents");
     integers.fill(contents.integers.iter().copied())?;
     addresses.fill(contents.addresses.iter().copied())?;
     counts.fill(contents.counts.iter().copied())?;
-    types
-        .fill(contents.types.iter().map(|it| it.handle.unwrap_or_else(|| TYPES.insert(it.clone()))))
+    types.fill(contents.types.iter().map(handle_to))
+}
+
+fn handle_to(datatype: &Type) -> Handle {
+    let Shared::Made(made) = datatype else { return datatype.handle.unwrap_or(DATATYPE_NULL) };
+    made.further_handles.fetch_add(1, Relaxed);
+    TYPES.insert(Arc::clone(made))
 }
 
 pub fn get_address(location: Ptr<u8>, address: Ptr<i64>) -> Result {

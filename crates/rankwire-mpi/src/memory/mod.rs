@@ -16,7 +16,7 @@ pub use self::blocks::Blocks;
 use crate::abi::*;
 use crate::args::{self, Handle, Ptr};
 use crate::comm;
-use crate::datatype::{self, Type, shape::PAGE, too_large};
+use crate::datatype::{self, Type, too_large};
 use crate::error::{Result, ensure};
 
 /// Linux maps nothing below this, so it catches null, `MPI_IN_PLACE` and offsets from them.
@@ -43,6 +43,8 @@ impl Region {
     #[inline(always)]
     pub fn at(buffer: Ptr<u8>, offset: i64, count: i64, datatype: Handle) -> Result<Self> {
         args::count(count)?;
+        // Programs leave the type of an empty buffer null.
+        let datatype = if count == 0 && datatype == DATATYPE_NULL { BYTE } else { datatype };
         let (datatype, origin) =
             (datatype::get(datatype)?, (buffer.address() as i64).wrapping_add(offset));
         let is_committed = datatype.is_committed.load(Relaxed);
@@ -91,13 +93,10 @@ impl Region {
         if !is_device {
             // A driver vouches for all of a range of its own, but only for the start of another.
             is_host(start.wrapping_add(len.max(1) - 1)).then_some(())?;
-            let (mut known, count) = (-1, if shape.lists_addresses { self.count } else { 0 });
-            let mut check = |start: i64, len| {
-                let is_known =
-                    len == 0 || std::mem::replace(&mut known, start / PAGE) == start / PAGE;
-                (is_known || is_host(start as usize)).then_some(()).ok_or(())
-            };
-            self.datatype.runs(self.origin, count, &mut check).ok()?;
+            for &sample in self.datatype.page_samples() {
+                let at = |item: i64| self.origin.wrapping_add(sample + item * self.datatype.extent);
+                (0..self.count).all(|item| is_host(at(item) as usize)).then_some(())?;
+            }
         }
         let layout =
             if touched.start == 0 { layout } else { layout.shifted(-touched.start).ok()? };

@@ -3,11 +3,6 @@
 enum { MANY = 6, LARGE = 1 << 16 };
 static int large_out[LARGE], large_in[LARGE];
 
-static int class_of(int code) {
-    MPI_Error_class(code, &code);
-    return code;
-}
-
 /* Small receives, with a null request, a large receive or a truncated one at `odd`. */
 static void mix(int odd, int kind, int is_early) {
     int out[MANY][2], in[MANY] = {0}, count;

@@ -1,10 +1,5 @@
 #include "check.h"
 
-static int class_of(int code) {
-    MPI_Error_class(code, &code);
-    return code;
-}
-
 int main(void) {
     start(MPI_THREAD_MULTIPLE);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
@@ -18,6 +13,9 @@ int main(void) {
     CHECK(class_of(MPI_Bcast(data, 1, MPI_INT, -1, WORLD)) == MPI_ERR_ROOT);
     CHECK(class_of(MPI_Allreduce(data, data + 1, 1, MPI_FLOAT, MPI_BAND, WORLD)) == MPI_ERR_OP);
     CHECK(class_of(MPI_Comm_rank(WORLD, NULL)) == MPI_ERR_ARG);
+
+    CHECK(class_of(MPI_Send(data, 1, MPI_DATATYPE_NULL, MPI_PROC_NULL, 0, WORLD)) == MPI_ERR_TYPE);
+    CHECK(MPI_Send(NULL, 0, MPI_DATATYPE_NULL, MPI_PROC_NULL, 0, WORLD) == MPI_SUCCESS);
 
     MPI_Datatype type, freed;
     MPI_Type_contiguous(2, MPI_INT, &type);

@@ -19,3 +19,8 @@ static inline void start(int level) {
     next = (rank + 1) % size;
     previous = (rank + size - 1) % size;
 }
+
+static inline int class_of(int code) {
+    MPI_Error_class(code, &code);
+    return code;
+}

@@ -57,6 +57,13 @@ impl Launcher {
         Ok(bytemuck::pod_read_unaligned(&self.all_gather(&own.bytes())?[0]))
     }
 
+    pub fn program_index(&mut self) -> Option<usize> {
+        match self {
+            Self::Pmi(client) => client.program_index(),
+            Self::Threads { .. } => None,
+        }
+    }
+
     pub fn take_inquiries(&mut self) -> Option<Inquiries> {
         match self {
             Self::Pmi(client) => client.take_inquiries(),

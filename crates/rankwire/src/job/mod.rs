@@ -55,6 +55,10 @@ impl Membership {
         outcome.map_err(|error| error.during(format_args!("rank {}: finalize", self.rank)))
     }
 
+    pub fn program_index(&self) -> Option<usize> {
+        self.launcher.lock().unwrap_or_else(PoisonError::into_inner).as_mut()?.program_index()
+    }
+
     fn leave(&self, mut launcher: Launcher) -> Result<()> {
         let purpose = || Some(Purpose::Collective("finalize", 0));
         let mut entered = self.progress.enter();
