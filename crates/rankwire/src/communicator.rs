@@ -2,10 +2,13 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rankwire_core::Landed;
 use rustc_hash::FxHashMap;
 
+use crate::collective::MessageSpace;
 use crate::job::Membership;
 use crate::progress::Progress;
 use crate::{Error, ErrorKind, Result, Status};
@@ -28,9 +31,24 @@ pub(crate) struct Context {
     pub id: u32,
     pub rank: usize,
     pub members: Members,
+    /// That of a persistent collective, whose messages stay apart from the communicator's.
+    pub own_space: Option<Box<MessageSpace>>,
+    /// See [`tickets::allow_spare_room`](crate::tickets::allow_spare_room).
+    pub allows_spare_room: AtomicBool,
 }
 
 impl Context {
+    #[inline]
+    pub fn allows_spare_room(&self) -> bool {
+        self.allows_spare_room.load(Relaxed)
+    }
+
+    /// What the messages of its collectives carry.
+    #[inline(always)]
+    pub fn collective_id(&self) -> u32 {
+        self.own_space.as_ref().map_or(self.id, |space| space.id()) + 1
+    }
+
     #[inline(always)]
     pub fn status_of(&self, Landed { envelope, len, route }: Landed) -> Status {
         let peer = self.members.position(envelope.peer).unwrap_or(0);
@@ -101,7 +119,15 @@ impl Communicator {
     /// A communicator of the same job. Its members have agreed on `id`.
     pub(crate) fn new(membership: Arc<Membership>, id: u32, rank: usize, members: Members) -> Self {
         let progress = Arc::clone(&membership.progress);
-        Self { context: Arc::new(Context { progress, id, rank, members }), membership }
+        let context = Context {
+            progress,
+            id,
+            rank,
+            members,
+            own_space: None,
+            allows_spare_room: false.into(),
+        };
+        Self { context: Arc::new(context), membership }
     }
 
     /// This rank's number, from 0.

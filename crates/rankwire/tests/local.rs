@@ -2,7 +2,11 @@
 
 use std::time::Duration;
 
-use rankwire::{Communicator, ErrorKind, Result, Source, Tag, local, wait_all, wait_any};
+use rankwire::collective::{InPlace, Op};
+use rankwire::layout::Layout;
+use rankwire::{
+    Communicator, ErrorKind, Pending, Result, Source, Tag, local, test_any, wait_all, wait_any,
+};
 
 fn on(size: usize, body: impl Fn(Communicator) -> Result<()> + Sync) {
     local(size, body).unwrap().into_iter().for_each(Result::unwrap);
@@ -103,6 +107,80 @@ fn receives_that_nobody_is_left_to_answer_fail() {
         for source in [Source::Rank(1), Source::Any].into_iter().filter(|_| world.rank() == 0) {
             let error = world.recv(&mut 0_u8, source, 0).unwrap_err();
             assert_eq!(error.kind(), ErrorKind::PeerFinalized, "{error}");
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_finalized_peer_fails_only_a_wait_that_nothing_else_can_end() {
+    on(3, |world| {
+        match world.rank() {
+            0 => {}
+            1 => return world.recv(&mut 0_u8, 0, 0).map(drop),
+            _ => {
+                world.recv(&mut 0_u8, 0, 0)?;
+                std::thread::sleep(Duration::from_millis(20));
+                return world.send(&7_u8, 0, 0).map(drop);
+            }
+        }
+        let (mut early, mut send) = (world.irecv(0_u8, 1, 1), world.issend(0_u8, 1, 1));
+        let dropped = world.irecv(0_u8, 1, 1);
+        world.send(&0_u8, 1, 0)?;
+        assert_eq!(world.probe(1, 1).unwrap_err().kind(), ErrorKind::PeerFinalized);
+        drop(dropped);
+        assert!(world.try_probe(1, 1)?.is_none() && world.try_matched_probe(1, 1)?.is_none());
+
+        let mut halo = world.persistent(vec![0_u8]);
+        halo.add_recv(&Layout::of::<u8>(), 1, 1)?;
+        let (mut late, mut step) = (world.irecv(0_u8, 1, 1), halo.start());
+        let mut answer = world.irecv(0_u8, 2, 0);
+        let mut all: [&mut dyn Pending; 5] =
+            [&mut early, &mut send, &mut late, &mut step, &mut answer];
+        assert_eq!(test_any(&mut all), None);
+        world.send(&0_u8, 2, 0)?;
+        assert_eq!(wait_any(&mut all), Some(4));
+        assert_eq!(answer.wait()?.0, 7);
+        assert!(!early.test() && early.outcome().is_none());
+        assert!(early.cancel()?.1.is_none() && send.cancel()?.1.is_none());
+        assert!(step.cancel()?.1.is_none());
+        let mut byte = 0_u8;
+        assert!(world.scope(|scope| scope.irecv(&mut byte, 1, 1).cancel())??.is_none());
+
+        assert_eq!(wait_any(&mut [&mut late]), Some(0));
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        let errors = [
+            late.wait().unwrap_err().error,
+            runtime.block_on(world.irecv(0_u8, 1, 1)).unwrap_err().error,
+            runtime.block_on(world.matched_probe_async(1, 1)).unwrap_err(),
+            world.scope(|scope| _ = scope.irecv(&mut byte, 1, 1)).unwrap_err(),
+        ];
+        assert_eq!(errors.map(|error| error.kind()), [ErrorKind::PeerFinalized; 4]);
+        Ok(())
+    });
+}
+
+#[test]
+fn persistent_collectives_match_by_their_creation_however_they_are_started() {
+    on(3, |world| {
+        let sum = |ranks: &Communicator, all: Vec<usize>| ranks.iallreduce(InPlace, all, Op::Sum);
+        let sums = [(); 3].map(|()| world.persistent_collective(sum));
+        let barrier = world.persistent_collective(|ranks, ()| ranks.barrier());
+        for round in 0..20 {
+            let len = if round % 5 == 4 { 10_000 } else { 1 };
+            let start = |turn| {
+                let which = (turn + world.rank()) % 3;
+                (which, sums[which].start(vec![100 * which + round; len]))
+            };
+            let mut requests: Vec<_> = (0..world.rank()).map(start).collect();
+            let mut plain = vec![1_usize; len];
+            world.allreduce(InPlace, &mut plain, Op::Sum)?;
+            assert_eq!(plain, vec![3; len]);
+            requests.extend((world.rank()..3).map(start));
+            barrier.start(())?;
+            for (which, request) in requests {
+                assert_eq!(request.wait()?.0.1, vec![3 * (100 * which + round); len]);
+            }
         }
         Ok(())
     });

@@ -84,8 +84,8 @@ pub enum Collective {
     Gather { root: usize, own: usize, blocks: Blocks },
     /// Each block of the root's input goes to the `own` bytes of its rank's output.
     Scatter { root: usize, own: usize, blocks: Blocks },
-    /// Each input goes to its block of every output.
-    Allgather { blocks: Blocks },
+    /// The `own` bytes of each input go to the start of its block of every output.
+    Allgather { own: usize, blocks: Blocks },
     /// Block `j` of rank `i`'s input goes to block `i` of rank `j`'s output.
     Alltoall { sent: Blocks, received: Blocks },
     /// The inputs are combined.
@@ -135,6 +135,18 @@ impl Call {
     #[inline]
     pub fn new(collective: Collective, in_place: bool) -> Self {
         Self { collective, in_place, staged: false, placement: Placement::Host }
+    }
+
+    /// Whether every message lands in its own block of the output, where a short one does no harm.
+    #[inline]
+    pub fn receives_listed_blocks(&self) -> bool {
+        match &self.collective {
+            Collective::Gather { blocks, .. } | Collective::Scatter { blocks, .. } => {
+                matches!(blocks, Blocks::Varying(_))
+            }
+            Collective::Alltoall { received: Blocks::Varying(_), .. } => !self.in_place,
+            _ => false,
+        }
     }
 
     /// The reduction, if this is one for which the ranks must first agree on a [`Placement`].

@@ -13,10 +13,16 @@ const SHORT_BLOCK: usize = 256;
 const FEW_RANKS: usize = 8;
 
 impl Schedule {
-    pub(super) fn allgather(&mut self, seat: Seat<'_>, blocks: &Blocks) {
+    pub(super) fn allgather(&mut self, seat: Seat<'_>, len: usize, blocks: &Blocks) {
         let block = |rank| Area::Output.at(blocks.of(rank));
         let own = block(seat.rank);
-        let input = if seat.in_place { own } else { Area::Input.at(0..own.len) };
+        let mut input = if seat.in_place { own } else { Area::Input.at(0..len) };
+        if input.len < own.len {
+            // Only this rank knows how much of its block is filled, so all of it travels.
+            self.copy(own.part(0..len), input);
+            self.wait();
+            input = own;
+        }
         let total: usize = (0..seat.size).map(|rank| blocks.of(rank).len()).sum();
         if seat.size > 3 && total <= SHORT_ALLGATHER {
             return self.allgather_by_doubling(seat, input, block);

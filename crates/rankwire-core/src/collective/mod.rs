@@ -12,6 +12,7 @@ mod tag;
 mod topology;
 
 pub use call::{Blocks, Call, Collective, Placement, Reduction, SMALL_REDUCTION, Share};
+pub use rooted::FEW_RANKS;
 pub use schedule::{Area, Place, Schedule, Step};
 pub use tag::{MAX_PENDING, Sequence, Tag};
 pub use topology::Topology;

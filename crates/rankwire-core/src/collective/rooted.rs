@@ -12,7 +12,8 @@ const BROADCAST_SEGMENT: usize = 2 << 20;
 /// Blocks up to this size are gathered and scattered along a tree, among more than a few ranks.
 /// Larger ones cost more to pass on than the tree saves in messages.
 const TREE_BLOCK: usize = 2048;
-const FEW_RANKS: usize = 4;
+/// Among up to this many ranks, a gather or a scatter sends each block straight to its rank.
+pub const FEW_RANKS: usize = 4;
 
 /// One member of a binomial tree. Members are counted from the root, and each heads a run of them.
 struct Binomial {

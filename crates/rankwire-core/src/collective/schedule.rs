@@ -66,7 +66,7 @@ impl Place {
 pub enum Step {
     /// Sends a message to a rank.
     Send { peer: usize, from: Place },
-    /// Receives a message of exactly this length from a rank.
+    /// Receives a message of this length from a rank.
     Receive { peer: usize, to: Place },
     /// Copies between places that do not overlap.
     Copy { to: Place, from: Place },
@@ -115,7 +115,7 @@ impl Schedule {
             &Collective::Broadcast { root, len } => next = self.broadcast(seat, root, start..len),
             Collective::Gather { root, own, blocks } => self.gather(seat, *root, *own, blocks),
             Collective::Scatter { root, own, blocks } => self.scatter(seat, *root, *own, blocks),
-            Collective::Allgather { blocks } => self.allgather(seat, blocks),
+            Collective::Allgather { own, blocks } => self.allgather(seat, *own, blocks),
             Collective::Alltoall { sent, received } => self.alltoall(seat, sent, received),
             Collective::Reduce(reduction) => next = self.reduction(seat, call, reduction, start),
         }

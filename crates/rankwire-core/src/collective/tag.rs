@@ -78,7 +78,7 @@ impl Call {
             Collective::Broadcast { root, len } => (1, *root, *len as u64, 0),
             Collective::Gather { root, blocks, .. } => (2, *root, even(blocks), 0),
             Collective::Scatter { root, blocks, .. } => (3, *root, even(blocks), 0),
-            Collective::Allgather { blocks } => (4, 0, blocks.digest(), 0),
+            Collective::Allgather { blocks, .. } => (4, 0, blocks.digest(), 0),
             Collective::Alltoall { received, .. } => (5, 0, even(received), self.in_place.into()),
             Collective::Reduce(reduction) => {
                 let len = reduction.len as u64;

@@ -72,7 +72,7 @@ fn gather(topology: &Topology, root: Option<usize>, counts: Counts, in_place: bo
         }
         let collective = match root {
             Some(root) => Collective::Gather { root, own, blocks },
-            None => Collective::Allgather { blocks },
+            None => Collective::Allgather { own, blocks },
         };
         (Rank { call: Call::new(collective, in_place && gathers), input, output }, expected)
     };

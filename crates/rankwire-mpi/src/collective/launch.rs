@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use rankwire::Communicator;
 use rankwire::collective::{InPlace, Reducer};
 
 use crate::comm::Comm;
@@ -40,8 +41,16 @@ pub struct Collective {
 }
 
 impl Collective {
-    fn launch(&self, blocks: bool) -> Result<Work> {
-        let (ranks, nothing) = (&self.comm.ranks, Blocks::None);
+    /// Takes its place among the communicator's collectives now, and not when it is started.
+    pub fn into_persistent(self) -> impl Operation {
+        let comm = self.comm.clone();
+        let persistent =
+            comm.ranks.persistent_collective(move |ranks, ()| self.launch(ranks, false));
+        move || persistent.start(())
+    }
+
+    fn launch(&self, ranks: &Communicator, blocks: bool) -> Result<Work> {
+        let nothing = Blocks::None;
         let (input, sent, _) = self.input.as_ref().unwrap_or(&nothing).join()?;
         let (output, received, mut delivery) = self.output.as_ref().unwrap_or(&nothing).join()?;
         let (input, mut output) = (input.lend(), output.lend());
@@ -115,10 +124,10 @@ impl Collective {
 
 impl Operation for Collective {
     fn start(&self) -> Result<Work> {
-        self.launch(false)
+        self.launch(&self.comm.ranks, false)
     }
 
     fn run(&self) -> Result<Outcome> {
-        Ok(self.launch(true)?.conclude())
+        Ok(self.launch(&self.comm.ranks, true)?.conclude())
     }
 }

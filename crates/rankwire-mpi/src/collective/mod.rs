@@ -79,7 +79,13 @@ fn perform(handle: Handle, kind: Kind, input: Side, output: Side, form: Form) ->
     };
     let (input, output) =
         (input.blocks(size, input_in_place)?, output.blocks(size, output_in_place)?);
-    form.perform(handle, Collective { comm, kind, input, output })
+    let collective = Collective { comm, kind, input, output };
+    match form {
+        Form::Persistent(request) => {
+            request.check().and_then(|()| form.perform(handle, collective.into_persistent()))
+        }
+        _ => form.perform(handle, collective),
+    }
 }
 
 /// The root, and whether this rank is it.

@@ -35,20 +35,20 @@ struct Predefined {
     world: Comm,
     alone: Comm,
     loopback: Mutex<Communicator>,
-    for_alarms: Communicator,
 }
 
 static PREDEFINED: OnceLock<Predefined> = OnceLock::new();
 
 pub fn predefine(world: Communicator) -> Result {
+    rankwire::tickets::allow_spare_room(&world);
     let alone = world.split(world.rank(), 0)?;
-    let (loopback, for_alarms) = (Mutex::new(alone.duplicate()?), alone.duplicate()?);
+    let loopback = Mutex::new(alone.duplicate()?);
     let named = |ranks, name: &str| Comm {
         name: Mutex::new(name.into()),
         ..Comm::new(ranks, Handler::FATAL)
     };
     let (world, alone) = (named(world, "MPI_COMM_WORLD"), named(alone, "MPI_COMM_SELF"));
-    PREDEFINED.get_or_init(|| Predefined { world, alone, loopback, for_alarms });
+    PREDEFINED.get_or_init(|| Predefined { world, alone, loopback });
     Ok(())
 }
 
@@ -83,11 +83,6 @@ fn derived(handle: Handle) -> Result<Shared<Comm>> {
     thread_local!(static RECENT: Recent<Comm> = const { Recent::new() });
     predefined()?;
     COMMS.get_through(&RECENT, handle)
-}
-
-/// A communicator of this rank alone, whose messages wake its threads.
-pub fn for_alarms() -> Result<&'static Communicator> {
-    predefined().map(|it| &it.for_alarms)
 }
 
 /// Lends a communicator of this rank alone, whose messages copy between any kinds of memory.

@@ -3,6 +3,8 @@
 use std::collections::VecDeque;
 use std::sync::Mutex;
 
+use rankwire::Pending;
+
 use super::Send;
 use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
@@ -90,15 +92,27 @@ fn detach(attachment: &Attachment, address: Ptr<u8>, size: Integers) -> Result {
     address.cast().set(attached.address).and(size.set(attached.size as i64)).and(flushed)
 }
 
-struct Flush(VecDeque<(Work, usize)>);
+struct Flush {
+    sends: VecDeque<(Work, usize)>,
+    /// The first failure among the sends that have ended.
+    result: Result,
+}
 
 impl Task for Flush {
     fn test(&mut self) -> bool {
-        self.0.iter_mut().all(|(work, _)| work.test())
+        while self.sends.front_mut().is_some_and(|(work, _)| work.test()) {
+            let Some((work, _)) = self.sends.pop_front() else { break };
+            self.result = self.result.clone().and(work.finish().result);
+        }
+        self.sends.is_empty()
     }
 
     fn outcome(&mut self) -> Outcome {
-        self.0.iter_mut().try_for_each(|(work, _)| work.outcome().result).into()
+        self.result.clone().into()
+    }
+
+    fn pending(&mut self) -> Option<&mut dyn Pending> {
+        self.sends.front_mut()?.0.pending()
     }
 }
 
@@ -107,7 +121,7 @@ fn flush(attachment: &Attachment) -> Work {
         attached.used = 0;
         std::mem::take(&mut attached.sends)
     });
-    Work::Other(Box::new(Flush(sends.unwrap_or_default())))
+    Work::Other(Box::new(Flush { sends: sends.unwrap_or_default(), result: Ok(()) }))
 }
 
 pub fn buffer_attach(address: Ptr<u8>, size: i64) -> Result {

@@ -5,7 +5,7 @@ mod plain;
 pub mod probe;
 
 use rankwire::tickets::{self, Sending};
-use rankwire::{Buffer, Request, Source, Tag};
+use rankwire::{Buffer, Pending, Request, Source, Tag};
 
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
@@ -167,11 +167,21 @@ impl Operation for Receive {
 struct Exchange {
     send: Work,
     receive: Work,
+    has_sent: bool,
 }
 
 impl Task for Exchange {
     fn test(&mut self) -> bool {
-        self.send.test() && self.receive.test()
+        self.has_sent = self.send.test();
+        if self.has_sent && self.send.outcome().result.is_err() {
+            // The peer may never answer what it did not get.
+            let _ = self.receive.cancel();
+        }
+        self.has_sent && self.receive.test()
+    }
+
+    fn pending(&mut self) -> Option<&mut dyn Pending> {
+        if self.has_sent { self.receive.pending() } else { self.send.pending() }
     }
 
     fn outcome(&mut self) -> Outcome {
@@ -188,7 +198,7 @@ fn exchange(send: impl Operation, receive: Receive, comm: Handle, form: Form) ->
     let start = move || {
         let mut receive = receive.start()?;
         match send.start() {
-            Ok(send) => Ok(Exchange { receive, send }),
+            Ok(send) => Ok(Exchange { receive, send, has_sent: false }),
             // The program's buffer must be left alone once the call has failed.
             Err(error) => receive.cancel().and(receive.finish().result).and(Err(error)),
         }

@@ -9,11 +9,11 @@ use crate::comm;
 use crate::error::Result;
 use crate::memory::{Delivery, Region};
 use crate::registry::Registry;
-use crate::request::{Form, Work};
+use crate::request::{Form, Origin, Work};
 use crate::status::{Outcome, Status};
 
-/// Each with the handle of its communicator.
-pub static MESSAGES: Registry<(Message, Handle)> =
+/// Each with its communicator.
+pub static MESSAGES: Registry<(Message, Origin)> =
     Registry::new("message", ERR_REQUEST, MESSAGE_NULL);
 
 fn describe(probed: Probed, status: Ptr<Status>) -> Result {
@@ -52,7 +52,9 @@ fn take(
         comm.ranks.try_matched_probe(from, tag)?
     };
     let Some(found) = found else { return Ok(false) };
-    describe(found.probed(), status).and(MESSAGES.publish((found, handle), message)).map(|()| true)
+    describe(found.probed(), status)
+        .and(MESSAGES.publish((found, handle.into()), message))
+        .map(|()| true)
 }
 
 pub fn probe(from: i32, tag: i32, comm: Handle, status: Ptr<Status>) -> Result {
@@ -96,8 +98,8 @@ pub fn mrecv(
         message.set(MESSAGE_NULL)?;
         return form.perform(COMM_SELF, || Ok(Work::Ended(Outcome::NO_PEER)));
     }
-    let comm = MESSAGES.with(message.get()?, |(_, comm)| *comm)?;
-    let data = Region::new(buffer, count, datatype).map_err(|error| error.on(comm))?;
+    let comm = MESSAGES.with(message.get()?, |(_, comm)| comm.clone())?;
+    let data = Region::new(buffer, count, datatype).map_err(|error| comm.blame(error))?;
     let start = move || {
         let (room, take) = (data.len(), || MESSAGES.free(message).map(|it| it.0));
         if let Some(bytes) = data.dense() {
@@ -109,5 +111,5 @@ pub fn mrecv(
         let (bytes, delivery) = data.staged()?;
         Ok(Work::running(take()?.irecv(bytes.lend()), Some(room), delivery))
     };
-    form.perform(comm, start).map_err(|error| error.on(comm))
+    form.perform(comm.clone(), start).map_err(|error| comm.blame(error))
 }

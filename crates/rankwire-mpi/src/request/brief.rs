@@ -44,6 +44,12 @@ pub fn end_briefly(len: usize, requests: Ptr<Handle>, statuses: Ptr<Status>) -> 
         // What is left holds nothing, and dropping it would cost a call.
         std::mem::forget(claim.work.take());
         if claim.recipe.is_none() {
+            if let Some(comm) = claim.comm.release()
+                && comm.is_last()
+            {
+                // The lock goes before the communicator does.
+                counter = None;
+            }
             // SAFETY: the program makes one call at a time.
             unsafe { claim.vacate_alone() };
             _ = request.set(REQUEST_NULL);

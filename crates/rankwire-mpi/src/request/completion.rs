@@ -4,13 +4,12 @@ use smallvec::SmallVec;
 
 use super::Work;
 use super::brief::end_briefly;
-use super::sleep::{Alarm, poll_until};
+use super::sleep::Waiter;
 use super::table::Claim;
 use crate::abi::*;
 use crate::args::{self, Handle, Ptr};
-use crate::comm;
 use crate::environment::is_concurrent;
-use crate::error::{Error, Result, fail};
+use crate::error::{Error, Result};
 use crate::status::{Outcome, Status};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -59,7 +58,7 @@ impl Active {
     fn end(mut self, requests: Ptr<Handle>, mode: Mode) -> Outcome {
         let mut outcome =
             if mode == Mode::Look { self.work().outcome() } else { self.work().conclude() };
-        outcome.result = outcome.result.map_err(|error| error.on(self.claim.comm));
+        outcome.result = outcome.result.map_err(|error| self.claim.comm.blame(error));
         if mode != Mode::Look && self.claim.recipe.is_some() {
             self.claim.deactivate();
         } else if mode != Mode::Look {
@@ -78,44 +77,24 @@ fn pending(active: &mut [Active]) -> List<&mut dyn rankwire::Pending> {
 }
 
 /// Makes progress, and gives the place of the first request that has ended.
-fn test_any(active: &mut [Active]) -> Option<usize> {
-    active.iter_mut().position(|it| it.claim.test())
-}
-
-/// The place of a request that has ended, among at least one.
 fn first_ended(active: &mut [Active], mode: Mode) -> Option<usize> {
-    /// Short waits end within so many tests, and are spared the cost of an alarm.
-    const EAGER_TESTS: usize = 256;
-    let is_engines = active.iter_mut().all(|it| it.work().pending().is_some());
-    let own = comm::for_alarms().ok().filter(|_| is_engines);
-    match (mode, own) {
-        (Mode::Wait, Some(_)) if !is_concurrent() => rankwire::wait_any(&mut pending(active)),
-        (Mode::Wait, Some(own)) => {
-            let mut found = (0..EAGER_TESTS / active.len()).find_map(|_| test_any(active));
-            while found.is_none() {
-                let mut alarm = Alarm::set(own);
-                found = test_any(active).or_else(|| {
-                    let (len, mut all) = (active.len(), pending(active).into_vec());
-                    all.push(alarm.pending());
-                    rankwire::wait_any(&mut all).filter(|&place| place < len)
-                });
-            }
-            found
+    rankwire::test_any(&mut pending(active));
+    loop {
+        let waiter = Waiter::new();
+        let found = active.iter_mut().position(|it| {
+            it.claim.cancel_if_asked();
+            it.work().has_ended()
+        });
+        if found.is_some() || mode != Mode::Wait {
+            return found;
         }
-        (Mode::Wait, None) => {
-            let mut found = None;
-            poll_until(|| {
-                found = test_any(active);
-                found.is_some()
-            });
-            found
-        }
-        (_, Some(_)) if !is_concurrent() => rankwire::test_any(&mut pending(active)),
-        _ => test_any(active),
+        let (len, mut parts) = (active.len(), pending(active));
+        let awaits_generalized = parts.len() < len;
+        waiter.block(&mut parts, awaits_generalized);
     }
 }
 
-/// Waits in a way that lets another thread cancel, or end what the engine cannot.
+/// Waits in a way that lets another thread cancel.
 #[inline(never)]
 fn wait_each(active: &mut [Active]) {
     active.chunks_mut(1).for_each(|one| _ = first_ended(one, Mode::Wait));
@@ -123,19 +102,12 @@ fn wait_each(active: &mut [Active]) {
 
 #[inline(always)]
 fn wait_all(active: &mut [Active]) {
-    let mut is_engines = !is_concurrent();
-    let mut all = List::<&mut dyn rankwire::Pending>::with_capacity(active.len());
-    for it in active.iter_mut() {
-        match it.work() {
-            Work::Ended(_) | Work::Sent { .. } => {}
-            work => work.pending().map_or_else(|| is_engines = false, |it| all.push(it)),
-        }
+    if is_concurrent() {
+        return wait_each(active);
     }
-    if is_engines {
-        return rankwire::wait_all(&mut all);
-    }
-    drop(all);
-    wait_each(active);
+    rankwire::wait_all(&mut pending(active));
+    let others = active.iter_mut().map(Active::work).filter(|it| matches!(it, Work::Other(_)));
+    others.for_each(Work::wait);
 }
 
 /// Writes the statuses of several requests. If any has failed, each tells its own error.
@@ -161,7 +133,9 @@ impl Statuses {
                 .iter()
                 .try_for_each(|(place, error)| set(*place, error.code("a request")))?;
         }
-        Err(fail!(ERR_IN_STATUS, "{}", first.0.text).on(first.0.comm.unwrap_or(COMM_SELF)))
+        let mut error = first.clone();
+        error.0.class = ERR_IN_STATUS;
+        Err(error)
     }
 }
 
@@ -234,9 +208,13 @@ fn some(
     }
     ended.check().and(indices.check())?;
     let first = first_ended(&mut active, mode).unwrap_or(active.len());
+    if mode == Mode::Wait {
+        // The wait took in only the first that had ended.
+        rankwire::test_any(&mut pending(&mut active[first..]));
+    }
     let (mut statuses, mut len) = (Statuses { array: statuses, failures: Vec::new() }, 0);
     for mut it in active.into_iter().skip(first) {
-        if !it.claim.test() {
+        if !it.work().has_ended() {
             continue;
         }
         indices.at(len).set(it.index as i32)?;

@@ -1,17 +1,18 @@
 //! Requests for work that the program does itself.
 
+use std::collections::BTreeMap;
 use std::sync::Mutex;
 
 use super::table::{self, Entry};
-use super::{Task, Work, reap_orphans};
+use super::{Task, Work, sleep};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
-use crate::error::{Result, ensure, returned};
+use crate::error::{Result, fail, returned};
 use crate::registry::lock;
 use crate::status::{Outcome, Status};
 
-/// The requests that the program has not yet declared complete.
-static OPEN: Mutex<Vec<Handle>> = Mutex::new(Vec::new());
+/// The requests that the program has not yet declared complete, with the work of those it has freed.
+static OPEN: Mutex<BTreeMap<Handle, Option<Work>>> = Mutex::new(BTreeMap::new());
 
 struct Generalized {
     handle: Handle,
@@ -23,7 +24,7 @@ struct Generalized {
 
 impl Task for Generalized {
     fn test(&mut self) -> bool {
-        !lock(&OPEN).contains(&self.handle)
+        !lock(&OPEN).contains_key(&self.handle)
     }
 
     fn outcome(&mut self) -> Outcome {
@@ -53,7 +54,7 @@ pub fn grequest_start(
     request: Ptr<Handle>,
 ) -> Result {
     request.check()?;
-    let handle = table::insert(|| Entry { comm: COMM_SELF, ..Entry::default() });
+    let handle = table::insert(|| Entry { comm: COMM_SELF.into(), ..Entry::default() });
     // SAFETY: the fields have the types that the standard gives these three.
     let task = unsafe {
         Generalized {
@@ -65,13 +66,23 @@ pub fn grequest_start(
         }
     };
     table::Claim::new(handle)?.work = Some(Work::Other(Box::new(task)));
-    lock(&OPEN).push(handle);
+    lock(&OPEN).insert(handle, None);
     request.set(handle)
 }
 
+/// Keeps the work of a freed request until it is declared complete. Any other work is given back.
+pub(super) fn keep_if_open(request: Handle, work: Work) -> Option<Work> {
+    match lock(&OPEN).get_mut(&request) {
+        Some(kept) => kept.replace(work),
+        None => Some(work),
+    }
+}
+
 pub fn grequest_complete(request: Handle) -> Result {
-    let closed = lock(&OPEN).extract_if(.., |open| *open == request).count();
-    ensure!(closed > 0, ERR_REQUEST, "{request:#x} is not an incomplete generalized request");
-    reap_orphans();
-    Ok(())
+    let closed = lock(&OPEN).remove(&request);
+    let freed = closed.ok_or_else(|| {
+        fail!(ERR_REQUEST, "{request:#x} is not an incomplete generalized request")
+    })?;
+    sleep::wake_all();
+    freed.map_or(Ok(()), |work| work.finish().result)
 }

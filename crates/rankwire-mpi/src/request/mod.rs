@@ -3,12 +3,14 @@
 mod brief;
 pub mod completion;
 pub mod generalized;
+mod origin;
 mod sleep;
 pub mod table;
 mod work;
 
 use std::sync::Mutex;
 
+pub use self::origin::Origin;
 use self::table::{Claim, Entry};
 pub use self::work::{Task, Work};
 use crate::abi::*;
@@ -42,7 +44,7 @@ impl<F: Fn() -> Result<Work> + Send + 'static> Operation for F {
 
 impl Form {
     #[inline(always)]
-    pub fn perform(self, comm: Handle, operation: impl Operation) -> Result {
+    pub fn perform(self, comm: impl Into<Origin>, operation: impl Operation) -> Result {
         match self {
             Self::Blocking(status) => operation.run()?.write(status),
             Self::Immediate(request) => {
@@ -52,7 +54,7 @@ impl Form {
             Self::Persistent(request) => {
                 request.check()?;
                 request.set(table::insert(|| Entry {
-                    comm,
+                    comm: comm.into(),
                     work: None,
                     recipe: Some(Box::new(operation)),
                 }))
@@ -62,41 +64,56 @@ impl Form {
 }
 
 #[inline(always)]
-pub fn publish(comm: Handle, work: Work, request: Ptr<Handle>) -> Result {
+pub fn publish(comm: impl Into<Origin>, work: Work, request: Ptr<Handle>) -> Result {
     publish_with(comm, || work, request)
 }
 
 /// As `publish`, for work that is best made where it is kept.
 #[inline(always)]
-pub fn publish_with(comm: Handle, work: impl FnOnce() -> Work, request: Ptr<Handle>) -> Result {
+pub fn publish_with(
+    comm: impl Into<Origin>,
+    work: impl FnOnce() -> Work,
+    request: Ptr<Handle>,
+) -> Result {
     request.set(table::insert(
         #[inline(always)]
-        move || Entry { comm, work: Some(work()), recipe: None },
+        move || Entry { comm: comm.into(), work: Some(work()), recipe: None },
     ))
 }
 
 /// Work whose request was freed. Dropping it would cancel a receive.
-static ORPHANS: Mutex<Vec<Work>> = Mutex::new(Vec::new());
+struct Orphans {
+    all: Vec<Work>,
+    /// How many were left after the last look.
+    survivors: usize,
+}
+
+static ORPHANS: Mutex<Orphans> = Mutex::new(Orphans { all: Vec::new(), survivors: 0 });
 
 pub fn reap_orphans() {
-    let mut orphans = std::mem::take(&mut *lock(&ORPHANS));
-    orphans.extract_if(.., Work::test).for_each(|work| _ = work.finish());
-    lock(&ORPHANS).append(&mut orphans);
+    let mut all = std::mem::take(&mut lock(&ORPHANS).all);
+    rankwire::test_any(&mut all.iter_mut().filter_map(Work::pending).collect::<Vec<_>>());
+    all.extract_if(.., Work::has_ended).for_each(|work| _ = work.finish());
+    let mut orphans = lock(&ORPHANS);
+    orphans.survivors = all.len();
+    orphans.all.append(&mut all);
 }
 
 pub fn request_free(request: Ptr<Handle>) -> Result {
-    let mut claim = Claim::new(request.get()?)?;
-    let work = claim.work.take();
+    let handle = request.get()?;
+    let mut claim = Claim::new(handle)?;
+    let (work, comm) = (claim.work.take(), std::mem::take(&mut claim.comm));
     claim.remove();
     request.set(REQUEST_NULL)?;
+    let work = work.and_then(|work| generalized::keep_if_open(handle, work));
     let Some(mut work) = work else { return Ok(()) };
     if work.test() {
-        return work.finish().result;
+        return work.finish().result.map_err(|error| comm.blame(error));
     }
     let mut orphans = lock(&ORPHANS);
-    orphans.push(work);
+    orphans.all.push(work);
     // Looking only when the list has doubled keeps freeing many requests linear.
-    let is_due = orphans.len().is_power_of_two();
+    let is_due = orphans.all.len() > 2 * orphans.survivors;
     drop(orphans);
     if is_due {
         reap_orphans();
@@ -108,7 +125,7 @@ pub fn start(request: Ptr<Handle>) -> Result {
     let mut claim = Claim::new(request.get()?)?;
     ensure!(claim.work.is_none(), ERR_REQUEST, "the request is active; wait for it first");
     let started = claim.recipe.as_ref().map(|recipe| recipe.start()).transpose();
-    claim.work = started.map_err(|error| error.on(claim.comm))?;
+    claim.work = started.map_err(|error| claim.comm.blame(error))?;
     Ok(())
 }
 
@@ -118,7 +135,7 @@ pub fn startall(count: i32, requests: Ptr<Handle>) -> Result {
 
 pub fn cancel(request: Ptr<Handle>) -> Result {
     let Some(mut claim) = Claim::or_ask_to_cancel(request.get()?)? else {
-        sleep::Alarm::ring_all();
+        sleep::wake_all();
         return Ok(());
     };
     claim.work.as_mut().map_or(Ok(()), Work::cancel)

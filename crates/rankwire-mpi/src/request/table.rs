@@ -8,7 +8,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 use std::sync::{Mutex, OnceLock};
 
-use super::{Operation, Work};
+use super::{Operation, Origin, Work};
 use crate::abi::*;
 use crate::args::Handle;
 use crate::environment::is_concurrent;
@@ -17,8 +17,7 @@ use crate::registry::{FIRST_SLOT, lock, slot_of};
 
 #[derive(Default)]
 pub struct Entry {
-    /// Whose error handler hears of a failure.
-    pub comm: Handle,
+    pub comm: Origin,
     /// `None` while a persistent request is inactive.
     pub work: Option<Work>,
     /// What a persistent request starts.
@@ -156,16 +155,19 @@ impl Claim {
         Some(Self(slot)).filter(|_| is_current()).map(Ok).ok_or_else(invalid)
     }
 
+    /// Cancels the work if another thread has asked for that.
+    pub fn cancel_if_asked(&mut self) {
+        let is_asked =
+            self.0.is_cancel_asked.load(Relaxed) && self.0.is_cancel_asked.swap(false, Relaxed);
+        if let Some(work) = self.work.as_mut().filter(|_| is_asked) {
+            let _ = work.cancel();
+        }
+    }
+
     /// Makes progress, and says whether there is nothing left to wait for.
     pub fn test(&mut self) -> bool {
-        let is_cancel_asked =
-            self.0.is_cancel_asked.load(Relaxed) && self.0.is_cancel_asked.swap(false, Relaxed);
-        self.work.as_mut().is_none_or(|work| {
-            if is_cancel_asked {
-                let _ = work.cancel();
-            }
-            work.test()
-        })
+        self.cancel_if_asked();
+        self.work.as_mut().is_none_or(Work::test)
     }
 
     /// Makes the request inactive. It is too late to cancel it.
@@ -178,13 +180,13 @@ impl Claim {
     #[inline(always)]
     pub fn remove(mut self) {
         self.deactivate();
-        self.recipe = None;
+        (self.recipe, self.comm) = (None, Origin::default());
         let _guard = is_concurrent().then(|| lock(&VACANT.1));
         // SAFETY: the lock, or the program's promise, keeps other threads out.
         unsafe { self.vacate_alone() }
     }
 
-    /// As `remove`, for a request that has neither work nor recipe.
+    /// As `remove`, for a request that keeps no work, recipe or communicator.
     ///
     /// # Safety
     /// No other thread makes or removes a request meanwhile.

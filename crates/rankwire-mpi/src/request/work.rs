@@ -1,9 +1,9 @@
 //! An operation under way.
 
-use rankwire::tickets::Ticket;
-use rankwire::{ErrorKind, Pending, RawBuffer, Request};
+use rankwire::tickets::{self, Ticket};
+use rankwire::{Pending, RawBuffer, Request};
 
-use super::sleep::poll_until;
+use super::sleep::Waiter;
 use crate::comm::Comm;
 use crate::error::Result;
 use crate::memory::Delivery;
@@ -18,7 +18,7 @@ pub trait Task: Send {
     /// May be asked again, once `test` has said yes.
     fn outcome(&mut self) -> Outcome;
 
-    /// What to block on, if the engine alone ends it.
+    /// The part that must end next. After a fruitless `test`, only a generalized request has none.
     fn pending(&mut self) -> Option<&mut dyn Pending> {
         None
     }
@@ -64,17 +64,9 @@ impl<B: Send + 'static> Task for Running<B> {
     }
 
     fn cancel(&mut self) -> Result {
-        self.is_cancelled |= self.room.is_some() && is_withdrawn(&mut self.request);
+        self.is_cancelled |= self.room.is_some() && self.request.try_cancel();
         Ok(())
     }
-}
-
-/// Cancels a receive, and says whether it did.
-fn is_withdrawn<B: Send>(request: &mut Request<B>) -> bool {
-    // A peer may finalize first, which fails the request. Nothing has moved then.
-    let has_no_peer = |error: &rankwire::Error| error.kind() == ErrorKind::PeerFinalized;
-    request.try_cancel()
-        || request.test() && request.outcome().is_some_and(|it| it.is_err_and(has_no_peer))
 }
 
 pub enum Work {
@@ -150,10 +142,23 @@ impl Work {
         if let Self::Message { request, .. } = self {
             return rankwire::wait_all(std::slice::from_mut(request));
         }
-        match self.pending() {
-            Some(pending) => rankwire::wait_all(&mut [pending]),
-            None => poll_until(|| self.test()),
+        loop {
+            let waiter = Waiter::new();
+            if let Some(part) = self.pending() {
+                rankwire::wait_all(&mut [part]);
+            }
+            if self.test() {
+                return;
+            } else if self.pending().is_none() {
+                waiter.block(&mut [], true);
+            }
         }
+    }
+
+    /// As `test`, without a poll for a part that was still under way at the last one.
+    #[inline]
+    pub fn has_ended(&mut self) -> bool {
+        self.pending().is_none_or(|mut part| tickets::has_ended(&mut part)) && self.test()
     }
 
     pub fn cancel(&mut self) -> Result {
@@ -161,7 +166,7 @@ impl Work {
         match self {
             Self::Ended(_) | Self::Sent { .. } | Self::Brief { .. } => {}
             Self::Message { request, .. } => {
-                if is_withdrawn(request) {
+                if request.try_cancel() {
                     *self = Self::Ended(Outcome::CANCELLED);
                 }
             }

@@ -178,6 +178,10 @@ impl Activity for Receive {
         report.map(|report| target.record(context, target.call.outcome(context, report))).into()
     }
 
+    fn is_point_to_point(&self) -> bool {
+        true
+    }
+
     fn cancel(&mut self, desk: &mut Desk) -> bool {
         self.operation.is_some_and(|operation| desk.engine.cancel(operation))
     }

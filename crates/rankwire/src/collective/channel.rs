@@ -141,7 +141,7 @@ impl Channel {
         given_up: Option<Sequence>,
         is_alarming: impl Fn(Tag) -> bool,
     ) -> Option<Envelope> {
-        let from = |source| Pattern { communicator: context.id + 1, source, tag: None };
+        let from = |source| Pattern { communicator: context.collective_id(), source, tag: None };
         engine.probe(from(None)).ok()??;
         let floor = Sequence(self.floor.get());
         for pattern in in_job(context).map(|peer| from(Some(peer))) {

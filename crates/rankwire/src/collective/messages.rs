@@ -18,6 +18,7 @@ struct Due {
     peer: usize,
     len: usize,
     is_send: bool,
+    may_be_short: bool,
 }
 
 /// The messages of a collective that are under way. Their memory must stay until none is.
@@ -25,6 +26,8 @@ struct Due {
 pub(super) struct Messages {
     plain: Vec<(Operation, Due)>,
     operands: Vec<Operand>,
+    /// Whether receives have room to spare.
+    pub may_be_short: bool,
 }
 
 /// A receive whose bytes are combined as soon as they are there.
@@ -52,11 +55,11 @@ impl Messages {
         from: Span,
     ) -> Result<()> {
         let in_job = context.members.in_job(peer)?;
-        let envelope = Envelope { communicator: context.id + 1, peer: in_job, tag: tag.0 };
+        let envelope = Envelope { communicator: context.collective_id(), peer: in_job, tag: tag.0 };
         if !from.is_device() && engine.send_at_once(envelope, from.bytes(), false).is_some() {
             return Ok(());
         }
-        let due = Due { peer, len: from.len(), is_send: true };
+        let due = Due { peer, len: from.len(), is_send: true, may_be_short: false };
         self.track(context, due, move || engine.send(envelope, from, BLOCKING))
     }
 
@@ -69,7 +72,7 @@ impl Messages {
         tag: Tag,
         to: Span,
     ) -> Result<()> {
-        let due = Due { peer, len: to.len(), is_send: false };
+        let due = Due { peer, len: to.len(), is_send: false, may_be_short: self.may_be_short };
         let pattern = pattern(context, peer, tag)?;
         let Some(operation) = engine.receive_briefly(pattern, to) else {
             return self.track(context, due, move || engine.receive(pattern, to, false));
@@ -88,7 +91,7 @@ impl Messages {
         absorption: Absorption,
         combiner: &Combiner,
     ) -> Result<()> {
-        let due = Due { peer, len: absorption.via.len(), is_send: false };
+        let due = Due { peer, len: absorption.via.len(), is_send: false, may_be_short: false };
         match engine.receive(pattern(context, peer, tag)?, absorption.via, false) {
             Started::Ended(report) => {
                 due.check(context, report).and_then(|()| absorption.finish(combiner))
@@ -111,7 +114,7 @@ impl Messages {
         let &[(operation, due)] = &self.plain[..] else { return Ok(()) };
         let Some(landed) = entered.await_landing(operation) else { return Ok(()) };
         self.plain.clear();
-        if landed.len == due.len { Ok(()) } else { Err(due.wrong_length(landed.len)) }
+        if due.fits(landed.len) { Ok(()) } else { Err(due.wrong_length(landed.len)) }
     }
 
     /// Forgets the messages that have ended. Fails if any of them did.
@@ -123,7 +126,7 @@ impl Messages {
         match engine.take_landed(operation) {
             Some(landed) => {
                 self.plain.clear();
-                if landed.len == due.len { Ok(()) } else { Err(due.wrong_length(landed.len)) }
+                if due.fits(landed.len) { Ok(()) } else { Err(due.wrong_length(landed.len)) }
             }
             None if engine.has_ended(operation) => self.collect_all(context, engine),
             None => Ok(()),
@@ -193,8 +196,13 @@ impl Messages {
 
 impl Due {
     #[inline]
+    fn fits(self, len: usize) -> bool {
+        len == self.len || self.may_be_short && len < self.len
+    }
+
+    #[inline]
     fn check(self, context: &Context, report: Report) -> Result<()> {
-        if report.failure.is_none() && report.len == self.len {
+        if report.failure.is_none() && self.fits(report.len) {
             return Ok(());
         }
         Err(self.error(context, report))
@@ -219,7 +227,7 @@ impl Due {
 #[inline]
 fn pattern(context: &Context, peer: usize, tag: Tag) -> Result<Pattern> {
     let source = Some(context.members.in_job(peer)?);
-    Ok(Pattern { communicator: context.id + 1, source, tag: Some(tag.0) })
+    Ok(Pattern { communicator: context.collective_id(), source, tag: Some(tag.0) })
 }
 
 /// A peer's word that it has given a call up.
@@ -230,7 +238,9 @@ pub(super) fn find_notice(
     call: Sequence,
 ) -> Option<Envelope> {
     let tag = Some(Tag::giving_up(call).0);
-    Some(engine.probe(Pattern { communicator: context.id + 1, source: None, tag }).ok()??.0)
+    Some(
+        engine.probe(Pattern { communicator: context.collective_id(), source: None, tag }).ok()??.0,
+    )
 }
 
 #[cold]

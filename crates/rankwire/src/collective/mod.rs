@@ -13,7 +13,8 @@
 //! ```
 //!
 //! - Every rank starts a communicator's collectives in the same order. Threads that start them at
-//!   the same time each use a communicator of their own.
+//!   the same time each use a communicator of their own. A [`PersistentCollective`] keeps that order
+//!   only when it is made.
 //! - Each rank may use any kind of memory, for its input and its output alike.
 //! - Counts and ranges are in elements. The blocks of an output must not overlap, and what lies
 //!   between them is left alone.
@@ -30,6 +31,7 @@ mod channel;
 mod combine;
 mod launch;
 mod messages;
+mod persistent;
 mod reducer;
 mod routine;
 mod run;
@@ -39,6 +41,8 @@ mod workshop;
 
 pub(crate) use self::channel::Channel;
 pub use self::launch::{InPlace, Input, Output};
+pub(crate) use self::persistent::MessageSpace;
+pub use self::persistent::PersistentCollective;
 pub use self::reducer::{Number, Op, Reducer};
 pub(crate) use self::task::{Arguments, Task};
 pub(crate) use self::workshop::Workshop;

@@ -102,6 +102,10 @@ unsafe fn perform(
 /// Adds a routine and says where, unless the shape is not valid.
 #[cold]
 fn learn(routines: &mut Vec<Routine>, communicator: &Communicator, shape: Shape) -> Option<usize> {
+    // Only a run waits for the ranks to agree on a persistent collective's id.
+    if communicator.context.own_space.is_some() {
+        return None;
+    }
     let (collective, kernel) = match shape.reduction {
         None => (Collective::Barrier, None),
         Some((element, _)) if !shape.len.is_multiple_of(element.size()) => return None,

@@ -42,7 +42,7 @@ thread_local!(static SPARE_KIT: Cell<Option<Box<Kit>>> = const { Cell::new(None)
 enum Phase {
     /// It has no place among the communicator's calls yet.
     New,
-    /// GPU work may still use the buffers.
+    /// GPU work may still use the buffers, or a persistent collective has no id yet.
     Gated,
     Census,
     Main,
@@ -125,8 +125,17 @@ impl Run {
 
     pub fn advance(&mut self, setting: Setting<'_>, desk: &mut Desk) -> Step<Result<()>> {
         let engine = &mut desk.engine;
-        if matches!(self.phase, Phase::New | Phase::Gated) && !self.start(setting, engine) {
-            return Step::Polling;
+        if matches!(self.phase, Phase::New | Phase::Gated) {
+            self.take_place(setting, engine);
+            match setting.context.own_space.as_ref().map(|space| space.agreed()) {
+                Some(None) => return Step::Waiting,
+                Some(Some(Err(error))) => {
+                    self.error = Some(error.clone());
+                    return Step::Done(self.end(setting));
+                }
+                _ if !self.start(setting, engine) => return Step::Polling,
+                _ => {}
+            }
         }
         let mut has_moved = false;
         while self.error.is_none() {
@@ -152,15 +161,21 @@ impl Run {
         self.give_up(setting, engine)
     }
 
-    /// Takes the call's place, and says whether its buffers are ready.
     #[inline]
-    fn start(&mut self, setting: Setting<'_>, engine: &mut Engine) -> bool {
+    fn take_place(&mut self, setting: Setting<'_>, engine: &mut Engine) {
         if self.phase == Phase::New {
             let channel = &self.kit.channel;
             (self.sequence, self.phase) = (channel.begin(setting.context, engine), Phase::Gated);
             self.tag = Tag::of(self.sequence, &self.task.call);
             self.note(channel.check_limit());
+            self.kit.messages.may_be_short =
+                setting.context.allows_spare_room() && self.task.call.receives_listed_blocks();
         }
+    }
+
+    /// Starts once its buffers are ready, and says whether they are.
+    #[inline]
+    fn start(&mut self, setting: Setting<'_>, engine: &mut Engine) -> bool {
         for gate in [&mut self.task.input.gate, &mut self.task.output.gate] {
             match gate.as_mut().map(|gate| gate.is_open()) {
                 Some(Ok(false)) => return false,

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use gpu_attr::Attributes;
-use rankwire_core::collective::{Blocks, Call, Collective, Share};
+use rankwire_core::collective::{Blocks, Call, Collective, FEW_RANKS, Share};
 
 use super::reducer::Combiner;
 use crate::buffer::{Loan, Span};
@@ -49,39 +49,65 @@ impl Arguments<'_> {
     }
 
     pub(super) fn gather(mut self, ranges: Option<&[Range<usize>]>, root: usize) -> Result<Task> {
-        let (own, blocks) = match self.is_root(root)? {
-            true => self.at_root(&self.input, "output", self.output_len(), ranges)?,
-            false => {
-                self.output = Some(nothing());
-                away_from_root(&self.input, ranges)?
+        let has_room = self.rooted_has_room(ranges);
+        let (own, blocks) = if self.is_root(root)? {
+            let mut blocks = self.blocks("output", self.output_len(), ranges)?;
+            let block = blocks.of(root).len();
+            let own = self.input.as_ref().map_or(block, Loan::len);
+            if has_room {
+                blocks = self.listed(blocks, own);
             }
+            self.same_as_block("output", &blocks, own)?;
+            (own, blocks)
+        } else {
+            self.output = Some(nothing());
+            away_from_root(&self.input, has_room || ranges.is_some())?
         };
         Ok(self.task(Collective::Gather { root, own, blocks }))
     }
 
     pub(super) fn scatter(mut self, ranges: Option<&[Range<usize>]>, root: usize) -> Result<Task> {
-        let (own, blocks) = match self.is_root(root)? {
-            true => self.at_root(&self.output, "input", self.input_len(), ranges)?,
-            false => {
-                self.input = Some(nothing());
-                away_from_root(&self.output, ranges)?
+        let has_room = self.rooted_has_room(ranges);
+        let (own, blocks) = if self.is_root(root)? {
+            let mut blocks = self.blocks("input", self.input_len(), ranges)?;
+            let block = blocks.of(root).len();
+            let mut own = self.output.as_ref().map_or(block, Loan::len);
+            if self.context.allows_spare_room() {
+                own = own.min(block);
             }
+            if has_room {
+                blocks = self.listed(blocks, block);
+            }
+            self.same_as_block("input", &blocks, own)?;
+            (own, blocks)
+        } else {
+            self.input = Some(nothing());
+            away_from_root(&self.output, has_room || ranges.is_some())?
         };
         Ok(self.task(Collective::Scatter { root, own, blocks }))
     }
 
     pub(super) fn allgather(self, ranges: Option<&[Range<usize>]>) -> Result<Task> {
-        let (_, blocks) = self.at_root(&self.input, "output", self.output_len(), ranges)?;
-        Ok(self.task(Collective::Allgather { blocks }))
+        let blocks = self.blocks("output", self.output_len(), ranges)?;
+        let block = blocks.of(self.context.rank).len();
+        let own = self.input.as_ref().map_or(block, Loan::len);
+        if own > block || !self.context.allows_spare_room() {
+            self.same_as_block("output", &blocks, own)?;
+        }
+        Ok(self.task(Collective::Allgather { own, blocks }))
     }
 
     pub(super) fn alltoall(self, ranges: Option<[&[Range<usize>]; 2]>) -> Result<Task> {
-        let received = self.blocks("output", self.output_len(), ranges.map(|[_, to]| to))?;
+        let mut received = self.blocks("output", self.output_len(), ranges.map(|[_, to]| to))?;
         let sent = match &self.input {
             Some(input) => self.blocks("input", input.len(), ranges.map(|[from, _]| from))?,
             None => received.clone(),
         };
-        let [sends, receives] = [&sent, &received].map(|blocks| blocks.of(self.context.rank).len());
+        let sends = sent.of(self.context.rank).len();
+        if ranges.is_some() && self.context.allows_spare_room() {
+            received = self.listed(received, sends);
+        }
+        let receives = received.of(self.context.rank).len();
         self.same("the input's block for this rank", sends, "the output's", receives)?;
         Ok(self.task(Collective::Alltoall { sent, received }))
     }
@@ -171,24 +197,28 @@ impl Arguments<'_> {
         self.context.members.in_job(root).map(|_| root == self.context.rank)
     }
 
-    /// This rank's bytes and all blocks, on a rank that has the `whole` buffer of `len` bytes.
-    fn at_root(
-        &self,
-        own: &Option<Loan>,
-        whole: &str,
-        len: usize,
-        ranges: Option<&[Range<usize>]>,
-    ) -> Result<(usize, Blocks)> {
-        let blocks = self.blocks(whole, len, ranges)?;
+    /// Whether the receives of a gather or a scatter may have room to spare. In a tree they may not,
+    /// since a rank could not tell where the blocks lie that it passes on.
+    fn rooted_has_room(&self, ranges: Option<&[Range<usize>]>) -> bool {
+        self.context.allows_spare_room()
+            && (ranges.is_some() || self.context.members.len() <= FEW_RANKS)
+    }
+
+    /// The blocks as a list, whose lengths ranks need not agree on. This rank's is cut to `own`.
+    fn listed(&self, blocks: Blocks, own: usize) -> Blocks {
+        let mut ranges = match blocks {
+            Blocks::Varying(ranges) => ranges,
+            even => (0..self.context.members.len()).map(|rank| even.of(rank)).collect(),
+        };
+        let range = &mut ranges[self.context.rank];
+        range.end = range.start + own.min(range.len());
+        Blocks::Varying(ranges)
+    }
+
+    /// Checks this rank's `own` bytes against its block of the `whole` buffer.
+    fn same_as_block(&self, whole: &str, blocks: &Blocks, own: usize) -> Result<()> {
         let block = blocks.of(self.context.rank).len();
-        let own = own.as_ref().map_or(block, Loan::len);
-        self.same(
-            format_args!("this rank's block of the {whole}"),
-            block,
-            "its other buffer",
-            own,
-        )?;
-        Ok((own, blocks))
+        self.same(format_args!("this rank's block of the {whole}"), block, "its other buffer", own)
     }
 
     /// Divides a buffer of `len` bytes among the ranks: evenly, or by ranges of elements.
@@ -247,9 +277,9 @@ impl Arguments<'_> {
 }
 
 /// This rank's bytes, and what it knows of the root's blocks.
-fn away_from_root(own: &Option<Loan>, ranges: Option<&[Range<usize>]>) -> Result<(usize, Blocks)> {
+fn away_from_root(own: &Option<Loan>, is_listed: bool) -> Result<(usize, Blocks)> {
     let own = own.as_ref().ok_or_else(|| Error::invalid("only the root may pass `InPlace`"))?.len();
-    Ok((own, ranges.map_or(Blocks::Even(own), |_| Blocks::Varying(Box::default()))))
+    Ok((own, if is_listed { Blocks::Varying(Box::default()) } else { Blocks::Even(own) }))
 }
 
 #[inline]

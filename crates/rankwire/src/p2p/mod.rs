@@ -12,7 +12,7 @@ mod values;
 
 use rankwire_core::SendMode;
 
-pub(crate) use self::call::Call;
+pub(crate) use self::call::{Call, error_of};
 pub use self::persistent::Persistent;
 pub(crate) use self::post::{BLOCKING, Inbound, NONBLOCKING, Outbound, synchronous};
 pub use self::probe::{Message, Probed};

@@ -183,6 +183,10 @@ impl Activity for Round {
         Step::Waiting
     }
 
+    fn is_point_to_point(&self) -> bool {
+        true
+    }
+
     fn cancel(&mut self, desk: &mut Desk) -> bool {
         let cancelled = self.posted.iter().filter(|&&(_, it)| desk.engine.cancel(it));
         cancelled.count() == self.posted.len()

@@ -96,7 +96,18 @@ impl Probe {
         Ok(then(&mut entered.desk, probed))
     }
 
+    /// A peer that has finalized is an error only for a probe that waits.
     fn test<T>(&self, then: impl FnOnce(&mut Desk, Probed) -> T) -> Result<Option<T>> {
+        match self.test_for_wait(then) {
+            Err(error) if error.kind() == ErrorKind::PeerFinalized => {
+                self.context.progress.give_way_for(self.purpose());
+                Ok(None)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn test_for_wait<T>(&self, then: impl FnOnce(&mut Desk, Probed) -> T) -> Result<Option<T>> {
         let mut entered = self.context.progress.enter();
         entered.poll();
         let found = self.look(&mut entered.desk)?.map(|probed| then(&mut entered.desk, probed));
@@ -168,7 +179,7 @@ impl Communicator {
     ) -> Result<Message> {
         let probe = Probe::new(self, from.into(), tag.into())?;
         loop {
-            if let Some(message) = probe.test(|desk, probed| probe.claim(desk, probed))? {
+            if let Some(message) = probe.test_for_wait(|desk, probed| probe.claim(desk, probed))? {
                 return Ok(message);
             }
             let lookout = Box::new(Lookout(Some(probe.clone())));

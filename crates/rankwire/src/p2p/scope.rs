@@ -78,7 +78,8 @@ impl Communicator {
 fn finish(context: &Context, mut flights: Slots<Flight>) -> Result<()> {
     let mut entered = context.progress.enter();
     entered.flush();
-    let has_failed = |flight: &Flight| matches!(flight, Flight::Ended(Err(_)));
+    let has_failed =
+        |flight: &Flight| matches!(flight, Flight::Ended(Err(_)) | Flight::Unmatchable(_));
     let failed = flights.keys().find(|&key| has_failed(&flights[key]));
     let (mut key, mut alone_since) = (0, None);
     let failed = failed.or_else(|| {
@@ -226,7 +227,7 @@ impl ScopedRequest<'_> {
             Place::Nowhere(status) => Ok(status),
             Place::InScope(key) => match self.flights.borrow_mut().remove(key) {
                 Flight::Ended(outcome) => outcome,
-                Flight::Running(_) => unreachable!("the request has ended"),
+                _ => unreachable!("the request has ended"),
             },
         }
     }
@@ -238,11 +239,13 @@ impl ScopedRequest<'_> {
 
     /// As [`Request::cancel`](crate::Request::cancel): the status, if it was too late.
     pub fn cancel(self) -> Result<Option<Status>> {
-        let work = match self.place {
-            Place::Nowhere(_) => None,
-            Place::InScope(key) => self.flights.borrow()[key].work(),
+        let is_cancelled = match self.place {
+            Place::Nowhere(_) => false,
+            Place::InScope(key) => {
+                let mut entered = self.context.progress.enter();
+                self.flights.borrow_mut()[key].cancel(self.context, &mut entered)
+            }
         };
-        let is_cancelled = work.is_some_and(|work| self.context.progress.enter().cancel(work));
         let outcome = self.wait();
         if is_cancelled { Ok(None) } else { outcome.map(Some) }
     }

@@ -10,6 +10,7 @@ use super::brief::{Plain, running};
 use super::{Call, Inbound, NONBLOCKING, Outbound};
 use crate::buffer::{Lend, LendMut, Loan};
 use crate::progress::{Entered, Step};
+pub use crate::request::binding::{has_ended, wait_any_or, wake};
 use crate::request::{Flight, Held, Running};
 use crate::{Buffer, BufferMut, Communicator, RawBuffer, Request, Result, Source, Status, Tag};
 
@@ -76,6 +77,12 @@ impl LendMut for Range {
 fn nothing() -> Held<RawBuffer> {
     // SAFETY: the range is empty.
     Held::new(unsafe { RawBuffer::new(std::ptr::null(), 0) }, false)
+}
+
+/// Lets the collectives of a communicator, and of those made from it, receive blocks that are
+/// shorter than their room, as C programs expect. Every rank calls it before the first of them.
+pub fn allow_spare_room(ranks: &Communicator) {
+    ranks.context.allows_spare_room.store(true, std::sync::atomic::Ordering::Relaxed);
 }
 
 /// What came of [`send`].

@@ -36,6 +36,11 @@ pub(crate) trait Activity: Send {
         false
     }
 
+    /// Whether it is only sends and receives, which stay pending when their peer has finalized.
+    fn is_point_to_point(&self) -> bool {
+        false
+    }
+
     /// What it waits for, where its operations do not tell.
     fn purpose(&self) -> Option<Purpose> {
         None

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
 use rankwire_core::{
-    Buffer, Claimed, Envelope, Fault, Operation, Pattern, Report, Route, SendMode, Started,
+    Buffer, Claimed, Envelope, Failure, Fault, Operation, Pattern, Report, Route, SendMode, Started,
 };
 use rustc_hash::FxHashMap;
 
@@ -14,7 +14,7 @@ pub(crate) type Engine = rankwire_core::Engine<Attributes>;
 
 const TICK: Duration = Duration::from_micros(50);
 
-/// How long a wildcard receive outlives the last peer, in case a new thread sends to this rank.
+/// How long a wait outlives its last peer, in case a new thread sends to this rank or cancels it.
 const PATIENCE_ALONE: Duration = Duration::from_millis(1500);
 
 /// GPU work that must end before a buffer is touched.
@@ -52,11 +52,20 @@ impl Desk {
     /// Posts a send. The loan's memory must stay until the report is out.
     pub fn send(&mut self, envelope: Envelope, loan: Loan, mode: SendMode) -> Started {
         let gated = mode.gated || loan.gate.is_some();
-        let started = self.engine.send_laid_out(
+        let mut started = self.engine.send_laid_out(
             envelope,
             bytes_of(loan.span, loan.spread),
             SendMode { gated, ..mode },
         );
+        // An eager send waits for no receive, so it ends as it would have before the goodbye came.
+        if let Started::Ended(report) = &mut started
+            && report.failure.as_deref() == Some(&Failure::PeerFinalized)
+            && report.len <= self.engine.limits_for(envelope.peer).eager
+            && !mode.synchronous
+        {
+            tracing::warn!("rank {} has finalized, and will not receive a message", envelope.peer);
+            report.failure = None;
+        }
         self.keep_gate(&started, loan.gate);
         started
     }
@@ -149,8 +158,12 @@ impl Desk {
     pub fn is_deserted(&self, since: &mut Option<Instant>) -> bool {
         self.engine.finalized_peers() + 1 == self.size
             && self.size > 1
-            && self.only_caller != 0
-            && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE_ALONE
+            && self.has_one_caller(since)
+    }
+
+    /// Whether no second thread has ever called, though one has been given some time to.
+    pub fn has_one_caller(&self, since: &mut Option<Instant>) -> bool {
+        self.only_caller != 0 && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE_ALONE
     }
 }
 

@@ -44,6 +44,8 @@ thread_local! {
     /// Kept between sleeps, which on a crowded node come with every message.
     static DESCRIPTORS: Cell<Vec<i32>> = const { Cell::new(Vec::new()) };
     static WATCHED: Cell<Vec<libc::pollfd>> = const { Cell::new(Vec::new()) };
+    /// The thread's own, so that its descriptor is closed when it ends.
+    static BELL: Cell<Option<Arc<Bell>>> = const { Cell::new(None) };
 }
 
 /// Wakes one sleeping thread. Without a descriptor to spare, the thread's time-out does.
@@ -101,7 +103,7 @@ impl Entered<'_> {
         if answer == Some(Sleep::NotNow) {
             return self.unlocked(std::thread::yield_now);
         }
-        let bell = self.spare_bells.pop().unwrap_or_else(Bell::new);
+        let bell = BELL.try_with(Cell::take).ok().flatten().unwrap_or_else(Bell::new);
         let must_poll =
             must_poll || self.desk.has_gates() || (self.needs_polling && self.has_activities());
         let is_announced = answer.is_none() && bell.0.is_some();
@@ -117,7 +119,7 @@ impl Entered<'_> {
         self.sleepers.push(Arc::clone(&bell));
         self.unlocked(|| bell.sleep(descriptors, limit));
         self.sleepers.retain(|other| !Arc::ptr_eq(other, &bell));
-        self.spare_bells.push(bell);
+        let _ = BELL.try_with(|own| own.set(bell.0.is_some().then_some(bell)));
     }
 }
 

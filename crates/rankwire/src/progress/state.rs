@@ -51,13 +51,13 @@ pub(crate) struct State {
     // Dropped before the orphans, whose memory the engine may still use.
     pub desk: Desk,
     running: Vec<(u32, Box<dyn Activity>)>,
-    outcomes: Slab<Option<Result<Status>>>,
+    /// Each with its activity's [`Activity::is_point_to_point`].
+    outcomes: Slab<Option<(Result<Status>, bool)>>,
     listeners: FxHashMap<Work, Listener>,
     errands: Option<Box<Errands>>,
     /// Whether a running activity waits for something that wakes nobody.
     pub(super) needs_polling: bool,
     pub(super) sleepers: Vec<Arc<Bell>>,
-    pub(super) spare_bells: Vec<Arc<Bell>>,
     /// Whether anything has happened that sleepers should look at.
     pub(super) is_disturbed: bool,
     /// Whether the service thread will look for work without being summoned.
@@ -75,7 +75,6 @@ impl State {
             errands: None,
             needs_polling: false,
             sleepers: Vec::new(),
-            spare_bells: Vec::new(),
             is_disturbed: false,
             is_served: false,
             rounds,
@@ -104,7 +103,7 @@ impl State {
         self.desk.take_report(operation)
     }
 
-    pub fn take_outcome(&mut self, id: u32) -> Option<Result<Status>> {
+    pub fn take_outcome(&mut self, id: u32) -> Option<(Result<Status>, bool)> {
         self.has_ended(Work::Activity(id)).then(|| self.outcomes.remove(id as usize))?
     }
 
@@ -182,23 +181,23 @@ impl State {
     }
 
     /// Advances activities in the order in which they were started.
-    fn advance_from(&mut self, mut place: usize) -> bool {
+    fn advance_from(&mut self, first: usize) -> bool {
         let mut moved = false;
-        while let Some((id, activity)) = self.running.get_mut(place) {
-            let id = *id;
-            place += 1;
+        let ended = self.running.extract_if(first.., |(id, activity)| {
             match activity.advance(&mut self.desk) {
                 Step::Waiting => {}
                 Step::Polling => self.needs_polling = true,
                 Step::Moved => moved = true,
                 Step::Done(outcome) => {
-                    (moved, place) = (true, place - 1);
-                    let (_, activity) = self.running.remove(place);
-                    self.errands().litter.push(activity);
-                    self.outcomes[id as usize] = Some(outcome);
-                    self.tell(Work::Activity(id));
+                    self.outcomes[*id as usize] = Some((outcome, activity.is_point_to_point()));
                 }
             }
+            self.outcomes[*id as usize].is_some()
+        });
+        for (id, activity) in ended.collect::<Vec<_>>() {
+            moved = true;
+            self.errands().litter.push(activity);
+            self.tell(Work::Activity(id));
         }
         moved
     }
@@ -226,7 +225,11 @@ impl State {
             Work::Activity(id) => drop(self.take_outcome(id)),
             Work::Operation(operation) => {
                 let failure = self.desk.take_report(operation).and_then(|report| report.failure);
-                if let Some(failure) = failure.filter(|it| **it != Failure::Cancelled) {
+                let is_harmless = |failure: &Failure| match failure {
+                    Failure::PeerFinalized => matches!(operation, Operation::Receive(_)),
+                    failure => *failure == Failure::Cancelled,
+                };
+                if let Some(failure) = failure.filter(|it| !is_harmless(it)) {
                     tracing::warn!("a dropped request failed: {failure:?}");
                 }
             }

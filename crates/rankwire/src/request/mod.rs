@@ -11,6 +11,7 @@ use std::task::{self, Poll};
 
 pub(crate) use self::flight::{Flight, Running};
 pub(crate) use self::held::{Held, abort_on_panic};
+pub use self::set::binding;
 pub(crate) use self::set::sealed;
 pub use self::set::{Pending, test_all, test_any, wait_all, wait_any};
 use crate::communicator::Context;
@@ -44,7 +45,7 @@ impl<B: Send + 'static> Request<B> {
     #[inline(always)]
     pub(crate) fn new(held: Held<B>, context: &Arc<Context>, desk: &Desk, flight: Flight) -> Self {
         // A send that has ended may still be held back, to share a system call.
-        let has_more = flight.work().is_some() || desk.engine.has_unflushed();
+        let has_more = !flight.has_ended() || desk.engine.has_unflushed();
         Self { held: Some(held), context: has_more.then(|| Arc::clone(context)), flight }
     }
 
@@ -94,7 +95,7 @@ impl<B: Send + 'static> Request<B> {
     /// Cancels a receive and gives its buffer back, with no status.
     ///
     /// If a message has matched it already, this waits for the message and gives its status, so
-    /// nothing is lost. A send cannot be cancelled, and is waited for too.
+    /// nothing is lost. A send is waited for too, unless its peer is known to have finalized.
     pub fn cancel(mut self) -> Result<(B, Option<Status>), Failed<B>> {
         let is_cancelled = self.try_cancel();
         match self.wait() {
@@ -108,15 +109,15 @@ impl<B: Send + 'static> Request<B> {
     ///
     /// The request then ends with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled).
     pub fn try_cancel(&mut self) -> bool {
-        let (Some(context), Some(work)) = (&self.context, self.flight.work()) else { return false };
-        context.progress.enter().cancel(work)
+        let Some(context) = &self.context else { return false };
+        self.flight.cancel(context, &mut context.progress.enter())
     }
 
     /// The outcome, if [`test`](Self::test) or its like has seen the operation end.
     pub fn outcome(&self) -> Option<Result<Status, &Error>> {
         match &self.flight {
             Flight::Ended(outcome) => Some(outcome.as_ref().copied()),
-            Flight::Running(_) => None,
+            Flight::Running(_) | Flight::Unmatchable(_) => None,
         }
     }
 
@@ -155,6 +156,7 @@ impl<B: Send + 'static> Future for Request<B> {
                 return Poll::Pending;
             }
         }
+        this.flight.fail_if_unmatchable();
         Poll::Ready(this.complete())
     }
 }
@@ -182,7 +184,7 @@ impl<B: Send + 'static> sealed::Sealed for Request<B> {
 
     #[inline]
     fn settle(&mut self) {
-        if self.flight.work().is_none() {
+        if self.flight.has_ended() {
             self.context = None;
         }
     }

@@ -1,7 +1,10 @@
 //! Waits for, and tests, several requests at once.
 
 use std::sync::Arc;
+use std::time::Instant;
 
+use self::binding::has_ended;
+use super::Flight;
 use crate::progress::{Progress, State, Step};
 
 pub(crate) mod sealed {
@@ -71,31 +74,95 @@ pub fn wait_all(mut requests: &mut [impl Pending]) {
 
 /// Blocks until a request has ended, and gives the index of the first that has. `None` if there
 /// are no requests. Take that one out before calling again.
+///
+/// A request whose peer has finalized is passed over, and fails only if no other can end.
 pub fn wait_any(requests: &mut [impl Pending]) -> Option<usize> {
-    let mut alone_since = None;
     while !requests.is_empty() {
         let Some(progress) = first_rank(requests) else { return Some(0) };
-        let mut entered = progress.enter();
-        entered.flush();
-        let found = entered.wait(|state| {
-            let mut has_foreign = false;
-            let found = requests.iter_mut().position(|request| {
-                request.with_flight(&mut |place, flight| {
-                    let is_foreign = !Arc::ptr_eq(&place.0.progress, &progress);
-                    has_foreign |= is_foreign;
-                    !is_foreign && flight.update_blocked(place.0, state, &mut alone_since)
-                })
-            });
-            Step::from((found.is_some() || has_foreign).then_some(found))
-        });
-        drop(entered);
         // Requests of several ranks of one process have no lock in common to wait under.
+        let found = wait_at(&progress, requests, || false, |_, _| true);
         if let Some(index) = found.or_else(|| test_any(requests)) {
             return Some(index);
+        }
+        let is_unmatchable = |request: &mut _| {
+            !has_ended(request)
+                && sealed::Sealed::with_flight(request, &mut |_, flight| {
+                    matches!(flight, Flight::Unmatchable(_))
+                })
+        };
+        if requests.iter_mut().all(is_unmatchable) {
+            wait_all(&mut requests[..1]);
         }
         std::thread::yield_now();
     }
     None
+}
+
+/// Blocks until a request has ended. If none ever can, the first fails once `may_fail` agrees.
+/// `None` if the wait `is_interrupted`, or some request is another rank's.
+fn wait_at(
+    progress: &Arc<Progress>,
+    requests: &mut [impl Pending],
+    is_interrupted: impl Fn() -> bool,
+    may_fail: impl Fn(&State, &mut Option<Instant>) -> bool,
+) -> Option<usize> {
+    let (mut entered, mut alone_since) = (progress.enter(), None);
+    entered.flush();
+    entered.wait(|state| {
+        let (mut has_foreign, mut all_are_stuck) = (false, !requests.is_empty());
+        let found = requests.iter_mut().position(|request| {
+            request.with_flight(&mut |place, flight| {
+                if !Arc::ptr_eq(&place.0.progress, progress) {
+                    has_foreign = true;
+                    return false;
+                }
+                flight.update(place.0, state);
+                all_are_stuck = all_are_stuck && flight.is_stuck(state, &mut alone_since);
+                flight.has_ended()
+            })
+        });
+        if found.is_some() || has_foreign || is_interrupted() {
+            return Step::Done(found);
+        }
+        let has_failed = all_are_stuck
+            && may_fail(state, &mut alone_since)
+            && requests[0].with_flight(&mut |place, flight| {
+                flight.update_blocked(place.0, state, &mut alone_since)
+            });
+        has_failed.then_some(Some(0)).into()
+    })
+}
+
+/// For a binding whose requests other threads may cancel or complete.
+pub mod binding {
+    use super::Pending;
+    use crate::Communicator;
+
+    /// Whether a test or a wait has seen the request end. It makes no progress.
+    pub fn has_ended(request: &mut impl Pending) -> bool {
+        request.with_flight(&mut |_, flight| flight.has_ended())
+    }
+
+    /// As [`wait_any`](crate::wait_any) for the requests of one rank, but gives `None` once it
+    /// `is_interrupted`. That is asked under the rank's lock, and [`wake`] follows its change.
+    ///
+    /// A wait that only an interruption can end fails if the rank has no other calling thread,
+    /// unless the interruption `is_promised`.
+    pub fn wait_any_or(
+        ranks: &Communicator,
+        requests: &mut [impl Pending],
+        is_interrupted: impl Fn() -> bool,
+        is_promised: bool,
+    ) -> Option<usize> {
+        super::wait_at(&ranks.context.progress, requests, is_interrupted, |state, since| {
+            !is_promised && state.desk.has_one_caller(since)
+        })
+    }
+
+    /// Has the rank's sleeping threads look again at what they wait for.
+    pub fn wake(ranks: &Communicator) {
+        drop(ranks.context.progress.enter());
+    }
 }
 
 /// Makes progress, and says whether every request has ended.
@@ -108,10 +175,6 @@ pub fn test_all(requests: &mut [impl Pending]) -> bool {
 pub fn test_any(requests: &mut [impl Pending]) -> Option<usize> {
     update(requests);
     requests.iter_mut().position(has_ended)
-}
-
-fn has_ended(request: &mut impl Pending) -> bool {
-    request.with_flight(&mut |_, flight| flight.work().is_none())
 }
 
 /// The rank of the first request that still needs one.
@@ -137,7 +200,7 @@ fn update(mut requests: &mut [impl Pending]) {
         let mut is_own = |request: &mut _| {
             sealed::Sealed::with_flight(request, &mut |place, flight| {
                 let is_own = Arc::ptr_eq(&place.0.progress, &progress);
-                all_ended &= is_own && flight.update(place.0, state);
+                all_ended &= is_own && flight.update(place.0, state) && flight.has_ended();
                 is_own
             })
         };

@@ -12,10 +12,10 @@ use crate::communicator::Members;
 use crate::{Communicator, Error, ErrorKind, Result};
 
 /// A rank's offer of an id, a digest of its arguments, and that digest's complement.
-pub(super) type Ballot = [u64; 3];
+pub(crate) type Ballot = [u64; 3];
 
 /// The new id, from the greatest of each part of the ranks' ballots.
-pub(super) fn decide(call: &str, most: Ballot) -> Result<u32> {
+pub(crate) fn decide(call: &str, most: Ballot) -> Result<u32> {
     if most[1] != !most[2] {
         let text = format!("{call}: the ranks have passed different arguments");
         return Err(Error::new(ErrorKind::Mismatch, text));
@@ -111,7 +111,7 @@ impl Communicator {
         decide(call, most)
     }
 
-    pub(super) fn ballot(&self, call: &str, terms: impl std::hash::Hash) -> Ballot {
+    pub(crate) fn ballot(&self, call: &str, terms: impl std::hash::Hash) -> Ballot {
         let digest = FxBuildHasher.hash_one((call, terms));
         [self.offer_id(), digest, !digest]
     }
@@ -128,7 +128,11 @@ impl Communicator {
     }
 
     fn derived(&self, id: u32, rank: usize, members: Members) -> Self {
-        Self::new(Arc::clone(&self.membership), id, rank, members)
+        let derived = Self::new(Arc::clone(&self.membership), id, rank, members);
+        if self.context.allows_spare_room() {
+            crate::tickets::allow_spare_room(&derived);
+        }
+        derived
     }
 
     fn place_of(&self, in_job: u32) -> Option<usize> {

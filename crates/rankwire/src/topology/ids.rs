@@ -11,7 +11,7 @@ use crate::collective::{Channel, Workshop};
 use crate::{Communicator, Error, ErrorKind, Result};
 
 /// Carries the messages by which a group founds a communicator without the other ranks.
-pub(super) const FOUNDERS_ID: u32 = u32::MAX - 1;
+pub(crate) const FOUNDERS_ID: u32 = u32::MAX - 1;
 
 /// Hands out ids, and finds the state of each one's collectives.
 ///
@@ -27,6 +27,9 @@ pub(crate) struct ContextIds {
 impl Communicator {
     /// The state of this communicator's collectives, made on first need.
     pub(crate) fn channel(&self) -> Arc<Channel> {
+        if let Some(space) = &self.context.own_space {
+            return space.channel(self);
+        }
         let channels = &self.membership.context_ids.channels;
         let mut channels = channels.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         if let Some(channel) = channels.get(&self.context.id) {

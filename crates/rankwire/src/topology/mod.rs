@@ -9,7 +9,8 @@ mod grid;
 mod group;
 mod ids;
 
+pub(crate) use self::derive::decide;
 pub use self::duplicating::Duplicating;
 pub use self::grid::{Axis, Grid};
 pub use self::group::Group;
-pub(crate) use self::ids::ContextIds;
+pub(crate) use self::ids::{ContextIds, FOUNDERS_ID};

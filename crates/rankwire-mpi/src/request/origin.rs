@@ -1,0 +1,34 @@
+//! The communicator of a request or a message, which lives on for them once it has been freed.
+
+use crate::args::Handle;
+use crate::comm::{self, Comm};
+use crate::error::Error;
+use crate::registry::{FIRST_SLOT, Shared};
+
+/// Whose error handler hears of a failure.
+#[derive(Clone, Default)]
+pub struct Origin {
+    handle: Handle,
+    /// `None` for a predefined communicator.
+    kept: Option<Shared<Comm>>,
+}
+
+impl From<Handle> for Origin {
+    #[inline(always)]
+    fn from(handle: Handle) -> Self {
+        Self { handle, kept: if handle < FIRST_SLOT { None } else { comm::get(handle).ok() } }
+    }
+}
+
+impl Origin {
+    /// Addresses an error to the communicator.
+    pub fn blame(&self, error: Error) -> Error {
+        error.on(self.handle)
+    }
+
+    /// Stops keeping the communicator.
+    #[inline(always)]
+    pub fn release(&mut self) -> Option<Shared<Comm>> {
+        self.kept.take()
+    }
+}

@@ -1,0 +1,6 @@
+#include "finalized_peer.h"
+
+int main(void) {
+    play(MPI_THREAD_SINGLE);
+    return MPI_Finalize();
+}
