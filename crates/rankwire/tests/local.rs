@@ -168,7 +168,7 @@ fn persistent_collectives_match_by_their_creation_however_they_are_started() {
         let barrier = world.persistent_collective(|ranks, ()| ranks.barrier());
         for round in 0..20 {
             let len = if round % 5 == 4 { 10_000 } else { 1 };
-            let start = |turn| {
+            let start = |turn: usize| {
                 let which = (turn + world.rank()) % 3;
                 (which, sums[which].start(vec![100 * which + round; len]))
             };

@@ -286,8 +286,16 @@ impl Run {
                 self.note(posted);
             }
             core::Step::Copy { to, from } => match (self.span(to), self.span(from)) {
-                (to, from) if !to.is_device() && !from.is_device() => to.write(from.bytes()),
-                (to, from) => setting.workshop.lock().copy(&mut self.batch, to, from),
+                // C programs pass their own block of one buffer as the other, for `MPI_IN_PLACE`.
+                (to, from) if to.address() == from.address() => {}
+                (to, from) if to.is_device() || from.is_device() => {
+                    setting.workshop.lock().copy(&mut self.batch, to, from);
+                }
+                (to, from) if to.address().abs_diff(from.address()) < to.len() => {
+                    let apart = from.bytes().to_vec();
+                    to.write(&apart);
+                }
+                (to, from) => to.write(from.bytes()),
             },
             core::Step::Reduce { to, left, right } => {
                 let [to, left, right] = [self.span(to), self.span(left), self.span(right)];
