@@ -25,6 +25,7 @@ pub fn cases() -> Vec<Case> {
         cases.push(case!(2, eight_threads_share_a_communicator).over(setup));
     }
     cases.push(case!(2, eight_threads_share_a_communicator).over(Setup::Strict));
+    cases.push(case!(1, threads_that_slept_leave_no_descriptor_open).asleep());
     for backend in BACKENDS {
         for setup in [Setup::SharedMemory, Setup::Tcp, Setup::with_hmem(backend)] {
             cases.push(
@@ -33,6 +34,23 @@ pub fn cases() -> Vec<Case> {
         }
     }
     cases
+}
+
+fn threads_that_slept_leave_no_descriptor_open(world: &Communicator) {
+    const THREADS: usize = 40;
+    let open = || std::fs::read_dir("/proc/self/fd").unwrap().count();
+    let before = open();
+    let receive = |world: Communicator| thread::spawn(move || world.recv(&mut 0_u8, 0, 0));
+    let threads: Vec<_> = std::iter::repeat_n(world.clone(), THREADS).map(receive).collect();
+    thread::sleep(30 * TICK);
+    for _ in 0..THREADS {
+        world.send(&0_u8, 0, 0).unwrap();
+    }
+    for thread in threads {
+        thread.join().unwrap().unwrap();
+    }
+    // This thread and the service thread are still alive.
+    expect!(open() <= before + 2, "{} descriptors are open, and {before} were", open());
 }
 
 fn eight_threads_share_a_communicator(world: &Communicator) {
