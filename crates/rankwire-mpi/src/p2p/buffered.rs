@@ -10,6 +10,7 @@ use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
 use crate::comm;
 use crate::error::{Result, ensure, fail};
+use crate::handlers::NO_COMM;
 use crate::registry::lock;
 use crate::request::{self, Form, Task, Work};
 use crate::status::Outcome;
@@ -137,7 +138,7 @@ pub fn buffer_flush() -> Result {
 }
 
 pub fn buffer_iflush(request: Ptr<Handle>) -> Result {
-    request.check().and_then(|()| request::publish(COMM_SELF, flush(&OF_PROCESS), request))
+    request.check().and_then(|()| request::publish(NO_COMM, flush(&OF_PROCESS), request))
 }
 
 pub fn comm_attach_buffer(comm: Handle, address: Ptr<u8>, size: i64) -> Result {

@@ -8,6 +8,7 @@ use super::{Task, Work, sleep};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{Result, fail, returned};
+use crate::handlers::NO_COMM;
 use crate::registry::lock;
 use crate::status::{Outcome, Status};
 
@@ -54,7 +55,7 @@ pub fn grequest_start(
     request: Ptr<Handle>,
 ) -> Result {
     request.check()?;
-    let handle = table::insert(|| Entry { comm: COMM_SELF.into(), ..Entry::default() });
+    let handle = table::insert(|| Entry { comm: NO_COMM.into(), ..Entry::default() });
     // SAFETY: the fields have the types that the standard gives these three.
     let task = unsafe {
         Generalized {

@@ -108,7 +108,9 @@ pub fn request_free(request: Ptr<Handle>) -> Result {
     let work = work.and_then(|work| generalized::keep_if_open(handle, work));
     let Some(mut work) = work else { return Ok(()) };
     if work.test() {
-        return work.finish().result.map_err(|error| comm.blame(error));
+        // Whether a message that is too long has come yet is chance, and later nobody can be told.
+        let failure = work.finish().result.err().filter(|error| error.0.class != ERR_TRUNCATE);
+        return failure.map_or(Ok(()), |error| Err(comm.blame(error)));
     }
     let mut orphans = lock(&ORPHANS);
     orphans.all.push(work);

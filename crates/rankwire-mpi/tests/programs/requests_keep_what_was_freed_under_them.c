@@ -84,6 +84,12 @@ static void freed_requests_go_on(void) {
     MPI_Sendrecv(NULL, 0, MPI_INT, next, 0, NULL, 0, MPI_INT, previous, 0, WORLD, MPI_STATUS_IGNORE);
     while (*(volatile int *)&heard != previous) MPI_Iprobe(previous, 9, WORLD, &(int){0}, MPI_STATUS_IGNORE);
 
+    /* A message that is too long for a freed receive is dropped, whenever it came. */
+    MPI_Irecv(NULL, 0, MPI_INT, previous, 1, WORLD, &request);
+    MPI_Send(&rank, 1, MPI_INT, next, 1, WORLD);
+    MPI_Sendrecv(NULL, 0, MPI_INT, next, 1, NULL, 0, MPI_INT, previous, 1, WORLD, MPI_STATUS_IGNORE);
+    CHECK(MPI_Request_free(&request) == MPI_SUCCESS);
+
     MPI_Grequest_start(NULL, count_release, NULL, NULL, &request);
     copy = request;
     MPI_Request_free(&request);
