@@ -74,6 +74,10 @@ pub fn export(function: &Function) -> String {
     let (passed, comm) = (passed.join(", "), comm.unwrap_or_else(|| "NO_COMM".to_owned()));
     let call = format!("crate::{module}::{}({passed})", family.to_lowercase());
     let body = match *module {
+        // Programs ignore the errors of the tools interface, and go on to loop over the count.
+        "unsupported" if family.starts_with("T_") && family.ends_with("_get_num") => {
+            format!("_ = {passed}.set(0); crate::boundary::unsupported({name:?}, {comm})")
+        }
         "unsupported" => format!("crate::boundary::unsupported({name:?}, {comm})"),
         "conversion" if scalar(function.returns) == "i32" => {
             format!("crate::conversion::to_int({passed})")

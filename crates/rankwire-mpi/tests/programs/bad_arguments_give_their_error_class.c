@@ -40,5 +40,6 @@ int main(void) {
     int code = MPI_Win_fence(0, MPI_WIN_NULL);
     MPI_Error_string(code, text, &len);
     CHECK(class_of(code) == MPI_ERR_UNSUPPORTED_OPERATION && strstr(text, "MPI_Win_fence"));
+    CHECK(MPI_T_cvar_get_num(&len) != MPI_SUCCESS && len == 0);
     return MPI_Finalize();
 }
