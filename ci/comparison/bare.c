@@ -1,9 +1,9 @@
 /* The yardstick's rows with no message library: what the hardware allows.
  *
- *   bare host|host-tcp|device|mixed|managed|device-tcp latency,bandwidth,rate,strided,allreduce
+ *   bare host-tcp|device|mixed|managed|device-tcp latency,bandwidth,rate,strided,allreduce
  *
  * Prints the yardstick's CSV, each value the best of ROUNDS rounds. The two ends are threads on
- * two cores, so either can copy the other's memory. CUDA is loaded at run time. */
+ * two cores. `host-tcp` is the socket's part of `device-tcp`. CUDA is loaded at run time. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -18,9 +18,7 @@
 #include <sys/socket.h>
 #include <time.h>
 
-enum { ROUNDS = 5, WINDOW = 64, BLOCK = 64, ARENA = 64 << 20 };
-/* From this size, a copy is worth sharing between the cores. */
-enum { SHARED_FROM = 32 << 10 };
+enum { ROUNDS = 5, WINDOW = 64, ARENA = 64 << 20 };
 /* Longer writes to a socket leave the cache before the reader takes them. */
 enum { TCP_PIECE = 256 << 10 };
 static const double ROUND_SECONDS = 0.004;
@@ -30,18 +28,17 @@ static const size_t SIZES[] = {8, 256, 4096, 65536, 1 << 20, 16 << 20, 64 << 20}
 typedef void Step(int end, size_t bytes);
 typedef struct {
   _Alignas(128) atomic_long count;
-  char payload[8];
 } Line;
 
 static char *out[2], *in[2];
-static Line turn, arrived[2], slots[WINDOW];
+static Line arrived[2];
 static int sockets[2];
 
 static void require(int holds, const char *what) {
   if (!holds) fprintf(stderr, "bare: cannot %s\n", what), exit(1);
 }
 
-/* Cores and caches */
+/* The two ends */
 
 static void announce(Line *line, long count) {
   atomic_store_explicit(&line->count, count, memory_order_release);
@@ -55,51 +52,6 @@ static void meet(int end) {
   static _Thread_local long meetings;
   announce(&arrived[end], ++meetings);
   await(&arrived[!end], meetings);
-}
-
-/* Hands the turn to the end `to`, on a line that both write. */
-static void pass_turn(int end, int to) {
-  static _Thread_local long turns;
-  if (end == to) await(&turn, ++turns);
-  else announce(&turn, ++turns);
-}
-
-static void move(int end, int to, size_t bytes) {
-  size_t half = bytes / 2;
-  if (bytes >= SHARED_FROM) memcpy(in[to] + end * half, out[!to] + end * half, half), meet(end);
-  else if (pass_turn(end, to), end == to) memcpy(in[to], out[!to], bytes);
-}
-
-static void host_ping_pong(int end, size_t bytes) { move(end, 1, bytes), move(end, 0, bytes); }
-static void host_stream(int end, size_t bytes) { move(end, 1, bytes); }
-
-/* A cache line for each message, then a reply. */
-static void host_rate(int end, size_t bytes) {
-  static _Thread_local long windows;
-  (void)bytes, windows++;
-  for (int i = 0; i < WINDOW; i++)
-    if (end == 0) memcpy(slots[i].payload, out[0] + 8 * i, 8), announce(slots + i, windows);
-    else await(slots + i, windows), memcpy(in[1] + 8 * i, slots[i].payload, 8);
-  pass_turn(end, 0);
-}
-
-static void host_strided(int end, size_t bytes) {
-  for (int to = 1; to >= 0; to--) {
-    char *restrict target = in[to] + end * bytes, *restrict source = out[!to] + end * bytes;
-    for (size_t at = 0; at < bytes; at += 2 * BLOCK) memcpy(target + at, source + at, BLOCK);
-    meet(end);
-  }
-}
-
-static void host_allreduce(int end, size_t bytes) {
-  const float *restrict a = (float *)out[0], *restrict b = (float *)out[1];
-  float *restrict own = (float *)in[end], *restrict other = (float *)in[!end];
-  size_t half = bytes / 8;
-  if (bytes < SHARED_FROM)
-    for (size_t i = 0; i < 2 * half; i++) own[i] = a[i] + b[i];
-  else
-    for (size_t i = end * half; i < (end + 1) * half; i++) own[i] = other[i] = a[i] + b[i];
-  meet(end);
 }
 
 /* A TCP socket on loopback */
@@ -215,11 +167,6 @@ static double seconds(Step *step, size_t bytes) {
 
 typedef enum { LATENCY, RATE, BANDWIDTH, STRIDED, ALLREDUCE } Test;
 
-static double host(Test test, size_t bytes) {
-  Step *steps[] = {host_ping_pong, host_rate, host_stream, host_strided, host_allreduce};
-  return seconds(steps[test], bytes) / (test == LATENCY || test == STRIDED ? 2 : 1);
-}
-
 /* A window is one write, and gaps are free. In an allreduce, the bytes cross at least once. */
 static double host_tcp(Test test, size_t bytes) {
   if (test == RATE || test == BANDWIDTH) return seconds(tcp_stream, bytes);
@@ -245,8 +192,8 @@ static double device_tcp(Test test, size_t bytes) {
 
 int main(int argc, char **argv) {
   static const struct { const char *name; double (*row)(Test, size_t); } SUITES[] = {
-      {"host", host},   {"host-tcp", host_tcp}, {"device", device},
-      {"mixed", mixed}, {"managed", device},    {"device-tcp", device_tcp}};
+      {"host-tcp", host_tcp}, {"device", device}, {"mixed", mixed},
+      {"managed", device},    {"device-tcp", device_tcp}};
   double (*row)(Test, size_t) = NULL;
   for (size_t i = 0; argc == 3 && i < sizeof SUITES / sizeof *SUITES; i++)
     if (!strcmp(argv[1], SUITES[i].name)) row = SUITES[i].row;

@@ -1,4 +1,4 @@
-"""Installs the peers from conda-forge and builds the yardstick for them."""
+"""Installs the peers from conda-forge and builds the programs that they run."""
 
 import os
 import shutil
@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import CompareError
 
-YARDSTICK = Path(__file__).with_name("yardstick.c")
+C_FLAGS = {"yardstick": ["-O2"], "sweep": ["-O3", "-pthread"]}
 BARE = Path(__file__).with_name("bare.c")
 DIST = Path(__file__).resolve().parents[1] / "dist"
 PACKAGES = {
@@ -22,10 +22,10 @@ WITNESS = {"mpich": "bin/mpiexec", "openmpi": "bin/mpirun", "libfabric": "lib/li
 
 @dataclass(frozen=True)
 class Mpi:
-    """An MPI installation and the yardstick built for it."""
+    """An MPI installation and the yardstick or the sweep, built for it."""
 
     prefix: Path
-    yardstick: Path
+    program: Path
 
 
 class Peers:
@@ -34,7 +34,7 @@ class Peers:
     def __init__(self, cache: Path, given: dict[str, str | None]) -> None:
         self._cache = cache.resolve()
         self._given = given
-        self._built: dict[str, Mpi] = {}
+        self._built: dict[tuple[str, str], Mpi] = {}
 
     def prefix(self, name: str) -> Path | None:
         """Where `name` is installed, or None if the user left it out."""
@@ -55,16 +55,12 @@ class Peers:
             _install(name, prefix)
         return prefix
 
-    def mpi(self, name: str) -> Mpi | None:
-        """A prefix without `mpicc` must bring its own `bin/yardstick`."""
+    def mpi(self, name: str, program: str) -> Mpi | None:
+        """The peer `name`, unless the user left it out."""
         prefix = self.prefix(name)
-        if prefix is None:
-            return None
-        if name not in self._built:
-            self._built[name] = Mpi(prefix, self._yardstick(name, prefix))
-        return self._built[name]
+        return self.build(name, prefix, program) if prefix else None
 
-    def ours(self, given: str | None) -> Mpi | None:
+    def ours(self, given: str | None) -> Path | None:
         """Our own prefix, which `ci/dist` makes in the cache unless one is given."""
         if given == "none":
             return None
@@ -74,7 +70,13 @@ class Peers:
             run_step([str(DIST), str(prefix)])
         if not (prefix / "bin/rankwire").exists():
             raise CompareError(f"--prefix {given}: it has no bin/rankwire; make it with ci/dist")
-        return Mpi(prefix, self._yardstick("rankwire", prefix))
+        return prefix
+
+    def build(self, name: str, prefix: Path, program: str) -> Mpi:
+        """A prefix without `mpicc` must bring the program in its own `bin`."""
+        if (name, program) not in self._built:
+            self._built[name, program] = Mpi(prefix, self._compile(name, prefix, program))
+        return self._built[name, program]
 
     @cached_property
     def bare(self) -> Path | None:
@@ -87,20 +89,20 @@ class Peers:
         run_step(["gcc", "-O3", "-march=native", "-pthread", str(BARE), "-o", str(program), "-ldl"])
         return program
 
-    def _yardstick(self, name: str, prefix: Path) -> Path:
-        compiler, prebuilt = prefix / "bin/mpicc", prefix / "bin/yardstick"
+    def _compile(self, name: str, prefix: Path, program: str) -> Path:
+        compiler, prebuilt = prefix / "bin/mpicc", prefix / "bin" / program
         if not compiler.exists():
             if prebuilt.exists():
                 return prebuilt
-            raise CompareError(f"{prefix} has neither bin/mpicc nor bin/yardstick")
-        program = self._cache / f"yardstick-{name}"
+            raise CompareError(f"{prefix} has neither bin/mpicc nor bin/{program}")
+        source, built = Path(__file__).with_name(f"{program}.c"), self._cache / f"{program}-{name}"
         self._cache.mkdir(parents=True, exist_ok=True)
         run_step(
-            [str(compiler), "-O2", str(YARDSTICK), "-o", str(program), "-ldl"]
+            [str(compiler), *C_FLAGS[program], str(source), "-o", str(built), "-ldl"]
             + [f"-Wl,-rpath,{prefix}/lib"],
             {"MPICH_CC": "gcc", "OMPI_CC": "gcc"},
         )
-        return program
+        return built
 
 
 def version(prefix: Path, package: str) -> str:

@@ -4,8 +4,9 @@ import math
 from collections.abc import Callable
 from html import escape
 
+from . import bands
 from .results import OURS, Results, Role
-from .suites import SUITES
+from .suites import SUITES, Suite
 from .tables import ratio_label, row_label, size_label, unit_label
 
 WIDTH, HEIGHT = 1080, 370
@@ -47,7 +48,7 @@ def _curves(results: Results, test: str, left: int, colours: dict[str, str]) -> 
     for tick in (10.0**power for power in range(low, high + 1)):
         parts.append(_line([(left, y(tick)), (left + PANEL_WIDTH, y(tick))], GRID_COLOUR))
         parts.append(_text(left - 6, y(tick) + 4, f"{tick:,.7g}", "end"))
-    for index, row in enumerate(rows):
+    for index, row in enumerate(rows[:: 1 + len(rows) // 12]):
         parts.append(_line([(x(row.size), TOP), (x(row.size), BOTTOM)], GRID_COLOUR))
         parts.append(_text(x(row.size), BOTTOM + 15 + index % 2 * 12, size_label(row.size)))
     for name, curve in reversed(curves.items()):
@@ -82,28 +83,34 @@ def _picture(width: int, height: int, title: str, parts: list[str]) -> str:
     return "\n".join([*frame, *parts, "</svg>", ""])
 
 
-def draw(title: str, results: Results) -> str:
-    """One suite: latency and bandwidth against size, and each row's ratio."""
+def draw(suite: Suite, results: Results) -> str:
+    """Three of the sweep's tests against size, or two of the yardstick's and each row's ratio."""
     colours = {OURS: OUR_COLOUR} | {
         name: PEER_COLOURS[index % len(PEER_COLOURS)]
         for index, name in enumerate(results.named(Role.PEER))
     }
-    parts = [
-        *_curves(results, "latency", 60, colours),
-        *_curves(results, "bandwidth", 420, colours),
-        *_ratio_bars(results, 860, WIDTH - 45),
-    ]
+    tests = ["latency", "bandwidth"] if suite.needs_gpu else ["pingpong", "stream", "allreduce"]
+    parts = []
+    for index, test in enumerate(tests):
+        parts += _curves(results, test, 60 + 360 * index, colours)
+    if suite.needs_gpu:
+        parts += _ratio_bars(results, 860, WIDTH - 45)
     for index, (name, colour) in enumerate(colours.items()):
         x, y = 60 + index * 180, HEIGHT - 18
         parts += [_line([(x, y), (x + 22, y)], colour, 3), _text(x + 28, y + 4, name, "start")]
-    return _picture(WIDTH, HEIGHT, title, parts)
+    return _picture(WIDTH, HEIGHT, suite.title, parts)
+
+
+def _dots(suite: Suite, results: Results) -> list[float]:
+    if suite.needs_gpu:
+        return list(results.ratios(suite.not_in_mean).values())
+    return list(bands.cells(results).values())
 
 
 def headline(suites: dict[str, Results]) -> str:
-    """A line for each suite, with a dot for each row that counts in its mean."""
-    ratios = {name: results.ratios(SUITES[name].not_in_mean) for name, results in suites.items()}
-    ratios = {name: by_row for name, by_row in ratios.items() if by_row}
-    every = [ratio for by_row in ratios.values() for ratio in by_row.values()]
+    """A line for each suite, with a dot for each row in its mean, or each band of the sweep."""
+    ratios = {name: dots for name in suites if (dots := _dots(SUITES[name], suites[name]))}
+    every = [ratio for dots in ratios.values() for ratio in dots]
     low, high = min([0.5, *every]) / 1.1, max([2, *every]) * 1.1
     width, left, right, step = 860, 300, 780, 34
     x, bottom = _log_scale(low, high, left, right), TOP + step * len(ratios)
@@ -113,12 +120,12 @@ def headline(suites: dict[str, Results]) -> str:
             colour = "black" if tick == 1 else GRID_COLOUR
             parts.append(_line([(x(tick), TOP), (x(tick), bottom)], colour))
             parts.append(_text(x(tick), bottom + 16, f"{tick:g}x"))
-    for index, (name, by_row) in enumerate(ratios.items()):
+    for index, (name, dots) in enumerate(ratios.items()):
         y, mean = TOP + step * (index + 0.5), suites[name].geometric_mean(SUITES[name].not_in_mean)
         parts.append(_text(left - 10, y + 4, SUITES[name].title, "end", 12))
         parts.append(_text(width - 12, y + 5, ratio_label(mean), "end", 14))
-        for ratio in by_row.values():
+        for ratio in dots:
             paint = f'fill="{LOSS_COLOUR if ratio < 1 else OUR_COLOUR}" fill-opacity="0.6"'
             parts.append(f'<circle cx="{x(ratio):.1f}" cy="{y:.1f}" r="5" {paint}/>')
-    title = "Speed over the best of MPICH and Open MPI, with a dot for each row"
+    title = "Speed over the best of MPICH and Open MPI, with a dot for each test and size"
     return _picture(width, bottom + 30, title, parts)

@@ -7,7 +7,7 @@ A page without these markers gets them at its end.
 import os
 from pathlib import Path
 
-from . import CompareError, plot, tables
+from . import CompareError, bands, plot, tables
 from .results import Results
 from .suites import SUITES
 
@@ -32,12 +32,18 @@ def publish(names: list[str], folder: Path, page_path: Path) -> None:
     link = Path(os.path.relpath(folder, page_path.parent))
     for name in names:
         suite, results = SUITES[name], Results.read(folder / f"{name}.csv")
-        (folder / f"{name}.svg").write_text(plot.draw(suite.title, results), encoding="utf-8")
+        if suite.needs_gpu:
+            table = tables.markdown(results, suite.reference)
+            summary = tables.summary(results, suite.not_in_mean)
+        else:
+            table = tables.as_markdown(bands.table(results, tables.marked_ratio))
+            summary = bands.summary(results)
+        (folder / f"{name}.svg").write_text(plot.draw(suite, results), encoding="utf-8")
         facts = "; ".join(f"{subject}: {fact}" for subject, fact in results.facts.items())
         paragraphs = [
             f"![{suite.title}]({link / name}.svg)",
-            tables.markdown(results, suite.reference),
-            f"{tables.summary(results, suite.not_in_mean)}.",
+            table,
+            f"{summary}.",
             f"From `ci/compare --suites {name}` ([every round]({link / name}.csv)). {facts}.",
         ]
         page = replace_section(page, name, "\n\n".join(paragraphs))

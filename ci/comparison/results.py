@@ -32,7 +32,7 @@ class Role(Enum):
 
 
 class Row(NamedTuple):
-    """One figure of the yardstick."""
+    """One figure of the yardstick or the sweep."""
 
     test: str
     size: int
@@ -56,10 +56,10 @@ class Results:
         self.samples.setdefault(row, {}).setdefault(contender, []).append(value)
 
     def rows(self) -> list[Row]:
-        def place(row: Row) -> tuple[int, Row]:
-            return [*TEST_ORDER, row.test].index(row.test), row
-
-        return sorted(self.samples, key=place)
+        """By test and size. The sweep's tests stay in the order in which they ran."""
+        seen = list(dict.fromkeys(row.test for row in self.samples))
+        order = TEST_ORDER if set(seen) <= set(TEST_ORDER) else seen
+        return sorted(self.samples, key=lambda row: (order.index(row.test), row))
 
     def named(self, role: Role) -> list[str]:
         return [name for name, its_role in self.roles.items() if its_role is role]
@@ -135,7 +135,7 @@ class Results:
 
 
 def parse_output(output: str) -> dict[Row, float]:
-    """Picks the yardstick's lines out of a run's output, where libraries also log."""
+    """Picks the figures out of a run's output, where libraries also log."""
     figures = {}
     for line in output.splitlines():
         try:

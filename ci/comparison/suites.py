@@ -2,18 +2,20 @@
 
 import os
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import groupby
 from pathlib import Path
 
 from . import CompareError
 from .peers import Mpi, Peers, version
-from .results import BENCH_TESTS, LIMIT, OURS, Role
+from .results import BENCH_TESTS, LIMIT, OURS, TEST_ORDER, Role
 
 
 @dataclass(frozen=True)
 class Suite:
-    """One table of the docs."""
+    """One table of the docs: of the sweep on host memory, or of the yardstick on a GPU."""
 
     title: str
     memories: tuple[str, str]
@@ -24,6 +26,7 @@ class Suite:
     not_run: tuple[str, ...] = ()
     not_in_mean: tuple[str, ...] = ()
     """Tests in which the peers are so slow that they would swamp the other rows."""
+    ranks: int = 2
 
     @property
     def needs_gpu(self) -> bool:
@@ -33,7 +36,8 @@ class Suite:
 STRIDED = ("strided",)
 SUITES = {
     "host": Suite("Host memory, one node", ("host", "host")),
-    "host-tcp": Suite("Host memory over tcp", ("host", "host"), True, "MPICH"),
+    "host-16": Suite("Host memory, 16 ranks on one node", ("host", "host"), ranks=16),
+    "host-tcp": Suite("Host memory over tcp", ("host", "host"), True),
     "device": Suite("CUDA device memory, one node", ("device", "device"), not_in_mean=STRIDED),
     "mixed": Suite(
         "A device buffer and a host buffer, one node", ("device", "host"), not_in_mean=STRIDED
@@ -44,11 +48,16 @@ SUITES = {
     ),
 }
 LIBFABRIC_TCP = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+SWEEP_NAMES = {"latency": "pingpong", "bandwidth": "stream", "rate": "processes"}
+"""What the sweep calls the yardstick's tests."""
+
+Job = list[list[str]]
+"""The arguments of each rank."""
 
 
 @dataclass(frozen=True)
 class Contender:
-    """A command that prints the yardstick's CSV."""
+    """A command that prints the yardstick's CSV. Commands of one name share a column."""
 
     name: str
     role: Role
@@ -63,24 +72,54 @@ class Contender:
         return "-".join(re.findall(r"\w+", self.name.lower()))
 
 
-def contenders(name: str, ours: Mpi | None, peers: Peers, wanted: list[str]) -> list[Contender]:
-    """Everybody in the suite `name`, ourselves first."""
-    suite = SUITES[name]
+def sweep_contenders(
+    suite: Suite, ours: Path | None, peers: Peers, wanted: list[str] | None, flags: Sequence[str]
+) -> list[Contender]:
+    """Everybody in a suite on host memory, ourselves first. `flags` go to the sweep."""
+    libfabric = peers.prefix("libfabric") if suite.tcp else None
+    names = [SWEEP_NAMES.get(test, test) for test in wanted or ["*", "threads"]]
+    # Threads run apart, so that no other row pays for MPI_THREAD_MULTIPLE.
+    runs = [[name for name in names if name not in ["threads", *BENCH_TESTS]]]
+    runs.append([name for name in names if name == "threads"])
+    entrants = []
+    for tests in filter(None, runs):
+        job = [["--tests", ",".join(tests), *flags]] * suite.ranks
+        if ours:
+            entrants.append(_ours(suite, peers.build(OURS, ours, "sweep"), libfabric, job))
+        if mpich := peers.mpi("mpich", "sweep"):
+            entrants.append(_mpich(suite, mpich, libfabric, job))
+        if openmpi := peers.mpi("openmpi", "sweep"):
+            entrants += _openmpi(suite, openmpi, job)
+    if ours:
+        entrants += _variants(suite, ours, libfabric, "", [n for n in names if n in BENCH_TESTS])
+    return entrants
+
+
+def yardstick_contenders(
+    name: str, ours: Path | None, peers: Peers, wanted: list[str] | None
+) -> list[Contender]:
+    """Everybody in the GPU suite `name`, ourselves first. conda-forge's MPICH has no CUDA."""
+    suite, wanted = SUITES[name], wanted or TEST_ORDER
+    if unknown := [test for test in wanted if test not in TEST_ORDER]:
+        raise CompareError(f"--tests: {name} has no `{unknown[0]}`, only {', '.join(TEST_ORDER)}")
     libfabric = peers.prefix("libfabric") if suite.tcp else None
     tests = ",".join(test for test in wanted if test not in [*suite.not_run, *BENCH_TESTS])
     extras = [test for test in wanted if test in BENCH_TESTS]
-    entrants = _ours(suite, ours, libfabric, tests, extras) if ours else []
+    entrants = _variants(suite, ours, libfabric, tests, extras) if ours else []
     if not tests:
         return entrants
-    # conda-forge's MPICH has no CUDA.
-    if not suite.needs_gpu and (mpich := peers.mpi("mpich")):
-        entrants.append(_mpich(suite, mpich, libfabric, tests))
-    if openmpi := peers.mpi("openmpi"):
-        entrants += _openmpi(suite, openmpi, tests)
+    job = [[memory, tests] for memory in suite.memories]
+    if ours:
+        mpi = peers.build(OURS, ours, "yardstick")
+        entrants.insert(0, _ours(suite, mpi, libfabric, job))
+        if suite.tcp:
+            on_host = _ours(suite, mpi, libfabric, [["host", tests]] * 2)
+            entrants.append(replace(on_host, name="ours, host", role=Role.VARIANT))
+    if openmpi := peers.mpi("openmpi", "yardstick"):
+        entrants += _openmpi(suite, openmpi, job)
     if bare := peers.bare:
         # Starting CUDA takes longer than the measuring, and a GPU's figures hardly vary.
-        command = [str(bare), name, tests]
-        entrants.append(Contender(LIMIT, Role.LIMIT, command, runs_once=suite.needs_gpu))
+        entrants.append(Contender(LIMIT, Role.LIMIT, [str(bare), name, tests], runs_once=True))
     return entrants
 
 
@@ -96,20 +135,19 @@ def select(lineups: dict[str, list[Contender]], patterns: list[str]) -> dict[str
     return {name: [c for c in lineup if c.key in wanted] for name, lineup in lineups.items()}
 
 
-def _ranks(programs: list[list[str]]) -> list[str]:
-    first, second = programs
-    return ["-n", "2", *first] if first == second else ["-n", "1", *first, ":", "-n", "1", *second]
+def _ranks(program: Path, job: Job) -> list[str]:
+    """What follows a launcher's own flags."""
+    words = []
+    for arguments, alike in groupby(job):
+        words += [":", "-n", str(len(list(alike))), str(program), *arguments]
+    return words[1:]
 
 
 def _search_first(variable: str, folder: Path) -> dict[str, str]:
     return {variable: os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))}
 
 
-def _ours(
-    suite: Suite, mpi: Mpi, libfabric: Path | None, tests: str, extras: list[str]
-) -> list[Contender]:
-    binary = str(mpi.prefix / "bin/rankwire")
-    launcher = [binary, "run", "--bind-to", "core"]
+def _ours(suite: Suite, mpi: Mpi, libfabric: Path | None, job: Job) -> Contender:
     environment = {"RANKWIRE_TRANSPORT": "auto"}
     versions = {}
     if suite.tcp:
@@ -117,44 +155,46 @@ def _ours(
     if libfabric:
         environment |= _search_first("LD_LIBRARY_PATH", libfabric / "lib")
         versions["libfabric"] = version(libfabric, "libfabric")
+    launcher = [str(mpi.prefix / "bin/rankwire"), "run", "--bind-to", "core"]
+    return Contender(OURS, Role.OURS, launcher + _ranks(mpi.program, job), environment, versions)
+
+
+def _variants(
+    suite: Suite, prefix: Path, libfabric: Path | None, tests: str, extras: list[str]
+) -> list[Contender]:
+    """The columns of `rankwire bench`. Only it has the tests in `extras`."""
+    binary = prefix / "bin/rankwire"
 
     def bench(memory: str, its_tests: str, *flags: str) -> list[str]:
-        return [binary, "bench", "--memory", memory, "--tests", its_tests, "--csv", *flags]
+        return ["bench", "--memory", memory, "--tests", its_tests, "--csv", *flags]
 
-    def launched(memories: tuple[str, str], its_tests: str, *flags: str) -> list[str]:
-        return launcher + _ranks([bench(memory, its_tests, *flags) for memory in memories])
+    def launched(memories: tuple[str, str], its_tests: str, *flags: str) -> Contender:
+        job = [bench(memory, its_tests, *flags) for memory in memories]
+        return _ours(suite, Mpi(prefix, binary), libfabric, job)
 
     is_plain = not suite.tcp and suite.memories in [("host", "host"), ("device", "device")]
     bench_tests = ",".join(filter(None, [tests, *(extras if is_plain else [])]))
     variants = {"bench": launched(suite.memories, bench_tests)} if bench_tests else {}
-    if tests and suite.tcp and suite.needs_gpu:
-        variants["host"] = launcher + _ranks([[str(mpi.yardstick), "host", tests]] * 2)
-    elif tests and is_plain:
-        other = "cuda-slice" if suite.needs_gpu else "shared"
+    if tests and is_plain:
         variants["scattered"] = launched(suite.memories, tests, "--scatter")
-        variants["threads"] = bench(suite.memories[0], tests, "--threads")
-        variants[other] = launched((other, other), tests)
-    command = launcher + _yardsticks(suite, mpi, tests)
-    return ([Contender(OURS, Role.OURS, command, environment, versions)] if tests else []) + [
-        Contender(f"ours, {name}", Role.VARIANT, command, environment)
-        for name, command in variants.items()
-    ]
+        in_one_process = [str(binary), *bench("device", tests, "--threads")]
+        variants["threads"] = replace(variants["bench"], command=in_one_process)
+        variants["cuda-slice"] = launched(("cuda-slice", "cuda-slice"), tests)
+    return [replace(it, name=f"ours, {name}", role=Role.VARIANT) for name, it in variants.items()]
 
 
-def _yardsticks(suite: Suite, mpi: Mpi, tests: str) -> list[str]:
-    return _ranks([[str(mpi.yardstick), memory, tests] for memory in suite.memories])
-
-
-def _mpich(suite: Suite, mpi: Mpi, libfabric: Path | None, tests: str) -> Contender:
+def _mpich(suite: Suite, mpi: Mpi, libfabric: Path | None, job: Job) -> Contender:
     environment = {"UCX_TLS": "sm,self"}
     if suite.tcp:
         environment = {"MPIR_CVAR_CH4_NETMOD": "ofi", "MPIR_CVAR_NOLOCAL": "1"} | LIBFABRIC_TCP
     if libfabric:
         # MPICH's RPATH outranks LD_LIBRARY_PATH, and both must run on the same library.
         environment["LD_PRELOAD"] = str(libfabric / "lib/libfabric.so.1")
+    # With this, a prefix also works away from where it was installed.
+    environment |= _search_first("LD_LIBRARY_PATH", mpi.prefix / "lib")
     launcher = [str(mpi.prefix / "bin/mpiexec"), "-bind-to", "core"]
     versions = {"MPICH": version(mpi.prefix, "mpich")}
-    command = launcher + _yardsticks(suite, mpi, tests)
+    command = launcher + _ranks(mpi.program, job)
     return Contender("MPICH", Role.PEER, command, environment, versions)
 
 
@@ -186,7 +226,7 @@ def _openmpi_settings(suite: Suite) -> dict[str, dict[str, str]]:
     return settings
 
 
-def _openmpi(suite: Suite, mpi: Mpi, tests: str) -> list[Contender]:
+def _openmpi(suite: Suite, mpi: Mpi, job: Job) -> list[Contender]:
     common = {
         "OMPI_ALLOW_RUN_AS_ROOT": "1",
         "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -202,7 +242,7 @@ def _openmpi(suite: Suite, mpi: Mpi, tests: str) -> list[Contender]:
     if suite.needs_gpu:
         common["OMPI_MCA_opal_cuda_support"] = "1"
     launcher = [str(mpi.prefix / "bin/mpirun"), "--bind-to", "core"]
-    command = launcher + _yardsticks(suite, mpi, tests)
+    command = launcher + _ranks(mpi.program, job)
     versions = {"Open MPI": version(mpi.prefix, "openmpi"), "UCX": version(mpi.prefix, "ucx")}
     return [
         Contender(f"Open MPI {name}", Role.PEER, command, common | settings, versions)

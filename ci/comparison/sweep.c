@@ -752,6 +752,8 @@ static int world_rank;
 static MPI_Comm reversed;
 /* To send from and to receive in: first from malloc, then from MPI_Alloc_mem. */
 static float *buffers[2][2];
+/* A test's first row runs twice, since a library connects and touches its queues on first use. */
+static bool is_warm;
 
 static void measure(const Test *test, bool is_nonblocking, const Variant *variant, int bytes) {
   static unsigned rows;
@@ -763,7 +765,15 @@ static void measure(const Test *test, bool is_nonblocking, const Variant *varian
   row.step = ++rows * 101, row.root = rows % row.ranks;
   snprintf(row_name, sizeof row_name, "%s%s%s%s,host,%d", is_nonblocking ? "i" : "", test->name,
            variant == VARIANTS ? "" : "/", variant == VARIANTS ? "" : variant->name, bytes);
-  double seconds = (test->traits & THREADS ? measure_threads : measure_processes)(test, &row);
+  double (*measure_row)(const Test *, Row *) =
+      test->traits & THREADS ? measure_threads : measure_processes;
+  if (!is_warm) {
+    Row first = row;
+    first.step += 50;
+    measure_row(test, &first);
+    is_warm = true;
+  }
+  double seconds = measure_row(test, &row);
   seconds /= test->traits & WINDOWED ? row.window : test->traits & ROUND_TRIP ? 2 : 1;
   if (world_rank != 0) return;
   if (test->traits & RATE) printf("%s,%.4g,Mmsg/s\n", row_name, row.ranks / 2 / seconds / 1e6);
@@ -771,6 +781,7 @@ static void measure(const Test *test, bool is_nonblocking, const Variant *varian
 }
 
 static void sweep(const Test *test, bool is_nonblocking) {
+  is_warm = false;
   if (test->traits & RATE) measure(test, false, VARIANTS, 8);
   for (const Variant *variant = VARIANTS; variant < VARIANTS + LENGTH(VARIANTS); variant++) {
     if (test->step == barrier) {

@@ -36,6 +36,22 @@ def ratio_label(ratio: float | None) -> str:
     return MISSING if ratio is None else f"{math.floor(ratio * 100 + 1e-9) / 100:.2f}"
 
 
+def marked_ratio(ratio: float | None) -> str:
+    """For the docs, where a loss is in bold."""
+    return f"**{ratio_label(ratio)}**" if ratio and ratio < 1 else ratio_label(ratio)
+
+
+def as_text(table: list[list[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*table)]
+    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+
+
+def as_markdown(table: list[list[str]]) -> str:
+    head, *body = table
+    rule = ["---"] + ["--:"] * (len(head) - 1)
+    return "\n".join(f"| {' | '.join(line)} |" for line in [head, rule, *body])
+
+
 def _ratios(results: Results, row: Row, reference: str | None) -> list[float | None]:
     others = [results.best_peer(row)] + ([reference] if reference else [])
     return [results.ratio(row, other) for other in others]
@@ -77,21 +93,16 @@ def compact(results: Results, reference: str | None) -> str:
             + [figure(results.median(row, name)) for name in variants]
             + [best or MISSING]
         )
-    widths = [max(map(len, column)) for column in zip(*table)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in table)
+    return as_text(table)
 
 
 def markdown(results: Results, reference: str | None) -> str:
     """Every contender on every row. Ratios below 1 are in bold."""
     others = results.named(Role.PEER) + results.named(Role.VARIANT)
-    head = ["row", *_ratio_heads(reference), OURS, *_limit_heads(results), *others]
-    table = [head, ["---"] + ["--:"] * (len(head) - 1)]
+    table = [["row", *_ratio_heads(reference), OURS, *_limit_heads(results), *others]]
     for row in results.rows():
-        ratios = [
-            f"**{ratio_label(ratio)}**" if ratio and ratio < 1 else ratio_label(ratio)
-            for ratio in _ratios(results, row, reference)
-        ]
+        ratios = map(marked_ratio, _ratios(results, row, reference))
         ours, *theirs = [figure(results.median(row, name)) for name in [OURS, *others]]
         figures = [ours, *_limit_cells(results, row), *theirs]
         table.append([f"{row_label(row)}, {unit_label(row.unit)}", *ratios, *figures])
-    return "\n".join(f"| {' | '.join(line)} |" for line in table)
+    return as_markdown(table)

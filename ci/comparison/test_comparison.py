@@ -5,15 +5,16 @@ import io
 import os
 import tempfile
 import unittest
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from . import CompareError, plot, tables
+from . import CompareError, bands, plot, tables
 from .measure import measure
-from .peers import Peers
-from .publish import replace_section
+from .peers import PACKAGES, Peers
+from .publish import publish, replace_section
 from .results import LIMIT, OURS, YARDSTICK_TESTS, Results, Role, Row, parse_output
-from .suites import Contender, contenders, select
+from .suites import SUITES, Contender, select, sweep_contenders, yardstick_contenders
 
 LATENCY, BANDWIDTH = Row("latency", 8, "us"), Row("bandwidth", 4096, "GB/s")
 
@@ -58,16 +59,16 @@ class Ratios(unittest.TestCase):
         self.assertAlmostEqual(results.geometric_mean() or 0, (2 * 0.999) ** 0.5)
         self.assertAlmostEqual(results.geometric_mean(["bandwidth"]) or 0, 2)
         self.assertIn("copy 8 B", tables.markdown(results, None))
-        ElementTree.fromstring(plot.draw("title", results))
+        ElementTree.fromstring(plot.draw(SUITES["device"], results))
 
     def test_a_narrow_loss_is_shown_as_a_loss(self) -> None:
         self.assertIn("**0.99**", tables.markdown(example(), None))
-        picture = plot.draw("<title>", example())
+        picture = plot.draw(replace(SUITES["device"], title="<title>"), example())
         strokes = [part.get("stroke") for part in ElementTree.fromstring(picture)]
         self.assertEqual(strokes.count(plot.LOSS_COLOUR), 1)
 
     def test_the_headline_has_a_dot_for_each_row_and_marks_losses(self) -> None:
-        picture = ElementTree.fromstring(plot.headline({"host": example(), "device": Results()}))
+        picture = ElementTree.fromstring(plot.headline({"device": example(), "host": Results()}))
         fills = [part.get("fill") for part in picture if part.tag.endswith("circle")]
         self.assertEqual(fills, [plot.OUR_COLOUR, plot.LOSS_COLOUR])
 
@@ -89,19 +90,89 @@ class Ratios(unittest.TestCase):
         self.assertEqual(parse_output(output), {LATENCY: 2})
 
 
+class Bands(unittest.TestCase):
+    def setUp(self) -> None:
+        self.results = Results(roles={OURS: Role.OURS, "a": Role.PEER, "b": Role.PEER})
+        for test, size, times in [
+            ("scan", 8, [1, 2, 32]),
+            ("scan/touched", 256, [1, 32, 8]),
+            ("scan", 384, [4, 1, 4]),
+            ("bcast", 1 << 20, [1, 4, 4]),
+        ]:
+            for name, time in zip(self.results.roles, times):
+                self.results.add(Row(test, size, "us"), name, time)
+
+    def test_a_cell_is_the_mean_of_its_rows_each_against_its_own_best_peer(self) -> None:
+        self.assertEqual(
+            bands.table(self.results)[1:],
+            [
+                ["scan", "4.00", "0.25", "-", "-", "1.58", "0.25 scan 384 B"],
+                ["bcast", "-", "-", "-", "4.00", "4.00", "4.00 bcast 1 MiB"],
+                ["all, plain", "2.00", "0.25", "-", "4.00", "1.25", "0.25 scan 384 B"],
+                ["all, touched", "8.00", "-", "-", "-", "8.00", "8.00 scan/touched 256 B"],
+                ["all", "4.00", "0.25", "-", "4.00", "2.00", "0.25 scan 384 B"],
+            ],
+        )
+
+    def test_the_page_shows_the_losses(self) -> None:
+        with tempfile.TemporaryDirectory() as folder:
+            self.results.write(Path(folder, "host.csv"))
+            publish(["host"], Path(folder), Path(folder, "page.md"))
+            page = Path(folder, "page.md").read_text(encoding="utf-8")
+            self.assertEqual(Path(folder, "headline.svg").read_text().count("<circle"), 3)
+        self.assertIn("| scan | 4.00 | **0.25** |", page)
+        self.assertIn("peer: 2.00. To each peer alone: a 2.82, b 5.65. Lost bands: 1 of 3.", page)
+        self.assertIn("Worst band: 0.25 (scan, to 8 KiB)", page)
+
+    def test_threads_are_held_against_the_same_library_s_processes(self) -> None:
+        for test, name, rate in [("processes", OURS, 8), ("threads", OURS, 2), ("threads", "a", 9)]:
+            self.results.add(Row(test, 8, "Mmsg/s"), name, rate)
+        self.assertTrue(bands.summary(self.results).endswith(": rankwire 25% of 8.00 M messages/s"))
+
+
+class Commands(unittest.TestCase):
+    def setUp(self) -> None:
+        self.prefix = Path(self.enterContext(tempfile.TemporaryDirectory()))
+        (self.prefix / "bin").mkdir()
+        for program in ["sweep", "yardstick"]:
+            (self.prefix / "bin" / program).touch()
+        self.peers = Peers(self.prefix, dict.fromkeys(PACKAGES, "none"))
+        self.peers.bare = None
+
+    def jobs(self, entrants: list[Contender]) -> list[str]:
+        commands = (" ".join(it.command).partition("core ")[2] for it in entrants)
+        return [command.replace(f"{self.prefix}/bin/", "") for command in commands]
+
+    def test_threads_get_a_run_of_their_own(self) -> None:
+        entrants = sweep_contenders(SUITES["host-16"], self.prefix, self.peers, None, ["-x"])
+        jobs = ["-n 16 sweep --tests * -x", "-n 16 sweep --tests threads -x"]
+        self.assertEqual(self.jobs(entrants), jobs)
+
+    def test_the_yardstick_s_names_still_choose_host_rows(self) -> None:
+        tests = ["latency", "rate", "copy"]
+        entrants = sweep_contenders(SUITES["host"], self.prefix, self.peers, tests, [])
+        bench = "-n 2 rankwire bench --memory host --tests copy --csv"
+        self.assertEqual(self.jobs(entrants), ["-n 2 sweep --tests pingpong,processes", bench])
+
+    def test_a_gpu_suite_gives_each_rank_its_memory_and_has_only_its_own_tests(self) -> None:
+        entrants = yardstick_contenders("mixed", self.prefix, self.peers, ["rate"])
+        job = "-n 1 yardstick device rate : -n 1 yardstick host rate"
+        self.assertEqual(self.jobs(entrants)[0], job)
+        with self.assertRaisesRegex(CompareError, "bcast"):
+            yardstick_contenders("mixed", self.prefix, self.peers, ["bcast"])
+
+
 class Runs(unittest.TestCase):
     def test_every_round_gives_a_sample(self) -> None:
         results = measure_script(Role.OURS, "echo latency,host,8,2,us")
         self.assertEqual(results.samples, {LATENCY: {"it": [2, 2, 2]}})
 
     @unittest.skipIf(len(os.sched_getaffinity(0)) < 2, "the bare program needs two cores")
-    def test_the_bare_program_has_a_limit_for_every_host_row(self) -> None:
+    def test_the_bare_program_has_a_socket_s_limit_for_every_row(self) -> None:
         with tempfile.TemporaryDirectory() as cache:
-            peers = Peers(Path(cache), dict.fromkeys(["mpich", "openmpi", "libfabric"], "none"))
-            for name in ["host", "host-tcp"]:
-                entrants = contenders(name, None, peers, YARDSTICK_TESTS)
-                results, failed = measure(entrants, 1, [], 600)
-                self.assertEqual((failed, len(results.rows())), ([], 21))
+            command = [str(Peers(Path(cache), {}).bare), "host-tcp", ",".join(YARDSTICK_TESTS)]
+            results, failed = measure([Contender(LIMIT, Role.LIMIT, command)], 1, [], 600)
+            self.assertEqual((failed, len(results.rows())), ([], 21))
 
     def test_a_failed_run_counts_for_a_peer_and_not_for_us(self) -> None:
         script = "echo latency,host,8,2,us; exit 3"
