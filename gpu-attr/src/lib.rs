@@ -11,4 +11,4 @@ mod query;
 pub use attributes::Attributes;
 pub use error::Error;
 pub use kind::{Backend, MemoryKind};
-pub use query::query;
+pub use query::{has_no_driver, query};

@@ -22,10 +22,17 @@ static ASK: AtomicU8 = AtomicU8::new(UNSEARCHED);
 /// [`Error::Driver`] if a driver fails.
 #[inline]
 pub fn query(start: *const u8, len: usize) -> Result<Attributes, Error> {
-    if ASK.load(Ordering::Acquire) == 0 || len == 0 {
+    if has_no_driver() || len == 0 {
         return Ok(Attributes::HOST);
     }
     ask_backends(start.addr(), len)
+}
+
+/// Whether [`query`] is known to call everything host memory.
+#[doc(hidden)]
+#[inline]
+pub fn has_no_driver() -> bool {
+    ASK.load(Ordering::Acquire) == 0
 }
 
 #[inline(never)]

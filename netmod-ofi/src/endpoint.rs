@@ -5,10 +5,10 @@ use rankwire_core::Fault;
 
 use crate::choice::{self, Candidate};
 use crate::fabric::{Arena, Descriptor, Fabric, RegionRequest};
+use crate::fragments::Fragments;
 use crate::inbox::Inbox;
 use crate::link::{Link, Peer};
 use crate::outbox::Outbox;
-use crate::pieces::Pieces;
 use crate::siblings::{self, OwnedLink};
 use crate::watch::Watch;
 use crate::{Config, OfiTransport, Provider, address};
@@ -98,7 +98,7 @@ impl Endpoint {
 }
 
 fn open_candidate(candidate: Candidate, size: usize, hmem: bool) -> Result<Fabric, Fault> {
-    let operations = Pieces::FIRST_OPERATION + Pieces::OPERATIONS;
+    let operations = Fragments::FIRST_OPERATION + Fragments::OPERATIONS;
     if let Some(info) = candidate.with_hmem.filter(|_| hmem) {
         match Fabric::open(info, size, operations) {
             Ok(fabric) => return Ok(fabric),

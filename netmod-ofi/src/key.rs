@@ -19,7 +19,7 @@ impl Key {
         self.digest(&[sender.to_le_bytes(), receiver.to_le_bytes()].concat()).max(1)
     }
 
-    /// What the tags of pieces are mixed with, in the `bits` that the provider matches.
+    /// What the tags of fragments are mixed with, in the `bits` that the provider matches.
     pub(crate) fn tag_mask(&self, bits: u32) -> u64 {
         self.digest(b"tag") >> (u64::BITS - bits)
     }

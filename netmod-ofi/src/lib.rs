@@ -1,9 +1,9 @@
-//! The libfabric transport: packets and bulk pieces over one reliable endpoint.
+//! The libfabric transport: packets and bulk fragments over one reliable endpoint.
 //!
 //! This crate is internal to rankwire and promises no stable interface.
 //!
 //! Packets for one peer are gathered into untagged messages, in buffers that are registered once.
-//! Bulk pieces are tagged messages between the callers' own buffers. Their receives are posted
+//! Bulk fragments are tagged messages between the callers' own buffers. Their receives are posted
 //! first, so the provider never holds or truncates one.
 
 mod address;
@@ -14,12 +14,12 @@ mod cuda;
 mod describe;
 mod endpoint;
 mod fabric;
+mod fragments;
 mod inbox;
 mod key;
 mod link;
 mod message;
 mod outbox;
-mod pieces;
 mod registry;
 mod share;
 mod siblings;

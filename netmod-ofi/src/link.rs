@@ -49,7 +49,7 @@ impl Peer {
         self.arrived = self.arrived.max(total.min(self.sent));
     }
 
-    /// Notes a message or a piece from the peer.
+    /// Notes a message or a fragment from the peer.
     #[inline]
     pub fn note_received(&mut self, len: usize) {
         self.received += len as u64 + OVERHEAD;
@@ -69,7 +69,7 @@ pub(crate) struct Sent {
     pub proves: u64,
 }
 
-/// What packets and pieces share.
+/// What packets and fragments share.
 pub(crate) struct Link {
     /// Dropped before the arena, which it may write until then.
     pub fabric: Fabric,

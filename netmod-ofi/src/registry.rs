@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use gpu_attr::{Attributes, Backend, MemoryKind};
 use ofi_sys::{FI_ENOMEM, FI_ENOSPC, FI_ENOSYS, FI_HMEM_CUDA, FI_HMEM_SYSTEM, FI_HMEM_ZE};
-use rankwire_core::{Fault, Piece, Reason, Registration, Span};
+use rankwire_core::{Fault, Fragment, Reason, Registration, Span};
 use rustc_hash::FxHashSet;
 
 use crate::Config;
@@ -60,19 +60,21 @@ impl Registry {
         self.contexts.any()?.enter()
     }
 
-    /// The descriptor of a piece's registration, and its own context made current.
+    /// The descriptor of a fragment's registration, and its own context made current.
     pub fn enter_for(
         &self,
-        piece: &Piece<Attributes>,
+        fragment: &Fragment<Attributes>,
     ) -> Result<(Descriptor, Option<Entered>), Fault> {
-        match handle(piece.registration).and_then(|handle| self.cache.region(handle)) {
+        match handle(fragment.registration).and_then(|handle| self.cache.region(handle)) {
             Some(Registered { region, context }) => {
                 Ok((region.descriptor, context.or(self.contexts.any()).and_then(Context::enter)))
             }
             // Without a descriptor, the provider would copy it with the CPU.
-            None if piece.span.is_device() && !piece.span.is_empty() => Err(Fault::Transport(
-                "device memory came to libfabric without a registration; report this".into(),
-            )),
+            None if fragment.span.is_device() && !fragment.span.is_empty() => {
+                Err(Fault::Transport(
+                    "device memory came to libfabric without a registration; report this".into(),
+                ))
+            }
             None => Ok((Descriptor::NONE, self.enter())),
         }
     }
@@ -164,7 +166,7 @@ impl Registry {
         while let Some(Registered { region, .. }) = self.cache.pop_retired() {
             // Its own context may have been destroyed since, so only a live buffer's is entered.
             let _entered = self.enter();
-            // SAFETY: every use has been released, which happens after its last piece.
+            // SAFETY: every use has been released, which happens after its last fragment.
             unsafe { fabric.deregister(region) };
         }
     }

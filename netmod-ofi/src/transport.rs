@@ -1,25 +1,25 @@
-//! Joins packets, pieces and registrations into a [`Transport`].
+//! Joins packets, fragments and registrations into a [`Transport`].
 
 use gpu_attr::Attributes;
 use rankwire_core::{
-    Fault, Limits, MAX_HEAD, Piece, Posted, Reason, Registration, Sink, Sleep, Span, Transport,
+    Fault, Fragment, Limits, MAX_HEAD, Posted, Reason, Registration, Sink, Sleep, Span, Transport,
 };
 
 use crate::fabric::{Completion, Failure, Offering};
+use crate::fragments::Fragments;
 use crate::inbox::Inbox;
 use crate::message::{EAGER, Header, PREFIX};
 use crate::outbox::Outbox;
-use crate::pieces::Pieces;
 use crate::registry::Registry;
 use crate::siblings::OwnedLink;
 use crate::{Config, Provider};
 
 /// Providers claim more, but some count bytes in 32 bits, and the kernel's copies stop near 2 GiB.
-const MAX_PIECE: usize = 1 << 30;
-/// Over loopback, larger pieces were no faster, and ones of 320 KiB up to a quarter slower.
-const TCP_PIECE: usize = 1 << 20;
-/// Lets a GPU fill or empty one piece of a 1 MiB message while the kernel copies another.
-const STAGED_TCP_PIECE: usize = 320 << 10;
+const MAX_FRAGMENT: usize = 1 << 30;
+/// Over loopback, larger fragments were no faster, and ones of 320 KiB up to a quarter slower.
+const TCP_FRAGMENT: usize = 1 << 20;
+/// Lets a GPU fill or empty one fragment of a 1 MiB message while the kernel copies another.
+const STAGED_TCP_FRAGMENT: usize = 320 << 10;
 
 /// The libfabric transport of one rank.
 pub struct OfiTransport {
@@ -27,7 +27,7 @@ pub struct OfiTransport {
     link: OwnedLink,
     outbox: Outbox,
     inbox: Inbox,
-    pieces: Pieces,
+    fragments: Fragments,
     registry: Registry,
     completions: Vec<Completion>,
     limits: Limits,
@@ -37,26 +37,28 @@ pub struct OfiTransport {
 impl OfiTransport {
     pub(crate) fn new(link: OwnedLink, provider: Provider, config: &Config) -> Result<Self, Fault> {
         let offering = &link.fabric.offering;
-        let piece = |tcp| offering.max_message.min(if offering.is_tcp() { tcp } else { MAX_PIECE });
+        let fragment =
+            |tcp| offering.max_message.min(if offering.is_tcp() { tcp } else { MAX_FRAGMENT });
         let limits = Limits {
             inject: offering.inject_size.saturating_sub(Header::LEN + PREFIX + MAX_HEAD).min(EAGER),
             eager: EAGER,
-            bulk: piece(TCP_PIECE),
-            staged_bulk: piece(STAGED_TCP_PIECE),
+            bulk: fragment(TCP_FRAGMENT),
+            staged_bulk: fragment(STAGED_TCP_FRAGMENT),
             hmem: config.hmem && offering.hmem,
             one_node: false,
             offer_from: usize::MAX,
+            mapped_offer_from: usize::MAX,
             coalesces: true,
         };
         // Buffers are used in turn, so fewer are warmer; over plain TCP the rest waits in sockets.
         let is_plain_tcp = offering.is_tcp() && offering.provider == offering.core();
         let wanted = if is_plain_tcp { 4 + 2 * link.peers.len() } else { usize::MAX };
-        // Packets and pieces each get a share of the provider's queues that the other cannot take.
+        // Packets and fragments each get a share of the provider's queues that the other cannot take.
         let slots = wanted.min(offering.receive_depth / 2).clamp(1, Inbox::OPERATIONS);
         let mut transport = Self {
             outbox: Outbox::new(link.peers.len(), offering.send_depth / 2),
             inbox: Inbox::new(link.peers.len(), slots),
-            pieces: Pieces::new(
+            fragments: Fragments::new(
                 link.peers.len(),
                 offering.send_depth / 2,
                 offering.receive_depth.saturating_sub(slots),
@@ -82,7 +84,7 @@ impl OfiTransport {
             ..Inbox::FIRST_OPERATION => {
                 Some(format!("send to rank {}", self.outbox.peer_of(operation)))
             }
-            Pieces::FIRST_OPERATION.. => self.pieces.purpose(operation),
+            Fragments::FIRST_OPERATION.. => self.fragments.purpose(operation),
             _ => Some("receive a message".into()),
         });
         let Offering { provider, domain, .. } = &self.link.fabric.offering;
@@ -121,16 +123,16 @@ impl Transport<Attributes> for OfiTransport {
         self.registry.release(&mut self.link.fabric, registration);
     }
 
-    fn receive_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        let (descriptor, _entered) = self.registry.enter_for(&piece)?;
-        self.pieces.receive(&mut self.link, &piece, descriptor)
+    fn receive_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
+        let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
+        self.fragments.receive(&mut self.link, &fragment, descriptor)
     }
 
-    fn send_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        let (descriptor, _entered) = self.registry.enter_for(&piece)?;
-        // On a single connection, packets that were left behind would wait for the whole piece.
-        self.outbox.flush_peer(&mut self.link, piece.peer)?;
-        self.pieces.send(&mut self.link, &piece, descriptor)
+    fn send_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
+        let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
+        // On a single connection, packets that were left behind would wait for the whole fragment.
+        self.outbox.flush_peer(&mut self.link, fragment.peer)?;
+        self.fragments.send(&mut self.link, &fragment, descriptor)
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
@@ -139,7 +141,7 @@ impl Transport<Attributes> for OfiTransport {
         self.completions.clear();
         if let Err(failure) = self.link.fabric.read(&mut self.completions) {
             match failure.operation {
-                Some(operation @ Inbox::FIRST_OPERATION..Pieces::FIRST_OPERATION)
+                Some(operation @ Inbox::FIRST_OPERATION..Fragments::FIRST_OPERATION)
                     if self.inbox.excuse(&mut self.link, operation) => {}
                 _ => return Err(self.fault(failure)),
             }
@@ -147,8 +149,8 @@ impl Transport<Attributes> for OfiTransport {
         for &Completion { operation, len } in &self.completions {
             match operation {
                 ..Inbox::FIRST_OPERATION => self.outbox.complete(&mut self.link, operation),
-                Pieces::FIRST_OPERATION.. => {
-                    self.pieces.complete(&mut self.link, operation, len, sink)
+                Fragments::FIRST_OPERATION.. => {
+                    self.fragments.complete(&mut self.link, operation, len, sink)
                 }
                 _ => self.inbox.complete(&mut self.link, operation, len, sink),
             }?;
@@ -164,7 +166,7 @@ impl Transport<Attributes> for OfiTransport {
     fn arm(&mut self) -> Sleep {
         let is_retrying = self.link.watch.has_stalls()
             || self.inbox.has_unposted()
-            || self.pieces.was_receive_refused();
+            || self.fragments.was_receive_refused();
         if is_retrying {
             return Sleep::Timed;
         }

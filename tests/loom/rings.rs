@@ -20,7 +20,7 @@ fn region() -> Arc<Region> {
 fn produce(mut ring: Producer, records: Records) -> JoinHandle<()> {
     thread::spawn(move || {
         for &(byte, len) in records {
-            while !ring.push_fragment(&[], &Buffer(byte), 0, len) {
+            while !ring.push_cell(&[], &Buffer(byte), 0, len) {
                 thread::yield_now();
             }
         }
@@ -31,7 +31,10 @@ fn consume(region: &Arc<Region>, count: usize) -> [Vec<(u8, usize)>; 2] {
     let mut ring = Consumer::new(region, 0, CAPACITY);
     let mut by_source = [Vec::new(), Vec::new()];
     while by_source[0].len() + by_source[1].len() < count {
-        if !ring.drain(|_, source, record| by_source[source].push(read(record))) {
+        if !ring.drain(|_, source, record| {
+            by_source[source].push(read(record));
+            false
+        }) {
             thread::yield_now();
         }
     }

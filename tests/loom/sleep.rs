@@ -30,8 +30,7 @@ impl Rank {
     }
 
     fn send(&mut self, byte: u8, len: usize) {
-        while !self.mail.send(&self.node, 0, |ring| ring.push_fragment(&[], &Buffer(byte), 0, len))
-        {
+        while !self.mail.send(&self.node, 0, |ring| ring.push_cell(&[], &Buffer(byte), 0, len)) {
             self.rest();
         }
     }
@@ -39,7 +38,10 @@ impl Rank {
     fn receive(&mut self, count: usize) -> Vec<u8> {
         let mut bytes = Vec::new();
         while bytes.len() < count {
-            if !self.mail.receive(&self.node, |_, _, record| bytes.push(read(record).0)) {
+            if !self.mail.receive(&self.node, |_, _, record| {
+                bytes.push(read(record).0);
+                false
+            }) {
                 self.rest();
             }
         }

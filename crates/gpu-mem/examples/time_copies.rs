@@ -125,7 +125,8 @@ fn main() -> Result<()> {
     // SAFETY: the allocations outlive the copier, and only it uses them.
     let [first, second, managed] = allocations.each_ref().map(|memory| unsafe { memory.span() });
     let mut copies = Copies::new();
-    let staging = copies.staging(ARENA)?;
+    // SAFETY: the copier outlives the span's use.
+    let staging = unsafe { copies.staging(ARENA) }?;
     let start = Instant::now();
     device.load_kernels();
     let loading = start.elapsed();

@@ -2,7 +2,7 @@
 //! The crate's thresholds come from this table. Name ways to run only those:
 //!
 //! ```text
-//! cargo run --release -p netmod-shm --example speed [packet] [piece] [offer] [shared]
+//! cargo run --release -p netmod-shm --example speed [packet] [fragment] [offer] [shared]
 //! ```
 
 use std::hint::spin_loop;
@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
 use netmod_shm::{Config, Endpoint, SharedBuffer, ShmTransport};
-use rankwire_core::{Offer, Piece, Posted, Reason, Registration, Route, Sink, Token, Transport};
+use rankwire_core::{Fragment, Offer, Posted, Reason, Registration, Route, Sink, Token, Transport};
 
 type Span = rankwire_core::Span<Attributes>;
 
@@ -23,7 +23,7 @@ const ROUNDS: usize = 9;
 #[derive(Clone, Copy, PartialEq)]
 enum Way {
     Packet,
-    Piece,
+    Fragment,
     Offer,
 }
 
@@ -41,7 +41,7 @@ struct Events {
 }
 
 impl Sink for Events {
-    fn packet(&mut self, _peer: usize, bytes: &[u8]) {
+    fn packet(&mut self, _peer: usize, bytes: &[u8]) -> bool {
         let word = |at: usize| u64::from_ne_bytes(bytes[at..at + 8].try_into().unwrap());
         let (kind, index) = (word(0) & 0xff, word(0) as usize >> 8);
         if kind == DATA {
@@ -50,9 +50,10 @@ impl Sink for Events {
         } else {
             self.notes.push((kind, index, word(8)));
         }
+        false
     }
 
-    fn piece_done(&mut self, _token: Token, _len: usize) {
+    fn fragment_done(&mut self, _token: Token, _len: usize) {
         self.ended += 1;
     }
 
@@ -85,7 +86,7 @@ impl Rank {
         let span = self.outgoing.part(index * self.events.size, self.events.size);
         let word = match self.way {
             Way::Packet => return self.packet(DATA, index, 0, span.bytes()),
-            Way::Piece => 0,
+            Way::Fragment => 0,
             Way::Offer => {
                 self.transport.lock().unwrap().offer(self.peer, span, Token(0)).unwrap().0
             }
@@ -98,12 +99,13 @@ impl Rank {
         let buffer = if kind == CLEAR { self.outgoing } else { self.events.incoming };
         let span = buffer.part(index * self.events.size, self.events.size);
         let (peer, token) = (self.peer, Token(0));
-        let piece = Piece { peer, lane: index as u64, span, registration: Registration(0), token };
+        let fragment =
+            Fragment { peer, lane: index as u64, span, registration: Registration(0), token };
         let transport = self.transport.get_mut().unwrap();
         match (kind, offer) {
-            (CLEAR, _) => assert_eq!(transport.send_piece(piece), Ok(Posted::Taken)),
+            (CLEAR, _) => assert_eq!(transport.send_fragment(fragment), Ok(Posted::Taken)),
             (_, 0) => {
-                assert_eq!(transport.receive_piece(piece), Ok(Posted::Taken));
+                assert_eq!(transport.receive_fragment(fragment), Ok(Posted::Taken));
                 self.packet(CLEAR, index, 0, &[]);
             }
             _ => transport.accept(peer, Offer(offer), span, token).unwrap(),
@@ -200,7 +202,7 @@ fn main() {
     let wanted: Vec<String> = std::env::args().skip(1).collect();
     for (name, way, sizes, buffers) in [
         ("packet", Way::Packet, [8, 256, 4096, 16 << 10, 32 << 10], plain),
-        ("piece", Way::Piece, large, plain),
+        ("fragment", Way::Fragment, large, plain),
         ("offer", Way::Offer, large, plain),
         ("shared", Way::Offer, large, shared),
     ] {

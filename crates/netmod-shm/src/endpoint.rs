@@ -3,7 +3,7 @@
 use rankwire_core::Fault;
 
 use crate::address::Address;
-use crate::courier::Courier;
+use crate::descriptors::DescriptorSocket;
 use crate::doorbell::Doorbell;
 use crate::layout::MAX_MEMBERS;
 use crate::node::Node;
@@ -16,7 +16,7 @@ pub struct Endpoint {
     config: Config,
     address: Address,
     doorbell: Doorbell,
-    courier: Courier,
+    descriptor_socket: DescriptorSocket,
 }
 
 impl Endpoint {
@@ -28,8 +28,8 @@ impl Endpoint {
         let address = Address::new()?;
         let opening = |error| os_fault("open a Unix socket", error);
         let doorbell = Doorbell::new(&address).map_err(opening)?;
-        let courier = Courier::new(&address).map_err(opening)?;
-        Ok(Self { rank, size, config: config.clone(), address, doorbell, courier })
+        let descriptor_socket = DescriptorSocket::new(&address).map_err(opening)?;
+        Ok(Self { rank, size, config: config.clone(), address, doorbell, descriptor_socket })
     }
 
     /// What the other ranks need for [`Endpoint::connect`].
@@ -64,7 +64,7 @@ impl Endpoint {
             return Err(misuse(format!("{count} ranks on one node; run at most {MAX_MEMBERS}")));
         }
         let me = ranks.partition_point(|&(rank, _)| rank < self.rank);
-        let node = Node::new(me, &ranks, self.doorbell, self.courier)?;
+        let node = Node::new(me, &ranks, self.doorbell, self.descriptor_socket)?;
         Ok(ShmTransport::new(node, self.size, &self.config))
     }
 

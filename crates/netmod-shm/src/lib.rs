@@ -1,24 +1,26 @@
 //! The one-node transport of rankwire. This crate is internal: its interface may change at will.
 //!
 //! The ranks of a node share one nameless segment, in which each has an inbox of a few rings.
-//! Packets and bulk pieces go through those rings. Offers bypass them: the two ends agree in a
+//! Packets and bulk fragments go through those rings. Offers bypass them: the two ends agree in a
 //! slot of the segment, then copy straight between their buffers.
 
 mod address;
 mod config;
-mod courier;
+mod descriptors;
 mod doorbell;
 mod endpoint;
+mod fragments;
 mod header;
 mod layout;
 mod loans;
 mod mail;
+mod mappings;
 mod node;
 mod offers;
-mod pieces;
 mod region;
 mod ring;
 mod shared_buffer;
+mod shared_memory;
 mod streaming;
 mod sync;
 mod transport;
@@ -27,7 +29,9 @@ mod watch;
 pub use config::Config;
 pub use endpoint::Endpoint;
 pub use offers::{IpcCounts, take_back};
+pub use region::{demote, prefetch, prefetch_for_write};
 pub use shared_buffer::SharedBuffer;
+pub use streaming::copy_into_ring;
 pub use transport::ShmTransport;
 
 /// The largest payload of a packet.

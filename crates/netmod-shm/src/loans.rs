@@ -1,6 +1,6 @@
-//! Pieces that are copied straight out of the sender's staging memory.
+//! Fragments that are copied straight out of the sender's staging memory.
 //!
-//! The sender offers the piece, and writes a note in place of its fragments. A staged GPU message
+//! The sender offers the fragment, and writes a note in place of its cells. A staged GPU message
 //! is then copied by a CPU once, not twice, and both ranks share that work.
 
 use bytemuck::{Pod, Zeroable};
@@ -11,7 +11,7 @@ pub const SHORTEST: usize = 32 << 10;
 /// Tells the tokens of these offers from the engine's.
 const MARK: u64 = 1 << 63;
 
-/// Names the offer of a piece.
+/// Names the offer of a fragment.
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub struct Note {
@@ -19,7 +19,7 @@ pub struct Note {
     pub len: u64,
 }
 
-/// The piece that an offer moves.
+/// The fragment that an offer moves.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Loan {
     Lent { member: usize, lane: u64 },

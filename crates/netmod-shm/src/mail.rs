@@ -13,6 +13,8 @@ struct Outbox {
     common: Option<Producer>,
     records_in_common: u32,
     was_full: bool,
+    /// The inbox's count at the last push.
+    arrivals: u32,
 }
 
 pub struct Mail {
@@ -21,6 +23,8 @@ pub struct Mail {
     full: Vec<usize>,
     /// The common ring, if there is one, and then the lanes in the order in which they are taken.
     rings: Vec<Consumer>,
+    /// Counts the polls that found something.
+    arrivals: u32,
 }
 
 impl Mail {
@@ -32,6 +36,7 @@ impl Mail {
         Self {
             outboxes: node.members.iter().map(|_| Outbox::default()).collect(),
             full: Vec::new(),
+            arrivals: 0,
             rings: common.into_iter().chain(0..layout.lanes).map(ring).collect(),
         }
     }
@@ -56,11 +61,15 @@ impl Mail {
         push: impl FnOnce(&mut Producer) -> bool,
     ) -> bool {
         let outbox = &mut self.outboxes[to];
+        let has_news = std::mem::replace(&mut outbox.arrivals, self.arrivals) != self.arrivals;
         let producer = match &mut outbox.lane {
             Some(lane) => lane,
             None if node.is_joined => outbox.choose_ring(node, to),
             None => return false,
         };
+        if has_news {
+            producer.note_arrival();
+        }
         if push(producer) {
             node.wake(to);
             return true;
@@ -73,7 +82,7 @@ impl Mail {
     }
 
     /// Spares the next `len` bytes for a member the wait for its cache to let go of their lines.
-    pub fn ready_for_fragment(&self, to: usize, len: usize) {
+    pub fn ready_for_cell(&self, to: usize, len: usize) {
         if let Some(lane) = &self.outboxes[to].lane {
             lane.ready_next(len);
         }
@@ -81,7 +90,11 @@ impl Mail {
 
     /// Hands a bounded number of records to `take`. Returns whether any came.
     #[inline]
-    pub fn receive(&mut self, node: &Node, mut take: impl FnMut(Kind, usize, &[u8])) -> bool {
+    pub fn receive(
+        &mut self,
+        node: &Node,
+        mut take: impl FnMut(Kind, usize, &[u8]) -> bool,
+    ) -> bool {
         let calm = node.calm(node.me);
         let in_use =
             usize::from(node.layout.has_common_ring) + calm.lanes_taken.load(Relaxed) as usize;
@@ -89,6 +102,7 @@ impl Mail {
         for ring in self.rings.iter_mut().take(in_use) {
             came |= ring.drain(&mut take);
         }
+        self.arrivals = self.arrivals.wrapping_add(came.into());
         if came && calm.room_wanted.load(Relaxed) != 0 {
             announce_room(node);
         }

@@ -1,7 +1,7 @@
 //! The ranks of this node: how they come to share a segment, wake each other and leave.
 //!
 //! Members are numbered in the order of their ranks. Member 0 makes the segment and leaves it with
-//! the others' couriers. Until it comes, a member works on a placeholder and sends nothing.
+//! the others' sockets. Until it comes, a member works on a placeholder and sends nothing.
 
 use std::hash::BuildHasher;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -15,7 +15,7 @@ use rustix::io::Errno;
 use rustix::net::SocketAddrUnix;
 
 use crate::address::Address;
-use crate::courier::{Courier, Label};
+use crate::descriptors::{DescriptorSocket, Label};
 use crate::doorbell::Doorbell;
 use crate::header::{Calm, MemberHeader, NodeHeader};
 use crate::layout::Layout;
@@ -48,14 +48,14 @@ pub struct Node {
     pub fault: Option<Fault>,
     header: View<NodeHeader>,
     doorbell: Doorbell,
-    courier: Courier,
+    descriptor_socket: DescriptorSocket,
     watch: Watch,
     /// How many of the ended processes have been looked into.
     ends_judged: usize,
     digest: u64,
     /// The segment's file, while some members have not been sent it.
     undelivered: Option<(OwnedFd, Vec<usize>)>,
-    parcels: FxHashMap<(usize, Label), OwnedFd>,
+    passed: FxHashMap<(usize, Label), OwnedFd>,
 }
 
 impl Node {
@@ -63,13 +63,14 @@ impl Node {
         me: usize,
         ranks: &[(usize, Address)],
         doorbell: Doorbell,
-        courier: Courier,
+        descriptor_socket: DescriptorSocket,
     ) -> Result<Self, Fault> {
         let layout = Layout::new(ranks.len());
         let segment = Region::placeholder(layout.len())
             .map_err(|error| os_fault(&format!("map {} bytes", layout.len()), error))?;
         let segment = Arc::new(segment);
-        let watch = Watch::new(doorbell.as_fd(), courier.as_fd()).map_err(cannot_watch)?;
+        let watch =
+            Watch::new(doorbell.as_fd(), descriptor_socket.as_fd()).map_err(cannot_watch)?;
         let members = ranks.iter().enumerate().map(|(member, &(rank, address))| Member {
             rank,
             address,
@@ -86,12 +87,12 @@ impl Node {
             is_joined: false,
             fault: None,
             doorbell,
-            courier,
+            descriptor_socket,
             watch,
             ends_judged: 0,
             digest: FxBuildHasher.hash_one(ranks),
             undelivered: None,
-            parcels: FxHashMap::default(),
+            passed: FxHashMap::default(),
         };
         let next =
             (me + 1..ranks.len()).chain(0..me).filter(|&it| ranks[it].1.pid != ranks[me].1.pid);
@@ -201,46 +202,47 @@ impl Node {
 
     /// Leaves a descriptor with a member.
     pub fn send(&self, member: usize, label: Label, descriptor: BorrowedFd) -> Result<(), Errno> {
-        Courier::send(&self.members[member].address, self.me, label, descriptor)
+        DescriptorSocket::send(&self.members[member].address, self.me, label, descriptor)
     }
 
     /// Takes a descriptor that `sender` has left.
-    pub fn take_parcel(&mut self, sender: usize, label: Label) -> Option<OwnedFd> {
-        if !self.parcels.contains_key(&(sender, label)) {
+    pub fn take_descriptor(&mut self, sender: usize, label: Label) -> Option<OwnedFd> {
+        if !self.passed.contains_key(&(sender, label)) {
             self.collect();
         }
-        self.parcels.remove(&(sender, label))
+        self.passed.remove(&(sender, label))
     }
 
     /// The file of a member's shared buffers, if it has been sent.
     pub fn arena(&mut self, owner: usize) -> Option<BorrowedFd<'_>> {
-        if !self.parcels.contains_key(&(owner, Label::Arena)) {
+        if !self.passed.contains_key(&(owner, Label::Arena)) {
             self.collect();
         }
-        self.parcels.get(&(owner, Label::Arena)).map(AsFd::as_fd)
+        self.passed.get(&(owner, Label::Arena)).map(AsFd::as_fd)
     }
 
     fn collect(&mut self) {
         let members = &self.members;
-        let parcels = match self.courier.collect(|member| Some(members.get(member)?.address.pid)) {
-            Ok(parcels) => parcels,
-            Err(error) => return self.fail(os_fault("receive a descriptor", error)),
-        };
-        for parcel in parcels {
-            match parcel.label {
+        let passed =
+            match self.descriptor_socket.collect(|member| Some(members.get(member)?.address.pid)) {
+                Ok(passed) => passed,
+                Err(error) => return self.fail(os_fault("receive a descriptor", error)),
+            };
+        for arrival in passed {
+            match arrival.label {
                 Label::Segment(digest) if digest != self.digest || self.is_joined => {
                     self.fail(Fault::Transport(format!(
                         "shared memory: ranks {} and {} disagree on which ranks share their node; \
                          give every rank the same RANKWIRE_TRANSPORT",
-                        self.members[parcel.sender].rank, self.members[self.me].rank
+                        self.members[arrival.sender].rank, self.members[self.me].rank
                     )));
                 }
                 Label::Segment(_) => {
-                    if let Err(fault) = self.join(parcel.descriptor.as_fd()) {
+                    if let Err(fault) = self.join(arrival.descriptor.as_fd()) {
                         self.fail(fault);
                     }
                 }
-                label => drop(self.parcels.insert((parcel.sender, label), parcel.descriptor)),
+                label => drop(self.passed.insert((arrival.sender, label), arrival.descriptor)),
             }
         }
     }
@@ -252,7 +254,7 @@ impl Node {
             self.doorbell.silence();
         }
         // A founder that has ended may have left the segment just before.
-        if ready.courier || self.courier.is_expecting() || !self.is_joined {
+        if ready.descriptor_socket || self.descriptor_socket.is_expecting() || !self.is_joined {
             self.collect();
         }
         self.deliver_segment();
@@ -283,7 +285,7 @@ impl Node {
 
     /// How to wait, once nothing is left to do.
     pub fn sleep(&self) -> Sleep {
-        if self.undelivered.is_some() || self.courier.is_expecting() {
+        if self.undelivered.is_some() || self.descriptor_socket.is_expecting() {
             Sleep::Timed
         } else {
             Sleep::Descriptor(self.watch.descriptor())

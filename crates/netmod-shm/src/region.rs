@@ -81,11 +81,13 @@ impl Region {
         Ok(())
     }
 
-    /// Fills the page tables of a page-aligned range in one call, where the kernel can.
-    pub fn prefault(&self, offset: usize, len: usize) {
+    /// Fills the page tables of a page-aligned range in one call, where the kernel can. False if
+    /// there is no memory for it.
+    pub fn prefault(&self, offset: usize, len: usize) -> bool {
         let start = self.at(offset, len).as_ptr().cast();
         // SAFETY: the range is ours, and this advice changes no byte.
-        let _ = unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateWrite) };
+        let advised = unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateWrite) };
+        !matches!(advised, Err(Errno::NOMEM | Errno::FAULT))
     }
 
     /// The address of the first byte, with its provenance exposed.
@@ -163,6 +165,23 @@ pub fn prefetch<T>(address: *const T) {
     }
     let _ = address;
 }
+
+/// Moves a short run of lines that another core is about to read into the cache that both share,
+/// which takes a fifth off its latency on a Xeon. Other processors ignore the instruction.
+#[inline]
+pub fn demote(start: *const u8, len: usize) {
+    #[cfg(target_arch = "x86_64")]
+    for line in (0..if len <= DEMOTED_UP_TO { len } else { 0 }).step_by(64) {
+        // SAFETY: it is a hint, which never faults and changes nothing.
+        unsafe {
+            std::arch::asm!("cldemote [{}]", in(reg) start.addr() + line, options(nostack, preserves_flags, readonly));
+        }
+    }
+    let _ = (start, len);
+}
+
+/// The reader would overtake the hints for a longer run.
+const DEMOTED_UP_TO: usize = 2048 + 64;
 
 /// Asks for sole ownership of a cache line, so that a later store to it need not wait.
 #[inline]

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::Buffer;
 use crate::layout::RING_SLOTS as SLOTS;
-use crate::region::{Apart, Region, Shared, View, prefetch, prefetch_for_write};
+use crate::region::{Apart, Region, Shared, View, demote, prefetch, prefetch_for_write};
 use crate::streaming::Stores;
 use crate::sync::AtomicU64;
 
@@ -23,6 +23,8 @@ const SLOTS_AHEAD: u32 = 3;
 const READY_UP_TO: usize = 8448;
 /// How much of a record the consumer asks for at once, so that it comes during the matching.
 const FETCH_AHEAD: usize = 512;
+/// So many records in a row may each be waited for. More are a stream, whose rate counts.
+const LONE_PUSHES: u32 = 2;
 /// The most records that one `drain` takes.
 const BATCH: u32 = 128;
 
@@ -33,8 +35,8 @@ pub const FRONT: usize = size_of::<Front>().next_multiple_of(4096);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Packet,
-    /// A part of a bulk piece. These leave a quarter of the ring to packets.
-    Fragment,
+    /// A part of a bulk fragment. These leave a quarter of the ring to packets.
+    Cell,
 }
 
 #[repr(C, align(64))]
@@ -132,6 +134,7 @@ pub struct Producer {
     /// The consumer's position when last read.
     consumed: Position,
     stores: Stores,
+    pushes_since_arrival: u32,
 }
 
 impl Producer {
@@ -145,7 +148,15 @@ impl Producer {
     ) -> Self {
         let ring = Ring::new(region, offset, capacity);
         let consumed = Position::from_word(ring.front.consumed.0.load(Acquire));
-        Self { ring, source, is_alone, written: consumed, consumed, stores: Stores::default() }
+        Self {
+            ring,
+            source,
+            is_alone,
+            written: consumed,
+            consumed,
+            stores: Stores::default(),
+            pushes_since_arrival: 0,
+        }
     }
 
     /// Like [`Self::push_packet`], but only into one slot of a lane that is known to have room.
@@ -176,13 +187,13 @@ impl Producer {
     }
 
     /// Appends `head` and the `len` bytes of `from` at `offset`, unless there is no room.
-    pub fn push_fragment(&mut self, head: &[u8], from: &Buffer, offset: usize, len: usize) -> bool {
-        self.push(Kind::Fragment, head, len, |stores, to| stores.pack(from, offset, to))
+    pub fn push_cell(&mut self, head: &[u8], from: &Buffer, offset: usize, len: usize) -> bool {
+        self.push(Kind::Cell, head, len, |stores, to| stores.pack(from, offset, to))
     }
 
-    /// Appends a few bytes about a bulk piece, unless there is no room.
+    /// Appends a few bytes about a bulk fragment, unless there is no room.
     pub fn push_note(&mut self, note: &[u8]) -> bool {
-        self.push(Kind::Fragment, note, 0, |_, _| {})
+        self.push(Kind::Cell, note, 0, |_, _| {})
     }
 
     #[inline]
@@ -212,6 +223,11 @@ impl Producer {
         }
         self.publish(slot, end, kind, padding, len);
         self.written = end;
+        let is_awaited = self.pushes_since_arrival < LONE_PUSHES;
+        self.pushes_since_arrival += u32::from(is_awaited);
+        if len > INLINE && is_awaited {
+            demote(start, len);
+        }
         if self.is_alone {
             prefetch_for_write(self.ring.slot(end.slots.wrapping_add(SLOTS_AHEAD)));
             if len > INLINE && len <= READY_UP_TO {
@@ -219,6 +235,12 @@ impl Producer {
             }
         }
         true
+    }
+
+    /// Says that the producer has received something, so that its next records are likely to be waited for.
+    #[inline]
+    pub fn note_arrival(&mut self) {
+        self.pushes_since_arrival = 0;
     }
 
     /// Hands the consumer the record that ends at `end`.
@@ -345,18 +367,23 @@ impl Consumer {
         self.header().is_none()
     }
 
-    /// Hands a bounded number of records to `take`, each with its source. Returns whether any came.
+    /// Hands a bounded number of records to `take`, each with its source, until it says that it has
+    /// enough. Returns whether any came.
     #[inline]
-    pub fn drain(&mut self, mut take: impl FnMut(Kind, usize, &[u8])) -> bool {
+    pub fn drain(&mut self, mut take: impl FnMut(Kind, usize, &[u8]) -> bool) -> bool {
         let Some(mut header) = self.header() else { return false };
         let first = self.next;
         loop {
             let record = self.advance(header);
-            let kind = if header >> 39 & 1 == 0 { Kind::Packet } else { Kind::Fragment };
+            let kind = if header >> 39 & 1 == 0 { Kind::Packet } else { Kind::Cell };
             // SAFETY: its header says that the record is written, and no producer touches it until
             // `consumed` passes it.
-            take(kind, usize::from((header >> 16) as u16), unsafe { &*record });
+            let has_enough = take(kind, usize::from((header >> 16) as u16), unsafe { &*record });
             self.ring.front.consumed.0.store(self.next.word(), Release);
+            // A look at the next slot would take its line from the producer just before it writes.
+            if has_enough {
+                return true;
+            }
             // After a full packet, the caller gets to post the receive for the next one.
             if kind == Kind::Packet && record.len() >= crate::EAGER {
                 break;

@@ -7,6 +7,7 @@
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 
 use rankwire_core::Fault;
@@ -15,6 +16,9 @@ use rustix::fs::FallocateFlags;
 use crate::region::{self, Region};
 
 static ARENA: RwLock<Option<Arena>> = RwLock::new(None);
+
+/// Counts the buffers that have been made and freed.
+static CHANGES: AtomicU64 = AtomicU64::new(0);
 
 struct Arena {
     /// A forked child must not allocate from, or free in, its parent's file.
@@ -26,20 +30,54 @@ struct Arena {
 }
 
 /// Where a shared buffer lies, in this process and in its arena.
+#[derive(Clone, Copy, Default)]
 pub(crate) struct Placement {
-    pub file: Arc<OwnedFd>,
     pub offset: usize,
     pub base: usize,
     pub size: usize,
 }
 
-/// The shared buffer that holds all of a range.
-pub(crate) fn locate(address: usize, len: usize) -> Option<Placement> {
+impl Placement {
+    #[inline]
+    fn holds(&self, address: usize, len: usize) -> bool {
+        address.checked_sub(self.base).is_some_and(|offset| offset + len <= self.size)
+    }
+}
+
+/// Finds shared buffers, and takes no lock for those that it has found lately.
+#[derive(Default)]
+pub(crate) struct Locator {
+    changes: u64,
+    recent: [Placement; 4],
+}
+
+impl Locator {
+    /// The shared buffer that holds all of a range, which is not empty.
+    #[inline]
+    pub fn locate(&mut self, address: usize, len: usize) -> Option<Placement> {
+        let changes = Some(CHANGES.load(Relaxed)).filter(|&changes| changes > 0)?;
+        if std::mem::replace(&mut self.changes, changes) != changes {
+            self.recent = Default::default();
+        }
+        self.recent.iter().copied().find(|it| it.holds(address, len)).or_else(|| {
+            let found = locate(address, len)?;
+            self.recent.rotate_right(1);
+            self.recent[0] = found;
+            Some(found)
+        })
+    }
+}
+
+/// The file of this process's shared buffers.
+pub(crate) fn arena_file() -> Option<Arc<OwnedFd>> {
+    ARENA.read().unwrap_or_else(PoisonError::into_inner).as_ref().map(|it| Arc::clone(&it.file))
+}
+
+fn locate(address: usize, len: usize) -> Option<Placement> {
     let arena = ARENA.read().unwrap_or_else(PoisonError::into_inner);
     let arena = arena.as_ref()?;
     let (&base, &(offset, size)) = arena.buffers.range(..=address).next_back()?;
-    let placement = || Placement { file: Arc::clone(&arena.file), offset, base, size };
-    (address - base + len <= size).then(placement)
+    Some(Placement { offset, base, size }).filter(|it| it.holds(address, len))
 }
 
 /// Zeroed, page-aligned host memory that ranks of the node copy to and from with no system call.
@@ -85,6 +123,7 @@ impl SharedBuffer {
         if let Some(arena) = ARENA.write().unwrap_or_else(PoisonError::into_inner).as_mut() {
             arena.buffers.insert(buffer.address(), (offset, size));
         }
+        CHANGES.fetch_add(1, Relaxed);
         Ok(buffer)
     }
 
@@ -129,6 +168,7 @@ impl Drop for SharedBuffer {
         if let Some(arena) = ARENA.write().unwrap_or_else(PoisonError::into_inner).as_mut() {
             arena.buffers.remove(&self.address());
         }
+        CHANGES.fetch_add(1, Relaxed);
         if self.pid == std::process::id() {
             let hole = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
             let _ = rustix::fs::fallocate(&*self.file, hole, self.offset as u64, self.size as u64);

@@ -96,7 +96,7 @@ impl Stores {
 /// Copies into lines that another core last read. `memcpy` turns to `rep movsb` for long ranges,
 /// which takes such lines back a third slower.
 #[inline]
-fn copy_into_ring(to: &mut [u8], from: &[u8]) {
+pub fn copy_into_ring(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if from.len() > FETCH_AHEAD && is_x86_feature_detected!("avx2") {
         // SAFETY: the CPU has the feature.

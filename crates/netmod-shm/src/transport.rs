@@ -1,22 +1,26 @@
-//! Joins rings, pieces and offers into a [`Transport`].
+//! Joins rings, fragments and offers into a [`Transport`].
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_attr::Attributes;
 use rankwire_core::{
-    Fault, Limits, MAX_HEAD, Offer, Piece, Posted, Reason, Registration, Sink, Sleep, Token,
-    Transport,
+    Attached, Fault, Fragment, Limits, MAX_HEAD, Mappable, Offer, Posted, Reason, Registration,
+    SharedMemory, Sink, Sleep, Token, Transport,
 };
 
+use crate::fragments::Fragments;
 use crate::mail::{self, Mail};
 use crate::node::Node;
 use crate::offers::{Offers, Wait};
-use crate::pieces::Pieces;
 use crate::ring::Kind;
 use crate::watch::coarse_now;
-use crate::{Buffer, Config, EAGER, IpcCounts, Span, Strided};
+use crate::{Buffer, Config, EAGER, IpcCounts, Span, Strided, shared_memory};
 
+/// From these sizes one copy beats two through a ring, with a system call and without, even if the
+/// sender has just written its buffer.
 const OFFER_FROM: usize = EAGER + 1;
+const MAPPED_OFFER_FROM: usize = 8 << 10;
 /// How often a rank that only polls looks for lost peers.
 const CHORES_EVERY: Duration = Duration::from_millis(20);
 const PLAIN_POLLS: u32 = 15;
@@ -30,7 +34,7 @@ const NOT_SERVED: u16 = u16::MAX;
 pub struct ShmTransport {
     node: Node,
     mail: Mail,
-    pieces: Pieces,
+    fragments: Fragments,
     offers: Offers,
     /// Each rank's number among the node's members.
     member_of: Vec<u16>,
@@ -49,7 +53,7 @@ impl ShmTransport {
         }
         Self {
             mail: Mail::new(&node),
-            pieces: Pieces::default(),
+            fragments: Fragments::default(),
             offers: Offers::new(&node, config),
             node,
             member_of,
@@ -96,11 +100,12 @@ impl ShmTransport {
             let peer = node.members[source].rank;
             match kind {
                 Kind::Packet => sink.packet(peer, record),
-                Kind::Fragment => {
-                    if self.pieces.land(source, record, sink).is_none() {
+                Kind::Cell => {
+                    if self.fragments.land(source, record, sink).is_none() {
                         stray = Some(peer);
                     }
                     self.plain_polls = 0;
+                    false
                 }
             }
         });
@@ -122,19 +127,19 @@ impl ShmTransport {
             let may_wait = moved && self.polls_since_fault < POLLS_AFTER_FAULT;
             return if may_wait { Ok(true) } else { Err(fault.clone()) };
         }
-        let (has_pieces, has_offers) = (self.pieces.is_sending(), !self.offers.is_idle());
-        if has_pieces {
-            moved |= self.pieces.advance(&self.node, &mut self.mail);
-            moved |= self.pieces.borrow(&self.node, &mut self.offers);
-            moved |= self.pieces.report(sink);
+        let (has_fragments, has_offers) = (self.fragments.is_sending(), !self.offers.is_idle());
+        if has_fragments {
+            moved |= self.fragments.advance(&self.node, &mut self.mail);
+            moved |= self.fragments.borrow(&mut self.node, &mut self.offers);
+            moved |= self.fragments.report(sink);
         }
         if has_offers {
             moved |= self.offers.poll(&mut self.node, sink);
             while let Some((loan, is_copied)) = self.offers.ended_loans.pop() {
-                self.pieces.settle(loan, is_copied, sink);
+                self.fragments.settle(loan, is_copied, sink);
             }
         }
-        if was_joined && !has_pieces && !has_offers {
+        if was_joined && !has_fragments && !has_offers {
             self.plain_polls = PLAIN_POLLS;
         }
         Ok(moved || was_joined != self.node.is_joined)
@@ -192,6 +197,7 @@ impl Transport<Attributes> for ShmTransport {
             hmem: false,
             one_node: true,
             offer_from: OFFER_FROM,
+            mapped_offer_from: MAPPED_OFFER_FROM,
             coalesces: false,
         }
     }
@@ -207,8 +213,8 @@ impl Transport<Attributes> for ShmTransport {
 
     #[inline]
     fn flush(&mut self) -> Result<(), Fault> {
-        if self.pieces.is_sending() {
-            self.pieces.advance(&self.node, &mut self.mail);
+        if self.fragments.is_sending() {
+            self.fragments.advance(&self.node, &mut self.mail);
         }
         if !self.offers.is_idle() {
             self.offers.flush(&mut self.node);
@@ -222,18 +228,18 @@ impl Transport<Attributes> for ShmTransport {
 
     fn release(&mut self, _registration: Registration) {}
 
-    fn receive_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        self.receive_laid_out(piece, &piece.span.into())
+    fn receive_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
+        self.receive_laid_out(fragment, &fragment.span.into())
     }
 
-    fn send_piece(&mut self, piece: Piece<Attributes>) -> Result<Posted, Fault> {
-        if piece.registration != BOTH_WAYS {
-            return self.send_laid_out(piece, &piece.span.into());
+    fn send_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
+        if fragment.registration != BOTH_WAYS {
+            return self.send_laid_out(fragment, &fragment.span.into());
         }
-        require_host(&piece.span)?;
+        require_host(&fragment.span)?;
         self.plain_polls = 0;
-        let (member, Piece { lane, span, token, .. }) = (self.member(piece.peer)?, piece);
-        self.pieces.lend((&self.node, &mut self.offers), member, lane, span, token);
+        let (member, Fragment { lane, span, token, .. }) = (self.member(fragment.peer)?, fragment);
+        self.fragments.lend((&self.node, &mut self.offers), member, lane, span, token);
         Ok(Posted::Taken)
     }
 
@@ -243,19 +249,28 @@ impl Transport<Attributes> for ShmTransport {
 
     fn receive_laid_out(
         &mut self,
-        piece: Piece<Attributes>,
+        fragment: Fragment<Attributes>,
         part: &Buffer,
     ) -> Result<Posted, Fault> {
-        self.member(piece.peer)?;
-        require_host(&piece.span)?;
-        self.pieces.receive(piece.lane, part.clone(), piece.token);
+        self.member(fragment.peer)?;
+        require_host(&fragment.span)?;
+        self.fragments.receive(fragment.lane, part.clone(), fragment.token);
         Ok(Posted::Taken)
     }
 
-    fn send_laid_out(&mut self, piece: Piece<Attributes>, part: &Buffer) -> Result<Posted, Fault> {
-        require_host(&piece.span)?;
+    fn send_laid_out(
+        &mut self,
+        fragment: Fragment<Attributes>,
+        part: &Buffer,
+    ) -> Result<Posted, Fault> {
+        require_host(&fragment.span)?;
         self.plain_polls = 0;
-        self.pieces.send(self.member(piece.peer)?, piece.lane, part.clone(), piece.token);
+        self.fragments.send(
+            self.member(fragment.peer)?,
+            fragment.lane,
+            part.clone(),
+            fragment.token,
+        );
         Ok(Posted::Taken)
     }
 
@@ -273,6 +288,20 @@ impl Transport<Attributes> for ShmTransport {
         self.plain_polls = 0;
         self.node.watch(member);
         self.offers.offer(&self.node, member, blocks, token)
+    }
+
+    fn locate(&mut self, span: &Span) -> Option<Mappable> {
+        self.offers.host.mappings.locate(span)
+    }
+
+    fn expose_to(&mut self, peer: usize) -> bool {
+        self.member(peer).is_ok_and(|peer| self.offers.host.mappings.expose_to(&self.node, peer))
+    }
+
+    fn attach(&mut self, owner: usize, memory: &Mappable) -> Option<Attached> {
+        let owner = self.member(owner).ok()?;
+        let (address, region) = self.offers.host.mappings.attach(&mut self.node, owner, memory)?;
+        Some(Attached { address, mapping: region.map(|region| Arc::clone(region) as _) })
     }
 
     fn has_gpu_turn(&self, peer: usize) -> bool {
@@ -303,13 +332,26 @@ impl Transport<Attributes> for ShmTransport {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
         self.plain_polls = 0;
         self.node.watch(member);
-        self.offers.accept(&self.node, member, offer, into, token)
+        self.do_chores_if_due();
+        self.offers.accept(&mut self.node, member, offer, into, token)
     }
 
     fn decline(&mut self, peer: usize, offer: Offer) {
         if let Ok(member) = self.member(peer) {
             self.offers.decline(&self.node, member, offer);
         }
+    }
+
+    fn share(&mut self, key: u64, len: usize, peers: &[u32]) -> Option<Box<dyn SharedMemory>> {
+        let members: Result<Vec<_>, _> = peers.iter().map(|&it| self.member(it as usize)).collect();
+        shared_memory::share(&self.node, key, len, members.ok()?.into_iter())
+            .inspect_err(|error| tracing::info!("cannot share {len} bytes with the node: {error}"))
+            .ok()
+    }
+
+    fn map(&mut self, owner: usize, key: u64, len: usize) -> Option<Box<dyn SharedMemory>> {
+        let owner = self.member(owner).ok()?;
+        shared_memory::map(&mut self.node, owner, key, len)
     }
 
     #[inline]
@@ -328,7 +370,7 @@ impl Transport<Attributes> for ShmTransport {
         (self.is_armed, self.plain_polls) = (true, 0);
         self.do_chores_if_due();
         let may_sleep = self.mail.may_sleep(&mut self.node)
-            && !self.pieces.has_work()
+            && !self.fragments.has_work()
             && self.node.fault.is_none()
             && was_joined == self.node.is_joined;
         match self.offers.wait() {

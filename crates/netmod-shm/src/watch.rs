@@ -1,4 +1,4 @@
-//! One descriptor for all that a rank waits for: its doorbell, parcels and the ends of processes.
+//! One descriptor for all that a rank waits for: its doorbell, its socket and the ends of processes.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
@@ -23,7 +23,7 @@ pub fn coarse_now() -> Duration {
 #[derive(Default)]
 pub struct Ready {
     pub doorbell: bool,
-    pub courier: bool,
+    pub descriptor_socket: bool,
 }
 
 pub struct Watch {
@@ -36,9 +36,9 @@ pub struct Watch {
 }
 
 impl Watch {
-    pub fn new(doorbell: BorrowedFd, courier: BorrowedFd) -> Result<Self> {
+    pub fn new(doorbell: BorrowedFd, descriptor_socket: BorrowedFd) -> Result<Self> {
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        for (source, key) in [(doorbell, DOORBELL), (courier, COURIER)] {
+        for (source, key) in [(doorbell, DOORBELL), (descriptor_socket, COURIER)] {
             epoll::add(&epoll, source, epoll::EventData::new_u64(key), epoll::EventFlags::IN)?;
         }
         Ok(Self { epoll, processes: Vec::new(), next_to_ask: 0, ended: Vec::new() })
@@ -82,7 +82,7 @@ impl Watch {
         for event in events {
             match event.data.u64() {
                 DOORBELL => ready.doorbell = true,
-                COURIER => ready.courier = true,
+                COURIER => ready.descriptor_socket = true,
                 pid => self.note_end(pid as i32),
             }
         }

@@ -107,6 +107,37 @@ impl<A: Copy> Buffer<A> {
         self.span
     }
 
+    /// As [`Self::memory`], without a copy.
+    #[inline(always)]
+    pub fn span(&self) -> &Span<A> {
+        &self.span
+    }
+
+    /// Whether it has gaps, or its bytes are out of order.
+    #[inline(always)]
+    pub fn has_layout(&self) -> bool {
+        self.spread.is_some()
+    }
+
+    /// Its bytes, if they are one run of host memory.
+    #[inline(always)]
+    pub(crate) fn host_bytes(&self) -> Option<&[u8]> {
+        (!self.has_layout() && !self.is_device()).then(|| self.span.bytes())
+    }
+
+    /// Makes a buffer that has no layout a copy of another.
+    #[inline(always)]
+    pub(crate) fn set_from(&mut self, other: &Self) {
+        #[cold]
+        fn copy_layout<A>(to: &mut Buffer<A>, from: &Buffer<A>) {
+            to.spread.clone_from(&from.spread);
+        }
+        self.span.set_from(&other.span);
+        if other.has_layout() {
+            copy_layout(self, other);
+        }
+    }
+
     /// Its bytes, unless it has a layout.
     #[inline]
     pub fn contiguous(&self) -> Option<Span<A>> {
@@ -158,7 +189,7 @@ impl<A: Copy> Buffer<A> {
     }
 
     /// Writes `packed` to the bytes from `offset`. Panics on device memory or if it has fewer.
-    #[inline]
+    #[inline(always)]
     pub fn unpack(&self, offset: usize, packed: &[u8]) {
         match &self.spread {
             None => self.span.part(offset, packed.len()).write(packed),

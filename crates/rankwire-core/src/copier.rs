@@ -7,8 +7,11 @@ use crate::{Fault, Span, Strided, Token};
 /// Dropping a copier returns only once the GPUs have let go of every span it was given.
 pub trait Copier<A>: Send {
     /// Allocates page-aligned host memory that GPUs copy to and from at full speed.
-    /// It lives as long as the copier.
-    fn staging(&mut self, len: usize) -> Result<Span<A>, Fault>;
+    ///
+    /// # Safety
+    /// The span, and every part of it, is used only while the copier lives.
+    #[allow(unsafe_code)]
+    unsafe fn staging(&mut self, len: usize) -> Result<Span<A>, Fault>;
 
     /// Queues a copy between non-empty spans of one length. It need not start before `flush`,
     /// and never waits behind the user's own GPU work.

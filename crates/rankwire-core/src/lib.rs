@@ -6,6 +6,7 @@
 mod buffer;
 pub mod collective;
 mod copier;
+mod credit;
 mod engine;
 mod envelope;
 mod fault;
@@ -13,9 +14,11 @@ mod layout;
 mod matcher;
 mod plan;
 mod report;
+mod request;
 mod route;
 mod slots;
 mod span;
+mod spares;
 mod staging;
 mod stats;
 mod transport;
@@ -23,19 +26,19 @@ mod wire;
 
 pub use buffer::{Buffer, Strided};
 pub use copier::Copier;
-pub use engine::{
-    Claimed, Config, Engine, Holdings, Landed, Observer, Operation, SendMode, Started,
-};
+pub use engine::{Claimed, Config, Engine, Holdings, Observer, SendMode, Started};
 pub use envelope::{Envelope, Pattern};
 pub use fault::Fault;
 pub use layout::{Axis, Layout, LayoutError, Run};
 pub use plan::{Path, Plan, plan};
 pub use report::{Failure, Report};
+pub use request::{Request, RequestId, RequestKind, Requests};
 pub use route::{Reason, Route};
 pub use slots::Slots;
 pub use span::Span;
 pub use stats::{Stats, Tally, Traffic};
 pub use transport::{
-    LANE_BITS, Limits, MAX_HEAD, Offer, Piece, Posted, Registration, Sink, Sleep, Token, Transport,
+    Attached, Fragment, LANE_BITS, Limits, MAX_HEAD, Mappable, Offer, Posted, Registration,
+    SharedMemory, Sink, Sleep, Token, Transport,
 };
 pub use wire::WIRE_VERSION;

@@ -16,9 +16,9 @@ pub struct Path {
 const SMALL: &str = "small message";
 
 impl Limits {
-    /// The largest piece of a staged message, given the size of a staging chunk.
+    /// The largest fragment of a staged message, given the size of a staging chunk.
     #[inline]
-    pub(crate) fn staged_piece(&self, chunk: usize) -> usize {
+    pub(crate) fn staged_fragment(&self, chunk: usize) -> usize {
         self.bulk.min(self.staged_bulk).min(chunk)
     }
 
@@ -34,13 +34,10 @@ impl Limits {
 }
 
 impl Path {
-    /// The path of a host message that went in one packet, or of any [`Landed`](crate::Landed).
+    /// The path of a host message that went in one packet.
     #[inline]
     pub const fn small(route: Route) -> Self {
-        match route {
-            Route::Ipc | Route::Bounce => Self::offered(route),
-            _ => Self { route, staged: false, reason: Reason(SMALL) },
-        }
+        Self { route, staged: false, reason: Reason(SMALL) }
     }
 
     /// The route that always works for a large message.
@@ -129,6 +126,7 @@ mod tests {
             hmem,
             one_node,
             offer_from: 8192,
+            mapped_offer_from: 8192,
             coalesces: false,
         }
     }

@@ -40,6 +40,11 @@ impl Report {
         Self { envelope, len, path, failure: None }
     }
 
+    #[inline(always)]
+    pub(crate) fn describe(&mut self, envelope: Envelope, len: usize, path: Path) {
+        (self.envelope, self.len, self.path) = (envelope, len, path);
+    }
+
     /// Records a failure, unless there is an earlier one. Truncation gives way to any other, since
     /// it promises the first bytes.
     #[cold]

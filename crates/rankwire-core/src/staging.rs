@@ -64,28 +64,29 @@ impl<A: Copy> Arena<A> {
 pub(crate) struct Pool<A> {
     /// For messages that fit a packet.
     pub arena: Arena<A>,
-    /// Free chunks for pieces. The last one is the likeliest to be in cache.
+    /// Free chunks for fragments. The last one is the likeliest to be in cache.
     pub chunks: Vec<Span<A>>,
     /// The chunks that [`Self::take`] has handed out parts of, oldest first.
     shared: Vec<Shared<A>>,
 }
 
-/// A chunk that holds one piece or several.
+/// A chunk that holds one fragment or several.
 struct Shared<A> {
     chunk: Span<A>,
     used: usize,
-    pieces: usize,
+    fragments: usize,
 }
 
 impl<A: Copy> Pool<A> {
-    /// Room for a piece that fits a chunk. Short ones share, so that more can be under way.
+    /// Room for a fragment that fits a chunk. Short ones share, so that more can be under way.
     pub fn take(&mut self, len: usize) -> Option<Span<A>> {
         if self.shared.last().is_none_or(|last| last.used + len > last.chunk.len()) {
-            self.shared.push(Shared { chunk: self.chunks.pop()?, used: 0, pieces: 0 });
+            self.shared.push(Shared { chunk: self.chunks.pop()?, used: 0, fragments: 0 });
         }
         let last = self.shared.last_mut()?;
         let room = last.chunk.part(last.used, len);
-        (last.used, last.pieces) = (last.used + len.next_multiple_of(ALIGNMENT), last.pieces + 1);
+        (last.used, last.fragments) =
+            (last.used + len.next_multiple_of(ALIGNMENT), last.fragments + 1);
         Some(room)
     }
 
@@ -94,8 +95,8 @@ impl<A: Copy> Pool<A> {
         let holds =
             |it: &Shared<A>| room.address().wrapping_sub(it.chunk.address()) < it.chunk.len();
         let place = self.shared.iter().position(holds).expect("the room was taken here");
-        self.shared[place].pieces -= 1;
-        if self.shared[place].pieces == 0 {
+        self.shared[place].fragments -= 1;
+        if self.shared[place].fragments == 0 {
             self.chunks.push(self.shared.remove(place).chunk);
         }
     }

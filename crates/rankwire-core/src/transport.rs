@@ -1,11 +1,13 @@
 //! What the engine asks of a transport.
 //!
 //! A transport moves bytes in up to three ways and knows nothing of tags or matching:
-//! *packets* are small, copied and ordered; *bulk* pieces go between spans posted at both ends;
+//! *packets* are small, copied and ordered; *bulk* fragments go between spans posted at both ends;
 //! *offers* let ranks of one node copy straight between their buffers.
 //!
 //! No method blocks. Peers are named by their rank in the job. Dropping a transport returns only
 //! once provider, GPU and peers have let go of every span it was given, or aborts the process.
+
+use std::ops::Range;
 
 use crate::{Buffer, Fault, Reason, Route, Span, Strided};
 
@@ -55,9 +57,9 @@ pub struct Limits {
     pub inject: usize,
     /// The largest payload of a packet, at least 1024 and the same on every rank.
     pub eager: usize,
-    /// The largest bulk piece.
+    /// The largest bulk fragment.
     pub bulk: usize,
-    /// The largest piece that should pass through staging.
+    /// The largest fragment that should pass through staging.
     pub staged_bulk: usize,
     /// Whether device spans may be given to [`Transport::register`].
     pub hmem: bool,
@@ -65,34 +67,72 @@ pub struct Limits {
     pub one_node: bool,
     /// The smallest host message worth offering.
     pub offer_from: usize,
+    /// The same for memory that [peers can map](Transport::locate). It is no larger.
+    pub mapped_offer_from: usize,
     /// Whether packets wait for [`Transport::flush`], to share a system call.
     pub coalesces: bool,
 }
 
-/// One piece of a bulk transfer.
+/// One fragment of a bulk transfer.
 #[derive(Clone, Copy, Debug)]
-pub struct Piece<A> {
+pub struct Fragment<A> {
     /// The other end.
     pub peer: usize,
-    /// Pairs the send with its receive. Unique among a receiver's posted pieces, from any peer.
+    /// Pairs the send with its receive. Unique among a receiver's posted fragments, from any peer.
     pub lane: u64,
     /// The bytes, inside the registered span. A send may be empty or shorter than its receive.
     pub span: Span<A>,
     /// From [`Transport::register`].
     pub registration: Registration,
-    /// Comes back in [`Sink::piece_done`].
+    /// Comes back in [`Sink::fragment_done`].
     pub token: Token,
 }
 
 /// Takes a transport's events.
 pub trait Sink {
-    /// A packet came: its head and its payload, joined, with no alignment promised.
-    fn packet(&mut self, peer: usize, bytes: &[u8]);
-    /// The transport has let go of a piece. `len` is the bytes received; for a send, anything.
-    fn piece_done(&mut self, token: Token, len: usize);
+    /// A packet came: its head and its payload, joined, with no alignment promised. True if it
+    /// was the last that anyone waits for, so that a look for the next would only cost time.
+    fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool;
+    /// The transport has let go of a fragment. `len` is the bytes received; for a send, anything.
+    fn fragment_done(&mut self, token: Token, len: usize);
     /// An offer has ended and nobody touches this end's span any more. Both ends get the same
     /// verdict: the route that moved the bytes, or why they must go another way.
     fn offer_done(&mut self, token: Token, verdict: Result<Route, Reason>);
+}
+
+/// A range of one rank's memory that the others of its node can map.
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Mappable {
+    /// Where it starts in its owner's process.
+    pub address: usize,
+    /// Its bytes.
+    pub len: usize,
+    /// Where the allocation around it starts.
+    pub base: usize,
+    /// The bytes of that allocation.
+    pub size: usize,
+    /// Names the allocation to the transport, and is never used again by its owner.
+    pub key: u64,
+}
+
+/// A peer's [`Mappable`] range in this process.
+#[derive(Clone, Default)]
+pub struct Attached {
+    /// Where it starts, with its provenance exposed.
+    pub address: usize,
+    /// Keeps it mapped. A thread of this process needs none.
+    pub mapping: Option<std::sync::Arc<dyn Send + Sync>>,
+}
+
+/// Memory that several ranks of a node have mapped. It stays mapped until this is dropped, which
+/// may be after its transport.
+pub trait SharedMemory: Send + Sync {
+    /// Where it starts in this process: on a page, with its provenance exposed.
+    fn address(&self) -> usize;
+
+    /// Backs a page-aligned range now, near the calling thread. False if memory is short.
+    fn reserve(&mut self, range: Range<usize>) -> bool;
 }
 
 fn no_layouts() -> Fault {
@@ -110,18 +150,18 @@ pub trait Transport<A>: Send {
     /// Starts everything that was held back to be batched. [`Transport::poll`] does so too.
     fn flush(&mut self) -> Result<(), Fault>;
 
-    /// Readies a non-empty span for bulk pieces, in either direction if `writable`, else for
+    /// Readies a non-empty span for bulk fragments, in either direction if `writable`, else for
     /// sending. On a refusal the transport logs the details, once per allocation.
     fn register(&mut self, span: Span<A>, writable: bool) -> Result<Registration, Reason>;
 
-    /// Ends one [`Transport::register`], after its last piece.
+    /// Ends one [`Transport::register`], after its last fragment.
     fn release(&mut self, registration: Registration);
 
-    /// Posts the receiving half of a piece. It is always posted before the sending half.
-    fn receive_piece(&mut self, piece: Piece<A>) -> Result<Posted, Fault>;
+    /// Posts the receiving half of a fragment. It is always posted before the sending half.
+    fn receive_fragment(&mut self, fragment: Fragment<A>) -> Result<Posted, Fault>;
 
-    /// Posts the sending half of a piece. Pieces finish in any order.
-    fn send_piece(&mut self, piece: Piece<A>) -> Result<Posted, Fault>;
+    /// Posts the sending half of a fragment. Fragments finish in any order.
+    fn send_fragment(&mut self, fragment: Fragment<A>) -> Result<Posted, Fault>;
 
     /// Whether this transport packs and unpacks laid-out host buffers as it copies them.
     /// Only then are the next two methods called.
@@ -129,13 +169,21 @@ pub trait Transport<A>: Send {
         false
     }
 
-    /// Like [`Self::receive_piece`], into `part`, whose memory is the piece's span.
-    fn receive_laid_out(&mut self, _piece: Piece<A>, _part: &Buffer<A>) -> Result<Posted, Fault> {
+    /// Like [`Self::receive_fragment`], into `part`, whose memory is the fragment's span.
+    fn receive_laid_out(
+        &mut self,
+        _fragment: Fragment<A>,
+        _part: &Buffer<A>,
+    ) -> Result<Posted, Fault> {
         Err(no_layouts())
     }
 
-    /// Like [`Self::send_piece`], from `part`, whose memory is the piece's span.
-    fn send_laid_out(&mut self, _piece: Piece<A>, _part: &Buffer<A>) -> Result<Posted, Fault> {
+    /// Like [`Self::send_fragment`], from `part`, whose memory is the fragment's span.
+    fn send_laid_out(
+        &mut self,
+        _fragment: Fragment<A>,
+        _part: &Buffer<A>,
+    ) -> Result<Posted, Fault> {
         Err(no_layouts())
     }
 
@@ -187,9 +235,35 @@ pub trait Transport<A>: Send {
     /// Turns a peer's offer down, unless it was withdrawn.
     fn decline(&mut self, _peer: usize, _offer: Offer) {}
 
+    /// Describes a host span, if peers can map it and so read it with no system call.
+    fn locate(&mut self, _span: &Span<A>) -> Option<Mappable> {
+        None
+    }
+
+    /// Lets a peer [attach](Self::attach) all that this rank locates, and says whether it can.
+    fn expose_to(&mut self, _peer: usize) -> bool {
+        false
+    }
+
+    /// Maps what a peer has located.
+    fn attach(&mut self, _owner: usize, _memory: &Mappable) -> Option<Attached> {
+        None
+    }
+
     /// Whether this end, and not `peer`, would make their next copy on a GPU that they share.
     fn has_gpu_turn(&self, _peer: usize) -> bool {
         false
+    }
+
+    /// Makes `len` bytes of zeroed memory that `peers`, which share this rank's node, can then
+    /// [map](Self::map) under `key`. Never blocks.
+    fn share(&mut self, _key: u64, _len: usize, _peers: &[u32]) -> Option<Box<dyn SharedMemory>> {
+        None
+    }
+
+    /// Maps the `len` bytes that `owner` has already shared under `key`.
+    fn map(&mut self, _owner: usize, _key: u64, _len: usize) -> Option<Box<dyn SharedMemory>> {
+        None
     }
 
     /// Does a bounded amount of work and reports events. Returns whether anything moved.

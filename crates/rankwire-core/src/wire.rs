@@ -7,19 +7,19 @@ use bytemuck::{Pod, Zeroable};
 use crate::{LANE_BITS, MAX_HEAD};
 
 /// Changes with every change to the frames; ranks compare it at start-up.
-pub const WIRE_VERSION: u32 = 2;
+pub const WIRE_VERSION: u32 = 3;
 
 /// What a frame is, and so what follows its [`Header`].
 pub(crate) mod kind {
     /// An envelope and its payload.
     pub const EAGER: u8 = 1;
-    /// An envelope and an [`Announce`](super::Announce).
-    pub const ANNOUNCE: u8 = 2;
+    /// An envelope and an [`Rts`](super::Rts).
+    pub const RTS: u8 = 2;
     /// A [`Ready`](super::Ready).
     pub const READY: u8 = 3;
-    /// A [`Grant`](super::Grant).
-    pub const GRANT: u8 = 4;
-    /// The serial of an announced message, and its payload.
+    /// A [`Cts`](super::Cts).
+    pub const CTS: u8 = 4;
+    /// The serial of an earlier RTS, and its payload.
     pub const PAYLOAD: u8 = 5;
     /// Nothing: the header's credit is the news.
     pub const CREDIT: u8 = 6;
@@ -30,14 +30,22 @@ pub(crate) mod kind {
 }
 
 pub(crate) mod flag {
-    /// Announce: a GPU is still producing the bytes. A `READY` frame follows.
+    /// RTS: a GPU is still producing the bytes. A `READY` frame follows.
     pub const GATED: u8 = 1;
-    /// Announce: credit has paid for the payload, which comes unasked unless the offer moves it.
-    pub const FOLLOWS: u8 = 2;
-    /// Grant: the receiver finalized without receiving the message.
+    /// RTS: credit has paid for the payload, which comes without a CTS unless the offer moves it.
+    pub const PAID: u8 = 2;
+    /// CTS: the receiver finalized without receiving the message.
     pub const UNWANTED: u8 = 4;
     /// Eager, payload: the sender could not read its buffer. An eager frame holds only the length.
     pub const FAILED: u8 = 8;
+    /// RTS: the message would be eager if the sender had credit. A CTS may come before it matches.
+    pub const UNPAID: u8 = 16;
+    /// RTS: the sender asks for more credit.
+    pub const ASKS: u8 = 32;
+    /// All that an RTS may carry.
+    pub const OF_RTS: u8 = GATED | PAID | UNPAID | ASKS;
+    /// Never sent: the receiver notes that it has answered an RTS with a CTS for one payload.
+    pub const CLEARED: u8 = 128;
 }
 
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
@@ -53,19 +61,34 @@ pub(crate) struct Header {
     pub credit: u32,
 }
 
+impl Header {
+    /// Its bytes as whole words, which a transport can read back without a stall.
+    #[inline(always)]
+    pub fn words(self) -> [u64; 2] {
+        const { assert!(cfg!(target_endian = "little")) };
+        let front =
+            u64::from(self.kind) | u64::from(self.flags) << 8 | u64::from(self.serial) << 16;
+        [
+            front | u64::from(self.communicator) << 32,
+            u64::from(self.tag) | u64::from(self.credit) << 32,
+        ]
+    }
+}
+
 /// How a sender can deliver the bytes of a message.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Terms {
-    /// The largest piece that it can send.
+    /// The largest fragment that it can send.
     pub chunk: u64,
     /// Its transport's offer, or 0.
     pub offer: u64,
 }
 
+/// Request to send: opens the rendezvous of a message.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Announce {
+pub(crate) struct Rts {
     pub len: u64,
     pub send: u64,
     pub terms: Terms,
@@ -79,59 +102,59 @@ pub(crate) struct Ready {
     pub terms: Terms,
 }
 
-/// The receiver's answer to an announcement, repeated as it posts more pieces.
+/// Clear to send: the receiver's answer to an RTS, repeated as it posts more fragments.
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
-pub(crate) struct Grant {
+pub(crate) struct Cts {
     pub send: u32,
     pub receive: u32,
-    /// The bytes wanted. If they fit a packet they come in a `PAYLOAD` frame, else in pieces.
+    /// The bytes wanted. If they fit a packet they come in a `PAYLOAD` frame, else in fragments.
     pub accepted: u64,
     pub chunk: u64,
-    /// Pieces posted so far.
+    /// Fragments posted so far.
     pub posted: u64,
 }
 
-/// Pieces of one transfer that are posted at once.
+/// Fragments of one transfer that are posted at once.
 const WINDOW: u64 = 32;
-/// The low bits of a lane, which number the pieces of a transfer.
-const PIECE_BITS: u32 = 16;
+/// The low bits of a lane, which number the fragments of a transfer.
+const FRAGMENT_BITS: u32 = 16;
 
-impl Grant {
-    /// How many pieces may have been posted once `ended` of them have ended. Pieces end in any
+impl Cts {
+    /// How many fragments may have been posted once `ended` of them have ended. Fragments end in any
     /// order, so all of one lap of lanes must have before the next starts.
     pub fn may_post(&self, ended: u64) -> u64 {
-        let end_of_lap = (ended + 1).next_multiple_of(1 << PIECE_BITS);
-        self.pieces().min(ended + WINDOW).min(end_of_lap)
+        let end_of_lap = (ended + 1).next_multiple_of(1 << FRAGMENT_BITS);
+        self.fragments().min(ended + WINDOW).min(end_of_lap)
     }
 
-    /// Whether to post more. Waits for half the window, so that one grant covers several pieces.
+    /// Whether to post more. Waits for half the window, so that one CTS covers several fragments.
     pub fn is_due(&self, ended: u64) -> bool {
         self.posted < self.may_post(ended) && self.posted - ended <= WINDOW / 2
     }
 
     /// Whether a receiver could have sent this after `earlier`, whose `posted` is 0 if none came.
     pub fn can_follow(&self, earlier: &Self) -> bool {
-        let terms = |grant: &Self| (grant.receive, grant.accepted, grant.chunk);
+        let terms = |cts: &Self| (cts.receive, cts.accepted, cts.chunk);
         (earlier.posted == 0 || terms(self) == terms(earlier))
-            && self.receive >> (LANE_BITS - PIECE_BITS) == 0
+            && self.receive >> (LANE_BITS - FRAGMENT_BITS) == 0
             && self.chunk > 0
             && self.posted > earlier.posted
-            && self.posted <= self.pieces().min(earlier.posted + WINDOW)
+            && self.posted <= self.fragments().min(earlier.posted + WINDOW)
     }
 
-    pub fn pieces(&self) -> u64 {
+    pub fn fragments(&self) -> u64 {
         self.accepted.div_ceil(self.chunk)
     }
 
-    /// The offset and length of a piece.
-    pub fn extent(&self, piece: u64) -> (usize, usize) {
-        let offset = piece * self.chunk;
+    /// The offset and length of a fragment.
+    pub fn extent(&self, fragment: u64) -> (usize, usize) {
+        let offset = fragment * self.chunk;
         (offset as usize, self.chunk.min(self.accepted - offset) as usize)
     }
 
-    pub fn lane(&self, piece: u64) -> u64 {
-        u64::from(self.receive) << PIECE_BITS | piece & ((1 << PIECE_BITS) - 1)
+    pub fn lane(&self, fragment: u64) -> u64 {
+        u64::from(self.receive) << FRAGMENT_BITS | fragment & ((1 << FRAGMENT_BITS) - 1)
     }
 }
 

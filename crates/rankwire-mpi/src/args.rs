@@ -38,6 +38,12 @@ impl<T: Copy> Ptr<T> {
         visit(Self(&raw mut value))
     }
 
+    /// Lets such code work on a value of ours, which must outlive the pointer's use.
+    #[inline(always)]
+    pub fn to(value: &std::cell::UnsafeCell<T>) -> Self {
+        Self(value.get())
+    }
+
     /// For a `void *` that the standard says points to a `U`.
     pub fn cast<U>(self) -> Ptr<U> {
         Ptr(self.0.cast())
@@ -122,17 +128,25 @@ impl Integers {
         Ok(self.to_vec(1)?[0])
     }
 
+    #[inline(always)]
     pub fn iter(self, len: impl Into<i64>) -> Result<impl ExactSizeIterator<Item = i64>> {
-        let read = move |index| match self {
-            Self::Narrow(pointer) => pointer.at(index).get().map(i64::from),
-            Self::Wide(pointer) => pointer.at(index).get(),
-        };
-        let len = count(len)?;
-        // Only a null array cannot be read.
-        if len > 0 {
-            read(0)?;
-        }
-        Ok((0..len).map(move |index| read(index).unwrap_or_default()))
+        let (len, read) = (count(len)?, self.reader());
+        ensure!(len == 0 || read.is_some(), ERR_ARG, "a pointer argument is null");
+        Ok((0..len).map(move |index| read.map_or(0, |read| read(index))))
+    }
+
+    /// Reads the elements of an array, unless it is null.
+    #[inline(always)]
+    pub fn reader(self) -> Option<impl Fn(usize) -> i64 + Copy> {
+        let is_null = matches!(self, Self::Narrow(it) if it.is_null())
+            || matches!(self, Self::Wide(it) if it.is_null());
+        // SAFETY: it is not null, so the caller promised as many as the standard has the call read.
+        (!is_null).then_some(move |index| unsafe {
+            match self {
+                Self::Narrow(Ptr(start)) => start.add(index).read_unaligned().into(),
+                Self::Wide(Ptr(start)) => start.add(index).read_unaligned(),
+            }
+        })
     }
 
     pub fn to_vec(self, len: impl Into<i64>) -> Result<Vec<i64>> {

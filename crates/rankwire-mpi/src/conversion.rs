@@ -5,7 +5,7 @@ use crate::registry::slot_of;
 use crate::{comm, datatype, handlers, info, op, p2p, request};
 
 pub fn to_int(handle: Handle) -> i32 {
-    handle as i32
+    request::handles::sent_to_int(handle).unwrap_or(handle as i32)
 }
 
 pub fn from_int(kind: &str, integer: i32) -> Handle {
@@ -19,7 +19,7 @@ pub fn from_int(kind: &str, integer: i32) -> Handle {
         "Info" => info::INFOS.handle_in(slot),
         "Message" => p2p::probe::MESSAGES.handle_in(slot),
         "Op" => op::OPS.handle_in(slot),
-        "Request" => request::table::handle_in(slot),
+        "Request" => request::handles::handle_in(slot),
         _ => None,
     };
     made.unwrap_or(unstamped)

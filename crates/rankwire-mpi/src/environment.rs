@@ -1,9 +1,8 @@
 //! Starts and ends the library, and answers questions about it.
 
+use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::*};
-use std::sync::{LazyLock, OnceLock};
 use std::thread::{self, ThreadId};
-use std::time::Instant;
 
 use rankwire::{Backend, Device};
 
@@ -71,6 +70,7 @@ pub fn finalize() -> Result {
     request::reap_orphans();
     world.ranks.clone().finalize()?;
     IS_FINALIZED.store(true, Release);
+    comm::forget_all();
     Ok(())
 }
 
@@ -124,8 +124,11 @@ pub fn get_processor_name(text: Ptr<u8>, len: Ptr<i32>) -> Result {
 }
 
 pub fn wtime() -> f64 {
-    static START: LazyLock<Instant> = LazyLock::new(Instant::now);
-    START.elapsed().as_secs_f64()
+    // Programs call this around each short operation, and `Instant`'s arithmetic would double its cost.
+    let now = || rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    static START: OnceLock<i64> = OnceLock::new();
+    let (start, now) = (*START.get_or_init(|| now().tv_sec), now());
+    (now.tv_sec - start) as f64 + now.tv_nsec as f64 * 1e-9
 }
 
 pub fn wtick() -> f64 {
@@ -134,21 +137,6 @@ pub fn wtick() -> f64 {
 
 /// The standard gives it a meaning only in profiling tools.
 pub fn pcontrol(_level: i32) -> Result {
-    Ok(())
-}
-
-pub fn alloc_mem(size: i64, _info: Handle, base: Ptr<u8>) -> Result {
-    ensure!(size >= 0, ERR_ARG, "the size {size} is negative");
-    base.check()?;
-    // SAFETY: any size may be asked for.
-    let memory = unsafe { libc::malloc(size.max(1) as usize) };
-    ensure!(!memory.is_null(), ERR_NO_MEM, "there is no room for {size} bytes");
-    base.cast().set(memory)
-}
-
-pub fn free_mem(base: Ptr<u8>) -> Result {
-    // SAFETY: the caller promised that it came from `alloc_mem`.
-    unsafe { libc::free(std::ptr::with_exposed_provenance_mut(base.address())) };
     Ok(())
 }
 

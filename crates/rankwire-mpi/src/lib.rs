@@ -6,6 +6,7 @@
 // The standard decides how many arguments a function has.
 #![allow(clippy::too_many_arguments)]
 
+mod allocation;
 mod args;
 mod attributes;
 mod boundary;

@@ -35,12 +35,6 @@ impl<T> Shared<T> {
     pub fn new(object: T) -> Self {
         Self::Made(Arc::new(object))
     }
-
-    /// Whether dropping this would drop the object.
-    #[inline]
-    pub fn is_last(&self) -> bool {
-        matches!(self, Self::Made(object) if Arc::strong_count(object) == 1)
-    }
 }
 
 impl<T> Clone for Shared<T> {

@@ -34,6 +34,15 @@ impl Status {
         Self::new(status.peer() as i32, status.tag() as i32, status.bytes().min(room))
     }
 
+    /// Writes the end of a blocking receive whose buffer has `room` bytes.
+    #[inline(always)]
+    pub fn tell(ended: rankwire::Result<rankwire::Status>, room: usize, to: Ptr<Self>) -> Result {
+        match ended {
+            Ok(status) => Self::of(status, usize::MAX).write(to),
+            Err(error) => Outcome::of_error(&error, room).write(to),
+        }
+    }
+
     /// Leaves `MPI_ERROR` alone, which only calls with several statuses set.
     #[inline]
     pub fn write(self, to: Ptr<Self>) -> Result {

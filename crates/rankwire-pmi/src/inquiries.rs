@@ -42,6 +42,8 @@ pub enum Wait {
     Send { destination: u32, tag: u32, communicator: u32 },
     /// A call that all ranks of a communicator must make, such as "barrier" or "finalize".
     Collective { name: Cow<'static, str>, communicator: u32 },
+    /// A small send that would have ended if its destination had room for more unmatched messages.
+    EagerRoom { destination: u32, tag: u32, communicator: u32 },
 }
 
 /// A message that waits for a receive.

@@ -1,17 +1,17 @@
 //! A set of ranks with a message space of its own.
 
 use std::fmt;
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
-use rankwire_core::Landed;
+use qcell::QCell;
 use rustc_hash::FxHashMap;
 
-use crate::collective::MessageSpace;
+use crate::collective::{Channel, MessageSpace};
 use crate::job::Membership;
 use crate::progress::Progress;
-use crate::{Error, ErrorKind, Result, Status};
+use crate::{Error, ErrorKind, Result};
 
 /// A set of ranks that send each other messages. Clones are the same communicator.
 ///
@@ -33,11 +33,17 @@ pub(crate) struct Context {
     pub members: Members,
     /// That of a persistent collective, whose messages stay apart from the communicator's.
     pub own_space: Option<Box<MessageSpace>>,
-    /// See [`tickets::allow_spare_room`](crate::tickets::allow_spare_room).
+    /// See [`binding::allow_spare_room`](crate::binding::allow_spare_room).
     pub allows_spare_room: AtomicBool,
+    pub channel: OnceLock<Box<QCell<Channel>>>,
 }
 
 impl Context {
+    pub fn new(progress: Arc<Progress>, id: u32, rank: usize, members: Members) -> Self {
+        let (own_space, allows_spare_room, channel) = Default::default();
+        Self { progress, id, rank, members, own_space, allows_spare_room, channel }
+    }
+
     #[inline]
     pub fn allows_spare_room(&self) -> bool {
         self.allows_spare_room.load(Relaxed)
@@ -49,29 +55,36 @@ impl Context {
         self.own_space.as_ref().map_or(self.id, |space| space.id()) + 1
     }
 
+    /// The state of its collectives, once [`Communicator::make_channel`] has been called.
     #[inline(always)]
-    pub fn status_of(&self, Landed { envelope, len, route }: Landed) -> Status {
-        let peer = self.members.position(envelope.peer).unwrap_or(0);
-        Status::small(peer, envelope.tag, len, route)
+    pub fn channel(&self) -> &QCell<Channel> {
+        self.channel.get().expect("the channel has been made")
     }
 }
 
 /// The job's ranks that are in a communicator, in its order.
 #[derive(Clone, Debug)]
 pub(crate) enum Members {
-    All(usize),
-    Listed { in_job: Vec<u32>, position: FxHashMap<u32, u32> },
+    /// The job's first so many ranks, in its order.
+    First(usize),
+    Listed {
+        in_job: Vec<u32>,
+        position: FxHashMap<u32, u32>,
+    },
 }
 
 impl Members {
     pub fn listed(in_job: Vec<u32>) -> Self {
+        if in_job.iter().copied().eq(0..in_job.len() as u32) {
+            return Self::First(in_job.len());
+        }
         Self::Listed { position: in_job.iter().copied().zip(0..).collect(), in_job }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
         match self {
-            Self::All(size) => *size,
+            Self::First(size) => *size,
             Self::Listed { in_job, .. } => in_job.len(),
         }
     }
@@ -83,10 +96,10 @@ impl Members {
     }
 
     /// As [`Self::in_job`], with no words for a rank that is no member.
-    #[inline]
+    #[inline(always)]
     pub fn find(&self, rank: usize) -> Option<u32> {
         match self {
-            Self::All(size) => (rank < *size).then_some(rank as u32),
+            Self::First(size) => (rank < *size).then_some(rank as u32),
             Self::Listed { in_job, .. } => in_job.get(rank).copied(),
         }
     }
@@ -99,7 +112,7 @@ impl Members {
             position.get(&in_job).copied()
         }
         match self {
-            Self::All(_) => Some(in_job),
+            &Self::First(size) => ((in_job as usize) < size).then_some(in_job),
             Self::Listed { position, .. } => look_up(position, in_job),
         }
     }
@@ -119,14 +132,7 @@ impl Communicator {
     /// A communicator of the same job. Its members have agreed on `id`.
     pub(crate) fn new(membership: Arc<Membership>, id: u32, rank: usize, members: Members) -> Self {
         let progress = Arc::clone(&membership.progress);
-        let context = Context {
-            progress,
-            id,
-            rank,
-            members,
-            own_space: None,
-            allows_spare_room: false.into(),
-        };
+        let context = Context::new(progress, id, rank, members);
         Self { context: Arc::new(context), membership }
     }
 

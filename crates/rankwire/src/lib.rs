@@ -31,6 +31,8 @@
     reason = "a private supertrait seals a trait; a public one's methods can be called through a bound"
 )]
 
+#[doc(hidden)]
+pub mod binding;
 mod buffer;
 pub mod coherent;
 pub mod collective;
@@ -60,8 +62,6 @@ pub use crate::communicator::Communicator;
 pub use crate::device::Device;
 pub use crate::error::{Error, ErrorKind, Failed, Result};
 pub use crate::job::{init, local};
-#[doc(hidden)]
-pub use crate::p2p::tickets;
 pub use crate::p2p::{Message, Persistent, Probed, Scope, ScopedRequest};
 pub use crate::request::{Completion, Pending, Request, test_all, test_any, wait_all, wait_any};
 pub use crate::status::{Source, Status, Tag};

@@ -112,9 +112,9 @@ pub(crate) const TABLE: &[Setting] = &[
     },
     Setting {
         name: "RANKWIRE_UNEXPECTED_BYTES",
-        default: "64MiB",
-        help: "The most payload that a rank keeps for receives not yet posted. Each sender has an \
-               equal share, an eighth at most. The job uses the lowest value of any rank.",
+        default: "96MiB",
+        help: "The most memory in which a rank keeps messages whose receives are not yet posted. \
+               Its senders share it as they need. The job uses the lowest value of any rank.",
         apply: |it, text| set(&mut it.unexpected_bytes, size(text, 64 << 10..=8 << 30)),
     },
     Setting {

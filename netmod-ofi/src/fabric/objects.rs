@@ -13,7 +13,7 @@ use super::{Descriptor, Info, Offering, call};
 /// One enabled endpoint with its queue, address vector and regions.
 pub(crate) struct Fabric {
     pub offering: Offering,
-    /// Mixed into every tag, so that the pieces of another job match no receive of ours.
+    /// Mixed into every tag, so that the fragments of another job match no receive of ours.
     pub tag_mask: u64,
     pub(super) library: Library,
     pub(super) endpoint: *mut fid_ep,

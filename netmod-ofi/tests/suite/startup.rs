@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use gpu_attr::{Attributes, MemoryKind};
 use netmod_ofi::{Config, Endpoint};
-use rankwire_core::{Piece, Posted, Registration, Span, Token, Transport};
+use rankwire_core::{Fragment, Posted, Registration, Span, Token, Transport};
 use transport_conformance::{Events, Job, pattern};
 
 use super::{connect, open};
@@ -123,9 +123,10 @@ fn device_memory_that_no_driver_backs_is_refused(config: &Config) {
         assert!(job.rank(0).register(span, false).is_err(), "{provider} took it");
         job.greet(0, 0);
 
-        let piece =
-            Piece { peer: 0, lane: 1, span, registration: Registration(0), token: Token(0) };
-        for outcome in [job.rank(0).receive_piece(piece), job.rank(0).send_piece(piece)] {
+        let fragment =
+            Fragment { peer: 0, lane: 1, span, registration: Registration(0), token: Token(0) };
+        for outcome in [job.rank(0).receive_fragment(fragment), job.rank(0).send_fragment(fragment)]
+        {
             assert!(outcome.is_err(), "{provider} was given it as host memory");
         }
     }

@@ -5,12 +5,12 @@ use std::net::TcpStream;
 
 use gpu_attr::Attributes;
 use netmod_ofi::{Config, Key};
-use rankwire_core::{Piece, Span, Token};
+use rankwire_core::{Fragment, Span, Token};
 use transport_conformance::{Job, pattern};
 
 use super::open;
 
-tests![another_jobs_packets_and_pieces_are_dropped, garbage_from_a_plain_socket_harms_nobody];
+tests![another_jobs_packets_and_fragments_are_dropped, garbage_from_a_plain_socket_harms_nobody];
 
 /// Ranks 0 and 1 are a job. Rank 2 is rank 1 of another, whose rank 0 seems to be at that address.
 fn job_and_stranger(config: &Config) -> (Job, Vec<u8>) {
@@ -26,32 +26,32 @@ fn job_and_stranger(config: &Config) -> (Job, Vec<u8>) {
     (Job::new(ranks), addresses[0].clone().unwrap())
 }
 
-fn piece(job: &mut Job, rank: usize, peer: usize, bytes: &mut [u8]) -> Piece<Attributes> {
+fn fragment(job: &mut Job, rank: usize, peer: usize, bytes: &mut [u8]) -> Fragment<Attributes> {
     let address = bytes.as_mut_ptr().expose_provenance();
-    // SAFETY: the test's buffers outlive its job, and it reads them only after their pieces.
+    // SAFETY: the test's buffers outlive its job, and it reads them only after their fragments.
     let span = unsafe { Span::new(address, bytes.len(), false, Attributes::HOST) };
     let registration = job.rank(rank).register(span, true).unwrap();
-    Piece { peer, lane: 5, span, registration, token: Token(1) }
+    Fragment { peer, lane: 5, span, registration, token: Token(1) }
 }
 
-fn another_jobs_packets_and_pieces_are_dropped(config: &Config) {
+fn another_jobs_packets_and_fragments_are_dropped(config: &Config) {
     let (mut room, mut right, mut wrong) = (vec![0; 100], pattern(1, 100), pattern(2, 100));
     let (mut job, _) = job_and_stranger(config);
-    let receive = piece(&mut job, 0, 1, &mut room);
-    job.receive_piece(0, receive);
+    let receive = fragment(&mut job, 0, 1, &mut room);
+    job.receive_fragment(0, receive);
     // More messages than there are receives for them.
     for len in [8, 60_000].repeat(30) {
         job.send(2, 0, &pattern(2, len));
         job.poll_until("it has left", |job| job.rank(2).is_drained());
     }
-    let stray = piece(&mut job, 2, 0, &mut wrong);
-    job.send_piece(2, stray);
+    let stray = fragment(&mut job, 2, 0, &mut wrong);
+    job.send_fragment(2, stray);
     job.settle();
     assert_eq!(job.events[0].count(), 0);
     job.greet(0, 1);
-    let send = piece(&mut job, 1, 0, &mut right);
-    job.send_piece(1, send);
-    assert_eq!(job.wait_piece(0, Token(1)), 100);
+    let send = fragment(&mut job, 1, 0, &mut right);
+    job.send_fragment(1, send);
+    assert_eq!(job.wait_fragment(0, Token(1)), 100);
     assert_eq!(room, pattern(1, 100));
 }
 

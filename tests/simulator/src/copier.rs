@@ -26,7 +26,7 @@ impl SimulatedCopier {
 }
 
 impl Copier<RegionId> for SimulatedCopier {
-    fn staging(&mut self, len: usize) -> Result<Span, Fault> {
+    unsafe fn staging(&mut self, len: usize) -> Result<Span, Fault> {
         let memory = &mut self.fabric.get().memory;
         let span = memory.allocate(len + PAGE, false, false);
         let region = memory.region(span);

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use fastrand::Rng;
-use rankwire_core::{Fault, Piece, Reason, Route, Token};
+use rankwire_core::{Fault, Fragment, Reason, Route, Token};
 
 use crate::Setup;
 use crate::memory::{Buffer, Memory, RegionId, Span, Strided};
@@ -15,7 +15,7 @@ const STRAGGLING: u32 = 20;
 
 pub enum Event {
     Packet(usize, Vec<u8>),
-    Piece(Piece<RegionId>, usize),
+    Fragment(Fragment<RegionId>, usize),
     Offer(OfferEnd, Result<Route, Reason>),
 }
 
@@ -34,8 +34,8 @@ pub struct Port {
     pub held: Vec<(usize, Vec<u8>)>,
     /// By sender. No queue is empty.
     pub inbox: BTreeMap<usize, VecDeque<Vec<u8>>>,
-    pub posted: BTreeMap<u64, (Piece<RegionId>, Buffer)>,
-    pub crossing: Vec<(Piece<RegionId>, Buffer)>,
+    pub posted: BTreeMap<u64, (Fragment<RegionId>, Buffer)>,
+    pub crossing: Vec<(Fragment<RegionId>, Buffer)>,
     /// Offers that this end has accepted: the sender's end, then its own.
     pub accepted: Vec<(OfferEnd, OfferEnd)>,
     pub events: Vec<Event>,
@@ -145,7 +145,7 @@ impl Fabric {
     pub fn advance(&mut self, rank: usize, link: usize) -> Result<Vec<Event>, Fault> {
         self.flush(rank, link);
         self.ports[rank][link].was_busy = false;
-        self.cross_pieces(rank, link)?;
+        self.cross_fragments(rank, link)?;
         let mut accepted = std::mem::take(&mut self.ports[rank][link].accepted);
         for (sender, receiver) in self.due(&mut accepted) {
             self.copy_offer(sender, receiver);
@@ -172,23 +172,29 @@ impl Fabric {
                 Event::Packet(peer, packet) => {
                     self.arrivals.extend(packet.first().map(|&kind| (*peer, kind)))
                 }
-                Event::Piece(piece, _) => self.check_piece(rank, link, piece, false),
+                Event::Fragment(fragment, _) => self.check_fragment(rank, link, fragment, false),
                 Event::Offer(end, _) => _ = self.memory.lent(end.blocks.span),
             }
         }
         Ok(events)
     }
 
-    /// A piece lies in memory that is lent and registered.
-    pub fn check_piece(&mut self, rank: usize, link: usize, piece: &Piece<RegionId>, writes: bool) {
-        let (registered, writable) = self.ports[rank][link].registrations[&piece.registration.0];
-        let (start, end) = (piece.span.address(), piece.span.address() + piece.span.len());
+    /// A fragment lies in memory that is lent and registered.
+    pub fn check_fragment(
+        &mut self,
+        rank: usize,
+        link: usize,
+        fragment: &Fragment<RegionId>,
+        writes: bool,
+    ) {
+        let (registered, writable) = self.ports[rank][link].registrations[&fragment.registration.0];
+        let (start, end) = (fragment.span.address(), fragment.span.address() + fragment.span.len());
         assert!(registered.address() <= start && end <= registered.address() + registered.len());
-        assert!(registered.attributes() == piece.span.attributes() && (writable || !writes));
-        self.memory.lent(piece.span).history.was_in_pieces = true;
+        assert!(registered.attributes() == fragment.span.attributes() && (writable || !writes));
+        self.memory.lent(fragment.span).history.was_in_fragments = true;
     }
 
-    fn cross_pieces(&mut self, rank: usize, link: usize) -> Result<(), Fault> {
+    fn cross_fragments(&mut self, rank: usize, link: usize) -> Result<(), Fault> {
         let port = &mut self.ports[rank][link];
         port.lonely_polls = if port.crossing.len() == 1 { port.lonely_polls + 1 } else { 0 };
         let holds_back = self.setup.has_stragglers && port.lonely_polls < STRAGGLING;
@@ -200,12 +206,12 @@ impl Fabric {
             }
             let far = &mut self.ports[sent.peer][link];
             let fits =
-                |(it, to): &(Piece<RegionId>, Buffer)| it.peer == rank && from.len() <= to.len();
+                |(it, to): &(Fragment<RegionId>, Buffer)| it.peer == rank && from.len() <= to.len();
             match far.posted.remove(&sent.lane).filter(fits) {
                 Some((posted, to)) => {
-                    self.memory.copy_piece(&to, &from);
-                    far.events.push(Event::Piece(posted, from.len()));
-                    self.ports[rank][link].events.push(Event::Piece(sent, 0));
+                    self.memory.copy_fragment(&to, &from);
+                    far.events.push(Event::Fragment(posted, from.len()));
+                    self.ports[rank][link].events.push(Event::Fragment(sent, 0));
                 }
                 None if far.is_dropped => return Err(Fault::PeerLost(sent.peer)),
                 None => {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use rankwire_core::{
-    Claimed, Engine, Envelope, Failure, Fault, Operation, Pattern, Report, SendMode, Started,
+    Claimed, Engine, Envelope, Failure, Fault, Pattern, Report, RequestId, SendMode, Started,
     Transport,
 };
 
@@ -33,7 +33,7 @@ pub(crate) struct Rank {
     pub engine: Engine<RegionId>,
     pub model: Model,
     /// By post.
-    pub pending: BTreeMap<usize, Operation>,
+    pub pending: BTreeMap<usize, RequestId>,
     /// The posts that are tested one by one.
     unwatched: Vec<usize>,
     pub claimed: Vec<(Claimed, usize)>,
@@ -107,11 +107,11 @@ impl Job {
     }
 
     /// Whether a post was turned down for being one too many, which it must be if it is.
-    fn is_too_many(&self, post: usize, started: &Started) -> bool {
+    fn is_too_many(&self, post: usize, id: RequestId) -> bool {
         let (Post { rank, send, .. }, most) = (&self.posts[post], self.setup.config.max_pending);
-        let is_refused = matches!(started, Started::Ended(report)
-            if report.failure.as_deref() == Some(&Failure::TooMany(most)));
-        let Rank { pending, model, .. } = &self.ranks[*rank];
+        let Rank { engine, pending, model, .. } = &self.ranks[*rank];
+        let failure = engine.requests()[id].report().failure.as_deref();
+        let is_refused = failure == Some(&Failure::TooMany(most));
         if self.is_modelled(*rank) && !model.is_closing && (is_refused || pending.len() >= most) {
             let alike = |&&other: &&usize| self.posts[other].send.is_some() == send.is_some();
             let is_full = pending.keys().filter(alike).count() >= most;
@@ -121,22 +121,20 @@ impl Job {
         is_refused
     }
 
-    fn started(&mut self, post: usize, started: Started) -> usize {
+    fn started(&mut self, post: usize, id: RequestId) -> usize {
         let rank = self.posts[post].rank;
         self.tell_model(rank);
-        match started {
-            Started::Ended(report) => self.judge(post, report),
-            Started::Pending(operation) => {
-                let Rank { engine, unwatched, .. } = &mut self.ranks[rank];
-                // Watching a receive takes it off the short way.
-                if post.is_multiple_of(3) || unwatched.len() >= MOST_UNWATCHED {
-                    engine.watch(operation);
-                } else {
-                    unwatched.push(post);
-                }
-                self.ranks[rank].pending.insert(post, operation);
-            }
+        let Rank { engine, unwatched, pending, .. } = &mut self.ranks[rank];
+        if let Some(report) = engine.take_report(id) {
+            self.judge(post, report);
+            return post;
         }
+        if post.is_multiple_of(3) || unwatched.len() >= MOST_UNWATCHED {
+            engine.watch(id);
+        } else {
+            unwatched.push(post);
+        }
+        pending.insert(post, id);
         post
     }
 
@@ -154,39 +152,34 @@ impl Job {
         let post = self.add_post(rank, wish, Some((to, mode)));
         let Rank { engine, model, .. } = &mut self.ranks[rank];
         let is_barred = model.is_closing || model.finalized.contains(&to.peer);
-        let started = match self.posts[post].buffer.buffer() {
-            buffer if self.posts[post].buffer.wish.shape.is_some() => {
-                engine.send_laid_out(to, buffer, mode)
-            }
-            buffer => engine.send(to, buffer.memory(), mode),
+        let buffer = self.posts[post].buffer.buffer();
+        let id = match engine.send(to, &buffer, mode) {
+            Started::Sent(route) => engine.record_sent(to, buffer.len(), route),
+            Started::Request(id) => id,
         };
-        if !self.is_too_many(post, &started) && !is_barred {
+        if !self.is_too_many(post, id) && !is_barred {
             let under_way = &mut self.ranks[to.peer as usize].model.under_way;
             let envelope = Envelope { peer: rank as u32, ..to };
             under_way.entry(rank as u32).or_default().push_back((envelope, post));
         } else if self.is_modelled(rank) {
-            assert!(matches!(&started, Started::Ended(report) if report.failure.is_some()));
+            let request = &self.ranks[rank].engine.requests()[id];
+            assert!(request.has_ended() && request.report().failure.is_some());
         }
-        self.started(post, started)
+        self.started(post, id)
     }
 
     /// Posts a receive, and returns its name.
     pub fn receive(&mut self, rank: usize, pattern: Pattern, wish: Wish) -> usize {
         let post = self.add_post(rank, wish, None);
         let Post { buffer, is_gated, .. } = &self.posts[post];
-        let started = self.ranks[rank].engine.receive_laid_out(pattern, buffer.buffer(), *is_gated);
-        if self.is_too_many(post, &started) {
+        let id = self.ranks[rank].engine.receive(pattern, &buffer.buffer(), *is_gated);
+        if self.is_too_many(post, id) {
             let failure = Failure::TooMany(self.setup.config.max_pending);
             self.ranks[rank].model.outcomes.insert(post, Err(failure));
         } else {
             self.ranks[rank].model.receive(pattern, post);
         }
-        self.started(post, started)
-    }
-
-    /// The engine's name for a post whose report has not been collected.
-    pub fn operation(&self, post: usize) -> Operation {
-        self.ranks[self.posts[post].rank].pending[&post]
+        self.started(post, id)
     }
 
     /// Probes, and if `claims` keeps what is found for [`Self::use_claim`].
@@ -217,8 +210,8 @@ impl Job {
         }
         let Some(post) = post else { return engine.discard(claimed) };
         let Post { buffer, is_gated, .. } = &self.posts[post];
-        let started = engine.receive_claimed_laid_out(claimed, buffer.buffer(), *is_gated);
-        self.started(post, started);
+        let id = engine.receive_claimed(claimed, Pattern::default(), &buffer.buffer(), *is_gated);
+        self.started(post, id);
     }
 
     pub(crate) fn cancel(&mut self, post: usize) {
@@ -237,7 +230,7 @@ impl Job {
         }
         let Rank { engine, model, pending, .. } = &mut self.ranks[post.rank];
         let fault = Fault::Gpu("the kernel failed".to_owned());
-        if engine.has_ended(pending[&id]) {
+        if engine.requests()[pending[&id]].has_ended() {
             post.is_gated = true;
         } else if fails {
             post.gate_failed = true;
@@ -265,10 +258,10 @@ impl Job {
 
     /// Takes and checks the reports of all that has ended on a rank.
     pub fn collect(&mut self, rank: usize) {
-        while let Some(operation) = self.ranks[rank].engine.next_watched() {
+        while let Some(id) = self.ranks[rank].engine.next_watched() {
             let Rank { engine, pending, .. } = &self.ranks[rank];
-            assert!(engine.has_ended(operation), "{operation:?} is listed too early");
-            let (&post, _) = pending.iter().find(|(_, it)| **it == operation).expect("it is ours");
+            assert!(engine.requests()[id].has_ended(), "{id:?} is listed too early");
+            let (&post, _) = pending.iter().find(|(_, it)| **it == id).expect("it is ours");
             self.test(post);
         }
         for post in std::mem::take(&mut self.ranks[rank].unwatched) {

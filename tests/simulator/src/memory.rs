@@ -19,7 +19,7 @@ pub struct History {
     pub was_copied: bool,
     pub copy_failed: bool,
     pub was_refused: bool,
-    pub was_in_pieces: bool,
+    pub was_in_fragments: bool,
     pub offer_route: Option<Route>,
     /// The bytes that have landed in a hollow region.
     pub landed: usize,
@@ -94,8 +94,8 @@ impl Memory {
         }
     }
 
-    /// Copies a piece as a transport does, which packs and unpacks only what has a layout.
-    pub fn copy_piece(&mut self, to: &Buffer, from: &Buffer) {
+    /// Copies a fragment as a transport does, which packs and unpacks only what has a layout.
+    pub fn copy_fragment(&mut self, to: &Buffer, from: &Buffer) {
         if let (Some(to), Some(from)) = (to.contiguous(), from.contiguous()) {
             return self.copy(to, from);
         }

@@ -35,7 +35,7 @@ pub struct Setup {
     pub takes_layouts: bool,
     /// Whether GPUs make strided copies.
     pub copies_strided: bool,
-    /// Whether the first piece of a transfer waits until no other comes.
+    /// Whether the first fragment of a transfer waits until no other comes.
     pub has_stragglers: bool,
 }
 
@@ -50,14 +50,21 @@ impl Setup {
             hmem: false,
             one_node: false,
             offer_from: usize::MAX,
+            mapped_offer_from: usize::MAX,
             coalesces: false,
         };
         Self {
             ranks,
             node_size,
             network,
-            node: Limits { inject: EAGER, one_node: true, offer_from: EAGER + 1, ..network },
-            config: Config { chunk: 4096, arena: 8192, ..Config::for_job(ranks) },
+            node: Limits {
+                inject: EAGER,
+                one_node: true,
+                offer_from: EAGER + 1,
+                mapped_offer_from: 512,
+                ..network
+            },
+            config: Config { chunk: 4096, arena: 8192, ..Config::default() },
             queue: 64,
             delay: 0.0,
             busy: 0.0,
@@ -83,7 +90,7 @@ impl Setup {
             chunk: pick(rng, &[100, 1000, 4096, 16384]),
             chunks: pick(rng, &[1, 2, 8]),
             arena: pick(rng, &[0, 3000, 16384]),
-            credit: pick(rng, &[0, 200, 1500, 5000, 1 << 20]),
+            eager_room: pick(rng, &[0, 200, 1500, 5000, 40_000, 200_000, 64 << 20]),
             max_pending: pick(rng, &[8, 1 << 22, 1 << 22]),
             hmem_allowed: rng.u8(..4) > 0,
             ..setup.config

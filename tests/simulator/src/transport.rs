@@ -1,7 +1,7 @@
 //! A transport that checks how it is called, and is as unhelpful as its contract allows.
 
 use rankwire_core::{
-    Fault, LANE_BITS, Limits, MAX_HEAD, Offer, Piece, Posted, Reason, Registration, Sink, Sleep,
+    Fault, Fragment, LANE_BITS, Limits, MAX_HEAD, Offer, Posted, Reason, Registration, Sink, Sleep,
     Token, Transport,
 };
 
@@ -81,43 +81,51 @@ impl Transport<RegionId> for SimulatedTransport {
         self.port(fabric).registrations.remove(&registration.0).expect("released twice");
     }
 
-    fn receive_piece(&mut self, piece: Piece<RegionId>) -> Result<Posted, Fault> {
-        self.receive_laid_out(piece, &piece.span.into())
+    fn receive_fragment(&mut self, fragment: Fragment<RegionId>) -> Result<Posted, Fault> {
+        self.receive_laid_out(fragment, &fragment.span.into())
     }
 
-    fn send_piece(&mut self, piece: Piece<RegionId>) -> Result<Posted, Fault> {
-        self.send_laid_out(piece, &piece.span.into())
+    fn send_fragment(&mut self, fragment: Fragment<RegionId>) -> Result<Posted, Fault> {
+        self.send_laid_out(fragment, &fragment.span.into())
     }
 
     fn takes_layouts(&self) -> bool {
         self.link == 1 && self.fabric.get().setup.takes_layouts
     }
 
-    fn receive_laid_out(&mut self, piece: Piece<RegionId>, part: &Buffer) -> Result<Posted, Fault> {
+    fn receive_laid_out(
+        &mut self,
+        fragment: Fragment<RegionId>,
+        part: &Buffer,
+    ) -> Result<Posted, Fault> {
         assert!(part.contiguous().is_some() || self.takes_layouts());
         let fabric = &mut *self.fabric.get();
-        fabric.check_piece(self.rank, self.link, &piece, true);
-        assert!(piece.lane >> LANE_BITS == 0);
+        fabric.check_fragment(self.rank, self.link, &fragment, true);
+        assert!(fragment.lane >> LANE_BITS == 0);
         assert!(part.len() <= fabric.setup.limits(self.link).bulk);
-        if self.is_busy(fabric, piece.peer, false) {
+        if self.is_busy(fabric, fragment.peer, false) {
             return Ok(Posted::Busy);
         }
-        let earlier = self.port(fabric).posted.insert(piece.lane, (piece, part.clone()));
-        assert!(earlier.is_none(), "lane {} is posted twice", piece.lane);
+        let earlier = self.port(fabric).posted.insert(fragment.lane, (fragment, part.clone()));
+        assert!(earlier.is_none(), "lane {} is posted twice", fragment.lane);
         Ok(Posted::Taken)
     }
 
-    fn send_laid_out(&mut self, piece: Piece<RegionId>, part: &Buffer) -> Result<Posted, Fault> {
+    fn send_laid_out(
+        &mut self,
+        fragment: Fragment<RegionId>,
+        part: &Buffer,
+    ) -> Result<Posted, Fault> {
         assert!(part.contiguous().is_some() || self.takes_layouts());
         let fabric = &mut *self.fabric.get();
-        fabric.check_piece(self.rank, self.link, &piece, false);
-        let far = &fabric.ports[piece.peer][self.link];
-        let is_posted = far.posted.contains_key(&piece.lane);
+        fabric.check_fragment(self.rank, self.link, &fragment, false);
+        let far = &fabric.ports[fragment.peer][self.link];
+        let is_posted = far.posted.contains_key(&fragment.lane);
         assert!(is_posted || far.is_dropped || fabric.setup.damage > 0.0, "sent before posted");
-        if self.is_busy(fabric, piece.peer, false) {
+        if self.is_busy(fabric, fragment.peer, false) {
             return Ok(Posted::Busy);
         }
-        self.port(fabric).crossing.push((piece, part.clone()));
+        self.port(fabric).crossing.push((fragment, part.clone()));
         Ok(Posted::Taken)
     }
 
@@ -189,8 +197,8 @@ impl Transport<RegionId> for SimulatedTransport {
         let moved = !events.is_empty();
         for event in events {
             match event {
-                Event::Packet(peer, bytes) => sink.packet(peer, &bytes),
-                Event::Piece(piece, len) => sink.piece_done(piece.token, len),
+                Event::Packet(peer, bytes) => _ = sink.packet(peer, &bytes),
+                Event::Fragment(fragment, len) => sink.fragment_done(fragment.token, len),
                 Event::Offer(end, verdict) => sink.offer_done(end.token, verdict),
             }
         }

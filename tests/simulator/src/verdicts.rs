@@ -129,8 +129,8 @@ impl Job {
             report.path.staged && (is_device || !has_gaps),
             "{context:?}"
         );
-        let is_in_pieces = accepted > EAGER && matches!(expected.0, Route::Ring | Route::Direct);
-        assert_eq!(history.was_in_pieces, is_in_pieces, "{context:?}");
+        let is_in_fragments = accepted > EAGER && matches!(expected.0, Route::Ring | Route::Direct);
+        assert_eq!(history.was_in_fragments, is_in_fragments, "{context:?}");
     }
 
     /// Checks that a rank lists the receives and messages that the model has waiting.
@@ -151,9 +151,9 @@ impl Job {
             it.engine.unexpected_messages().map(|(_, len)| len + 1).sum::<usize>(),
             expected
         );
-        let is_unfinished = |&(&post, &operation): &_| {
+        let is_unfinished = |&(&post, &id): &_| {
             let post: &crate::job::Post = &self.posts[post];
-            post.send.is_some() && !it.engine.has_ended(operation)
+            post.send.is_some() && !it.engine.requests()[id].has_ended()
         };
         let unfinished = it.pending.iter().filter(is_unfinished).count();
         assert_eq!(it.engine.unfinished_sends().count(), unfinished);
@@ -174,11 +174,12 @@ impl Job {
                 assert!(registered.all(|&(span, _)| fabric.memory.region(span).is_staging));
                 assert!(port.posted.is_empty());
             }
+            let given = (0..self.ranks.len() as u32).map(|peer| it.engine.room_given_to(peer));
+            assert!(given.sum::<usize>() <= self.setup.config.eager_room);
             for (peer, far) in self.ranks.iter().enumerate() {
-                let (has, _) = it.engine.credit_with(peer as u32);
-                let (_, owed) = far.engine.credit_with(rank as u32);
+                let has = it.engine.credit_with(peer as u32);
                 let is_open = !it.model.is_closing && !far.model.is_closing;
-                assert!(has + owed == self.setup.config.credit || !is_open, "credit is lost");
+                assert!(has == far.engine.room_given_to(rank as u32) || !is_open, "credit is lost");
             }
         }
         let fabric = self.fabric.get();

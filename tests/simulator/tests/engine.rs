@@ -104,23 +104,39 @@ fn damaged_frames_give_faults_and_never_a_panic_or_a_stray_write() {
 }
 
 #[test]
-fn a_diversion_gets_a_payload_that_fills_its_receive_and_no_other() {
-    // The first receive that waits takes a shorter way than one behind it.
-    for (is_behind, room) in [(false, 8), (true, 8), (false, 9), (true, 9)] {
-        let mut job = Job::new(0, Setup::calm(2, 2));
-        // Being the job's first post, this one is watched, and the next two are not.
-        send(&mut job, Wish::new(8, Kind::Host));
-        if is_behind {
-            job.receive(1, Pattern { tag: Some(1), ..ANY }, Wish::new(8, Kind::Host));
+fn one_sender_may_use_most_of_a_receivers_room_and_then_another_may() {
+    let mut setup = Setup::calm(64, 0);
+    setup.config.eager_room = 1 << 20;
+    let mut job = Job::new(0, setup);
+    for sender in [0, 2] {
+        // Each is a blocking send, and together they take three quarters of the room.
+        for _ in 0..9_800 {
+            let sent = job.send(sender, TO_ONE, Wish::new(8, Kind::Host), SendMode::default());
+            if job.report(sent).is_none() {
+                job.settle();
+            }
+            assert!(succeeded(&job, sent));
         }
-        let receive = job.receive(1, ANY, Wish::new(room, Kind::Host));
-        let (receive, (tell, told)) = (job.operation(receive), std::sync::mpsc::channel());
-        job.engine(1).divert(receive, Box::new(move |payload| tell.send(payload.len()).unwrap()));
-        (0..100).for_each(|turn| job.progress(turn % 2));
-        assert!(job.engine(1).take_report(receive).is_some());
-        assert_eq!(job.engine(1).end_diversion(receive), room == 8);
-        assert_eq!(told.try_recv().ok(), (room == 8).then_some(8));
+        job.drain();
     }
+}
+
+#[test]
+fn a_send_that_found_no_room_ends_once_another_senders_messages_are_received() {
+    let mut setup = Setup::calm(3, 0);
+    setup.config.eager_room = 16 << 10;
+    let mut job = Job::new(0, setup);
+    (0..100).for_each(|_| _ = send(&mut job, Wish::new(100, Kind::Host)));
+    job.settle();
+    let late = job.send(2, TO_ONE, Wish::new(EAGER, Kind::Host), SendMode::default());
+    job.settle();
+    assert_eq!(job.engine(2).unfinished_sends().collect::<Vec<_>>(), [(TO_ONE, true)]);
+    for _ in 0..100 {
+        job.receive(1, Pattern { source: Some(0), ..ANY }, Wish::new(100, Kind::Host));
+    }
+    job.settle();
+    assert!(succeeded(&job, late));
+    job.drain();
 }
 
 #[test]
@@ -138,7 +154,7 @@ fn serials_wrap() {
 }
 
 #[test]
-fn lanes_wrap_past_a_piece_that_straggles() {
+fn lanes_wrap_past_a_fragment_that_straggles() {
     let mut setup = Setup { has_stragglers: true, ..Setup::calm(2, 0) };
     setup.network.bulk = 1;
     let mut job = Job::new(0, setup);
@@ -176,7 +192,7 @@ fn messages_above_four_gibibytes_arrive_whole_on_every_route() {
 #[test]
 fn a_flood_of_small_sends_stays_within_the_receivers_credit() {
     let mut setup = Setup::calm(2, 0);
-    setup.config.credit = 64 << 10;
+    setup.config.eager_room = 16 << 10;
     let mut job = Job::new(0, setup);
     let other = Envelope { communicator: 1, ..TO_ONE };
     for _ in 0..2000 {
@@ -187,7 +203,7 @@ fn a_flood_of_small_sends_stays_within_the_receivers_credit() {
         send(&mut job, Wish::new(1, Kind::Host));
         job.settle();
     }
-    assert!(job.engine(1).holdings().buffered_bytes <= 2 * (64 << 10));
+    assert!(job.engine(1).holdings().buffered_bytes <= 16 << 10);
     assert_eq!(job.engine(1).unexpected_messages().count(), 2000);
     assert!(job.engine(0).unfinished_sends().count() > 1500);
     job.drain();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
 use rankwire_core::{
-    Limits, MAX_HEAD, Piece, Posted, Reason, Registration, Route, Sink, Span, Token, Transport,
+    Fragment, Limits, MAX_HEAD, Posted, Reason, Registration, Route, Sink, Span, Token, Transport,
 };
 
 use crate::memory::Memory;
@@ -18,24 +18,25 @@ const PATIENCE: Duration = Duration::from_secs(20);
 pub struct Events {
     /// The packets with their senders, in the order of delivery.
     pub packets: Vec<(usize, Vec<u8>)>,
-    /// The length reported for each finished piece.
-    pub pieces: HashMap<Token, usize>,
+    /// The length reported for each finished fragment.
+    pub fragments: HashMap<Token, usize>,
 }
 
 impl Events {
     /// The number of events.
     pub fn count(&self) -> usize {
-        self.packets.len() + self.pieces.len()
+        self.packets.len() + self.fragments.len()
     }
 }
 
 impl Sink for Events {
-    fn packet(&mut self, peer: usize, bytes: &[u8]) {
+    fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {
         self.packets.push((peer, bytes.to_vec()));
+        false
     }
 
-    fn piece_done(&mut self, token: Token, len: usize) {
-        assert!(self.pieces.insert(token, len).is_none(), "{token:?} finished twice");
+    fn fragment_done(&mut self, token: Token, len: usize) {
+        assert!(self.fragments.insert(token, len).is_none(), "{token:?} finished twice");
     }
 
     fn offer_done(&mut self, token: Token, _: Result<Route, Reason>) {
@@ -173,24 +174,26 @@ impl Job {
         (span, registration)
     }
 
-    /// Polls until the receiving half of a piece is taken.
-    pub fn receive_piece(&mut self, rank: usize, piece: Piece<Attributes>) {
+    /// Polls until the receiving half of a fragment is taken.
+    pub fn receive_fragment(&mut self, rank: usize, fragment: Fragment<Attributes>) {
         self.poll_until("a receive is taken", |job| {
-            job.rank(rank).receive_piece(piece).unwrap() == Posted::Taken
+            job.rank(rank).receive_fragment(fragment).unwrap() == Posted::Taken
         });
     }
 
-    /// Polls until the sending half of a piece is taken.
-    pub fn send_piece(&mut self, rank: usize, piece: Piece<Attributes>) {
+    /// Polls until the sending half of a fragment is taken.
+    pub fn send_fragment(&mut self, rank: usize, fragment: Fragment<Attributes>) {
         self.poll_until("a send is taken", |job| {
-            job.rank(rank).send_piece(piece).unwrap() == Posted::Taken
+            job.rank(rank).send_fragment(fragment).unwrap() == Posted::Taken
         });
     }
 
-    /// Polls until a piece has finished, and takes its length out of the record.
-    pub fn wait_piece(&mut self, rank: usize, token: Token) -> usize {
-        self.poll_until("a piece finishes", |job| job.events[rank].pieces.contains_key(&token));
-        self.events[rank].pieces.remove(&token).expect("seen above")
+    /// Polls until a fragment has finished, and takes its length out of the record.
+    pub fn wait_fragment(&mut self, rank: usize, token: Token) -> usize {
+        self.poll_until("a fragment finishes", |job| {
+            job.events[rank].fragments.contains_key(&token)
+        });
+        self.events[rank].fragments.remove(&token).expect("seen above")
     }
 }
 

@@ -6,11 +6,11 @@
 //! A transport's test binary passes [`trials`] to `libtest_mimic::run`. [`Job`] is public for
 //! the tests that concern one transport only.
 
+mod fragments;
 mod job;
 mod lifetime;
 mod memory;
 mod packets;
-mod pieces;
 mod sleep;
 
 use std::sync::Arc;
@@ -51,6 +51,6 @@ pub fn trials<T: Transport<Attributes> + 'static>(
             Ok(())
         })
     };
-    let cases = [packets::CASES, pieces::CASES, sleep::CASES, lifetime::CASES];
+    let cases = [packets::CASES, fragments::CASES, sleep::CASES, lifetime::CASES];
     cases.concat().into_iter().map(trial).collect()
 }

@@ -1,7 +1,7 @@
 //! Dropping a transport ends its use of the memory that it was lent.
 
+use crate::fragments::Transfer;
 use crate::packets::fill;
-use crate::pieces::Transfer;
 use crate::{Job, Start, cases};
 
 cases![

@@ -5,15 +5,15 @@ use std::os::fd::BorrowedFd;
 use rankwire_core::{Posted, Sleep};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use crate::fragments::Transfer;
 use crate::packets::fill;
-use crate::pieces::Transfer;
 use crate::{Job, Start, cases, pattern};
 
 cases![
     an_idle_rank_may_sleep,
     the_first_packet_wakes_its_receiver,
     a_packet_that_came_before_arming_is_not_slept_through,
-    sleeping_ranks_finish_a_long_piece,
+    sleeping_ranks_finish_a_long_fragment,
     room_wakes_a_sender_that_was_busy,
 ];
 
@@ -97,7 +97,7 @@ fn a_packet_that_came_before_arming_is_not_slept_through(start: Start) {
     job.expect_packets(0, 1, &[b"early".to_vec()]);
 }
 
-fn sleeping_ranks_finish_a_long_piece(start: Start) {
+fn sleeping_ranks_finish_a_long_fragment(start: Start) {
     let mut job = start(2);
     let len = job.limits().bulk.min(12 << 20);
     let transfer = Transfer::new(&mut job, (0, 1), 1, len, len);
@@ -106,7 +106,7 @@ fn sleeping_ranks_finish_a_long_piece(start: Start) {
     let mut sleepers = [0, 1].map(|rank| Sleeper::new(&mut job, rank));
     job.repeat_until("both halves finish", |job| {
         sleepers.iter_mut().for_each(|sleeper| sleeper.turn(job, |_| {}));
-        job.events.iter().all(|events| !events.pieces.is_empty())
+        job.events.iter().all(|events| !events.fragments.is_empty())
     });
     transfer.finish(&mut job);
 }

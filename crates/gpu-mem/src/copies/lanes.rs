@@ -12,7 +12,7 @@ use crate::strided::Rect;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Client {
     Caller(Token),
-    /// The relay, about its piece of this number.
+    /// The relay, about its fragment of this number.
     Relay(u64),
 }
 
@@ -55,7 +55,7 @@ pub(super) struct Lanes {
     /// A job's token is its key here.
     clients: Slab<Waiting>,
     ended: Ended,
-    /// The relay's pieces whose jobs have ended.
+    /// The relay's fragments whose jobs have ended.
     pub relayed: Vec<(u64, Result<(), Fault>)>,
     calls_of_lost_lanes: u64,
     /// Whether contexts have been checked since the last flush.
@@ -201,7 +201,7 @@ impl Lanes {
             let Waiting { client, result, .. } = self.clients.remove(key.0 as usize);
             match client {
                 Client::Caller(token) => ended.push((token, result)),
-                Client::Relay(piece) => self.relayed.push((piece, result)),
+                Client::Relay(fragment) => self.relayed.push((fragment, result)),
             }
         }
     }

@@ -211,7 +211,7 @@ fn check_lengths(to: usize, from: usize) -> Result<(), Fault> {
 }
 
 impl Copier<Attributes> for Copies {
-    fn staging(&mut self, len: usize) -> Result<Span<Attributes>, Fault> {
+    unsafe fn staging(&mut self, len: usize) -> Result<Span<Attributes>, Fault> {
         let pages = Pages::new(len)?;
         let address = pages.address();
         // SAFETY: the pages are kept until after the lanes have dropped.

@@ -1,7 +1,7 @@
 //! Copies whose two ends no GPU reaches: pageable memory, other contexts and other backends.
 //!
 //! So do copies between two strided shapes that fit each other badly.
-//! They go in pieces through a ring of pinned memory, each piece in two legs.
+//! They go in fragments through a ring of pinned memory, each fragment in two legs.
 
 use std::collections::VecDeque;
 
@@ -16,17 +16,17 @@ use crate::strided::{Cursor, Strided, copy_on_cpu, rects};
 
 const RING_LEN: usize = 4 << 20;
 /// Short enough that the legs of a 1 MiB copy overlap, long enough to hide a driver call.
-const PIECE_LEN: usize = 256 << 10;
-const PIECE_ALIGN: usize = 64;
+const FRAGMENT_LEN: usize = 256 << 10;
+const FRAGMENT_ALIGN: usize = 64;
 
 struct Transfer {
     to: Strided,
     from: Strided,
     is_layout: bool,
     token: Token,
-    /// Bytes that have been cut into pieces.
+    /// Bytes that have been cut into fragments.
     cut: usize,
-    /// Bytes whose pieces have not ended.
+    /// Bytes whose fragments have not ended.
     left: usize,
     result: Result<(), Fault>,
 }
@@ -38,7 +38,7 @@ enum Leg {
     Ended,
 }
 
-struct Piece {
+struct Fragment {
     transfer: usize,
     /// Where it starts among the packed bytes.
     at: usize,
@@ -54,8 +54,8 @@ pub(super) struct Relay {
     transfers: Slab<Transfer>,
     /// Transfers with bytes still to cut.
     waiting: VecDeque<usize>,
-    pieces: VecDeque<Piece>,
-    /// The number of the first of `pieces`.
+    fragments: VecDeque<Fragment>,
+    /// The number of the first of `fragments`.
     first: u64,
     /// Ring bytes taken and given back since it was last empty.
     taken: usize,
@@ -99,18 +99,20 @@ impl Relay {
             self.end_leg(number, result, lanes, ended);
             moved = true;
         }
-        while let Some(piece) = self.pieces.front().filter(|piece| piece.leg == Leg::Ended) {
-            self.freed = piece.end;
-            self.pieces.pop_front();
+        while let Some(fragment) =
+            self.fragments.front().filter(|fragment| fragment.leg == Leg::Ended)
+        {
+            self.freed = fragment.end;
+            self.fragments.pop_front();
             self.first += 1;
         }
-        if self.pieces.is_empty() {
+        if self.fragments.is_empty() {
             (self.taken, self.freed) = (0, 0);
         }
-        while let Some((number, is_full_from_host)) = self.cut_piece() {
+        while let Some((number, is_full_from_host)) = self.cut_fragment() {
             self.start_leg(number, lanes, ended);
             moved = true;
-            // The GPU can work on a full piece while the CPU fills the next.
+            // The GPU can work on a full fragment while the CPU fills the next.
             if is_full_from_host {
                 lanes.flush();
             }
@@ -121,14 +123,14 @@ impl Relay {
     }
 
     /// Gives the next bytes a slot if one is free. Returns their number, and whether they fill
-    /// a piece from host memory.
-    fn cut_piece(&mut self) -> Option<(u64, bool)> {
+    /// a fragment from host memory.
+    fn cut_fragment(&mut self) -> Option<(u64, bool)> {
         let (&key, (_, ring)) = (self.waiting.front()?, self.ring.as_ref()?);
         let transfer = &mut self.transfers[key];
-        let len = PIECE_LEN.min(transfer.to.packed_len() - transfer.cut);
+        let len = FRAGMENT_LEN.min(transfer.to.packed_len() - transfer.cut);
         let wraps = self.taken % RING_LEN + len > RING_LEN;
         let start = if wraps { self.taken.next_multiple_of(RING_LEN) } else { self.taken };
-        let end = (start + len).next_multiple_of(PIECE_ALIGN);
+        let end = (start + len).next_multiple_of(FRAGMENT_ALIGN);
         if end - self.freed > RING_LEN {
             return None;
         }
@@ -139,15 +141,16 @@ impl Relay {
         if transfer.cut == transfer.to.packed_len() {
             self.waiting.pop_front();
         }
-        self.pieces.push_back(Piece { transfer: key, at, slot, end, leg: Leg::IntoRing });
+        self.fragments.push_back(Fragment { transfer: key, at, slot, end, leg: Leg::IntoRing });
         Some((
-            self.first + self.pieces.len() as u64 - 1,
-            len == PIECE_LEN && !transfer.from.span.is_device(),
+            self.first + self.fragments.len() as u64 - 1,
+            len == FRAGMENT_LEN && !transfer.from.span.is_device(),
         ))
     }
 
     fn start_leg(&mut self, number: u64, lanes: &mut Lanes, ended: &mut Ended) {
-        let &Piece { transfer, at, slot, leg, .. } = &self.pieces[(number - self.first) as usize];
+        let &Fragment { transfer, at, slot, leg, .. } =
+            &self.fragments[(number - self.first) as usize];
         let (transfer, ring) =
             (&self.transfers[transfer], Cursor::start(Strided::contiguous(slot)));
         let (to, from) = match leg {
@@ -179,19 +182,19 @@ impl Relay {
         lanes: &mut Lanes,
         ended: &mut Ended,
     ) {
-        let piece = &mut self.pieces[(number - self.first) as usize];
-        if piece.leg == Leg::IntoRing && result.is_ok() {
-            piece.leg = Leg::OutOfRing;
+        let fragment = &mut self.fragments[(number - self.first) as usize];
+        if fragment.leg == Leg::IntoRing && result.is_ok() {
+            fragment.leg = Leg::OutOfRing;
             return self.start_leg(number, lanes, ended);
         }
-        piece.leg = Leg::Ended;
-        let transfer = &mut self.transfers[piece.transfer];
-        transfer.left -= piece.slot.len();
+        fragment.leg = Leg::Ended;
+        let transfer = &mut self.transfers[fragment.transfer];
+        transfer.left -= fragment.slot.len();
         if transfer.result.is_ok() {
             transfer.result = result;
         }
         if transfer.left == 0 {
-            let transfer = self.transfers.remove(piece.transfer);
+            let transfer = self.transfers.remove(fragment.transfer);
             ended.push((transfer.token, transfer.result));
         }
     }

@@ -215,7 +215,8 @@ fn a_shared_mapping_is_copied_directly_while_pinned(device: &Device) {
 fn a_copier_moves_between_threads_that_never_used_the_gpu(device: &Device) {
     let worker = |seed: u64| {
         let (mut copies, gpu) = (Copies::new(), Buffer::on(device, 5000));
-        let staging = copies.staging(5000).unwrap();
+        // SAFETY: the copier outlives the span's use.
+        let staging = unsafe { copies.staging(5000) }.unwrap();
         for round in 0..10 {
             let bytes = pattern(seed * 10 + round, 5000);
             staging.write(&bytes);

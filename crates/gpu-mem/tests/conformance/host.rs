@@ -20,7 +20,8 @@ pub const TRIALS: &[(&str, fn())] = named![
 
 fn host_copies_call_no_driver() {
     let (mut copies, bytes) = (Copies::new(), pattern(1, 3 << 20));
-    let (from, to) = (Buffer::heap(bytes.clone()), copies.staging(bytes.len()).unwrap());
+    // SAFETY: the copier outlives the span's use.
+    let (from, to) = (Buffer::heap(bytes.clone()), unsafe { copies.staging(bytes.len()) }.unwrap());
     assert_eq!(to.address() % rustix::param::page_size(), 0);
     run(&mut copies, &[(to, from.span)]);
     assert_same(to.bytes(), &bytes, "staging");
@@ -83,7 +84,8 @@ fn impossible_reductions_are_faults() {
 
 fn only_whole_unpinned_pages_can_be_pinned() {
     let (mut owner, page) = (Copies::new(), rustix::param::page_size());
-    let start = owner.staging(4 * page).unwrap().address();
+    // SAFETY: the copier outlives the span's use.
+    let start = unsafe { owner.staging(4 * page) }.unwrap().address();
     let mut copies = Copies::new();
     // SAFETY: `owner` keeps the pages until `copies` has dropped, and nothing is copied.
     unsafe {
@@ -98,7 +100,8 @@ fn only_whole_unpinned_pages_can_be_pinned() {
 
 fn impossible_staging_is_a_fault() {
     for len in [usize::MAX, 1 << 62] {
-        assert!(Copies::new().staging(len).is_err());
+        // SAFETY: the copier outlives the span's use.
+        assert!(unsafe { Copies::new().staging(len) }.is_err());
     }
 }
 

@@ -46,7 +46,9 @@ impl Buffer {
         match place {
             Place::Heap => Self::heap(vec![0; len]),
             Place::Staging => {
-                Self { span: copies.staging(len).unwrap(), allocation: None, _heap: Vec::new() }
+                // SAFETY: the copier outlives the span's use.
+                let span = unsafe { copies.staging(len) }.unwrap();
+                Self { span, allocation: None, _heap: Vec::new() }
             }
             Place::Gpu(kind) => {
                 let allocation = Allocation::new(device, kind, len).unwrap();

@@ -1,7 +1,7 @@
 //! Hands out a rank's slots, and finds those that peers have answered.
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rankwire_core::{Offer, Token};
 
@@ -28,7 +28,8 @@ pub struct Board {
     tables: Vec<View<Table>>,
     /// By slot, as far as slots have been used.
     unanswered: Vec<Option<Unanswered>>,
-    unanswered_count: usize,
+    /// The slots of those, oldest first.
+    waiting: Vec<usize>,
     /// Slots that never had a receiver.
     free: Vec<usize>,
     /// Slots that are free once their receiver has read the verdict, oldest first.
@@ -43,7 +44,7 @@ impl Board {
             me: node.me,
             tables: (0..node.members.len()).map(table).collect(),
             unanswered: Vec::new(),
-            unanswered_count: 0,
+            waiting: Vec::new(),
             free: Vec::new(),
             ended: VecDeque::new(),
             generation: 0,
@@ -80,7 +81,7 @@ impl Board {
         let offer = Offer(self.generation * SLOTS as u64 + index as u64);
         self.slot(self.me, index).open(self.generation);
         self.unanswered[index] = Some(Unanswered { peer, span, token, offer });
-        self.unanswered_count += 1;
+        self.waiting.push(index);
         offer
     }
 
@@ -89,7 +90,7 @@ impl Board {
         let is_withdrawn = self.slot(self.me, index).take(generation);
         if is_withdrawn {
             self.unanswered[index] = None;
-            self.unanswered_count -= 1;
+            self.waiting.retain(|&other| other != index);
             self.free.push(index);
         }
         is_withdrawn
@@ -104,7 +105,7 @@ impl Board {
     #[inline]
     pub fn ready_answer(&self, owner: usize, index: usize) {
         self.slot(owner, index).ready_receiver_side();
-        prefetch_for_write(&self.tables[owner].answered.0[index / 64]);
+        prefetch_for_write(&self.tables[owner].answered.0[index]);
     }
 
     /// Fetches the slots that a burst of offers is likely to use next.
@@ -115,58 +116,44 @@ impl Board {
         }
     }
 
-    pub fn mark_answered(&self, owner: usize, index: usize) {
-        self.mark_all_answered(owner, [index]);
-    }
-
-    /// The slots lie in one run of 64.
     #[inline]
-    pub fn mark_all_answered(&self, owner: usize, slots: impl IntoIterator<Item = usize>) {
-        let add = |(_, bits), index: usize| (index / 64, bits | 1 << (index % 64));
-        let (word, bits) = slots.into_iter().fold((0, 0_u64), add);
-        self.tables[owner].answered.0[word].fetch_or(bits, SeqCst);
+    pub fn mark_answered(&self, owner: usize, index: usize) {
+        self.tables[owner].answered.0[index].store(1, Release);
     }
 
     /// The offers that wait for an answer.
     #[inline]
     pub fn waiting(&self) -> usize {
-        self.unanswered_count
+        self.waiting.len()
     }
 
     #[inline]
     pub fn is_waiting(&self) -> bool {
-        self.unanswered_count != 0
+        !self.waiting.is_empty()
     }
 
     pub fn has_answers(&self) -> bool {
-        self.tables[self.me].answered.0.iter().any(|word| word.load(SeqCst) != 0)
+        self.waiting.iter().any(|&index| self.tables[self.me].answered.0[index].load(Acquire) != 0)
     }
 
     /// `each` says whether the offer has ended, which retires its slot.
     pub fn take_answers(&mut self, mut each: impl FnMut(usize, &Slot, Unanswered) -> bool) {
         let table = &self.tables[self.me];
-        let words = &table.answered.0[..self.unanswered.len().div_ceil(64)];
-        for (number, word) in words.iter().enumerate() {
-            let seen = word.load(Relaxed);
-            if seen == 0 {
-                continue;
-            }
-            // The first slot comes while the swap waits for its own line.
-            let first = &table.slots[number * 64 + seen.trailing_zeros() as usize];
-            prefetch_for_write(first);
-            first.ready_receiver_side();
-            let rest = |bits: &u64| Some(bits & (bits - 1)).filter(|&rest| rest != 0);
-            let all = Some(word.swap(0, SeqCst)).filter(|&bits| bits != 0);
-            let indices = std::iter::successors(all, rest)
-                .map(|bits| number * 64 + bits.trailing_zeros() as usize);
-            // The misses overlap, and the lines are ours by the time that the slots are reused.
-            indices.clone().for_each(|index| prefetch_for_write(&table.slots[index]));
-            for index in indices {
-                let offer = self.unanswered[index].take().expect("an offer is answered once");
-                self.unanswered_count -= 1;
-                if each(index, &table.slots[index], offer) {
-                    self.ended.push_back(index);
-                }
+        let is_answered = |index: usize| table.answered.0[index].load(Acquire) != 0;
+        let mut has_any = false;
+        // The misses overlap, and the lines are ours by the time that the slots are reused.
+        for &index in self.waiting.iter().filter(|&&index| is_answered(index)) {
+            prefetch_for_write(&table.slots[index]);
+            has_any = true;
+        }
+        if !has_any {
+            return;
+        }
+        for index in self.waiting.extract_if(.., |&mut index| is_answered(index)) {
+            table.answered.0[index].store(0, Relaxed);
+            let offer = self.unanswered[index].take().expect("an offer is answered once");
+            if each(index, &table.slots[index], offer) {
+                self.ended.push_back(index);
             }
         }
     }

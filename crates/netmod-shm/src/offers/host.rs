@@ -1,9 +1,8 @@
 //! Copies between two host buffers, both ends at once.
 
-use std::os::fd::AsFd;
 use std::ptr::with_exposed_provenance_mut;
 
-use rustc_hash::FxHashMap;
+use rankwire_core::Mappable;
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid};
 
@@ -11,32 +10,28 @@ use super::side::Side;
 use super::slot::{End, Slot, Work};
 use super::transfer::{Transfer, Wait};
 use super::why::Why;
-use crate::courier::Label;
 use crate::loans::Loan;
+use crate::mappings::Mappings;
 use crate::node::Node;
-use crate::region::Region;
-use crate::{Config, Span, shared_buffer, streaming};
+use crate::{Config, Span, streaming};
 
 /// The most bytes in one claim, and about the most in one poll.
 pub const CHUNK: usize = 512 << 10;
+/// The longest messages that a receiver copies alone: any, one that it has mapped, and one that
+/// crosses a message of its own.
+const ALWAYS_AT_ONCE: usize = 8 << 10;
+const MAPPED_AT_ONCE: usize = 32 << 10;
+const EXCHANGED_AT_ONCE: usize = 2 << 20;
 /// So many bytes in hand would only flush the caches, and are copied twice as fast past them.
 const STREAM_FROM: usize = 8 << 20;
-/// The most shared buffers of peers that stay mapped. A mapping holds no memory of its own.
-const MAPPINGS: usize = 512;
-
-#[derive(Clone, Copy, Default)]
-struct Peer {
-    is_denied: bool,
-    has_arena: bool,
-}
 
 pub struct Host {
+    /// Whether the kernel may be asked to copy between processes.
     is_on: bool,
-    peers: Vec<Peer>,
+    pub mappings: Mappings,
+    /// By member: whether the kernel has refused that.
+    is_denied: Vec<bool>,
     has_given_notice: bool,
-    /// By member and arena offset, each with the time of its last use.
-    mappings: FxHashMap<(usize, u64), (Region, u64)>,
-    uses: u64,
 }
 
 impl Host {
@@ -46,10 +41,9 @@ impl Host {
         }
         Self {
             is_on: config.cross_process_copy,
-            peers: vec![Peer::default(); node.members.len()],
+            mappings: Mappings::new(node),
+            is_denied: vec![false; node.members.len()],
             has_given_notice: false,
-            mappings: FxHashMap::default(),
-            uses: 0,
         }
     }
 
@@ -58,14 +52,12 @@ impl Host {
         if node.shares_process(peer) {
             return;
         }
-        let known = &mut self.peers[peer];
-        side.traits |= if known.is_denied { Side::DENIED } else { 0 };
+        side.traits |= if self.is_denied[peer] { Side::DENIED } else { 0 };
         side.traits |= if self.is_on { 0 } else { Side::COPIES_OFF };
-        let Some(buffer) = shared_buffer::locate(span.address(), span.len()) else { return };
-        known.has_arena =
-            known.has_arena || node.send(peer, Label::Arena, buffer.file.as_fd()).is_ok();
-        if known.has_arena {
-            (side.base, side.size, side.key) = (buffer.base, buffer.size, buffer.offset as u64);
+        if let Some(memory) = self.mappings.locate(span)
+            && self.mappings.expose_to(node, peer)
+        {
+            (side.base, side.size, side.key) = (memory.base, memory.size, memory.key);
             side.traits |= Side::SHARED;
         }
     }
@@ -95,7 +87,8 @@ impl Host {
         let is_staging = matches!(Loan::of(transfer.token), Some(Loan::Lent { .. }));
         *budget = if is_staging { 0 } else { budget.saturating_sub(share) };
         let offset = if end == End::Receiver { transfer.done } else { len - transfer.done - share };
-        match self.copy(node, transfer, offset, share, len.saturating_mul(in_hand) >= STREAM_FROM) {
+        let (other, own) = ((transfer.peer, &transfer.theirs), transfer.span.part(offset, share));
+        match self.copy(node, end, own, other, offset, len.saturating_mul(in_hand) >= STREAM_FROM) {
             Ok(()) => {
                 transfer.done += share;
                 slot.finish(end);
@@ -106,18 +99,47 @@ impl Host {
         Wait::Nothing
     }
 
+    /// Has the receiver copy a whole message as it answers, and says whether it did. That is faster
+    /// than sharing the work if the message is short, or if the sender has copies of its own to make.
+    /// In a burst, the senders had better help.
+    #[inline]
+    pub fn copy_at_once(
+        &mut self,
+        node: &mut Node,
+        slot: &Slot,
+        into: Span,
+        (peer, theirs): (usize, &Side),
+        (is_exchange, is_burst): (bool, bool),
+    ) -> bool {
+        let most = match (is_exchange, is_burst) {
+            (true, _) => EXCHANGED_AT_ONCE,
+            (false, false) if theirs.is(Side::SHARED) => MAPPED_AT_ONCE,
+            _ => ALWAYS_AT_ONCE,
+        };
+        let len = into.len();
+        if len > most || len != theirs.len || slot.claim(End::Receiver, len, len).is_none() {
+            return false;
+        }
+        let copied = self.copy(node, End::Receiver, into, (peer, theirs), 0, false);
+        copied
+            .map(|()| slot.finish_on_host())
+            .map_err(|why| slot.give_up(End::Receiver, len, why))
+            .is_ok()
+    }
+
+    /// Copies between `own` and as many bytes at `offset` in the peer's buffer.
     fn copy(
         &mut self,
         node: &mut Node,
-        transfer: &Transfer,
+        end: End,
+        own: Span,
+        (peer, theirs): (usize, &Side),
         offset: usize,
-        len: usize,
         streams: bool,
     ) -> Result<(), Why> {
-        let (peer, theirs) = (transfer.peer, &transfer.theirs);
-        let own = transfer.span.part(offset, len).address();
+        let (own, len) = (own.address(), own.len());
         if let Some(near) = self.reach(node, peer, theirs) {
-            let (to, from) = match transfer.end {
+            let (to, from) = match end {
                 End::Sender => (near + offset, own),
                 End::Receiver => (own, near + offset),
             };
@@ -125,7 +147,7 @@ impl Host {
                 (with_exposed_provenance_mut::<u8>(to), with_exposed_provenance_mut(from));
             // SAFETY: both spans are host memory, lent until the verdict, which our claim holds off.
             unsafe {
-                if streams && near.abs_diff(transfer.span.address()) >= transfer.len {
+                if streams && near.abs_diff(own - offset) >= theirs.len {
                     streaming::stream(from, to, len);
                 } else {
                     to.copy_from(from, len);
@@ -136,7 +158,7 @@ impl Host {
         if !self.is_on || theirs.is(Side::COPIES_OFF) {
             return Err(Why::CopiesOff);
         }
-        if self.peers[peer].is_denied {
+        if self.is_denied[peer] {
             return Err(Why::KernelDenies);
         }
         // Its process id may have passed to another.
@@ -145,12 +167,12 @@ impl Host {
         }
         let pid = node.members[peer].address.pid;
         // SAFETY: as above, with the peer's span in the peer's process.
-        match unsafe { copy_across(transfer.end, pid, own, theirs.address + offset, len) } {
+        match unsafe { copy_across(end, pid, own, theirs.address + offset, len) } {
             Ok(()) => Ok(()),
             Err(Errno::SRCH) => Err(Why::Closed),
             Err(Errno::FAULT | Errno::NOMEM) => Err(Why::KernelCannotReach),
             Err(error) => {
-                self.peers[peer].is_denied = true;
+                self.is_denied[peer] = true;
                 if !std::mem::replace(&mut self.has_given_notice, true) {
                     let (rank, other) = (node.members[node.me].rank, node.members[peer].rank);
                     tracing::info!(
@@ -165,25 +187,9 @@ impl Host {
 
     /// The address of a peer's buffer in this process, if it can have one.
     fn reach(&mut self, node: &mut Node, peer: usize, theirs: &Side) -> Option<usize> {
-        if node.shares_process(peer) {
-            return Some(theirs.address);
-        }
-        if !theirs.is(Side::SHARED) {
-            return None;
-        }
-        let key = (peer, theirs.key);
-        if !self.mappings.contains_key(&key) {
-            if self.mappings.len() >= MAPPINGS {
-                let recent = self.uses - MAPPINGS as u64 / 2;
-                self.mappings.retain(|_, (_, used)| *used > recent);
-            }
-            let region = Region::map(node.arena(peer)?, theirs.key, theirs.size).ok()?;
-            self.mappings.insert(key, (region, 0));
-        }
-        self.uses += 1;
-        let (region, used) = self.mappings.get_mut(&key)?;
-        *used = self.uses;
-        Some(region.at(theirs.address - theirs.base, theirs.len).as_ptr().expose_provenance())
+        let &Side { address, len, base, size, key, .. } = theirs;
+        (theirs.is(Side::SHARED) || node.shares_process(peer)).then_some(())?;
+        Some(self.mappings.attach(node, peer, &Mappable { address, len, base, size, key })?.0)
     }
 }
 

@@ -33,7 +33,7 @@ const NO_SLOT: Reason = Reason("too many offers are open at once");
 const BAD_LENGTH: Reason = Reason("the buffer is empty or too long to offer");
 const LATELY_REFUSED: Reason = Reason("the peer lately took small GPU messages by staging");
 /// How many small GPU messages go unoffered after one was refused.
-const SHY_FOR: u16 = 256;
+const BACK_OFF: u16 = 256;
 const FULL_LOOK_EVERY: Duration = Duration::from_micros(20);
 /// How long a closing rank waits for a live peer to end a copy.
 const LETTING_GO: Duration = Duration::from_secs(30);
@@ -43,12 +43,14 @@ pub struct Offers {
     transfers: Slab<Transfer>,
     /// The keys of `transfers`, oldest first.
     order: Vec<usize>,
-    host: Host,
+    pub host: Host,
     gpu: Gpu,
+    /// The host offers that were copied at once, for the next poll to report.
+    copied: Vec<Token>,
     /// By member: the small GPU messages still to go unoffered.
-    shyness: Vec<u16>,
+    back_off: Vec<u16>,
     next_full_look: Instant,
-    /// The offers of pieces that a poll has ended, each with whether it was copied.
+    /// The offers of fragments that a poll has ended, each with whether it was copied.
     pub ended_loans: Vec<(Loan, bool)>,
 }
 
@@ -60,7 +62,8 @@ impl Offers {
             order: Vec::new(),
             host: Host::new(node, config),
             gpu: Gpu::new(config),
-            shyness: vec![0; node.members.len()],
+            copied: Vec::new(),
+            back_off: vec![0; node.members.len()],
             next_full_look: Instant::now(),
             ended_loans: Vec::new(),
         }
@@ -72,6 +75,7 @@ impl Offers {
             && !self.board.is_waiting()
             && !self.gpu.is_copying()
             && self.gpu.verdicts.is_empty()
+            && self.copied.is_empty()
     }
 
     pub fn counts(&self) -> IpcCounts {
@@ -110,8 +114,8 @@ impl Offers {
             return Err(BAD_LENGTH);
         }
         let is_small_on_gpu = span.is_device() && blocks.packed_len() <= EAGER;
-        if is_small_on_gpu && self.shyness[peer] > 0 {
-            self.shyness[peer] -= 1;
+        if is_small_on_gpu && self.back_off[peer] > 0 {
+            self.back_off[peer] -= 1;
             return Err(LATELY_REFUSED);
         }
         let (side, exported) = self.describe(node, peer, &blocks, shape);
@@ -139,7 +143,7 @@ impl Offers {
     #[inline(always)]
     pub fn accept(
         &mut self,
-        node: &Node,
+        node: &mut Node,
         peer: usize,
         offer: Offer,
         blocks: Strided,
@@ -160,12 +164,25 @@ impl Offers {
             return Err(WITHDRAWN);
         }
         let (theirs, taken) = (slot.side(End::Sender), Taken { owner: peer, index, token });
-        if span.is_device() && self.gpu.take_express(node, slot, taken, [&side, &theirs], &span) {
-            self.shyness[peer] = 0;
+        if span.is_device()
+            && self.gpu.take_on_fast_path(node, slot, taken, [&side, &theirs], &span)
+        {
+            self.back_off[peer] = 0;
+            return Ok(());
+        }
+        let terms = side::terms(&theirs, &side, node.shares_process(peer));
+        let load = (self.board.is_waiting(), !self.copied.is_empty() || !self.order.is_empty());
+        if terms.is_ok_and(|it| it.receiver_can)
+            && !(span.is_device() | theirs.is(Side::DEVICE))
+            && Loan::of(token).is_none()
+            && self.host.copy_at_once(node, slot, span, (peer, &theirs), load)
+        {
+            self.board.mark_answered(peer, index);
+            node.wake(peer);
+            self.copied.push(token);
             return Ok(());
         }
         self.board.ready_answer(peer, index);
-        let terms = side::terms(&theirs, &side, node.shares_process(peer));
         let terms =
             match terms.and_then(|it| if side.len == 0 { Err(Why::Declined) } else { Ok(it) }) {
                 Ok(terms) => terms,
@@ -180,7 +197,7 @@ impl Offers {
         self.board.mark_answered(peer, index);
         node.wake(peer);
         if theirs.is(Side::DEVICE) && span.is_device() {
-            self.shyness[peer] = 0;
+            self.back_off[peer] = 0;
         }
         self.order.push(self.transfers.insert(Transfer {
             end: End::Receiver,
@@ -220,9 +237,13 @@ impl Offers {
     fn take_answers(&mut self, me: usize) {
         self.board.take_answers(|index, slot, offer| {
             let work = slot.work();
+            if work.was_copied_at_once() && Loan::of(offer.token).is_none() {
+                self.copied.push(offer.token);
+                return true;
+            }
             let is_whole = work.verdict(offer.span.len()) == Some(Ok(())) && !work.is_bouncing();
             if is_whole && offer.span.is_device() {
-                self.shyness[offer.peer] = 0;
+                self.back_off[offer.peer] = 0;
                 self.gpu.verdicts.push((offer.token, Ok(())));
                 return true;
             }
@@ -300,7 +321,9 @@ impl Offers {
     }
 
     pub fn poll(&mut self, node: &mut Node, sink: &mut dyn Sink) -> bool {
-        let moved = self.advance(node, host::CHUNK) | !self.gpu.verdicts.is_empty();
+        let mut moved = self.advance(node, host::CHUNK);
+        moved |= !self.gpu.verdicts.is_empty() | !self.copied.is_empty();
+        self.copied.drain(..).for_each(|token| sink.offer_done(token, Ok(Route::Cooperative)));
         for (token, verdict) in self.gpu.verdicts.drain(..) {
             sink.offer_done(token, verdict.map(|()| Route::Ipc));
         }
@@ -321,10 +344,10 @@ impl Offers {
                 self.board.retire(transfer.index);
                 if transfer.span.is_device() && verdict.is_ok() && transfer.theirs.is(Side::DEVICE)
                 {
-                    self.shyness[transfer.peer] = 0;
+                    self.back_off[transfer.peer] = 0;
                 } else if transfer.span.is_device() && transfer.span.len() <= EAGER {
                     let is_lasting = verdict != Err(Why::Declined.reason());
-                    self.shyness[transfer.peer] = if is_lasting { SHY_FOR } else { 0 };
+                    self.back_off[transfer.peer] = if is_lasting { BACK_OFF } else { 0 };
                 }
             }
             match Loan::of(transfer.token) {
@@ -338,7 +361,8 @@ impl Offers {
 
     /// What the most urgent transfer waits for.
     pub fn wait(&self) -> Wait {
-        if self.gpu.is_copying() || !self.gpu.verdicts.is_empty() || self.board.has_answers() {
+        let has_verdicts = !self.gpu.verdicts.is_empty() || !self.copied.is_empty();
+        if self.gpu.is_copying() || has_verdicts || self.board.has_answers() {
             return Wait::Nothing;
         }
         let waits = self.transfers.iter().map(|(_, transfer)| {

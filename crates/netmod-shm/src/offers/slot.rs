@@ -3,8 +3,8 @@
 //! `state` decides between withdrawal and answer. After an answer all else is in `work`, one word,
 //! so that both ends always come to the same verdict.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU8, AtomicU64};
 
 use gpu_mem::{HANDLE_LEN, Handle};
 use rankwire_core::Reason;
@@ -41,6 +41,8 @@ const MAY_BOUNCE: u64 = 1 << 54;
 const FILLED: u64 = 1 << 55;
 const CANCELLED: u64 = 1 << 56;
 const RECEIVER_GONE: u64 = 1 << 57;
+/// The receiver's CPU copied it all before it answered.
+const COPIED_AT_ONCE: u64 = 1 << 58;
 const WHY_SHIFT: u32 = 60;
 
 const fn of(end: End, flag: u64) -> u64 {
@@ -75,6 +77,11 @@ impl Work {
 
     pub fn is_bouncing(self) -> bool {
         self.0 & (both(UNABLE) | MAY_BOUNCE) == both(UNABLE) | MAY_BOUNCE
+    }
+
+    #[inline]
+    pub fn was_copied_at_once(self) -> bool {
+        self.0 & COPIED_AT_ONCE != 0
     }
 
     pub fn is_filled(self) -> bool {
@@ -124,8 +131,9 @@ pub struct Slot {
 /// A rank's offers.
 #[repr(C)]
 pub struct Table {
-    /// A bit for each slot that has been answered since its owner last looked.
-    pub answered: Apart<[AtomicU64; SLOTS / 64]>,
+    /// Whether each slot has been answered since its owner last looked. Setting a bit in a word
+    /// would stall the receiver until it had taken the line from the owner, which polls it.
+    pub answered: Apart<[AtomicU8; SLOTS]>,
     pub slots: [Slot; SLOTS],
 }
 
@@ -229,6 +237,12 @@ impl Slot {
     #[inline]
     pub fn finish_and_vacate(&self) {
         self.work.fetch_xor(of(End::Receiver, BUSY) | RECEIVER_GONE, AcqRel);
+    }
+
+    /// As [`Self::finish_and_vacate`], for a whole message that the CPU has copied.
+    #[inline]
+    pub fn finish_on_host(&self) {
+        self.work.fetch_xor(of(End::Receiver, BUSY) | RECEIVER_GONE | COPIED_AT_ONCE, AcqRel);
     }
 
     /// Gives back a claim of `share` bytes, which may be 0, and makes no more.

@@ -122,12 +122,13 @@ pub struct Events {
 }
 
 impl Sink for Events {
-    fn packet(&mut self, peer: usize, bytes: &[u8]) {
+    fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {
         self.packets.push((peer, bytes.to_vec()));
+        false
     }
 
-    fn piece_done(&mut self, token: Token, _: usize) {
-        panic!("{token:?} ended as a piece, but none was posted");
+    fn fragment_done(&mut self, token: Token, _: usize) {
+        panic!("{token:?} ended as a fragment, but none was posted");
     }
 
     fn offer_done(&mut self, token: Token, verdict: Verdict) {

@@ -11,6 +11,7 @@ crate::tests![
     a_timeout_reports_and_ends_the_job,
     a_timeout_reports_the_near_miss,
     probes_sends_collectives_and_finalize_are_reported,
+    a_hang_for_want_of_eager_room_names_the_setting,
     messages_are_traced_however_the_rank_ends,
     the_trace_holds_every_event_even_when_the_job_fails,
 ];
@@ -59,6 +60,14 @@ fn probes_sends_collectives_and_finalize_are_reported() {
         "rank 4 waits in finalize, without ranks 0-3",
     ];
     ask_until(&job, |text| lines.iter().all(|line| text.contains(line)));
+}
+
+fn a_hang_for_want_of_eager_room_names_the_setting() {
+    let job = start("RANKWIRE_UNEXPECTED_BYTES=64KiB exec $RW run -n 2 $RANK rank flood");
+    job.await_output("ready", 2);
+    ask_until(&job, |text| {
+        text.contains("has no room") && text.contains("RANKWIRE_UNEXPECTED_BYTES")
+    });
 }
 
 fn messages_are_traced_however_the_rank_ends() {

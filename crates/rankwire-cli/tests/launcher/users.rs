@@ -13,6 +13,7 @@ pub fn part(name: &str) -> Option<Part> {
     Some(match name {
         "wrong-tag" => wrong_tag,
         "stuck" => stuck,
+        "flood" => flood,
         "deserted" => deserted,
         "crash-amid-library-errors" => |world| crash(&world, "rankwire: "),
         "crash-amid-own-errors" => |world| crash(&world, "solver: "),
@@ -29,6 +30,14 @@ fn wrong_tag(world: Communicator) -> Result<()> {
     }
     println!("ready");
     world.recv(&mut 0_u8, (world.rank() + 1) % world.size(), 7).map(drop)
+}
+
+/// Each rank sends to the other for ever, and receives nothing.
+fn flood(world: Communicator) -> Result<()> {
+    println!("ready");
+    loop {
+        world.send(&0_u64, 1 - world.rank(), 3)?;
+    }
 }
 
 /// Each rank waits for ever in a way of its own.

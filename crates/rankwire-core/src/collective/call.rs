@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::Ranges;
+
 /// Reductions of up to this many bytes run on the host, whatever memory the ranks use, since two
 /// copies cost less than a kernel and the messages round it. Larger ones need a [`Placement`].
 pub const SMALL_REDUCTION: usize = 32 << 10;
@@ -12,11 +14,12 @@ pub enum Blocks {
     /// Blocks of this length, one after another in rank order.
     Even(usize),
     /// A range for each rank. Empty on a rank that has no such buffer.
-    Varying(Box<[Range<usize>]>),
+    Varying(Ranges),
 }
 
 impl Blocks {
     /// The block of a rank.
+    #[inline(always)]
     pub fn of(&self, rank: usize) -> Range<usize> {
         match self {
             Self::Even(len) => rank * len..(rank + 1) * len,
@@ -67,7 +70,8 @@ pub struct Reduction {
 
 impl Reduction {
     /// `len` rounded down to whole elements, but at least one.
-    pub(super) fn whole_elements_in(&self, len: usize) -> usize {
+    #[inline]
+    pub fn whole_elements_in(&self, len: usize) -> usize {
         (len - len % self.element).max(self.element)
     }
 }
@@ -99,12 +103,6 @@ pub enum Placement {
     /// Every rank uses its CPU.
     #[default]
     Host,
-    /// Every rank uses its CPU, and all exchange packets through shared memory. A packet needs no
-    /// handshake, and can be combined where it arrives.
-    Packets {
-        /// The most bytes in one.
-        len: usize,
-    },
     /// Every rank uses its CPU, and some reach others over a network.
     Network,
     /// Some rank uses a GPU.
@@ -124,6 +122,9 @@ pub struct Call {
     /// This rank's contribution is in its output; or, at the root of a scatter, stays in its
     /// input. Ranks may differ in this, except in an all-to-all.
     pub in_place: bool,
+    /// A block may be shorter than its place in the output. All ranks agree on this. Blocks of one
+    /// length in a gather or a scatter may be so only among [`FEW_RANKS`](super::FEW_RANKS).
+    pub has_room: bool,
     /// This rank combines in scratch memory only, copying its input there and its result back.
     pub staged: bool,
     /// What the ranks have agreed.
@@ -134,19 +135,13 @@ impl Call {
     /// A call that is not staged, placed on the host.
     #[inline]
     pub fn new(collective: Collective, in_place: bool) -> Self {
-        Self { collective, in_place, staged: false, placement: Placement::Host }
+        Self { collective, in_place, has_room: false, staged: false, placement: Placement::Host }
     }
 
-    /// Whether every message lands in its own block of the output, where a short one does no harm.
+    /// Whether a message may be shorter than its receive. Those of an allgather are whole blocks.
     #[inline]
-    pub fn receives_listed_blocks(&self) -> bool {
-        match &self.collective {
-            Collective::Gather { blocks, .. } | Collective::Scatter { blocks, .. } => {
-                matches!(blocks, Blocks::Varying(_))
-            }
-            Collective::Alltoall { received: Blocks::Varying(_), .. } => !self.in_place,
-            _ => false,
-        }
+    pub fn may_receive_less(&self) -> bool {
+        self.has_room && !matches!(self.collective, Collective::Allgather { .. })
     }
 
     /// The reduction, if this is one for which the ranks must first agree on a [`Placement`].

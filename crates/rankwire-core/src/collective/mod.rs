@@ -5,6 +5,7 @@
 
 mod call;
 mod exchange;
+mod ranges;
 mod reduction;
 mod rooted;
 mod schedule;
@@ -12,6 +13,8 @@ mod tag;
 mod topology;
 
 pub use call::{Blocks, Call, Collective, Placement, Reduction, SMALL_REDUCTION, Share};
+pub use ranges::Ranges;
+pub use reduction::Order;
 pub use rooted::FEW_RANKS;
 pub use schedule::{Area, Place, Schedule, Step};
 pub use tag::{MAX_PENDING, Sequence, Tag};

@@ -3,16 +3,17 @@
 //! Apart from scans, all of them bracket the operands alike: within each node, then across nodes,
 //! each time as [`Bracket`] says. So a floating-point result does not depend on the algorithm.
 
+use std::mem::replace;
 use std::ops::Range;
 
 use super::schedule::Seat;
 use super::topology::{Team, distances};
-use super::{Area, Call, Place, Placement, Reduction, SMALL_REDUCTION, Schedule, Share};
+use super::{
+    Area, Blocks, Call, Place, Placement, Ranges, Reduction, SMALL_REDUCTION, Schedule, Share,
+};
 
 /// On one node, what a rank receives should still be in its cache when it is combined.
 const CACHED_SEGMENT: usize = 512 << 10;
-/// The packets of a round should fit a ring, and stay in the cache beside both operands.
-const PACKETS_SEGMENT: usize = 128 << 10;
 /// Between nodes, each message also has to pay for its handshake.
 const NETWORK_SEGMENT: usize = 4 << 20;
 /// A GPU combines this much in little more than the time that it takes to start.
@@ -49,10 +50,42 @@ impl Bracket {
     }
 
     /// The first member of the right operand, for a bracket round two members or more.
+    #[inline]
     fn middle(self, members: &Range<usize>) -> usize {
         match (self.slot_of(members.start), self.slot_of(members.end)) {
             (first, end) if end - first == 1 => members.start + 1,
             (first, end) => self.first_of((first + end) / 2),
+        }
+    }
+}
+
+/// The halves that a slot keeps and gives away in the last round of halving `len` bytes among
+/// `slots`. Neighbours meet first, as the bracket requires.
+#[inline]
+fn halves(slot: usize, slots: usize, len: usize, element: usize) -> (Range<usize>, Range<usize>) {
+    distances(slots).fold((0..len, 0..0), |(Range { start, end }, _), distance| {
+        let middle = start + (end - start) / element / 2 * element;
+        let (low, high) = (start..middle, middle..end);
+        if slot & distance == 0 { (low, high) } else { (high, low) }
+    })
+}
+
+/// How the schedules bracket the operands of the ranks of one node.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    /// In every reduction but a scan.
+    Reduction,
+    /// In a scan.
+    Scan,
+}
+
+impl Order {
+    /// The first rank of the right operand, for a bracket round two or more of `count` ranks.
+    #[inline]
+    pub fn middle(self, count: usize, ranks: &Range<usize>) -> usize {
+        match self {
+            Self::Reduction => Bracket::new(count).middle(ranks),
+            Self::Scan => ranks.end - (1 << (ranks.len() - 1).ilog2()),
         }
     }
 }
@@ -86,9 +119,14 @@ impl Schedule {
         let most = match call.placement {
             Placement::Host => CACHED_SEGMENT,
             Placement::Network => NETWORK_SEGMENT,
-            Placement::Packets { .. } => PACKETS_SEGMENT,
             _ => GPU_SEGMENT,
         };
+        if let Share::Scattered(blocks) = share
+            && len > SPLIT_FROM
+            && !matches!(call.placement, Placement::OneGpu { .. })
+        {
+            return self.reduce_scatter(seat, call.staged, reduction, blocks, start, most);
+        }
         let end = if len - start <= most { len } else { start + reduction.whole_elements_in(most) };
         let segment = start..end;
 
@@ -138,7 +176,12 @@ impl Schedule {
     fn absorb(&mut self, peer: usize, is_left: bool, range: Range<usize>, partial: &mut Partial) {
         let (own, to) = (partial.value.part(range.clone()), partial.result.part(range));
         let via = if own == to { partial.spare.part(0..to.len) } else { to };
-        self.receive_and_reduce(peer, is_left, [to, own, via]);
+        self.receive(peer, via);
+        if is_left {
+            self.reduce(to, via, own)
+        } else {
+            self.reduce(to, own, via)
+        }
         partial.value = partial.result;
     }
 
@@ -152,7 +195,7 @@ impl Schedule {
         if let Some(leaders) = leaders {
             self.allreduce_in(leaders, element, partial);
         }
-        self.spread(local, partial.result);
+        self.spread(local, partial.result, 2);
     }
 
     #[inline]
@@ -160,26 +203,45 @@ impl Schedule {
         match self.placement {
             // Over tcp, one exchange of 64 KiB took longer than two of half the size.
             Placement::Network => SMALL_REDUCTION,
-            // Past one packet, splitting takes no more of them.
-            _ => self.packet.unwrap_or(PAIR_SPLIT_FROM),
+            _ => PAIR_SPLIT_FROM,
         }
+    }
+
+    /// Combines the members that pair up. Gives this rank's slot, unless it is left to its partner.
+    #[inline]
+    fn pair_up(&mut self, team: Team<'_>, partial: &mut Partial) -> Option<usize> {
+        let bracket = Bracket::new(team.len());
+        if team.me < 2 * bracket.pairs {
+            if team.me % 2 == 1 {
+                self.send(team.rank(team.me - 1), partial.value);
+                self.wait();
+                return None;
+            }
+            self.absorb(team.rank(team.me + 1), false, 0..partial.result.len, partial);
+        }
+        Some(bracket.slot_of(team.me))
+    }
+
+    /// Recursive halving, which leaves each slot with the result for the half that it kept last.
+    fn halve(&mut self, team: Team<'_>, slot: usize, element: usize, partial: &mut Partial) {
+        let bracket = Bracket::new(team.len());
+        for distance in distances(bracket.slots) {
+            let peer = team.rank(bracket.first_of(slot ^ distance));
+            let (kept, given) = halves(slot, 2 * distance, partial.result.len, element);
+            self.send(peer, partial.value.part(given));
+            self.absorb(peer, slot & distance != 0, kept, partial);
+        }
+        self.settle(partial);
     }
 
     /// Recursive doubling for short data, and Rabenseifner's halving and doubling for long.
     #[inline]
     fn allreduce_in(&mut self, team: Team<'_>, element: usize, mut partial: Partial) {
         let (bracket, len) = (Bracket::new(team.len()), partial.result.len);
-        let is_paired = team.me < 2 * bracket.pairs;
-        if is_paired && team.me % 2 == 1 {
-            self.send(team.rank(team.me - 1), partial.value);
-            self.wait();
+        let Some(slot) = self.pair_up(team, &mut partial) else {
             self.receive(team.rank(team.me - 1), partial.result);
             return self.wait();
-        }
-        if is_paired {
-            self.absorb(team.rank(team.me + 1), false, 0..len, &mut partial);
-        }
-        let slot = bracket.slot_of(team.me);
+        };
         let across = |distance| team.rank(bracket.first_of(slot ^ distance));
         if len <= if bracket.slots > 2 { SPLIT_FROM } else { self.pair_split_from() } {
             for distance in distances(bracket.slots) {
@@ -187,30 +249,99 @@ impl Schedule {
                 self.absorb(across(distance), slot & distance != 0, 0..len, &mut partial);
             }
         } else {
-            // The halves that this rank keeps and gives away at a distance.
-            let halves = |last: usize| {
-                distances(2 * last).fold((0..len, 0..0), |(Range { start, end }, _), distance| {
-                    let middle = start + (end - start) / element / 2 * element;
-                    let (low, high) = (start..middle, middle..end);
-                    if slot & distance == 0 { (low, high) } else { (high, low) }
-                })
-            };
-            for distance in distances(bracket.slots) {
-                let (kept, given) = halves(distance);
-                self.send(across(distance), partial.value.part(given));
-                self.absorb(across(distance), slot & distance != 0, kept, &mut partial);
-            }
+            self.halve(team, slot, element, &mut partial);
             for distance in distances(bracket.slots).rev() {
-                let (kept, given) = halves(distance);
+                let (kept, given) = halves(slot, 2 * distance, len, element);
                 self.send(across(distance), partial.result.part(kept));
                 self.receive(across(distance), partial.result.part(given));
                 self.wait();
             }
         }
         self.settle(&mut partial);
-        if is_paired {
+        if slot < bracket.pairs {
             self.send(team.rank(team.me + 1), partial.result);
         }
+    }
+
+    /// A segment takes the bytes from `start` of every block, so that all ranks receive at once.
+    /// In place, its result then covers only input that has been read.
+    fn reduce_scatter(
+        &mut self,
+        seat: Seat<'_>,
+        staged: bool,
+        reduction: &Reduction,
+        blocks: &Blocks,
+        start: usize,
+        most: usize,
+    ) -> Option<usize> {
+        let longer_than = |len| (0..seat.size).filter(|&rank| blocks.of(rank).len() > len).count();
+        let is_whole = reduction.len <= most;
+        let width =
+            if is_whole { most } else { reduction.whole_elements_in(most / longer_than(start)) };
+        let input = if seat.in_place { Area::Output } else { Area::Input }.at(0..reduction.len);
+        let slice = |rank| {
+            let block = input.part(blocks.of(rank));
+            block.part(block.len.min(start)..block.len.min(start + width))
+        };
+
+        // The slices are packed node by node, unless the input is like that already.
+        let nodes = seat.topology.grouping(reduction.commutes);
+        let next = |end: &mut usize, &rank| Some(replace(end, *end + slice(rank).len)..*end);
+        let ranges: Ranges = nodes.order.iter().scan(0, next).collect();
+        let (packed, len) =
+            (|rank: usize| ranges[nodes.position[rank]].clone(), ranges[seat.size - 1].end);
+        let (result, spare) = (self.scratch(len), self.scratch(len));
+        let mut partial = Partial { value: input, result, spare };
+        if staged || !is_whole || !nodes.order.is_sorted() {
+            nodes.order.iter().for_each(|&rank| self.copy(result.part(packed(rank)), slice(rank)));
+            self.wait();
+            partial.value = result;
+        }
+
+        let (local, leaders) = nodes.teams(seat.rank, 0);
+        let is_flat = local.len() == seat.size;
+        if !is_flat {
+            self.reduce_in(local, 0..local.len(), &mut partial);
+        }
+        let output = Area::Output.at(start..start + slice(seat.rank).len);
+        if let Some(team) = if is_flat { Some(local) } else { leaders } {
+            let edge = |at| if at < team.len() { packed(team.rank(at)).start } else { len };
+            self.reduce_scatter_in(team, reduction.element, |at| edge(at)..edge(at + 1), partial);
+            for peer in (1..local.len()).filter(|_| !is_flat).map(|member| local.rank(member)) {
+                self.send(peer, result.part(packed(peer)));
+            }
+            self.copy(output, result.part(packed(seat.rank)));
+        } else {
+            self.receive(local.rank(0), output);
+        }
+        (longer_than(start + width) > 0).then_some(start + width)
+    }
+
+    /// Halves evenly, whatever the members want, and then sends each part to whoever wants it.
+    fn reduce_scatter_in(
+        &mut self,
+        team: Team<'_>,
+        element: usize,
+        wanted: impl Fn(usize) -> Range<usize>,
+        mut partial: Partial,
+    ) {
+        let (bracket, result) = (Bracket::new(team.len()), partial.result);
+        let due = |slot, member| {
+            let (held, wanted) =
+                (halves(slot, bracket.slots, result.len, element).0, wanted(member));
+            let both = held.start.max(wanted.start)..held.end.min(wanted.end);
+            (!both.is_empty() && bracket.first_of(slot) != member).then(|| result.part(both))
+        };
+        if let Some(slot) = self.pair_up(team, &mut partial) {
+            self.halve(team, slot, element, &mut partial);
+            for (member, from) in (0..team.len()).filter_map(|at| Some((at, due(slot, at)?))) {
+                self.send(team.rank(member), from);
+            }
+        }
+        for (slot, to) in (0..bracket.slots).filter_map(|at| Some((at, due(at, team.me)?))) {
+            self.receive(team.rank(bracket.first_of(slot)), to);
+        }
+        self.wait();
     }
 
     fn reduce_to_root(

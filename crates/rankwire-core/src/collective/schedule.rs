@@ -4,8 +4,8 @@ use std::ops::Range;
 
 use super::{Call, Collective, Placement, Topology};
 
-/// Pieces of scratch memory start at multiples of this, which suits any element and any GPU.
-const SCRATCH_ALIGNMENT: usize = 256;
+/// Fragments of memory start at multiples of this, which suits any element and any GPU.
+pub(super) const ALIGNMENT: usize = 256;
 
 /// The most peers that a rank has messages open with at once.
 pub(super) const WINDOW: usize = 32;
@@ -51,10 +51,6 @@ impl Place {
         self.offset + self.len
     }
 
-    fn overlaps(self, other: Self) -> bool {
-        self.area == other.area && self.offset < other.end() && other.offset < self.end()
-    }
-
     fn is_followed_by(self, next: Self) -> bool {
         self.area == next.area && self.end() == next.offset
     }
@@ -72,9 +68,6 @@ pub enum Step {
     Copy { to: Place, from: Place },
     /// Combines `left` with `right`, in that order. `to` is one of them, or overlaps neither.
     Reduce { to: Place, left: Place, right: Place },
-    /// Receives an operand from a rank, and combines it with `own` into `to`. It is the left one if
-    /// `is_left`. If it has to be stored first, it goes to `via`, which is `to` or overlaps neither.
-    Absorb { peer: usize, to: Place, own: Place, via: Place, is_left: bool },
     /// Waits until all earlier steps have ended. Every segment with steps ends with one.
     Wait,
 }
@@ -85,8 +78,6 @@ pub struct Schedule {
     steps: Vec<Step>,
     reserved: usize,
     scratch_len: usize,
-    /// The length at which messages are cut, if they are.
-    pub(super) packet: Option<usize>,
     pub(super) placement: Placement,
 }
 
@@ -104,15 +95,11 @@ impl Schedule {
         self.steps.clear();
         (self.reserved, self.scratch_len) = (0, 0);
         self.placement = call.placement;
-        self.packet = match (call.placement, &call.collective) {
-            (Placement::Packets { len }, Collective::Reduce(it)) => Some(it.whole_elements_in(len)),
-            _ => None,
-        };
         let seat = Seat { topology, rank, size: topology.size(), in_place: call.in_place };
         let mut next = None;
         match &call.collective {
             Collective::Barrier => self.barrier(seat),
-            &Collective::Broadcast { root, len } => next = self.broadcast(seat, root, start..len),
+            &Collective::Broadcast { root, len } => self.broadcast(seat, root, len),
             Collective::Gather { root, own, blocks } => self.gather(seat, *root, *own, blocks),
             Collective::Scatter { root, own, blocks } => self.scatter(seat, *root, *own, blocks),
             Collective::Allgather { own, blocks } => self.allgather(seat, *own, blocks),
@@ -139,7 +126,7 @@ impl Schedule {
     #[inline]
     pub(super) fn scratch(&mut self, len: usize) -> Place {
         let offset = self.reserved;
-        self.reserved += len.next_multiple_of(SCRATCH_ALIGNMENT);
+        self.reserved += len.next_multiple_of(ALIGNMENT);
         Place { area: Area::Scratch, offset, len }
     }
 
@@ -153,42 +140,13 @@ impl Schedule {
 
     #[inline]
     pub(super) fn send(&mut self, peer: usize, from: Place) {
-        self.cut(from.len, |part| Step::Send { peer, from: from.part(part) });
+        self.steps.push(Step::Send { peer, from });
     }
 
     #[inline]
     pub(super) fn receive(&mut self, peer: usize, to: Place) {
         let to = self.written(to);
-        self.cut(to.len, |part| Step::Receive { peer, to: to.part(part) });
-    }
-
-    /// Combines a peer's operand with `own` into `to`, before any later step starts.
-    #[inline]
-    pub(super) fn receive_and_reduce(&mut self, peer: usize, is_left: bool, places: [Place; 3]) {
-        let [to, own, via] = places;
-        let mut open = self.steps.iter().rev().take_while(|&&step| step != Step::Wait);
-        let spares = |step: &Step| matches!(step, Step::Send { from, .. } if !from.overlaps(to));
-        if self.packet.is_some() && to.len > 0 && open.all(spares) {
-            self.written(to);
-            self.written(via);
-            self.cut(to.len, |part| {
-                let [to, own, via] = places.map(|place| place.part(part.clone()));
-                Step::Absorb { peer, to, own, via, is_left }
-            });
-            return self.wait();
-        }
-        self.receive(peer, via);
-        if is_left { self.reduce(to, via, own) } else { self.reduce(to, own, via) }
-    }
-
-    /// Adds a step for each packet of a message.
-    #[inline]
-    fn cut(&mut self, len: usize, step: impl Fn(Range<usize>) -> Step) {
-        let Some(packet) = self.packet.filter(|&packet| packet < len) else {
-            return self.steps.push(step(0..len));
-        };
-        let parts = (0..len).step_by(packet).map(|start| start..len.min(start + packet));
-        self.steps.extend(parts.map(step));
+        self.steps.push(Step::Receive { peer, to });
     }
 
     /// Copies that continue each other become one, since each may cost a driver call.

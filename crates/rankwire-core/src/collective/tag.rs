@@ -21,10 +21,10 @@ pub const MAX_PENDING: usize = 1 << 16;
 pub struct Sequence(pub u32);
 
 impl Sequence {
-    /// The place of the following call.
+    /// The place of the call with this number, counted from 0.
     #[inline]
-    pub fn next(self) -> Self {
-        Self((self.0 + 1) % SEQUENCES)
+    pub fn of(call: u64) -> Self {
+        Self((call % u64::from(SEQUENCES)) as u32)
     }
 
     /// Whether this came shortly before `other`. Anything else is taken to lie ahead, since a rank
@@ -47,12 +47,6 @@ impl Tag {
         Self(sequence.0 << SIGNATURE_BITS | signature)
     }
 
-    /// The tag of the same call in another place.
-    #[inline]
-    pub fn at(self, sequence: Sequence) -> Self {
-        Self((sequence.0 << SIGNATURE_BITS) | (self.0 % (1 << SIGNATURE_BITS)))
-    }
-
     /// The tag of the empty message with which a rank says that it has given a call up.
     pub fn giving_up(sequence: Sequence) -> Self {
         Self(sequence.0 << SIGNATURE_BITS)
@@ -67,11 +61,11 @@ impl Tag {
 
 impl Call {
     /// A digest of what all ranks must agree on, from 1 to 4093.
-    #[inline]
+    #[inline(always)]
     pub fn signature(&self) -> u32 {
         let even = |blocks: &Blocks| match blocks {
-            Blocks::Even(len) => *len as u64 + 1,
-            Blocks::Varying(_) => 0,
+            Blocks::Even(len) if !self.has_room => *len as u64 + 1,
+            _ => 0,
         };
         let (kind, root, len, detail) = match &self.collective {
             Collective::Barrier => (0, 0, 0, 0),
@@ -131,8 +125,9 @@ mod tests {
     #[test]
     fn order_holds_where_sequences_wrap() {
         let last = Sequence(SEQUENCES - 1);
-        assert_eq!(last.next(), Sequence(0));
-        assert!(last.is_before(last.next()));
-        assert!(!last.next().is_before(last) && !last.is_before(last));
+        let next = Sequence::of(SEQUENCES.into());
+        assert_eq!(next, Sequence(0));
+        assert!(last.is_before(next));
+        assert!(!next.is_before(last) && !last.is_before(last));
     }
 }

@@ -1,5 +1,7 @@
 //! Which ranks of a communicator share a node.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
 /// Which ranks of a communicator share a node. The same on every rank.
@@ -77,13 +79,33 @@ impl Grouping {
         Self { order, position, group_of, leaders }
     }
 
+    #[inline]
+    fn positions(&self, group: usize) -> Range<usize> {
+        let end = self.leaders.get(group + 1).map_or(self.order.len(), |&next| self.position[next]);
+        self.position[self.leaders[group]]..end
+    }
+
+    /// Counts round the group of `first`, starting with it, and then round the other groups.
+    pub fn rank_after(&self, first: usize, distance: usize) -> usize {
+        let own = self.positions(self.group_of[first]);
+        self.order[match distance < own.len() {
+            true => own.start + (self.position[first] - own.start + distance) % own.len(),
+            false => (own.start + distance) % self.order.len(),
+        }]
+    }
+
+    /// The number of ranks in the first `count` groups, counted round from that of `first`.
+    pub fn ranks_in(&self, first: usize, count: usize) -> usize {
+        let group = |distance| (self.group_of[first] + distance) % self.leaders.len();
+        (0..count).map(|distance| self.positions(group(distance)).len()).sum()
+    }
+
     /// A rank's own group, and the team of all groups' leaders if it is one of several. The root
     /// leads its group; other groups are led by their first rank.
     #[inline]
     pub fn teams(&self, rank: usize, root: usize) -> (Team<'_>, Option<Team<'_>>) {
         let (group, root_group) = (self.group_of[rank], self.group_of[root]);
-        let start = self.position[self.leaders[group]];
-        let end = self.leaders.get(group + 1).map_or(self.order.len(), |&next| self.position[next]);
+        let Range { start, end } = self.positions(group);
         let leader = if group == root_group { root } else { self.leaders[group] };
         let local = Team {
             ranks: &self.order[start..end],
@@ -117,10 +139,22 @@ impl Team<'_> {
     pub fn rank(&self, member: usize) -> usize {
         if member == self.head { self.head_rank } else { self.ranks[member] }
     }
+
+    /// How far round from the head this rank is.
+    #[inline]
+    pub fn distance(&self) -> usize {
+        (self.me + self.len() - self.head) % self.len()
+    }
+
+    /// The rank that is this far round from the head.
+    #[inline]
+    pub fn after_head(&self, distance: usize) -> usize {
+        self.rank((self.head + distance) % self.len())
+    }
 }
 
 /// The powers of two below `limit`, rising.
 #[inline]
-pub(super) fn distances(limit: usize) -> impl DoubleEndedIterator<Item = usize> {
+pub(super) fn distances(limit: usize) -> impl DoubleEndedIterator<Item = usize> + Clone {
     (0..limit.next_power_of_two().trailing_zeros()).map(|bit| 1 << bit)
 }

@@ -1,6 +1,6 @@
 //! Has a GPU copy between a user's buffer and staging, in one copy or in one for each strided run.
 
-use super::{Engine, Job};
+use super::{Engine, Purpose};
 use crate::{Buffer, Copier, Fault, Span, Strided, Token};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -9,9 +9,9 @@ pub(super) enum Direction {
     OutOfStaging,
 }
 
-/// The copies that together do one job.
+/// The copies that together serve one purpose.
 pub(super) struct Group {
-    job: Job,
+    purpose: Purpose,
     left: usize,
     verdict: Result<(), Fault>,
 }
@@ -35,11 +35,18 @@ fn queue<A: Copy>(
 
 impl<A: Copy> Engine<A> {
     /// Copies all of a non-empty `buffer` to or from the start of `staging`.
-    pub(super) fn copy(&mut self, buffer: &Buffer<A>, staging: Span<A>, way: Direction, job: Job) {
+    pub(super) fn copy(
+        &mut self,
+        buffer: &Buffer<A>,
+        staging: Span<A>,
+        way: Direction,
+        purpose: Purpose,
+    ) {
         let Some(copier) = self.copier.as_deref_mut() else { return };
         let is_group = buffer.contiguous().is_none();
         let token =
-            if is_group { Job::Group(self.groups.vacant_key() as u32) } else { job }.token();
+            if is_group { Purpose::Group(self.groups.vacant_key() as u32) } else { purpose }
+                .token();
         let mut left = 0;
         buffer.pair_with(staging.part(0, buffer.len()), |own, staged| {
             left += match way {
@@ -48,29 +55,29 @@ impl<A: Copy> Engine<A> {
             }
         });
         if is_group {
-            self.groups.insert(Group { job, left, verdict: Ok(()) });
+            self.groups.insert(Group { purpose, left, verdict: Ok(()) });
         }
         self.copies_in_flight += left;
         self.has_unflushed = true;
     }
 
-    pub(super) fn copy_ended(&mut self, job: Job, verdict: Result<(), Fault>) {
-        match job {
-            Job::Pack(id) => self.packed(id, verdict),
-            Job::Unpack(id) => self.unpacked(id, verdict),
-            Job::Piece(id) => self.piece_copied(id, verdict),
-            Job::Group(id) => {
+    pub(super) fn copy_ended(&mut self, purpose: Purpose, verdict: Result<(), Fault>) {
+        match purpose {
+            Purpose::Pack(id) => self.packed(id, verdict),
+            Purpose::Unpack(id) => self.unpacked(id, verdict),
+            Purpose::Fragment(id) => self.fragment_copied(id, verdict),
+            Purpose::Group(id) => {
                 let group = &mut self.groups[id as usize];
                 group.left -= 1;
                 if verdict.is_err() {
                     group.verdict = verdict;
                 }
                 if group.left == 0 {
-                    let Group { job, verdict, .. } = self.groups.remove(id as usize);
-                    self.copy_ended(job, verdict);
+                    let Group { purpose, verdict, .. } = self.groups.remove(id as usize);
+                    self.copy_ended(purpose, verdict);
                 }
             }
-            Job::Offer(_) | Job::Accept(_) | Job::AcceptBriefly(_) => {
+            Purpose::Offer(_) | Purpose::Accept(_) => {
                 unreachable!("the token is not a copy's")
             }
         }

@@ -1,246 +1,191 @@
-//! The life of a message at its receiver: kept, answered, and landed in the receive it matched.
+//! The life of a receive that has matched a message which it could not take at once.
 
+use super::arrivals::{Announcement, Message};
+use super::backlog::Queue;
 use super::copying::Direction;
 use super::outbox::Outgoing;
-use super::receiving::Stage;
-use super::{Engine, Job, Operation, Transfer, credit_for};
-use crate::wire::{Grant, Terms, flag};
-use crate::{Envelope, Failure, Fault, Offer, Path, Reason, Route};
-
-#[derive(Clone, Copy)]
-pub(super) struct Announcement {
-    pub serial: u64,
-    pub send: u32,
-    pub terms: Terms,
-    pub gated: bool,
-    pub follows: bool,
-}
-
-pub(super) enum Body {
-    Bytes(Vec<u8>),
-    Announced(Announcement),
-    /// The sender could not read its buffer.
-    Lost,
-}
-
-/// A message whose envelope has come and whose bytes are not yet on their way into a buffer.
-pub(super) struct Message {
-    pub envelope: Envelope,
-    pub len: usize,
-    pub body: Body,
-    /// What its sender gets back when it is gone.
-    pub credit: usize,
-    pub receive: Option<u32>,
-    /// It is in `deliverable` or `to_unpack`, which will look at it again.
-    pub is_queued: bool,
-    /// The transport is moving its offer, and will give a verdict.
-    pub is_accepted: bool,
-}
+use super::transfer::Payload;
+use super::{Engine, Purpose};
+use crate::wire::{Cts, flag};
+use crate::{Failure, Fault, Offer, Path, Reason, Request, RequestId, Route};
 
 impl<A: Copy> Engine<A> {
-    /// Queues a matched message to be looked at outside the transport's poll.
-    pub(super) fn reconsider(&mut self, id: u32) {
-        let message = &mut self.messages[id as usize];
-        if message.receive.is_some()
-            && !message.is_accepted
-            && !std::mem::replace(&mut message.is_queued, true)
-        {
-            self.deliverable.push_back(id);
+    /// Queues a matched receive to be looked at outside the transport's poll.
+    pub(super) fn reconsider(&mut self, id: RequestId) {
+        let receiver = &mut self.requests[id].transfer_mut().receiver;
+        if !receiver.is_accepted && !std::mem::replace(&mut receiver.is_queued, true) {
+            self.backlog.push(Queue::Deliver, id);
         }
     }
 
-    /// Takes the next step with a matched message, if nothing stands in its way.
-    pub(super) fn deliver(&mut self, message_id: u32) {
-        let message = &mut self.messages[message_id as usize];
-        message.is_queued = false;
-        let Some(id) = message.receive else { return };
-        if self.receives[id as usize].transfer.gated {
-            return;
-        }
-        match &mut message.body {
-            Body::Announced(announcement) if announcement.gated => {}
-            &mut Body::Announced(announcement) => self.answer(id, message_id, announcement),
-            Body::Lost => {
-                self.receives[id as usize].transfer.report.fail(Failure::SenderFailed);
-                self.retire(message_id);
-                self.let_go(Operation::Receive(id));
+    /// Takes the next step with a matched receive, if nothing stands in its way.
+    pub(super) fn deliver(&mut self, id: RequestId) {
+        let request = &mut self.requests[id];
+        request.transfer_mut().receiver.is_queued = false;
+        match request.transfer().receiver.message {
+            _ if request.gated => {}
+            None => {}
+            Some(Message::Announced(key)) => self.answer(id, key),
+            Some(Message::Lost { .. }) => {
+                request.report.fail(Failure::SenderFailed);
+                self.retire_message(id);
+                self.let_go(id);
             }
-            Body::Bytes(_) => {
-                if !self.land_kept(message_id) {
-                    self.messages[message_id as usize].is_queued = true;
-                    self.to_unpack.push_back(message_id);
+            Some(_) => {
+                let has_landed = self.land_kept(id);
+                if !has_landed {
+                    self.requests[id].transfer_mut().receiver.is_queued = true;
+                    self.backlog.push(Queue::Unpack, id);
                 }
             }
         }
     }
 
-    /// Lands the bytes that a matched message holds. False if staging has no room for them yet.
-    pub(super) fn land_kept(&mut self, message_id: u32) -> bool {
-        let message = &mut self.messages[message_id as usize];
-        let (Some(id), Body::Bytes(kept)) = (message.receive, &mut message.body) else {
-            return true;
-        };
-        let bytes = std::mem::take(kept);
-        let landed = self.land(id, &bytes);
-        self.messages[message_id as usize].body = Body::Bytes(bytes);
-        if landed {
-            self.retire(message_id);
+    /// Lands the payload that a receive's message holds. False if staging has no room for it yet.
+    pub(super) fn land_kept(&mut self, id: RequestId) -> bool {
+        let message = self.requests[id].transfer_mut().receiver.message.take();
+        let payload = message.as_ref().and_then(Message::payload).expect("the payload is kept");
+        // The request must outlive its message.
+        self.requests[id].holds += 1;
+        let has_landed = self.land(id, payload);
+        self.requests[id].transfer_mut().receiver.message = message;
+        if has_landed {
+            self.retire_message(id);
         }
-        landed
+        self.let_go(id);
+        has_landed
+    }
+
+    /// Lands the payload that a receive's RTS has waited for, if nothing stands in the way.
+    pub(super) fn land_payload(&mut self, id: RequestId, payload: &[u8]) -> bool {
+        let request = &mut self.requests[id];
+        let receiver = &request.transfer().receiver;
+        if receiver.is_queued || receiver.is_accepted || request.gated {
+            return false;
+        }
+        request.holds += 1;
+        let has_landed = self.land(id, payload);
+        if has_landed {
+            self.retire_message(id);
+        }
+        self.let_go(id);
+        has_landed
     }
 
     /// Puts a payload into a fitted receive. False if staging has no room for it yet.
-    #[inline]
-    pub(super) fn land(&mut self, id: u32, payload: &[u8]) -> bool {
-        let to = &self.receives[id as usize].transfer.buffer;
+    pub(super) fn land(&mut self, id: RequestId, payload: &[u8]) -> bool {
+        let to = &self.requests[id].buffer;
         let payload = &payload[..to.len()];
         if !to.is_device() || to.is_empty() {
             to.unpack(0, payload);
-            self.let_go(Operation::Receive(id));
+            self.let_go(id);
             return true;
         }
-        self.land_on_gpu(id, payload)
-    }
-
-    fn land_on_gpu(&mut self, id: u32, payload: &[u8]) -> bool {
-        let to = self.receives[id as usize].transfer.buffer.clone();
+        let to = to.clone();
         let Some(lease) = self.staging().and_then(|staging| staging.inward.arena.lease(to.len()))
         else {
             return false;
         };
         lease.span.write(payload);
-        self.receives[id as usize].stage = Stage::Unpacking(lease);
-        self.copy(&to, lease.span, Direction::OutOfStaging, Job::Unpack(id));
+        self.requests[id].transfer_mut().payload = Payload::Copying(lease);
+        self.copy(&to, lease.span, Direction::OutOfStaging, Purpose::Unpack(id));
         true
     }
 
-    pub(super) fn unpacked(&mut self, id: u32, verdict: Result<(), Fault>) {
-        let receive = &mut self.receives[id as usize];
-        if let (Stage::Unpacking(lease), Some(staging)) = (receive.stage, &mut self.staging) {
+    pub(super) fn unpacked(&mut self, id: RequestId, verdict: Result<(), Fault>) {
+        let request = &mut self.requests[id];
+        if let (Payload::Copying(lease), Some(staging)) =
+            (request.transfer().payload, &mut self.staging)
+        {
             staging.inward.arena.give_back(lease);
         }
         if let Err(fault) = verdict {
-            receive.transfer.report.fail(Failure::Fault(fault));
+            request.report.fail(Failure::Fault(fault));
         }
-        self.let_go(Operation::Receive(id));
+        self.let_go(id);
     }
 
-    /// Answers an announcement: takes its offer, or asks for a payload or for pieces.
-    fn answer(&mut self, id: u32, message_id: u32, announcement: Announcement) {
-        let transfer = &self.receives[id as usize].transfer;
-        let (len, peer) = (transfer.buffer.len(), transfer.report.envelope.peer);
-        let is_unwanted = transfer.report.failure.as_deref() == Some(&Failure::Finalized);
-        let offer = Offer(announcement.terms.offer);
-        if offer.0 != 0 {
-            let message = &mut self.messages[message_id as usize];
-            message.body = Body::Announced(Announcement {
-                terms: Terms { offer: 0, ..announcement.terms },
-                ..announcement
-            });
-            if self.accept(id, offer, Job::Accept(message_id)) {
-                self.messages[message_id as usize].is_accepted = true;
-                return;
-            }
-        }
-        if announcement.follows {
+    /// Answers an RTS: takes its offer, or sends a CTS for a payload or for fragments.
+    fn answer(&mut self, id: RequestId, key: u32) {
+        let announcement = &mut self.arrivals.announcements[key as usize];
+        if announcement.is(flag::GATED | flag::CLEARED) {
             return;
         }
-        let mut grant = Grant {
-            send: announcement.send,
-            receive: id,
-            accepted: len as u64,
-            ..Grant::default()
-        };
-        if len > self.limits_for(peer).eager {
-            self.retire(message_id);
-            grant.chunk =
-                announcement.terms.chunk.min(self.prepare_pieces(Operation::Receive(id)) as u64);
-            return self.expect_pieces(id, grant);
+        let offer = Offer(std::mem::take(&mut announcement.terms.offer));
+        let Announcement { peer, serial, send, terms, flags, .. } = *announcement;
+        if offer.0 != 0 && self.accept(id, offer) {
+            self.requests[id].transfer_mut().receiver.is_accepted = true;
+            return;
         }
-        self.enqueue(peer, Outgoing::Grant(grant, u8::from(is_unwanted) * flag::UNWANTED));
+        if flags & flag::PAID != 0 {
+            return;
+        }
+        let request = &self.requests[id];
+        let (len, is_unwanted) =
+            (request.buffer.len(), request.failure() == Some(&Failure::Finalized));
+        let mut cts = Cts { send, receive: id.0, accepted: len as u64, ..Cts::default() };
+        if len > self.endpoints.limits(peer).eager {
+            self.retire_message(id);
+            cts.chunk = terms.chunk.min(self.prepare_fragments(id) as u64);
+            return self.expect_fragments(id, cts);
+        }
+        self.enqueue(peer, Outgoing::Cts(cts, u8::from(is_unwanted) * flag::UNWANTED));
         if len == 0 {
-            self.retire(message_id);
-            self.let_go(Operation::Receive(id));
+            self.retire_message(id);
+            self.let_go(id);
         } else {
-            self.awaited.insert((peer, announcement.serial), message_id);
+            self.arrivals.announcements[key as usize].flags |= flag::CLEARED;
+            self.arrivals.by_serial.insert((peer, serial), key);
         }
     }
 
     /// Accepts an offer into a fitted receive, or else turns it down. Returns whether it accepted.
-    fn accept(&mut self, id: u32, offer: Offer, job: Job) -> bool {
-        let Transfer { buffer, report, .. } = &self.receives[id as usize].transfer;
-        let peer = report.envelope.peer;
+    fn accept(&mut self, id: RequestId, offer: Offer) -> bool {
+        let request @ Request { buffer, .. } = &self.requests[id];
         let blocks =
             buffer.strided().filter(|it| it.block > 0 && (it.count == 1 || buffer.is_device()));
+        let (peer, token) = (request.peer(), Purpose::Accept(id).token());
         let (transport, peer) = (self.transport_for(peer), peer as usize);
         let accepted = match blocks {
-            Some(blocks) if blocks.count == 1 => {
-                transport.accept(peer, offer, blocks.span, job.token())
-            }
-            Some(blocks) => transport.accept_strided(peer, offer, blocks, job.token()),
+            Some(blocks) if blocks.count == 1 => transport.accept(peer, offer, blocks.span, token),
+            Some(blocks) => transport.accept_strided(peer, offer, blocks, token),
             None => {
                 transport.decline(peer, offer);
                 return false;
             }
         };
         if let Err(reason) = accepted {
-            self.receives[id as usize].transfer.report.path.reason = self.stats.refused(reason);
+            self.requests[id].report.path.reason = self.stats.refused(reason);
         }
         accepted.is_ok()
     }
 
-    pub(super) fn acceptance_ended(&mut self, message_id: u32, verdict: Result<Route, Reason>) {
-        let message = &mut self.messages[message_id as usize];
-        message.is_accepted = false;
-        let Some(id) = message.receive else { return };
-        let path = &mut self.receives[id as usize].transfer.report.path;
+    pub(super) fn acceptance_ended(&mut self, id: RequestId, verdict: Result<Route, Reason>) {
+        let request = &mut self.requests[id];
+        request.transfer_mut().receiver.is_accepted = false;
         match verdict {
             Ok(route) => {
-                *path = Path::offered(route);
-                self.retire(message_id);
-                self.let_go(Operation::Receive(id));
+                request.report.path = Path::offered(route);
+                self.retire_message(id);
+                self.let_go(id);
             }
             Err(reason) => {
-                path.reason = self.stats.refused(reason);
-                self.reconsider(message_id);
+                request.report.path.reason = self.stats.refused(reason);
+                self.reconsider(id);
             }
         }
     }
 
-    /// Forgets a message that is in no queue, and gives its credit back.
-    pub(super) fn retire(&mut self, id: u32) {
-        let message = self.messages.remove(id as usize);
-        self.owe_credit(message.envelope.peer, message.credit);
-        if let Some(receive) = message.receive.and_then(|id| self.receives.get_mut(id as usize))
-            && matches!(receive.stage, Stage::Matched(_))
-        {
-            receive.stage = Stage::Moving;
+    /// Forgets a receive's message, and gives its credit back.
+    fn retire_message(&mut self, id: RequestId) {
+        let request = &mut self.requests[id];
+        let (peer, receiver) = (request.peer(), &mut request.transfer_mut().receiver);
+        let credit = std::mem::take(&mut receiver.credit);
+        if let Some(message) = receiver.message.take() {
+            self.arrivals.forget(message);
         }
-        match message.body {
-            Body::Announced(announcement) if announcement.follows => {
-                self.awaited.remove(&(message.envelope.peer, announcement.serial));
-            }
-            Body::Bytes(buffer) => self.spares.give_back(buffer),
-            _ => {}
+        if credit > 0 {
+            self.return_credit(peer, credit);
         }
-    }
-
-    pub(super) fn keep(&mut self, payload: &[u8]) -> Body {
-        Body::Bytes(self.spares.copy_of(payload))
-    }
-}
-
-impl Message {
-    pub(super) fn announcement(&mut self) -> Option<&mut Announcement> {
-        match &mut self.body {
-            Body::Announced(announcement) => Some(announcement),
-            _ => None,
-        }
-    }
-
-    pub(super) fn new(envelope: Envelope, len: usize, body: Body) -> Self {
-        let is_paid = !matches!(body, Body::Announced(Announcement { follows: false, .. }));
-        let credit = if is_paid { credit_for(len) } else { 0 };
-        Self { envelope, len, body, credit, receive: None, is_queued: false, is_accepted: false }
     }
 }

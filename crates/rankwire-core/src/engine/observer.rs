@@ -1,36 +1,36 @@
-//! Tells a tracer of each step in the life of an operation.
+//! Tells a tracer of each step in the life of a send or a receive.
 
-use super::{Engine, Operation};
-use crate::Report;
+use super::Engine;
+use crate::{Report, RequestId, RequestKind};
 
-/// Hears of operations as they go. It has the clock, since the engine has none.
+/// Hears of requests as they go. It has the clock, since the engine has none.
 pub trait Observer: Send {
-    /// The operation was posted.
-    fn posted(&mut self, operation: Operation);
+    /// A send or a receive was posted.
+    fn posted(&mut self, id: RequestId);
     /// A receive has met its message, or a send has been asked for its bytes, maybe not for the
     /// first time.
-    fn matched(&mut self, operation: Operation);
-    /// The operation has ended.
-    fn ended(&mut self, operation: Operation, report: &Report);
+    fn matched(&mut self, id: RequestId);
+    /// A request of any kind has ended.
+    fn ended(&mut self, id: RequestId, kind: RequestKind, report: &Report);
 }
 
 impl<A: Copy> Engine<A> {
-    /// From now on small messages get full records too, so that the short way needs no hooks.
+    /// From now on every send becomes a request, so that the fast path needs no hooks.
     pub fn observe(&mut self, observer: Box<dyn Observer>) {
-        (self.observer, self.max_brief) = (Some(observer), 0);
+        (self.observer, self.fast_path_limit) = (Some(observer), 0);
     }
 
     #[inline]
-    pub(super) fn note_posted(&mut self, operation: Operation) {
+    pub(super) fn note_posted(&mut self, id: RequestId) {
         if let Some(observer) = &mut self.observer {
-            observer.posted(operation);
+            observer.posted(id);
         }
     }
 
-    #[inline]
-    pub(super) fn note_matched(&mut self, operation: Operation) {
+    #[inline(always)]
+    pub(super) fn note_matched(&mut self, id: RequestId) {
         if let Some(observer) = &mut self.observer {
-            observer.matched(operation);
+            observer.matched(id);
         }
     }
 }

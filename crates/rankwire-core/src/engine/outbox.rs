@@ -2,20 +2,22 @@
 
 use bytemuck::Pod;
 
-use super::sending::{Answer, Payload};
-use super::{Engine, Transfer};
-use crate::wire::{Announce, Grant, Head, Header, Ready, flag, kind};
-use crate::{Envelope, Posted};
+use super::Engine;
+use super::transfer::{Answer, Payload};
+use crate::wire::{Cts, Head, Header, Ready, Rts, flag, kind};
+use crate::{Envelope, Posted, Request, RequestId};
 
 /// A frame that has not left yet. Those of a send are built as they leave.
 #[derive(Clone, Copy)]
 pub(super) enum Outgoing {
-    Eager(u32),
-    Announce(u32),
-    Ready(u32),
-    Payload(u32),
-    Grant(Grant, u8),
+    Eager(RequestId),
+    Rts(RequestId),
+    Ready(RequestId),
+    Payload(RequestId),
+    Cts(Cts, u8),
     Credit,
+    /// A frame with no news, which ends the peer's sleep.
+    WakeUp,
     Goodbye,
     Knock,
 }
@@ -25,36 +27,34 @@ fn header(kind: u8, flags: u8) -> Header {
 }
 
 impl<A: Copy> Engine<A> {
+    /// Ends the sleep of a peer that waits for something other than a message.
+    pub fn wake(&mut self, peer: u32) {
+        if self.obstacle(0).is_none() {
+            self.send_or_enqueue(peer, Outgoing::WakeUp);
+            self.after_post(peer, false);
+        }
+    }
+
+    /// Not for use within a transport's poll.
+    pub(super) fn send_or_enqueue(&mut self, peer: u32, frame: Outgoing) {
+        if !self.endpoints.get(peer).outbox.is_empty() || !self.try_frame(peer, frame) {
+            self.enqueue(peer, frame);
+        }
+    }
+
     #[inline(never)]
     pub(super) fn enqueue(&mut self, peer: u32, frame: Outgoing) {
-        self.peers[peer as usize].outbox.push_back(frame);
+        self.endpoints.get(peer).outbox.push_back(frame);
         self.mark_backlogged(peer);
     }
 
     pub(super) fn mark_backlogged(&mut self, peer: u32) {
-        if !std::mem::replace(&mut self.peers[peer as usize].is_backlogged, true) {
-            self.backlogged_peers.push(peer);
-        }
-    }
-
-    /// Gives credit back: with the next frame, or in one of its own once enough is owed.
-    #[inline]
-    pub(super) fn owe_credit(&mut self, peer: u32, credit: usize) {
-        let (owed, enough) = (&mut self.peers[peer as usize].credit_owed, self.config.credit / 4);
-        let was_enough = *owed >= enough;
-        *owed += credit;
-        if *owed >= enough && !was_enough && !self.is_closing {
-            self.enqueue(peer, Outgoing::Credit);
+        if !std::mem::replace(&mut self.endpoints.get(peer).is_backlogged, true) {
+            self.backlog.add_peer(peer);
         }
     }
 
     /// Returns whether the transport took the frame.
-    #[inline(always)]
-    fn send_eager(&mut self, envelope: Envelope, payload: &[u8]) -> bool {
-        self.send_envelope(envelope, header(kind::EAGER, 0), (), payload)
-    }
-
-    #[inline(always)]
     fn send_envelope<B: Pod>(
         &mut self,
         envelope: Envelope,
@@ -63,106 +63,105 @@ impl<A: Copy> Engine<A> {
         payload: &[u8],
     ) -> bool {
         let Envelope { communicator, peer, tag } = envelope;
-        let serial = self.peers[peer as usize].envelopes_sent as u16;
+        let serial = self.endpoints.get(peer).envelopes_sent as u16;
         let taken =
             self.send_frame(peer, Header { serial, communicator, tag, ..header }, body, payload);
-        self.peers[peer as usize].envelopes_sent += u64::from(taken);
+        self.endpoints.get(peer).envelopes_sent += u64::from(taken);
         taken
     }
 
-    #[inline(always)]
     fn send_frame<B: Pod>(&mut self, peer: u32, header: Header, body: B, payload: &[u8]) -> bool {
-        let credit = self.peers[peer as usize].credit_owed as u32;
-        let head = Head::new(Header { credit, ..header }, body);
-        let posted = self.transport_for(peer).send_packet(peer as usize, head.as_bytes(), payload);
-        let taken = self.checked(posted) == Some(Posted::Taken);
-        if taken {
-            self.peers[peer as usize].credit_owed = 0;
-            self.has_unflushed |= self.limits_for(peer).coalesces;
+        let endpoint = self.endpoints.get(peer);
+        let head = Head::new(Header { credit: endpoint.account.owed as u32, ..header }, body);
+        match self.transports[endpoint.link].send_packet(peer as usize, head.as_bytes(), payload) {
+            Ok(Posted::Taken) => {}
+            refusal => {
+                self.checked(refusal);
+                return false;
+            }
         }
-        taken
+        endpoint.account.owed = 0;
+        self.has_unflushed |= endpoint.limits.coalesces;
+        self.may_be_undrained |= !endpoint.limits.one_node;
+        true
     }
 
     /// Returns whether anything left.
     pub(super) fn drain_outboxes(&mut self) -> bool {
         let (mut moved, mut place) = (false, 0);
-        while let Some(&peer) = self.backlogged_peers.get(place) {
-            while let Some(&frame) = self.peers[peer as usize].outbox.front()
+        while let Some(&peer) = self.backlog.peers().get(place) {
+            while let Some(&frame) = self.endpoints.get(peer).outbox.front()
                 && self.try_frame(peer, frame)
             {
-                self.peers[peer as usize].outbox.pop_front();
+                self.endpoints.get(peer).outbox.pop_front();
                 moved = true;
             }
-            while let Some(&(piece, registration)) = self.peers[peer as usize].pieces_out.front()
-                && self.hand_over(piece, registration)
+            while let Some(&(fragment, registration)) =
+                self.endpoints.get(peer).fragments_out.front()
+                && self.hand_over(fragment, registration)
             {
-                self.peers[peer as usize].pieces_out.pop_front();
+                self.endpoints.get(peer).fragments_out.pop_front();
                 moved = true;
             }
-            let peer = &mut self.peers[peer as usize];
-            peer.is_backlogged = !peer.outbox.is_empty() || !peer.pieces_out.is_empty();
-            if peer.is_backlogged {
+            let endpoint = self.endpoints.get(peer);
+            endpoint.is_backlogged =
+                !endpoint.outbox.is_empty() || !endpoint.fragments_out.is_empty();
+            if endpoint.is_backlogged {
                 place += 1;
             } else {
-                self.backlogged_peers.swap_remove(place);
+                self.backlog.remove_peer(place);
             }
         }
         moved
     }
 
-    #[inline]
-    pub(super) fn try_frame(&mut self, peer: u32, frame: Outgoing) -> bool {
+    fn try_frame(&mut self, peer: u32, frame: Outgoing) -> bool {
         match frame {
             Outgoing::Eager(id) => self.try_payload(id, true),
             Outgoing::Payload(id) => self.try_payload(id, false),
-            Outgoing::Announce(id) => {
-                let send = &mut self.sends[id as usize];
-                send.serial = self.peers[peer as usize].envelopes_sent;
-                let flags = (u8::from(send.announced_gated) * flag::GATED)
-                    | (u8::from(send.follows) * flag::FOLLOWS);
-                let body = Announce {
-                    len: send.transfer.buffer.len() as u64,
-                    send: id.into(),
-                    terms: send.terms,
-                };
-                let (envelope, has_terms) = (send.transfer.report.envelope, !send.announced_gated);
-                let taken = self.send_envelope(envelope, header(kind::ANNOUNCE, flags), body, &[]);
-                if taken && has_terms {
-                    self.sends[id as usize].answer = Answer::Awaited;
+            Outgoing::Rts(id) => {
+                let request = &mut self.requests[id];
+                let (envelope, len) = (request.report.envelope, request.buffer.len() as u64);
+                let sender = &mut request.transfer_mut().sender;
+                sender.serial = self.endpoints.get(peer).envelopes_sent;
+                let (flags, rts) =
+                    (sender.flags, Rts { len, send: id.0.into(), terms: sender.terms });
+                let taken = self.send_envelope(envelope, header(kind::RTS, flags), rts, &[]);
+                if taken && flags & flag::GATED == 0 {
+                    self.requests[id].transfer_mut().sender.answer = Answer::Awaited;
                 }
                 taken
             }
             Outgoing::Ready(id) => {
-                let send = &self.sends[id as usize];
-                let body = Ready { serial: send.serial, terms: send.terms };
-                let taken = self.send_frame(peer, header(kind::READY, 0), body, &[]);
+                let sender = &self.requests[id].transfer().sender;
+                let ready = Ready { serial: sender.serial, terms: sender.terms };
+                let taken = self.send_frame(peer, header(kind::READY, 0), ready, &[]);
                 if taken {
-                    self.sends[id as usize].answer = Answer::Awaited;
+                    self.requests[id].transfer_mut().sender.answer = Answer::Awaited;
                 }
                 taken
             }
-            Outgoing::Grant(grant, flags) => {
-                self.send_frame(peer, header(kind::GRANT, flags), grant, &[])
+            Outgoing::Cts(cts, flags) => self.send_frame(peer, header(kind::CTS, flags), cts, &[]),
+            Outgoing::Credit if self.is_closing || self.endpoints.get(peer).account.owed == 0 => {
+                true
             }
-            Outgoing::Credit => {
-                self.is_closing
-                    || self.peers[peer as usize].credit_owed == 0
-                    || self.send_frame(peer, header(kind::CREDIT, 0), (), &[])
+            Outgoing::Credit | Outgoing::WakeUp => {
+                self.send_frame(peer, header(kind::CREDIT, 0), (), &[])
             }
             Outgoing::Knock => self.send_frame(peer, header(kind::KNOCK, 0), (), &[]),
             Outgoing::Goodbye => self.send_frame(peer, header(kind::GOODBYE, 0), (), &[]),
         }
     }
 
-    fn try_payload(&mut self, id: u32, is_eager: bool) -> bool {
-        let send = &self.sends[id as usize];
-        let Transfer { buffer, report, .. } = &send.transfer;
-        let span = match send.payload {
+    fn try_payload(&mut self, id: RequestId, is_eager: bool) -> bool {
+        let request @ Request { buffer, report, .. } = &self.requests[id];
+        let span = match request.transfer().payload {
             Payload::InPlace => buffer.contiguous(),
-            Payload::Packed(lease) => Some(lease.span),
-            Payload::WaitingForArena | Payload::Packing(_) => return false,
+            Payload::Staged(lease) => Some(lease.span),
+            Payload::WaitingForStaging | Payload::Copying(_) => return false,
         };
-        let (envelope, serial, len) = (report.envelope, send.serial, buffer.len());
+        let (envelope, serial, len) =
+            (report.envelope, request.transfer().sender.serial, buffer.len());
         let mut scratch = std::mem::take(&mut self.scratch);
         let payload = match &span {
             _ if report.failure.is_some() => None,
@@ -174,16 +173,13 @@ impl<A: Copy> Engine<A> {
             }
         };
         // A send that could not be read still reaches its receive, which would otherwise wait for ever.
-        let taken = match (payload, is_eager) {
-            (Some(payload), true) => self.send_eager(envelope, payload),
-            (Some(payload), false) => {
-                self.send_frame(envelope.peer, header(kind::PAYLOAD, 0), serial, payload)
-            }
-            (None, true) => {
-                self.send_envelope(envelope, header(kind::EAGER, flag::FAILED), len as u64, &[])
-            }
-            (None, false) => {
-                self.send_frame(envelope.peer, header(kind::PAYLOAD, flag::FAILED), serial, &[])
+        let flags = if payload.is_some() { 0 } else { flag::FAILED };
+        let (peer, eager) = (envelope.peer, header(kind::EAGER, flags));
+        let taken = match payload {
+            Some(payload) if is_eager => self.send_envelope(envelope, eager, (), payload),
+            None if is_eager => self.send_envelope(envelope, eager, len as u64, &[]),
+            _ => {
+                self.send_frame(peer, header(kind::PAYLOAD, flags), serial, payload.unwrap_or(&[]))
             }
         };
         self.scratch = scratch;

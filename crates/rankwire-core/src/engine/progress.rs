@@ -1,12 +1,12 @@
 //! Polls the transports and the GPUs, starts the work that they free, and says when to sleep.
 
-use super::offered::BRIEF;
-use super::{Engine, Job};
+use super::backlog::Queue;
+use super::{Engine, Purpose};
 use crate::Sleep;
 
 impl<A: Copy> Engine<A> {
     /// Does a bounded amount of work. Returns whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         self.round += 1;
         if self.has_unflushed {
@@ -21,19 +21,22 @@ impl<A: Copy> Engine<A> {
         }
         // What stood in its place is empty, and dropping it would cost a call.
         std::mem::forget(std::mem::replace(&mut self.transports, transports));
-        if self.has_queued_work() || self.has_unflushed {
+        if !self.backlog.is_empty() || self.has_unflushed {
             moved |= self.flush();
+        } else if self.may_be_undrained {
+            self.may_be_undrained = self.is_undrained();
         }
         self.break_down_on_fault();
         moved
     }
 
-    /// Starts everything that waits only to be batched. Returns whether any frame or piece left.
+    /// Starts everything that waits only to be batched. Returns whether any frame or fragment left.
     pub fn flush(&mut self) -> bool {
         let moved = self.pump();
         self.flush_copies();
         self.flush_transports();
         self.has_unflushed = false;
+        self.may_be_undrained = self.may_be_undrained && self.is_undrained();
         self.break_down_on_fault();
         moved
     }
@@ -48,20 +51,26 @@ impl<A: Copy> Engine<A> {
     #[inline]
     pub fn needs_progress(&self) -> bool {
         self.unfinished > 0
-            || !self.backlogged_peers.is_empty()
-            || self.transports.iter().any(|transport| !transport.is_drained())
+            || !self.backlog.is_empty()
+            || self.may_be_undrained && self.is_undrained()
+    }
+
+    #[inline(never)]
+    fn is_undrained(&self) -> bool {
+        self.transports.iter().any(|transport| !transport.is_drained())
     }
 
     /// Whether large messages are on their way. Their bytes move in polls that report nothing.
     #[inline]
     pub fn is_streaming(&self) -> bool {
-        !self.pieces.is_empty()
+        !self.fragments.is_empty()
     }
 
     /// Prepares for sleep, and adds the descriptors to sleep on to `descriptors`. The answer is
     /// [`Sleep::NotNow`], [`Sleep::Timed`] if some event has no descriptor, or else `None`.
     pub fn arm(&mut self, descriptors: &mut Vec<i32>) -> Option<Sleep> {
-        if self.has_unflushed || !self.deliverable.is_empty() {
+        let has_steps = self.backlog.front(Queue::Deliver).is_some() || self.backlog.may_lend();
+        if self.has_unflushed || has_steps {
             return Some(Sleep::NotNow);
         }
         let mut answer = (self.copies_in_flight > 0 || self.wants_ticks()).then_some(Sleep::Timed);
@@ -81,7 +90,7 @@ impl<A: Copy> Engine<A> {
     pub(super) fn after_post(&mut self, peer: u32, batchable: bool) {
         if self.has_unflushed {
             let first_to_peer =
-                std::mem::replace(&mut self.peers[peer as usize].flushed_in, self.round)
+                std::mem::replace(&mut self.endpoints.get(peer).flushed_in, self.round)
                     != self.round;
             let first_copy = self.copies_in_flight > 0
                 && std::mem::replace(&mut self.copies_flushed_in, self.round) != self.round;
@@ -92,40 +101,29 @@ impl<A: Copy> Engine<A> {
         self.break_down_on_fault();
     }
 
-    #[inline]
-    fn has_queued_work(&self) -> bool {
-        let queues = [
-            &self.deliverable,
-            &self.to_pack,
-            &self.to_unpack,
-            &self.to_stage,
-            &self.to_post_direct,
-            &self.to_post_staged,
-        ];
-        let others = self.backlogged_peers.len() | self.to_release.len();
-        queues.iter().fold(others, |all, queue| all | queue.len()) != 0
-    }
-
-    /// Starts the queued work that has its resources. Returns whether any frame or piece left.
+    /// Starts the queued work that has its resources. Returns whether any frame or fragment left.
     pub(super) fn pump(&mut self) -> bool {
         if self.fault.is_some() {
             return false;
         }
-        while let Some(&message) = self.to_unpack.front()
-            && self.land_kept(message)
+        while let Some(id) = self.backlog.front(Queue::Unpack)
+            && self.land_kept(id)
         {
-            self.to_unpack.pop_front();
+            self.backlog.pop(Queue::Unpack);
         }
-        while let Some(id) = self.deliverable.pop_front() {
-            if id & BRIEF == 0 { self.deliver(id) } else { self.accept_briefly(id & !BRIEF) }
+        while let Some(id) = self.backlog.pop(Queue::Deliver) {
+            self.deliver(id);
         }
-        self.post_pieces();
-        self.stage_pieces();
+        if self.backlog.may_lend() {
+            self.pay_for_unpaid();
+        }
+        self.post_fragments();
+        self.stage_fragments();
         self.start_packing();
         let moved = self.drain_outboxes();
         // The frames that left have made room in the arena.
         self.start_packing();
-        while let Some((link, registration)) = self.to_release.pop() {
+        while let Some((link, registration)) = self.backlog.pop_release() {
             self.transports[link].release(registration);
         }
         moved
@@ -152,7 +150,7 @@ impl<A: Copy> Engine<A> {
         let moved = !ended.is_empty();
         self.copies_in_flight -= ended.len();
         for (token, verdict) in ended.drain(..) {
-            self.copy_ended(Job::of(token), verdict);
+            self.copy_ended(Purpose::of(token), verdict);
         }
         self.ended_copies = ended;
         if moved {

@@ -1,83 +1,61 @@
 //! The life of a receive until it has matched a message, or never will.
 
-use super::{Audience, Claimed, Engine, Operation, Started, Transfer};
-use crate::staging::Lease;
-use crate::wire::Grant;
-use crate::{Buffer, Envelope, Failure, Pattern, Report, Span};
+use super::Engine;
+use super::arrivals::{Holder, Message};
+use crate::credit::cost;
+use crate::request::Listener;
+use crate::{Buffer, Envelope, Failure, Path, Pattern, Request, RequestId, RequestKind, Route};
 
-#[derive(Clone, Copy)]
-pub(super) enum Stage<A> {
-    Posted(Pattern),
-    /// Matched to this message, whose bytes it does not have yet.
-    Matched(u32),
-    Unpacking(Lease<A>),
-    /// Nothing is left but to wait for its holds.
-    Moving,
-}
-
-pub(super) struct Receive<A> {
-    pub transfer: Transfer<A>,
-    pub stage: Stage<A>,
-    pub inflow: Option<Box<Inflow>>,
-}
-
-/// The pieces of a large receive.
-pub(super) struct Inflow {
-    pub grant: Grant,
-    pub ended: u64,
-    pub is_queued: bool,
-}
+/// A message that a matched probe took out of matching.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Claimed(u32);
 
 impl<A: Copy> Engine<A> {
-    /// Posts a receive. A named source must be a rank of the job. If `gated`, the buffer is not
-    /// written before [`Self::open_gate`].
-    #[inline]
-    pub fn receive(&mut self, pattern: Pattern, span: Span<A>, gated: bool) -> Started {
-        self.receive_laid_out(pattern, span.into(), gated)
+    /// Posts a receive, which may end at once. A named source must be a rank of the job. If
+    /// `gated`, the buffer is not written before [`Self::open_gate`].
+    #[inline(always)]
+    pub fn receive(&mut self, pattern: Pattern, buffer: &Buffer<A>, gated: bool) -> RequestId {
+        let is_clear = self.requests.count(RequestKind::Receive) < self.fast_path_limit
+            && self.arrivals.count() | self.finalized_peers == 0;
+        let (id, request) = self.add_receive(pattern, buffer, gated);
+        if is_clear {
+            request.is_posted = true;
+            self.posted.push(pattern, id);
+        } else {
+            self.match_or_post(id);
+        }
+        id
     }
 
-    /// Like [`Self::receive`], into a buffer that may have a layout.
-    #[inline]
-    pub fn receive_laid_out(
+    #[inline(always)]
+    fn add_receive(
         &mut self,
         pattern: Pattern,
-        buffer: Buffer<A>,
+        buffer: &Buffer<A>,
         gated: bool,
-    ) -> Started {
-        if !gated
-            && let Some(span) = buffer.contiguous()
-            && let Some(operation) = self.receive_briefly(pattern, span)
-        {
-            return self.take_report(operation).map_or(Started::Pending(operation), Started::Ended);
-        }
-        self.receive_in_full(pattern, buffer, gated)
+    ) -> (RequestId, &mut Request<A>) {
+        self.unfinished += 1;
+        let (id, request) = self.requests.insert(RequestKind::Receive);
+        request.buffer.set_from(buffer);
+        (request.pattern, request.capacity, request.gated) = (pattern, buffer.len(), gated);
+        (id, request)
     }
 
-    pub(super) fn unmatched_report(&self, pattern: Pattern) -> Report {
-        let peer = pattern.source.unwrap_or(0);
-        self.blank_report(Envelope { communicator: pattern.communicator, peer, tag: 0 })
-    }
-
-    fn receive_in_full(&mut self, pattern: Pattern, buffer: Buffer<A>, gated: bool) -> Started {
-        let ready = buffer.contiguous().filter(|_| !gated);
-        if let Some(operation) = ready.and_then(|span| self.receive_on_gpu(pattern, &span)) {
-            return Started::Pending(operation);
+    #[inline(never)]
+    fn match_or_post(&mut self, id: RequestId) {
+        self.note_posted(id);
+        if let Some(failure) = self.obstacle(self.requests.count(RequestKind::Receive) - 1) {
+            return self.end_unmatched(id, failure);
         }
-        let mut report = self.unmatched_report(pattern);
-        if let Some(failure) = self.obstacle(self.receives.len()) {
-            report.fail(failure);
-            return Started::Ended(report);
+        let pattern = self.requests[id].pattern;
+        match self.arrivals.claim(pattern) {
+            Some(key) => self.take_claimed(id, key),
+            None if self.can_never_match(pattern) => self.end_unmatched(id, Failure::PeerFinalized),
+            None => {
+                self.requests[id].is_posted = true;
+                self.posted.push(pattern, id);
+            }
         }
-        if let Some(message) = self.unexpected.take(pattern) {
-            return self.receive_claimed_laid_out(Claimed(message), buffer, gated);
-        }
-        if self.can_never_match(pattern) {
-            report.fail(Failure::PeerFinalized);
-            return Started::Ended(report);
-        }
-        let id = self.add_receive(Transfer::new(buffer, report, gated), Stage::Posted(pattern));
-        self.posted.push(pattern, id);
-        Started::Pending(Operation::Receive(id))
     }
 
     /// The envelope and length of the message that a receive would match now.
@@ -85,139 +63,180 @@ impl<A: Copy> Engine<A> {
         if let Some(failure) = self.obstacle(0) {
             return Err(failure);
         }
-        match self.unexpected.find(pattern).map(|id| &self.messages[id as usize]) {
-            Some(message) => Ok(Some((message.envelope, message.len))),
+        match self.arrivals.find(pattern) {
             None if self.can_never_match(pattern) => Err(Failure::PeerFinalized),
-            None => Ok(None),
+            found => Ok(found),
         }
+    }
+
+    fn can_never_match(&self, pattern: Pattern) -> bool {
+        pattern.source.is_some_and(|source| self.endpoints.has_finalized(source))
     }
 
     /// Takes the message that [`Self::probe`] has just found out of matching.
     pub fn claim(&mut self, pattern: Pattern) -> Option<Claimed> {
-        self.unexpected.take(pattern).map(Claimed)
+        self.arrivals.claim(pattern).map(Claimed)
     }
 
-    /// Receives a claimed message.
-    pub fn receive_claimed(&mut self, claimed: Claimed, span: Span<A>, gated: bool) -> Started {
-        self.receive_claimed_laid_out(claimed, span.into(), gated)
-    }
-
-    /// Like [`Self::receive_claimed`], into a buffer that may have a layout.
-    pub fn receive_claimed_laid_out(
+    /// As [`Self::receive`], for a claimed message. `pattern` is only kept with the request.
+    pub fn receive_claimed(
         &mut self,
-        Claimed(message): Claimed,
-        buffer: Buffer<A>,
+        Claimed(key): Claimed,
+        pattern: Pattern,
+        buffer: &Buffer<A>,
         gated: bool,
-    ) -> Started {
-        let mut report = self.blank_report(Envelope::default());
-        if let Some(failure) = self.obstacle(0) {
-            report.fail(failure);
-            return Started::Ended(report);
+    ) -> RequestId {
+        let (id, _) = self.add_receive(pattern, buffer, gated);
+        self.note_posted(id);
+        match self.obstacle(0) {
+            Some(failure) => self.end_unmatched(id, failure),
+            None => self.take_claimed(id, key),
         }
-        let peer = self.messages[message as usize].envelope.peer;
-        let id = self.add_receive(Transfer::new(buffer, report, gated), Stage::Moving);
-        self.pair(id, message);
-        self.pump();
-        self.after_post(peer, true);
-        let operation = Operation::Receive(id);
-        self.take_report(operation).map_or(Started::Pending(operation), Started::Ended)
+        id
+    }
+
+    #[inline]
+    fn take_claimed(&mut self, id: RequestId, key: u32) {
+        let (envelope, message) = self.arrivals.take(key);
+        let limits = self.endpoints.limits(envelope.peer);
+        match message.payload().map(|payload| (payload, limits.small_route(payload.len()))) {
+            Some((payload, route)) if self.land_eager(id, envelope, payload, route) => {
+                self.return_credit(envelope.peer, cost(payload.len()));
+                self.arrivals.forget(message);
+                if !self.backlog.is_empty() {
+                    // The sender may be waiting for its credit.
+                    self.flush();
+                }
+            }
+            _ => {
+                self.pair(id, envelope, message);
+                self.pump();
+                self.after_post(envelope.peer, true);
+            }
+        }
     }
 
     /// Throws a claimed message away. Its send ends normally.
-    pub fn discard(&mut self, Claimed(message): Claimed) {
+    pub fn discard(&mut self, Claimed(key): Claimed) {
         if self.obstacle(0).is_none() {
-            self.receive_into_nowhere(message);
+            let (envelope, message) = self.arrivals.take(key);
+            self.receive_into_nowhere(envelope, message);
             self.flush();
         }
     }
 
     /// Cancels a receive if it has not matched, and says whether it had not.
-    pub fn cancel(&mut self, operation: Operation) -> bool {
-        matches!(operation, Operation::Receive(id) if self.unpost(id, Failure::Cancelled))
-    }
-
-    /// What a receive waits for, if it has not matched.
-    pub fn unmatched(&self, operation: Operation) -> Option<Pattern> {
-        match operation {
-            Operation::Receive(id) => self.receives.unmatched(id),
-            Operation::Send(_) => None,
-        }
+    pub fn cancel(&mut self, id: RequestId) -> bool {
+        self.unpost(id, Failure::Cancelled)
     }
 
     /// Ends a receive with a failure if it has not matched, and says whether it had not.
-    pub(super) fn unpost(&mut self, id: u32, failure: Failure) -> bool {
-        let Some(pattern) = self.receives.unmatched(id) else { return false };
-        self.expand(id);
-        let receive = &mut self.receives[id as usize];
-        receive.stage = Stage::Moving;
-        receive.transfer.report.fail(failure);
+    pub(super) fn unpost(&mut self, id: RequestId, failure: Failure) -> bool {
+        let Some(pattern) = self.requests[id].unmatched() else { return false };
         self.posted.remove(pattern, id);
-        self.let_go(Operation::Receive(id));
+        self.end_unmatched(id, failure);
         true
     }
 
-    #[inline]
-    pub(super) fn can_never_match(&self, pattern: Pattern) -> bool {
-        pattern.source.is_some_and(|source| self.peers[source as usize].has_finalized)
+    #[cold]
+    pub(super) fn end_unmatched(&mut self, id: RequestId, failure: Failure) {
+        let request = &mut self.requests[id];
+        let Pattern { communicator, source, .. } = request.pattern;
+        let envelope = Envelope { communicator, peer: source.unwrap_or(0), tag: 0 };
+        let route = self.endpoints.limits(envelope.peer).small_route(0);
+        request.is_posted = false;
+        request.report.describe(envelope, 0, Path::small(route));
+        request.report.fail(failure);
+        self.end(id);
     }
 
-    #[inline]
-    fn add_receive(&mut self, transfer: Transfer<A>, stage: Stage<A>) -> u32 {
-        self.unfinished += 1;
-        let id = self.receives.insert(Receive { transfer, stage, inflow: None }) as u32;
-        self.note_posted(Operation::Receive(id));
+    pub(super) fn receive_into_nowhere(
+        &mut self,
+        envelope: Envelope,
+        message: Message,
+    ) -> RequestId {
+        let (id, request) = self.add_receive(Pattern::default(), &self.nowhere.into(), false);
+        request.listener = Listener::Nobody;
+        self.note_posted(id);
+        self.pair(id, envelope, message);
         id
     }
 
-    pub(super) fn receive_into_nowhere(&mut self, message: u32) -> u32 {
-        let mut transfer =
-            Transfer::new(self.nowhere.into(), self.blank_report(Envelope::default()), false);
-        transfer.audience = Audience::Nobody;
-        let id = self.add_receive(transfer, Stage::Moving);
-        self.pair(id, message);
-        id
+    /// Ends a receive with the eager message that it has matched, unless it needs a GPU for that.
+    #[inline(always)]
+    pub(super) fn land_eager(
+        &mut self,
+        id: RequestId,
+        envelope: Envelope,
+        payload: &[u8],
+        route: Route,
+    ) -> bool {
+        let request = &mut self.requests[id];
+        if request.gated || request.buffer.is_device() || payload.len() > request.capacity {
+            return false;
+        }
+        request.is_posted = false;
+        request.buffer.unpack(0, payload);
+        request.report.describe(envelope, payload.len(), Path::small(route));
+        self.note_matched(id);
+        self.end(id);
+        true
+    }
+
+    /// Starts to copy an eager message from its packet into the receive that it has matched,
+    /// unless it has to wait for the receive's gate or for room in staging.
+    pub(super) fn land_eager_on_gpu(
+        &mut self,
+        id: RequestId,
+        envelope: Envelope,
+        payload: &[u8],
+    ) -> bool {
+        if self.requests[id].gated {
+            return false;
+        }
+        self.fit(id, envelope, payload.len());
+        self.land(id, payload)
     }
 
     /// Fits a receive to the message that it matched: afterwards its buffer is the bytes to move.
-    #[inline]
-    pub(super) fn fit(&mut self, id: u32, envelope: Envelope, len: usize) {
-        self.note_matched(Operation::Receive(id));
-        let buffer = &mut self.receives[id as usize].transfer.buffer;
-        let accepted = len.min(buffer.len());
-        buffer.narrow(0, accepted);
-        let path =
-            self.plan_buffer(envelope.peer, &self.receives[id as usize].transfer.buffer).path;
-        let receive = &mut self.receives[id as usize];
-        receive.stage = Stage::Moving;
-        let transfer = &mut receive.transfer;
-        (transfer.report.envelope, transfer.report.len, transfer.report.path) =
-            (envelope, len, path);
+    fn fit(&mut self, id: RequestId, envelope: Envelope, len: usize) {
+        self.note_matched(id);
+        let request = &mut self.requests[id];
+        let accepted = len.min(request.buffer.len());
+        request.is_posted = false;
+        request.buffer.narrow(0, accepted);
+        request.begin_transfer();
+        let path = self.plan_buffer(envelope.peer, &self.requests[id].buffer).path;
+        let report = &mut self.requests[id].report;
+        report.describe(envelope, len, path);
         if accepted < len {
-            transfer.report.fail(Failure::Truncated);
+            report.fail(Failure::Truncated);
         }
     }
 
-    pub(super) fn pair(&mut self, id: u32, message_id: u32) {
-        self.expand(id);
-        let message = &mut self.messages[message_id as usize];
-        message.receive = Some(id);
-        let (envelope, len) = (message.envelope, message.len);
-        self.fit(id, envelope, len);
-        self.receives[id as usize].stage = Stage::Matched(message_id);
-        self.reconsider(message_id);
+    /// Gives a receive the message that it has matched.
+    pub(super) fn pair(&mut self, id: RequestId, envelope: Envelope, message: Message) {
+        self.fit(id, envelope, self.arrivals.len_of(&message));
+        let receiver = &mut self.requests[id].transfer_mut().receiver;
+        receiver.credit = self.arrivals.cost_of(&message);
+        if let Message::Announced(key) = message {
+            self.arrivals.announcements[key as usize].holder = Holder::Receive(id);
+        }
+        receiver.message = Some(message);
+        self.reconsider(id);
     }
 
-    pub(super) fn ungate_receive(&mut self, id: u32) {
-        let receive = &mut self.receives[id as usize];
-        if let Some(Failure::Fault(fault)) = receive.transfer.report.failure.as_deref().cloned() {
-            receive.transfer.buffer = self.nowhere.into();
-            receive.transfer.report.path.staged = false;
+    pub(super) fn ungate_receive(&mut self, id: RequestId) {
+        let request = &mut self.requests[id];
+        if let Some(Failure::Fault(fault)) = request.failure().cloned() {
+            request.buffer = self.nowhere.into();
+            request.report.path.staged = false;
             if self.unpost(id, Failure::Fault(fault)) {
                 return;
             }
         }
-        if let Stage::Matched(message) = self.receives[id as usize].stage {
-            self.reconsider(message);
+        if !self.requests[id].is_posted {
+            self.reconsider(id);
         }
     }
 }

@@ -1,18 +1,29 @@
-//! The life of a send: eager, or announced and then offered, granted or sent unasked.
+//! The life of a send: eager, or an RTS and then a single copy, a payload or fragments.
 
+use bytemuck::bytes_of;
+
+use super::backlog::Queue;
 use super::copying::Direction;
 use super::outbox::Outgoing;
-use super::{Engine, Job, Operation, Transfer, credit_for};
-use crate::staging::Lease;
-use crate::wire::{Grant, Terms, flag};
-use crate::{Buffer, Envelope, Failure, Fault, Offer, Path, Plan, Reason, Report, Route, Span};
+use super::transfer::{Answer, Payload};
+use super::{Engine, Purpose};
+use crate::credit::cost;
+use crate::wire::{Cts, Header, Terms, flag, kind};
+use crate::{
+    Buffer, Envelope, Failure, Fault, Offer, Path, Plan, Posted, Reason, RequestId, RequestKind,
+    Route,
+};
 
 /// Ticks after which a small offer is taken back and its payload sent, so that small sends
 /// complete without a receive whatever memory they are in.
 const PATIENCE: u64 = 2;
 
+/// So many eager messages make up for the time that was lost on one such offer.
+const BACK_OFF: u32 = 512;
+
 /// How a send is posted.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(align(4))]
 pub struct SendMode {
     /// It ends only after a receive has matched it.
     pub synchronous: bool,
@@ -22,307 +33,278 @@ pub struct SendMode {
     pub batchable: bool,
 }
 
-/// What became of a post.
-#[derive(Debug)]
+/// What became of a send as it was posted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Started {
-    /// It has ended already.
-    Ended(Report),
-    /// It is under way.
-    Pending(Operation),
-}
-
-/// Where the payload of a send that fits a packet is.
-#[derive(Clone, Copy)]
-pub(super) enum Payload<A> {
-    InPlace,
-    WaitingForArena,
-    Packing(Lease<A>),
-    Packed(Lease<A>),
-}
-
-/// What a send has heard from its receiver.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Answer {
-    /// The receiver does not know its terms yet.
-    Unasked,
-    Awaited,
-    /// Grants of pieces, of which more may come.
-    Pieces,
-    Final,
-}
-
-pub(super) struct Send<A> {
-    pub transfer: Transfer<A>,
-    pub payload: Payload<A>,
-    /// Credit has paid for the payload, so no grant comes.
-    pub follows: bool,
-    /// It was gated when it was posted, and said so.
-    pub announced_gated: bool,
-    /// Its place among the envelopes to its peer, known once the envelope has left.
-    pub serial: u64,
-    pub terms: Terms,
-    pub answer: Answer,
-    pub grant: Grant,
-    pub pieces_started: u64,
-    pub pieces_ended: u64,
-}
-
-impl<A> Send<A> {
-    #[inline(always)]
-    pub fn new(transfer: Transfer<A>, follows: bool, terms: Terms) -> Self {
-        Self {
-            announced_gated: transfer.gated,
-            transfer,
-            payload: Payload::InPlace,
-            follows,
-            serial: 0,
-            terms,
-            answer: Answer::Unasked,
-            grant: Grant::default(),
-            pieces_started: 0,
-            pieces_ended: 0,
-        }
-    }
+    /// It has left in one packet, on this route, and needed no request.
+    Sent(Route),
+    /// It has become a request, which may have ended already.
+    Request(RequestId),
 }
 
 impl<A: Copy> Engine<A> {
-    /// Posts a send to `envelope.peer`, which must be a rank of the job.
-    #[inline]
-    pub fn send(&mut self, envelope: Envelope, span: Span<A>, mode: SendMode) -> Started {
-        self.send_laid_out(envelope, span.into(), mode)
+    /// Posts a send to `envelope.peer`, which must be a rank of the job. The receive may have any
+    /// other layout.
+    #[inline(always)]
+    pub fn send(&mut self, envelope: Envelope, buffer: &Buffer<A>, mode: SendMode) -> Started {
+        match self.send_inline(envelope, buffer, mode) {
+            Some(route) => Started::Sent(route),
+            None => Started::Request(self.send_by_request(envelope, buffer, mode)),
+        }
     }
 
-    /// Like [`Self::send`], from a buffer that may have a layout. The receive may have any other.
-    #[inline]
-    pub fn send_laid_out(
-        &mut self,
-        envelope: Envelope,
-        buffer: Buffer<A>,
-        mode: SendMode,
-    ) -> Started {
-        if !mode.synchronous
-            && !mode.gated
-            && let Some(span) = buffer.contiguous().filter(|it| !it.is_device() || it.is_empty())
-            && span.len() <= self.limits_for(envelope.peer).eager
-            && let Some(route) = self.send_at_once(envelope, span.bytes(), mode.batchable)
-        {
-            return Started::Ended(Report::new(envelope, span.len(), Path::small(route)));
+    /// The fast path: hands a small host message to its transport, if nothing stands in the way.
+    #[inline(always)]
+    fn send_inline(&mut self, to: Envelope, buffer: &Buffer<A>, mode: SendMode) -> Option<Route> {
+        let (payload, endpoint) = (buffer.host_bytes()?, self.endpoints.find_mut(to.peer)?);
+        let len = payload.len();
+        let is_clear = !(mode.synchronous | mode.gated | endpoint.has_finalized)
+            && self.requests.count(RequestKind::Send) < self.fast_path_limit
+            && len <= endpoint.limits.eager
+            && endpoint.outbox.is_empty()
+            && (len < endpoint.limits.mapped_offer_from
+                || !endpoint.prefers_offer(buffer.span(), &mut *self.transports[endpoint.link]));
+        if !is_clear {
+            return None;
         }
-        if !mode.synchronous
-            && !mode.gated
-            && let Some(span) = buffer.contiguous().filter(|it| it.is_device())
-            && let Some(started) = self.send_from_gpu(envelope, span, mode.batchable)
+        let credit_left = endpoint.credit.checked_sub(cost(len))?;
+        let (serial, credit) = (endpoint.envelopes_sent as u16, endpoint.account.owed as u32);
+        let Envelope { communicator, peer, tag } = to;
+        let header =
+            Header { kind: kind::EAGER, flags: 0, serial, communicator, tag, credit }.words();
+        match self.transports[endpoint.link].send_packet(peer as usize, bytes_of(&header), payload)
         {
-            return started;
+            Ok(Posted::Taken) => {}
+            refusal => return self.checked(refusal).and(None),
         }
-        self.send_in_full(envelope, buffer, mode)
+        (endpoint.credit, endpoint.account.owed) = (credit_left, 0);
+        endpoint.envelopes_sent += 1;
+        let (limits, route) = (&endpoint.limits, endpoint.limits.small_route(len));
+        self.stats.sent.count_small(route, len);
+        if !limits.one_node {
+            self.has_unflushed |= limits.coalesces;
+            self.may_be_undrained = true;
+            self.after_post(peer, mode.batchable);
+            return self.fault.is_none().then_some(route);
+        }
+        Some(route)
     }
 
-    fn send_in_full(&mut self, envelope: Envelope, buffer: Buffer<A>, mode: SendMode) -> Started {
-        // A transport may just have refused the short way with a fault.
+    #[inline(never)]
+    fn send_by_request(&mut self, to: Envelope, buffer: &Buffer<A>, mode: SendMode) -> RequestId {
+        // A transport may just have refused the fast path with a fault.
         self.break_down_on_fault();
-        let (plan, len) = (self.plan_buffer(envelope.peer, &buffer), buffer.len());
-        let mut report = Report::new(envelope, len, plan.path);
-        let peer = &self.peers[envelope.peer as usize];
-        let obstacle = self.obstacle(self.sends.count());
-        if let Some(failure) =
-            obstacle.or_else(|| peer.has_finalized.then_some(Failure::PeerFinalized))
+        let (mut plan, len, peer) = (self.plan_buffer(to.peer, buffer), buffer.len(), to.peer);
+        let endpoint = self.endpoints.get(peer);
+        if len <= endpoint.limits.eager
+            && buffer.host_bytes().is_some()
+            && let Some(transport) = self.transports.get_mut(endpoint.link)
         {
-            report.fail(failure);
-            return Started::Ended(report);
+            let transport = &mut **transport;
+            plan.offer =
+                endpoint.prefers_offer(buffer.span(), transport).then_some(Route::Cooperative);
         }
-        let is_small = len <= self.links[peer.link].limits.eager && !mode.synchronous;
-        if is_small && peer.credit < credit_for(len) {
+        let is_small = len <= endpoint.limits.eager && !mode.synchronous;
+        let has_no_peer = endpoint.has_finalized;
+        let mut obstacle = self.obstacle(self.requests.count(RequestKind::Send));
+        obstacle = obstacle.or_else(|| has_no_peer.then_some(Failure::PeerFinalized));
+        if obstacle.is_none() && is_small && self.endpoints.get(peer).credit < cost(len) {
             // A rank that only sends has not yet read the credit that came back.
             self.progress();
-            if let Some(failure) = self.obstacle(0) {
-                report.fail(failure);
-                return Started::Ended(report);
+            obstacle = self.obstacle(0);
+        }
+
+        self.unfinished += 1;
+        let (id, request) = self.requests.insert(RequestKind::Send);
+        request.buffer.set_from(buffer);
+        (request.capacity, request.gated) = (len, mode.gated);
+        request.report.describe(to, len, plan.path);
+        let flags = &mut request.begin_transfer().sender.flags;
+        if obstacle.is_none() {
+            *flags = u8::from(mode.gated) * flag::GATED;
+            if is_small {
+                *flags |= self.endpoints.get(peer).pay(cost(len));
             }
         }
-        let peer = &mut self.peers[envelope.peer as usize];
-        let follows = is_small && peer.credit >= credit_for(len);
-        if follows {
-            peer.credit -= credit_for(len);
+        let is_paid = *flags & flag::PAID != 0;
+        self.note_posted(id);
+        if let Some(failure) = obstacle {
+            self.requests[id].report.fail(failure);
+            self.end(id);
+            return id;
         }
-        self.queue_send(Transfer::new(buffer, report, mode.gated), plan, follows, mode.batchable)
-    }
 
-    pub(super) fn queue_send(
-        &mut self,
-        transfer: Transfer<A>,
-        plan: Plan,
-        follows: bool,
-        batchable: bool,
-    ) -> Started {
-        let (peer, gated) = (transfer.report.envelope.peer, transfer.gated);
-        let id = self.sends.insert_with(|| Send::new(transfer, follows, Terms::default())) as u32;
-        self.unfinished += 1;
-        self.note_posted(Operation::Send(id));
-        if !gated {
-            self.prepare_terms(id, plan);
-        }
-        let is_offered = self.sends[id as usize].terms.offer != 0;
-        if follows && !gated && !is_offered {
+        let is_offered = !mode.gated && self.prepare_terms(id, plan);
+        if is_paid && !mode.gated && !is_offered {
             self.queue_payload(id, Outgoing::Eager(id));
         } else {
-            self.enqueue(peer, Outgoing::Announce(id));
+            self.send_or_enqueue(peer, Outgoing::Rts(id));
         }
-        self.pump();
-        self.after_post(peer, batchable);
-        let operation = Operation::Send(id);
-        self.take_report(operation).map_or(Started::Pending(operation), Started::Ended)
+        if !self.backlog.is_empty() {
+            self.pump();
+        }
+        self.after_post(peer, mode.batchable);
+        id
     }
 
-    /// Makes the offer, and readies the route that is taken without it.
-    fn prepare_terms(&mut self, id: u32, plan: Plan) {
-        let send = &self.sends[id as usize];
-        let (len, peer, follows) =
-            (send.transfer.buffer.len(), send.transfer.report.envelope.peer, send.follows);
-        let limits = *self.limits_for(peer);
-        let mut terms = Terms { chunk: limits.bulk as u64, offer: 0 };
-        if len > limits.eager {
-            terms.chunk = self.prepare_pieces(Operation::Send(id)) as u64;
-        }
-        let transfer = &self.sends[id as usize].transfer;
+    /// Makes a request that has ended, for a caller that needs one for a send that did not.
+    #[inline(always)]
+    pub fn record_sent(&mut self, envelope: Envelope, len: usize, route: Route) -> RequestId {
+        let (id, request) = self.requests.insert(RequestKind::Other);
+        (request.holds, request.capacity) = (0, len);
+        request.report.describe(envelope, len, Path::small(route));
+        id
+    }
+
+    /// Makes the offer, and readies the route that is taken without it. Says whether it made one.
+    fn prepare_terms(&mut self, id: RequestId, plan: Plan) -> bool {
+        let (len, peer) = (self.requests[id].buffer.len(), self.requests[id].peer());
+        let limits = self.endpoints.limits(peer);
+        let chunk = if len > limits.eager { self.prepare_fragments(id) } else { limits.bulk };
+        let mut terms = Terms { chunk: chunk as u64, offer: 0 };
+        let request = &mut self.requests[id];
         if plan.offer.is_some()
-            && transfer.report.failure.is_none()
-            && let Some(blocks) = transfer.buffer.strided()
+            && request.failure().is_none()
+            && let Some(blocks) = request.buffer.strided()
         {
-            let (transport, token) = (self.transport_for(peer), Job::Offer(id).token());
+            let transport = &mut self.transports[self.endpoints.link(peer)];
+            let token = Purpose::Offer(id).token();
             let offered = match blocks.count {
                 1 => transport.offer(peer as usize, blocks.span, token),
                 _ => transport.offer_strided(peer as usize, blocks, token),
             };
             match offered {
                 Ok(offer) => {
-                    terms.offer = offer.0;
-                    self.sends[id as usize].transfer.holds += 1;
-                    if follows {
+                    (terms.offer, request.holds) = (offer.0, request.holds + 1);
+                    if request.transfer().sender.flags & flag::PAID != 0 {
                         self.impatient.push_back((id, offer, self.ticks));
                     }
                 }
-                Err(reason) => {
-                    self.sends[id as usize].transfer.report.path.reason = self.stats.refused(reason)
-                }
+                Err(reason) => request.report.path.reason = self.stats.refused(reason),
             }
         }
-        self.sends[id as usize].terms = terms;
+        request.transfer_mut().sender.terms = terms;
+        terms.offer != 0
     }
 
-    pub(super) fn ungate_send(&mut self, id: u32) {
-        let transfer = &mut self.sends[id as usize].transfer;
-        // A buffer whose gate failed is not even registered: its empty pieces come from staging.
-        transfer.report.path.staged |= transfer.report.failure.is_some();
-        let peer = transfer.report.envelope.peer;
-        self.prepare_terms(id, self.plan_buffer(peer, &self.sends[id as usize].transfer.buffer));
+    pub(super) fn ungate_send(&mut self, id: RequestId) {
+        let request = &mut self.requests[id];
+        // A buffer whose gate failed is not even registered: its empty fragments come from staging.
+        request.report.path.staged |= request.failure().is_some();
+        let (peer, is_paid) = (request.peer(), request.transfer().sender.flags & flag::PAID != 0);
+        let is_offered = self.prepare_terms(id, self.plan_buffer(peer, &self.requests[id].buffer));
         self.enqueue(peer, Outgoing::Ready(id));
-        let send = &self.sends[id as usize];
-        if send.follows && send.terms.offer == 0 {
+        if is_paid && !is_offered {
             self.queue_payload(id, Outgoing::Payload(id));
         }
     }
 
     /// Queues a frame that carries the send's bytes, packing them first if they are on a GPU.
-    fn queue_payload(&mut self, id: u32, frame: Outgoing) {
-        let send = &mut self.sends[id as usize];
-        let report = &send.transfer.report;
-        if report.path.staged && report.failure.is_none() {
-            send.payload = Payload::WaitingForArena;
-            self.to_pack.push_back(id);
+    fn queue_payload(&mut self, id: RequestId, frame: Outgoing) {
+        let request = &mut self.requests[id];
+        if request.report.path.staged && request.failure().is_none() {
+            request.transfer_mut().payload = Payload::WaitingForStaging;
+            self.backlog.push(Queue::Pack, id);
         }
-        let peer = report.envelope.peer;
+        let peer = request.peer();
         self.enqueue(peer, frame);
     }
 
     pub(super) fn start_packing(&mut self) {
-        while let Some(&id) = self.to_pack.front() {
-            let from = self.sends[id as usize].transfer.buffer.clone();
+        while let Some(id) = self.backlog.front(Queue::Pack) {
+            let from = self.requests[id].buffer.clone();
             let Some(lease) =
                 self.staging().and_then(|staging| staging.outward.arena.lease(from.len()))
             else {
                 return;
             };
-            self.to_pack.pop_front();
-            self.sends[id as usize].payload = Payload::Packing(lease);
-            self.copy(&from, lease.span, Direction::IntoStaging, Job::Pack(id));
+            self.backlog.pop(Queue::Pack);
+            self.requests[id].transfer_mut().payload = Payload::Copying(lease);
+            self.copy(&from, lease.span, Direction::IntoStaging, Purpose::Pack(id));
         }
     }
 
-    pub(super) fn packed(&mut self, id: u32, verdict: Result<(), Fault>) {
-        let send = &mut self.sends[id as usize];
-        if let Payload::Packing(lease) = send.payload {
-            send.payload = Payload::Packed(lease);
+    pub(super) fn packed(&mut self, id: RequestId, verdict: Result<(), Fault>) {
+        let request = &mut self.requests[id];
+        if let Payload::Copying(lease) = request.transfer().payload {
+            request.transfer_mut().payload = Payload::Staged(lease);
         }
         if let Err(fault) = verdict {
-            send.transfer.report.fail(Failure::Fault(fault));
+            request.report.fail(Failure::Fault(fault));
         }
     }
 
     /// Ends a send whose payload has left.
-    pub(super) fn payload_left(&mut self, id: u32) {
-        if let (Payload::Packed(lease), Some(staging)) =
-            (self.sends[id as usize].payload, &mut self.staging)
+    pub(super) fn payload_left(&mut self, id: RequestId) {
+        if let (Payload::Staged(lease), Some(staging)) =
+            (self.requests[id].transfer().payload, &mut self.staging)
         {
             staging.outward.arena.give_back(lease);
         }
-        self.let_go(Operation::Send(id));
+        self.let_go(id);
     }
 
-    pub(super) fn offer_ended(&mut self, id: u32, verdict: Result<Route, Reason>) {
-        let send = &mut self.sends[id as usize];
-        send.terms.offer = 0;
+    pub(super) fn offer_ended(&mut self, id: RequestId, verdict: Result<Route, Reason>) {
+        let request = &mut self.requests[id];
+        let (peer, sender) = (request.peer(), &mut request.transfer_mut().sender);
+        sender.terms.offer = 0;
+        if self.impatient.front().is_some_and(|waiting| waiting.0 == id) {
+            self.impatient.pop_front();
+        }
         match verdict {
-            Ok(_) if send.answer != Answer::Awaited => {
-                let peer = send.transfer.report.envelope.peer;
-                return self.distrust(peer as usize);
-            }
+            Ok(_) if sender.answer != Answer::Awaited => return self.distrust(peer),
             Ok(route) => {
-                send.answer = Answer::Final;
-                send.transfer.report.path = Path::offered(route);
-                self.let_go(Operation::Send(id));
+                sender.answer = Answer::Final;
+                request.report.path = Path::offered(route);
+                request.holds -= 1;
             }
             Err(reason) => {
-                send.transfer.report.path.reason = self.stats.refused(reason);
-                if send.follows {
+                let is_paid = sender.flags & flag::PAID != 0;
+                request.report.path.reason = self.stats.refused(reason);
+                if is_paid && !request.buffer.is_device() {
+                    self.endpoints.get(peer).back_off = BACK_OFF;
+                }
+                if is_paid {
                     self.queue_payload(id, Outgoing::Payload(id));
                 }
             }
         }
-        self.let_go(Operation::Send(id));
+        self.let_go(id);
     }
 
-    /// `None` if the send could not have been given this grant.
-    pub(super) fn granted(&mut self, peer: u32, grant: Grant, flags: u8) -> Option<()> {
-        let (id, eager) = (grant.send, self.limits_for(peer).eager);
-        let send = self.sends.get_mut(id as usize).filter(|send| !send.follows)?;
-        let accepted = usize::try_from(grant.accepted).ok()?;
-        if send.transfer.report.envelope.peer != peer || accepted > send.transfer.buffer.len() {
-            return None;
-        }
-        match send.answer {
-            Answer::Awaited if accepted <= eager => send.answer = Answer::Final,
-            Answer::Awaited | Answer::Pieces
-                if grant.can_follow(&send.grant) && grant.chunk <= send.terms.chunk =>
+    /// `None` if the send could not have been given this CTS.
+    pub(super) fn cts_arrived(&mut self, peer: u32, cts: Cts, flags: u8) -> Option<()> {
+        let (id, request) = self.requests.at(cts.send as usize)?;
+        let accepted = usize::try_from(cts.accepted).ok()?;
+        let is_due = request.kind() == RequestKind::Send
+            && !request.has_ended()
+            && request.peer() == peer
+            && accepted <= request.buffer.len()
+            && request.transfer().sender.flags & flag::PAID == 0;
+        is_due.then(|| self.note_matched(id))?;
+        let (transfer, limits) = (self.requests[id].transfer_mut(), self.endpoints.limits(peer));
+        match transfer.sender.answer {
+            Answer::Awaited if accepted <= limits.eager => transfer.sender.answer = Answer::Final,
+            Answer::Awaited | Answer::Fragments
+                if cts.can_follow(&transfer.cts) && cts.chunk <= transfer.sender.terms.chunk =>
             {
-                send.answer = Answer::Pieces;
-                self.start_pieces(id, grant);
+                transfer.sender.answer = Answer::Fragments;
+                self.start_fragments(id, cts);
                 return Some(());
             }
             _ => return None,
         }
-        let is_device = send.transfer.buffer.is_device();
-        let small = self.plan_for(peer, accepted, is_device).path;
-        let transfer = &mut self.sends[id as usize].transfer;
-        if accepted < transfer.buffer.len() {
-            transfer.buffer.narrow(0, accepted);
-            transfer.report.path = small;
+        let small = self.plan_for(peer, accepted, self.requests[id].buffer.is_device()).path;
+        let request = &mut self.requests[id];
+        if accepted < request.buffer.len() {
+            request.buffer.narrow(0, accepted);
+            request.report.path = small;
         }
         if flags & flag::UNWANTED != 0 {
-            transfer.report.fail(Failure::PeerFinalized);
+            request.report.fail(Failure::PeerFinalized);
         }
         match accepted {
-            0 => self.let_go(Operation::Send(id)),
+            0 => self.let_go(id),
             _ => self.queue_payload(id, Outgoing::Payload(id)),
         }
         Some(())
@@ -338,25 +320,36 @@ impl<A: Copy> Engine<A> {
     pub fn tick(&mut self) {
         self.ticks += 1;
         while let Some(&(id, offer, made)) = self.impatient.front() {
-            let send = self
-                .sends
-                .get(id as usize)
-                .filter(|send| send.follows && Offer(send.terms.offer) == offer);
-            let peer = send.map(|send| send.transfer.report.envelope.peer);
-            if peer.is_some() && self.ticks < made + PATIENCE {
+            let request = &self.requests[id];
+            let is_open = request.kind == Some(RequestKind::Send)
+                && request.transfer().sender.flags & flag::PAID != 0
+                && Offer(request.transfer().sender.terms.offer) == offer;
+            if is_open && self.ticks < made + PATIENCE {
                 break;
             }
             self.impatient.pop_front();
-            if peer.is_some_and(|peer| self.transport_for(peer).withdraw(offer)) {
-                self.offer_ended(
-                    id,
-                    Err(Reason("the receive was not posted yet, so the message was buffered")),
-                );
+            if is_open && self.transport_for(request.peer()).withdraw(offer) {
+                let reason = Reason("the receive was not posted yet, so the message was buffered");
+                self.offer_ended(id, Err(reason));
                 self.has_unflushed = true;
             }
         }
         if self.has_unflushed {
             self.flush();
+        }
+    }
+}
+
+impl super::Endpoint {
+    /// Spends credit on a small message if there is enough, and gives the flags that say so.
+    fn pay(&mut self, cost: usize) -> u8 {
+        match self.credit.checked_sub(cost) {
+            Some(rest) => {
+                self.credit = rest;
+                flag::PAID
+            }
+            None if std::mem::replace(&mut self.has_asked_for_credit, true) => flag::UNPAID,
+            None => flag::UNPAID | flag::ASKS,
         }
     }
 }

@@ -3,7 +3,7 @@
 use super::chains::Chains;
 use super::fifo::Fifo;
 use super::{SHAPES, pattern_for, put, shape_of};
-use crate::{Envelope, Pattern};
+use crate::{Envelope, Pattern, RequestId};
 
 #[derive(Default)]
 pub(crate) struct PostedReceives {
@@ -18,28 +18,26 @@ pub(crate) struct PostedReceives {
 
 impl PostedReceives {
     #[inline(always)]
-    pub fn push(&mut self, pattern: Pattern, id: u32) {
-        self.fresh.push_back((pattern, id));
+    pub fn push(&mut self, pattern: Pattern, id: RequestId) {
+        self.fresh.push_back((pattern, id.0));
     }
 
-    /// The oldest receive of all, if it wants this message and no search is needed to tell.
     #[inline(always)]
-    pub fn oldest_for(&self, envelope: Envelope) -> Option<u32> {
-        let (pattern, id) = self.fresh.front()?;
-        (self.indexed == [0; SHAPES] && pattern.matches(envelope)).then_some(*id)
-    }
-
-    /// Removes what [`Self::oldest_for`] has found.
-    #[inline(always)]
-    pub fn drop_oldest(&mut self) {
-        self.fresh.pop_front();
+    pub fn is_empty(&self) -> bool {
+        self.fresh.front().is_none() && self.indexed == [0; SHAPES]
     }
 
     /// Removes the oldest receive that wants this message.
-    #[inline]
-    pub fn take(&mut self, envelope: Envelope) -> Option<u32> {
-        let oldest = self.oldest_for(envelope).inspect(|_| self.drop_oldest());
-        oldest.or_else(|| self.search(envelope))
+    #[inline(always)]
+    pub fn take(&mut self, envelope: Envelope) -> Option<RequestId> {
+        if self.indexed == [0; SHAPES] {
+            let &(pattern, id) = self.fresh.front()?;
+            if pattern.matches(envelope) {
+                self.fresh.pop_front();
+                return Some(RequestId(id));
+            }
+        }
+        self.search(envelope).map(RequestId)
     }
 
     #[inline(never)]
@@ -57,7 +55,7 @@ impl PostedReceives {
     }
 
     /// Removes a receive that is in the queue.
-    pub fn remove(&mut self, pattern: Pattern, id: u32) {
+    pub fn remove(&mut self, pattern: Pattern, RequestId(id): RequestId) {
         while let Some((pattern, id)) = self.fresh.pop_front() {
             self.add_to_index(pattern, id);
         }

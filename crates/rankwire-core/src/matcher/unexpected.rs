@@ -8,7 +8,7 @@ use crate::{Envelope, Pattern};
 
 pub(crate) struct UnexpectedMessages {
     /// All newer than anything in `indexes`.
-    fresh: VecDeque<(Envelope, u32)>,
+    fresh: VecDeque<u32>,
     /// A shape's index is built when it is first searched, from the one that is always there.
     indexes: [Option<Chains>; SHAPES],
     indexed: usize,
@@ -31,7 +31,14 @@ impl Default for UnexpectedMessages {
 impl UnexpectedMessages {
     #[inline]
     pub fn push(&mut self, envelope: Envelope, id: u32) {
-        self.fresh.push_back((envelope, id));
+        put(&mut self.envelopes, id, envelope);
+        self.fresh.push_back(id);
+    }
+
+    /// The envelope of a message, until its id passes to another.
+    #[inline]
+    pub fn envelope(&self, id: u32) -> Envelope {
+        self.envelopes[id as usize]
     }
 
     /// The oldest message that the pattern wants.
@@ -42,7 +49,8 @@ impl UnexpectedMessages {
         {
             return Some(id);
         }
-        while let Some(&(envelope, id)) = self.fresh.front() {
+        while let Some(&id) = self.fresh.front() {
+            let envelope = self.envelope(id);
             if pattern.matches(envelope) {
                 return Some(id);
             }
@@ -56,7 +64,7 @@ impl UnexpectedMessages {
     #[inline]
     pub fn take(&mut self, pattern: Pattern) -> Option<u32> {
         let id = self.find(pattern)?;
-        if self.fresh.front().is_some_and(|&(_, front)| front == id) {
+        if self.fresh.front() == Some(&id) {
             self.fresh.pop_front();
         } else {
             self.remove_from_indexes(id);
@@ -76,7 +84,6 @@ impl UnexpectedMessages {
     }
 
     fn add_to_indexes(&mut self, envelope: Envelope, id: u32) {
-        put(&mut self.envelopes, id, envelope);
         self.indexed += 1;
         for (shape, index) in self.indexes.iter_mut().enumerate() {
             if let Some(index) = index {

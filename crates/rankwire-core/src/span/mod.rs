@@ -36,6 +36,16 @@ impl<A: Copy> Span<A> {
         Self { address: 0, len: 0, is_device: 0, attributes }
     }
 
+    /// Becomes a copy of a span that has just been made. One wide load of two fresh words would stall
+    /// until all earlier stores, such as those of the last message, have reached the cache.
+    #[inline(always)]
+    pub(crate) fn set_from(&mut self, other: &Self) {
+        // SAFETY: it reads through a reference.
+        let word = |word: &usize| unsafe { std::ptr::read_volatile(word) };
+        (self.address, self.len) = (word(&other.address), word(&other.len));
+        (self.is_device, self.attributes) = (word(&other.is_device), other.attributes);
+    }
+
     /// The address of the first byte.
     #[inline]
     pub fn address(&self) -> usize {
@@ -83,6 +93,20 @@ impl<A: Copy> Span<A> {
         let start = std::ptr::with_exposed_provenance(self.address);
         // SAFETY: `new`'s caller keeps the range alive, unchanged and readable by the CPU.
         unsafe { std::slice::from_raw_parts(start, self.len) }
+    }
+
+    /// Copies another host span into the start of this one. They may overlap, since C programs pass
+    /// their own block of one buffer as the other in place of `MPI_IN_PLACE`.
+    #[inline(always)]
+    pub fn copy_from(&self, from: Self) {
+        if from.len == 0 || from.address == self.address {
+            return;
+        }
+        assert!(!(self.is_device() | from.is_device()), "CPU copy of device memory");
+        assert!(from.len <= self.len, "write past the end of a span");
+        let to: *mut u8 = std::ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: `new`'s callers lent both ranges, and this one for writing.
+        unsafe { to.copy_from(std::ptr::with_exposed_provenance(from.address), from.len) }
     }
 
     /// Writes `bytes` at the start of a host span. Panics on device memory or if they do not fit.

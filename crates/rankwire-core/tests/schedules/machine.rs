@@ -28,9 +28,13 @@ pub struct Cost {
     pub depth: usize,
     /// The most messages that one rank sent and received.
     pub busiest: usize,
+    /// The most rounds of messages that one rank waited for.
+    pub rounds: usize,
+    /// The time taken, if a rank can send one byte and receive one in each unit of it.
+    pub time: usize,
     pub scratch: usize,
-    /// Every message, by sender and receiver.
-    pub messages: Vec<(usize, usize)>,
+    /// The sender, receiver and length of every message.
+    pub messages: Vec<(usize, usize, usize)>,
     /// The rank of every step that combines.
     pub combiners: Vec<usize>,
 }
@@ -44,16 +48,17 @@ struct State {
     open: usize,
     depth: usize,
     messages: usize,
+    rounds: usize,
+    /// When its last send and its last receive ended, or else its round began.
+    sent_at: usize,
+    received_at: usize,
 }
-
-/// Where a message goes, and what is then combined.
-type Receipt = (Place, Option<[Place; 3]>);
 
 struct Machine<'a> {
     ranks: &'a mut [Rank],
     states: Vec<State>,
     sends: HashMap<(usize, usize), VecDeque<(Place, usize)>>,
-    receives: HashMap<(usize, usize), VecDeque<Receipt>>,
+    receives: HashMap<(usize, usize), VecDeque<Place>>,
     runnable: Vec<usize>,
     combine: Combine,
     cost: Cost,
@@ -90,6 +95,11 @@ impl Machine<'_> {
                 state.next_segment =
                     state.schedule.plan(&self.ranks[rank].call, topology, rank, start);
                 check_rounds(state.schedule.steps());
+                let rounds = state.schedule.steps().split(|&step| step == Step::Wait);
+                let is_message =
+                    |step: &Step| matches!(step, Step::Send { .. } | Step::Receive { .. });
+                state.rounds += rounds.filter(|round| round.iter().any(is_message)).count();
+                self.cost.rounds = self.cost.rounds.max(state.rounds);
                 state.next_step = 0;
                 state.scratch = vec![UNTOUCHED; state.schedule.scratch_len() / WORD];
                 self.cost.scratch = self.cost.scratch.max(state.schedule.scratch_len());
@@ -107,13 +117,7 @@ impl Machine<'_> {
                 }
                 Step::Receive { peer, to } => {
                     state.open += 1;
-                    self.receives.entry((peer, rank)).or_default().push_back((to, None));
-                    self.deliver(peer, rank);
-                }
-                Step::Absorb { peer, to, own, via, is_left } => {
-                    state.open += 1;
-                    let places = if is_left { [to, via, own] } else { [to, own, via] };
-                    self.receives.entry((peer, rank)).or_default().push_back((via, Some(places)));
+                    self.receives.entry((peer, rank)).or_default().push_back(to);
                     self.deliver(peer, rank);
                 }
                 Step::Copy { to, from } => {
@@ -121,7 +125,11 @@ impl Machine<'_> {
                     self.words(rank, to).copy_from_slice(&words);
                 }
                 Step::Reduce { to, left, right } => self.reduce(rank, [to, left, right]),
-                Step::Wait => {}
+                Step::Wait => {
+                    let now = state.sent_at.max(state.received_at);
+                    (state.sent_at, state.received_at) = (now, now);
+                    self.cost.time = self.cost.time.max(now);
+                }
             }
         }
     }
@@ -139,18 +147,19 @@ impl Machine<'_> {
         let pair = (sender, receiver);
         let (sends, receives) =
             (self.sends.entry(pair).or_default(), self.receives.entry(pair).or_default());
-        let (Some(&(from, depth)), Some(&(to, then))) = (sends.front(), receives.front()) else {
+        let (Some(&(from, depth)), Some(&to)) = (sends.front(), receives.front()) else {
             return;
         };
         sends.pop_front();
         receives.pop_front();
         let words = self.words(sender, from).to_vec();
+        let (may_be_short, room) = (self.ranks[receiver].call.may_receive_less(), to.len);
+        let to = Place { len: if may_be_short { room.min(from.len) } else { room }, ..to };
         self.words(receiver, to).copy_from_slice(&words);
-        if let Some(places) = then {
-            self.reduce(receiver, places);
-        }
         self.states[receiver].depth = self.states[receiver].depth.max(depth + 1);
-        self.cost.messages.push(pair);
+        let end = self.states[sender].sent_at.max(self.states[receiver].received_at) + from.len;
+        (self.states[sender].sent_at, self.states[receiver].received_at) = (end, end);
+        self.cost.messages.push((sender, receiver, from.len));
         for rank in [sender, receiver] {
             self.states[rank].open -= 1;
             self.states[rank].messages += 1;
@@ -184,11 +193,6 @@ fn check_rounds(steps: &[Step]) {
                 Step::Reduce { to, left, right } => {
                     uses.push((to, true));
                     uses.extend([left, right].iter().filter(|&&p| p != to).map(|&p| (p, false)));
-                }
-                Step::Absorb { to, own, via, .. } => {
-                    assert_ne!(own, via);
-                    uses.push((to, true));
-                    uses.extend([(own, false), (via, true)].iter().filter(|it| it.0 != to));
                 }
                 Step::Wait => {}
             }

@@ -1,5 +1,6 @@
 //! Checks the schedules of collectives against a sequential model.
 
+mod costs;
 mod machine;
 mod moving;
 mod reducing;

@@ -9,10 +9,12 @@ use crate::{large_jobs, pattern, placements, small_jobs};
 
 /// The words that one rank has for another.
 #[derive(Clone, Copy, Debug)]
-enum Counts {
+pub enum Counts {
     Even(usize),
     /// Up to four times this, and often none.
     Uneven(usize),
+    /// This many between ranks 0 and 1, and one between any others.
+    Skewed(usize),
 }
 
 const COUNTS: [Counts; 6] = {
@@ -23,17 +25,21 @@ const COUNTS: [Counts; 6] = {
 impl Counts {
     /// The blocks of `rank`'s buffer, and its words. Uneven blocks lie backwards, with gaps.
     fn layout(self, rank: usize, size: usize) -> (Blocks, usize) {
-        let unit = match self {
-            Self::Even(count) => return (Blocks::Even(count * WORD), count * size),
-            Self::Uneven(unit) => unit,
-        };
+        if let Self::Even(count) = self {
+            return (Blocks::Even(count * WORD), count * size);
+        }
         let (mut ranges, mut end) = (vec![0..0; size], 0);
         for peer in (0..size).rev() {
             let start = end + 1;
-            end = start + (rank + peer) * 7 % 5 * unit;
+            end = start
+                + match self {
+                    Self::Uneven(unit) => (rank + peer) * 7 % 5 * unit,
+                    Self::Skewed(count) if rank + peer == 1 => count,
+                    _ => 1,
+                };
             ranges[peer] = start * WORD..end * WORD;
         }
-        (Blocks::Varying(ranges.into()), end)
+        (Blocks::Varying(ranges.into_iter().collect()), end)
     }
 }
 
@@ -50,14 +56,14 @@ fn check(topology: &Topology, ranks: impl Iterator<Item = (Rank, Vec<u64>)>) -> 
     cost
 }
 
-fn broadcast(topology: &Topology, root: usize, count: usize) -> Cost {
+pub fn broadcast(topology: &Topology, root: usize, count: usize) -> Cost {
     let call = Call::new(Collective::Broadcast { root, len: count * WORD }, true);
     let rank = |rank| Rank { call: call.clone(), input: vec![], output: pattern(rank, count) };
     check(topology, (0..topology.size()).map(|number| (rank(number), pattern(root, count))))
 }
 
 /// A gather, or without a root an allgather.
-fn gather(topology: &Topology, root: Option<usize>, counts: Counts, in_place: bool) -> Cost {
+pub fn gather(topology: &Topology, root: Option<usize>, counts: Counts, in_place: bool) -> Cost {
     let (blocks, total) = counts.layout(0, topology.size());
     let input = |rank| pattern(rank, words(&blocks, rank).len());
     let mut all = vec![UNTOUCHED; total];
@@ -79,7 +85,7 @@ fn gather(topology: &Topology, root: Option<usize>, counts: Counts, in_place: bo
     check(topology, (0..topology.size()).map(rank))
 }
 
-fn scatter(topology: &Topology, root: usize, counts: Counts, in_place: bool) -> Cost {
+pub fn scatter(topology: &Topology, root: usize, counts: Counts, in_place: bool) -> Cost {
     let (blocks, total) = counts.layout(0, topology.size());
     let all = pattern(root, total);
     let rank = |rank| {
@@ -94,7 +100,7 @@ fn scatter(topology: &Topology, root: usize, counts: Counts, in_place: bool) -> 
     check(topology, (0..topology.size()).map(rank))
 }
 
-fn alltoall(topology: &Topology, counts: Counts, in_place: bool) -> Cost {
+pub fn alltoall(topology: &Topology, counts: Counts, in_place: bool) -> Cost {
     let size = topology.size();
     let layouts: Vec<_> = (0..size).map(|rank| counts.layout(rank, size)).collect();
     let inputs: Vec<_> = (0..size).map(|rank| pattern(rank, layouts[rank].1)).collect();
@@ -141,8 +147,13 @@ fn exchanges_agree_with_the_model() {
 
 #[test]
 fn long_data_takes_the_other_algorithms_and_agrees_too() {
-    for topology in [2, 6].into_iter().flat_map(placements).map(Topology::new) {
+    for topology in [2, 6, 13].into_iter().flat_map(placements).map(Topology::new) {
+        broadcast(&topology, 1, 3000);
+        broadcast(&topology, topology.size() - 1, 65_537);
         broadcast(&topology, 1, 300_000);
+        gather(&topology, None, Counts::Skewed(100_001), false);
+        gather(&topology, None, Counts::Skewed(100_001), true);
+        alltoall(&topology, Counts::Skewed(50_000), true);
         gather(&topology, None, Counts::Even(9000), true);
         gather(&topology, None, Counts::Uneven(9000), false);
     }
@@ -156,10 +167,12 @@ fn short_blocks_among_a_thousand_ranks_take_few_rounds() {
             broadcast(&topology, root, 1),
             gather(&topology, Some(root), one, false),
             scatter(&topology, root, one, false),
-            gather(&topology, None, Counts::Uneven(1), false),
         ] {
-            assert!(cost.depth <= 11 && cost.busiest <= 22, "{} {}", cost.depth, cost.busiest);
+            assert!(cost.depth <= 6 && cost.busiest <= 18, "{} {}", cost.depth, cost.busiest);
         }
+        // An allgather goes up its node's tree and down again.
+        let cost = gather(&topology, None, Counts::Uneven(1), false);
+        assert!(cost.depth <= 12 && cost.busiest <= 2 * 16, "{} {}", cost.depth, cost.busiest);
         gather(&topology, Some(root), Counts::Uneven(1), true);
     }
     let cost = alltoall(&Topology::new(0..1024), Counts::Even(1), false);
@@ -168,7 +181,25 @@ fn short_blocks_among_a_thousand_ranks_take_few_rounds() {
 }
 
 #[test]
-fn a_broadcast_enters_each_node_once() {
-    let cost = broadcast(&Topology::new((0..30).map(|rank| rank % 5)), 7, 1);
-    assert_eq!(cost.messages.iter().filter(|(from, to)| from % 5 != to % 5).count(), 4);
+fn room_to_spare_never_moves_a_block() {
+    for (topology, is_rooted) in small_jobs().flat_map(|it| [(it.clone(), false), (it, true)]) {
+        let size = topology.size();
+        let (blocks, total) = Counts::Uneven(2).layout(0, size);
+        let input = |rank| pattern(rank, words(&blocks, rank).len() / 2);
+        let mut all = vec![UNTOUCHED; total];
+        for rank in 0..size {
+            all[words(&blocks, rank)][..input(rank).len()].copy_from_slice(&input(rank));
+        }
+        let rank = |rank| {
+            let (own, blocks) = (input(rank).len() * WORD, blocks.clone());
+            let collective = match is_rooted {
+                true => Collective::Gather { root: 0, own, blocks },
+                false => Collective::Allgather { own, blocks },
+            };
+            let call = Call { has_room: true, ..Call::new(collective, false) };
+            let expected = if is_rooted && rank > 0 { vec![] } else { all.clone() };
+            (Rank { call, input: input(rank), output: vec![UNTOUCHED; expected.len()] }, expected)
+        };
+        check(&topology, (0..size).map(rank));
+    }
 }

@@ -41,7 +41,7 @@ impl Case {
             let reduction = Reduction { share, len, element: WORD, commutes, operation: 0 };
             let (in_place, staged) = ((rank + self.mix) & 1 != 0, (rank + self.mix) & 2 != 0);
             let call =
-                Call { collective: Collective::Reduce(reduction), in_place, staged, placement };
+                Call { staged, placement, ..Call::new(Collective::Reduce(reduction), in_place) };
             match in_place {
                 true => Rank { call, input: vec![], output: pattern(rank, count) },
                 false => Rank { call, input: pattern(rank, count), output: vec![UNTOUCHED; count] },
@@ -82,6 +82,12 @@ impl Case {
     }
 }
 
+/// A reduce-scatter of `count` words for each rank.
+pub fn reduce_scatter(topology: &Topology, count: usize) -> Cost {
+    let case = Case::new(Share::Scattered(Blocks::Even(count * WORD)), count * topology.size());
+    Case { placement: Placement::Network, ..case }.check(topology)
+}
+
 /// Every way to share out `count` words, with blocks that grow from nothing.
 fn shares(size: usize, count: usize) -> Vec<Share> {
     let edge = |rank: usize| count * rank * rank / (size * size) * WORD;
@@ -115,28 +121,24 @@ fn long_reductions_go_in_segments_with_bounded_scratch() {
 }
 
 #[test]
-fn reductions_over_a_network_agree_with_the_model() {
-    for nodes in [vec![0, 1], vec![0, 0, 1]] {
-        for (mix, count) in [6000, 600_001].into_iter().enumerate() {
-            let (placement, case) = (Placement::Network, Case::new(Share::All, count));
-            Case { placement, mix, commutes: false, ..case }.check(&Topology::new(nodes.clone()));
+fn a_long_reduce_scatter_agrees_with_the_model_wherever_its_ranks_are() {
+    for topology in placements(7).map(Topology::new) {
+        let lens = [9, 70_000, 0, 30_001, 1, 50_000, 0].map(|count| count * WORD);
+        let next = |end: &mut usize, len: &usize| Some(std::mem::replace(end, *end + len)..*end);
+        let share = Share::Scattered(Blocks::Varying(lens.iter().scan(0, next).collect()));
+        for mix in 0..4 {
+            let case = Case { mix, commutes: mix < 2, ..Case::new(share.clone(), 150_011) };
+            assert!(case.check(&topology).scratch <= 1 << 20);
         }
     }
 }
 
 #[test]
-fn reductions_in_packets_agree_with_the_model() {
-    // A packet may end within an element, or be shorter than one.
-    for (len, count) in [(1, 5), (1001, 0), (1001, 1027), (32 << 10, 70_001)] {
-        for size in 1..=if count < 2000 { 9 } else { 3 } {
-            for share in shares(size, count) {
-                for mix in 0..4 {
-                    let (placement, case) =
-                        (Placement::Packets { len }, Case::new(share.clone(), count));
-                    Case { placement, mix, commutes: false, ..case }
-                        .check(&Topology::new(vec![0; size]));
-                }
-            }
+fn reductions_over_a_network_agree_with_the_model() {
+    for nodes in [vec![0, 1], vec![0, 0, 1]] {
+        for (mix, count) in [6000, 600_001].into_iter().enumerate() {
+            let (placement, case) = (Placement::Network, Case::new(Share::All, count));
+            Case { placement, mix, commutes: false, ..case }.check(&Topology::new(nodes.clone()));
         }
     }
 }
@@ -169,8 +171,6 @@ fn bracketing_is_the_same_on_every_rank_and_in_every_algorithm() {
         if topology.is_one_node() {
             let placement = Placement::OneGpu { leader: last / 2 };
             cases.push(Case { placement, ..Case::new(Share::All, 1) });
-            let placement = Placement::Packets { len: 4096 };
-            cases.push(Case { placement, ..Case::new(Share::All, 9000) });
         }
         for case in cases {
             let (ranks, _) = case.run(&topology, fingerprint);
@@ -179,6 +179,14 @@ fn bracketing_is_the_same_on_every_rank_and_in_every_algorithm() {
         }
         let (ranks, _) = Case::new(Share::Root(last), 1).run(&topology, fingerprint);
         assert_eq!(ranks[last].output[0], expected);
+        for block in [1, 1100] {
+            let run = |share| Case::new(share, block * topology.size()).run(&topology, fingerprint);
+            let (all, scattered) =
+                (run(Share::All), run(Share::Scattered(Blocks::Even(block * WORD))));
+            for (rank, expected) in scattered.0.iter().zip(all.0[0].output.chunks(block)) {
+                assert!(rank.output[..block] == *expected, "{block} {topology:?}");
+            }
+        }
     }
 }
 
@@ -205,9 +213,10 @@ fn a_thousand_ranks_reduce_in_few_rounds() {
 #[test]
 fn only_one_rank_of_each_node_talks_to_other_nodes() {
     let cost = Case::new(Share::All, 1).check(&Topology::new((0..32).map(|rank| rank % 4)));
-    let crossing: Vec<_> = cost.messages.iter().filter(|(from, to)| from % 4 != to % 4).collect();
+    let crossing: Vec<_> =
+        cost.messages.iter().filter(|(from, to, _)| from % 4 != to % 4).collect();
     assert_eq!(crossing.len(), 8);
-    assert!(crossing.iter().all(|&&(from, to)| from < 4 && to < 4));
+    assert!(crossing.iter().all(|&&(from, to, _)| from < 4 && to < 4));
 }
 
 #[test]
@@ -228,7 +237,7 @@ fn a_barrier_ends_nowhere_before_every_rank_has_entered() {
         let rank = |_| Rank { call: call.clone(), input: vec![], output: vec![] };
         let cost = run(&topology, &mut (0..size).map(rank).collect::<Vec<_>>(), compose);
         let mut heard: Vec<u32> = (0..size).map(|rank| 1 << rank).collect();
-        for (from, to) in cost.messages {
+        for (from, to, _) in cost.messages {
             heard[to] |= heard[from];
         }
         assert!(heard.iter().all(|heard| heard.count_ones() as usize == size), "{topology:?}");

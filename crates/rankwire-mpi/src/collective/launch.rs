@@ -1,13 +1,13 @@
 //! Starts a checked collective on the program's memory.
 
-use std::ops::Range;
-
 use rankwire::Communicator;
+use rankwire::binding::Ranges;
 use rankwire::collective::{InPlace, Reducer};
+use smallvec::SmallVec;
 
 use crate::comm::Comm;
 use crate::error::Result;
-use crate::memory::Blocks;
+use crate::memory::{Blocks, Bytes, Delivery};
 use crate::registry::Shared;
 use crate::request::{Operation, Work};
 use crate::status::Outcome;
@@ -26,7 +26,8 @@ pub enum Kind {
     Reduce(Reducer<u8>, usize),
     Allreduce(Reducer<u8>),
     /// With each rank's bytes.
-    ReduceScatter(Reducer<u8>, Vec<usize>),
+    ReduceScatter(Reducer<u8>, SmallVec<[usize; 16]>),
+    ReduceScatterBlock(Reducer<u8>),
     Scan(Reducer<u8>),
     Exscan(Reducer<u8>),
 }
@@ -50,75 +51,109 @@ impl Collective {
     }
 
     fn launch(&self, ranks: &Communicator, blocks: bool) -> Result<Work> {
-        let nothing = Blocks::None;
-        let (input, sent, _) = self.input.as_ref().unwrap_or(&nothing).join()?;
-        let (output, received, mut delivery) = self.output.as_ref().unwrap_or(&nothing).join()?;
-        let (input, mut output) = (input.lend(), output.lend());
-        let (sent, received): (&[Range<usize>], &[Range<usize>]) = (&sent, &received);
-
-        // Each form of each call has a type of its own.
-        macro_rules! either {
-            ($blocking:expr, $request:expr) => {
-                if blocks {
-                    $blocking?;
-                    Work::Ended(delivery.finish(usize::MAX).into())
-                } else {
-                    Work::running($request, None, delivery)
-                }
-            };
+        let join = |side: &Option<Blocks>| side.as_ref().map(Blocks::join).transpose();
+        let input = join(&self.input)?.map(|(bytes, ranges, _)| (bytes, ranges));
+        let (output, delivery) =
+            join(&self.output)?.map(|(bytes, ranges, rest)| ((bytes, ranges), rest)).unzip();
+        let mut delivery = delivery.unwrap_or_default();
+        if !blocks {
+            return Ok(self.kind.start(ranks, input, output, delivery));
         }
+        self.kind.run(ranks, input, output)?;
+        Ok(Work::Ended(delivery.finish(usize::MAX).into()))
+    }
+}
+
+/// One side of a call as one buffer, with each rank's range in it. `None` in place.
+pub type Joined = Option<(Bytes, Ranges)>;
+
+impl Kind {
+    /// Makes the blocking call.
+    #[inline(always)]
+    pub fn run(&self, ranks: &Communicator, input: Joined, output: Joined) -> rankwire::Result<()> {
+        let (is_input_apart, is_output_apart) = (input.is_some(), output.is_some());
+        let ((input, sent), (output, received)) =
+            (input.unwrap_or_default(), output.unwrap_or_default());
+        let (mut input, output) = (input.lend(), &mut output.lend());
         macro_rules! call {
-            ($blocking:ident, $request:ident $(, $argument:expr)*) => {
-                match self.input {
-                    None => either!(
-                        ranks.$blocking(InPlace, &mut output $(, $argument)*),
-                        ranks.$request(InPlace, output $(, $argument)*)
-                    ),
-                    _ => call!(apart $blocking, $request $(, $argument)*),
+            ($name:ident $(, $argument:expr)*) => {
+                match is_input_apart {
+                    true => ranks.$name(&input, output $(, $argument)*),
+                    false => ranks.$name(InPlace, output $(, $argument)*),
                 }
-            };
-            (scattering $blocking:ident, $request:ident $(, $argument:expr)*) => {
-                match self.output {
-                    None => either!(
-                        ranks.$blocking(&input, InPlace $(, $argument)*),
-                        ranks.$request(input, InPlace $(, $argument)*)
-                    ),
-                    _ => call!(apart $blocking, $request $(, $argument)*),
-                }
-            };
-            (apart $blocking:ident, $request:ident $(, $argument:expr)*) => {
-                either!(
-                    ranks.$blocking(&input, &mut output $(, $argument)*),
-                    ranks.$request(input, output $(, $argument)*)
-                )
             };
         }
+        match self {
+            Self::Barrier => ranks.barrier(),
+            &Self::Broadcast(root) if root == ranks.rank() => ranks.broadcast(&mut input, root),
+            &Self::Broadcast(root) => ranks.broadcast(output, root),
+            &Self::Gather(root) => call!(gather, root),
+            &Self::Gatherv(root) => call!(gatherv, &received, root),
+            &Self::Scatter(root) if is_output_apart => ranks.scatter(&input, output, root),
+            &Self::Scatter(root) => ranks.scatter(&input, InPlace, root),
+            &Self::Scatterv(root) if is_output_apart => ranks.scatterv(&input, output, &sent, root),
+            &Self::Scatterv(root) => ranks.scatterv(&input, InPlace, &sent, root),
+            Self::Allgather => call!(allgather),
+            Self::Allgatherv => call!(allgatherv, &received),
+            Self::Alltoall => call!(alltoall),
+            Self::Alltoallv => call!(alltoallv, &sent, &received),
+            Self::Reduce(reducer, root) => call!(reduce, reducer, *root),
+            Self::Allreduce(reducer) => call!(allreduce, reducer),
+            Self::ReduceScatter(reducer, lens) => call!(reduce_scatterv, lens, reducer),
+            Self::ReduceScatterBlock(reducer) => call!(reduce_scatter, reducer),
+            Self::Scan(reducer) => call!(scan, reducer),
+            Self::Exscan(reducer) => call!(exscan, reducer),
+        }
+    }
 
-        Ok(match &self.kind {
-            Kind::Barrier => either!(ranks.barrier(), ranks.ibarrier()),
-            Kind::Broadcast(root) if *root == ranks.rank() => {
-                let mut input = input;
-                either!(ranks.broadcast(&mut input, *root), ranks.ibroadcast(input, *root))
+    /// Starts the call.
+    #[inline(never)]
+    pub fn start(
+        &self,
+        ranks: &Communicator,
+        input: Joined,
+        output: Joined,
+        rest: Delivery,
+    ) -> Work {
+        let (is_input_apart, is_output_apart) = (input.is_some(), output.is_some());
+        let ((input, sent), (output, received)) =
+            (input.unwrap_or_default(), output.unwrap_or_default());
+        let (input, output) = (input.lend(), output.lend());
+        // Each call's request has a type of its own.
+        macro_rules! start {
+            ($name:ident($($argument:expr),*)) => {
+                Work::running(ranks.$name($($argument),*), None, rest)
+            };
+            ($name:ident $(, $argument:expr)*) => {
+                match is_input_apart {
+                    true => start!($name(input, output $(, $argument)*)),
+                    false => start!($name(InPlace, output $(, $argument)*)),
+                }
+            };
+        }
+        match self {
+            Self::Barrier => start!(ibarrier()),
+            &Self::Broadcast(root) if root == ranks.rank() => start!(ibroadcast(input, root)),
+            &Self::Broadcast(root) => start!(ibroadcast(output, root)),
+            &Self::Gather(root) => start!(igather, root),
+            &Self::Gatherv(root) => start!(igatherv, &received, root),
+            &Self::Scatter(root) if is_output_apart => start!(iscatter(input, output, root)),
+            &Self::Scatter(root) => start!(iscatter(input, InPlace, root)),
+            &Self::Scatterv(root) if is_output_apart => {
+                start!(iscatterv(input, output, &sent, root))
             }
-            Kind::Broadcast(root) => {
-                either!(ranks.broadcast(&mut output, *root), ranks.ibroadcast(output, *root))
-            }
-            Kind::Gather(root) => call!(gather, igather, *root),
-            Kind::Gatherv(root) => call!(gatherv, igatherv, received, *root),
-            Kind::Scatter(root) => call!(scattering scatter, iscatter, *root),
-            Kind::Scatterv(root) => call!(scattering scatterv, iscatterv, sent, *root),
-            Kind::Allgather => call!(allgather, iallgather),
-            Kind::Allgatherv => call!(allgatherv, iallgatherv, received),
-            Kind::Alltoall => call!(alltoall, ialltoall),
-            Kind::Alltoallv => call!(alltoallv, ialltoallv, sent, received),
-            Kind::Reduce(reducer, root) => call!(reduce, ireduce, reducer, *root),
-            Kind::Allreduce(reducer) => call!(allreduce, iallreduce, reducer),
-            Kind::ReduceScatter(reducer, lens) => {
-                call!(reduce_scatterv, ireduce_scatterv, lens, reducer)
-            }
-            Kind::Scan(reducer) => call!(scan, iscan, reducer),
-            Kind::Exscan(reducer) => call!(exscan, iexscan, reducer),
-        })
+            &Self::Scatterv(root) => start!(iscatterv(input, InPlace, &sent, root)),
+            Self::Allgather => start!(iallgather),
+            Self::Allgatherv => start!(iallgatherv, &received),
+            Self::Alltoall => start!(ialltoall),
+            Self::Alltoallv => start!(ialltoallv, &sent, &received),
+            Self::Reduce(reducer, root) => start!(ireduce, reducer, *root),
+            Self::Allreduce(reducer) => start!(iallreduce, reducer),
+            Self::ReduceScatter(reducer, lens) => start!(ireduce_scatterv, lens, reducer),
+            Self::ReduceScatterBlock(reducer) => start!(ireduce_scatter, reducer),
+            Self::Scan(reducer) => start!(iscan, reducer),
+            Self::Exscan(reducer) => start!(iexscan, reducer),
+        }
     }
 }
 

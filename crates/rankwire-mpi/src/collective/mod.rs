@@ -2,15 +2,16 @@
 
 mod launch;
 
-use rankwire::collective::{InPlace, Reducer};
+use rankwire::collective::Reducer;
 
-use self::launch::{Collective, Kind};
+use self::launch::{Collective, Joined, Kind};
 use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
 use crate::datatype::construct::times;
+use crate::datatype::predefined::basic;
 use crate::error::Result;
-use crate::memory::{Blocks, Region, lend_if_mapped};
-use crate::request::Form;
+use crate::memory::{self, Blocks, Delivery, Region};
+use crate::request::{self, Form};
 use crate::{comm, datatype, op};
 
 /// One side of a call, as the program gave it.
@@ -29,8 +30,38 @@ enum Side {
 use Side::{Even, Ignored, Single, Typed, Varying};
 
 impl Side {
+    #[inline(always)]
     fn only_if(self, matters: bool) -> Self {
         if matters { self } else { Ignored }
+    }
+
+    /// Its bytes as they lie, unless it needs packing or is invalid.
+    #[inline(always)]
+    fn dense(self, ranks: i64, may_be_in_place: bool) -> Option<Joined> {
+        Some(Some(match self {
+            Single(buffer, ..) | Even(buffer, ..) | Varying(buffer, ..) | Typed(buffer, ..)
+                if may_be_in_place && buffer.address() == IN_PLACE =>
+            {
+                return Some(None);
+            }
+            Single(buffer, count, datatype) => {
+                (memory::dense(buffer, count, datatype)?, Default::default())
+            }
+            Even(buffer, count, datatype) => {
+                (memory::dense(buffer, count.checked_mul(ranks)?, datatype)?, Default::default())
+            }
+            Varying(buffer, counts, offsets, datatype) => {
+                let (_, size) = basic(datatype)?;
+                memory::dense_blocks(buffer, [counts, offsets], ranks as usize, |_| {
+                    Some([size; 2])
+                })?
+            }
+            Typed(buffer, counts, offsets, types) => {
+                let sizes_of = |rank| Some([basic(types.at(rank).get().ok()?)?.1, 1]);
+                memory::dense_blocks(buffer, [counts, offsets], ranks as usize, sizes_of)?
+            }
+            Ignored => Default::default(),
+        }))
     }
 
     fn blocks(self, ranks: i64, may_be_in_place: bool) -> Result<Option<Blocks>> {
@@ -68,8 +99,9 @@ impl Side {
     }
 }
 
+#[inline(always)]
 fn perform(handle: Handle, kind: Kind, input: Side, output: Side, form: Form) -> Result {
-    let comm = comm::get(handle)?;
+    let comm = comm::lend(handle)?;
     let (rank, size) = (comm.ranks.rank(), comm.ranks.size() as i64);
     let (input_in_place, output_in_place) = match kind {
         Kind::Broadcast(_) => (false, false),
@@ -77,9 +109,26 @@ fn perform(handle: Handle, kind: Kind, input: Side, output: Side, form: Form) ->
         Kind::Gather(root) | Kind::Gatherv(root) | Kind::Reduce(_, root) => (rank == root, false),
         _ => (true, false),
     };
-    let (input, output) =
-        (input.blocks(size, input_in_place)?, output.blocks(size, output_in_place)?);
-    let collective = Collective { comm, kind, input, output };
+    if !matches!(form, Form::Persistent(_))
+        && let Some(input) = input.dense(size, input_in_place)
+        && let Some(output) = output.dense(size, output_in_place)
+    {
+        let Form::Immediate(request) = form else {
+            return Ok(kind.run(&comm.ranks, input, output)?);
+        };
+        request.check()?;
+        let work = kind.start(&comm.ranks, input, output, Delivery::default());
+        return request::publish(handle, work, request);
+    }
+    perform_on_regions(handle, kind, [(input, input_in_place), (output, output_in_place)], form)
+}
+
+#[inline(never)]
+fn perform_on_regions(handle: Handle, kind: Kind, sides: [(Side, bool); 2], form: Form) -> Result {
+    let comm = comm::get(handle)?;
+    let [input, output] =
+        sides.map(|(side, may_be_in_place)| side.blocks(comm.ranks.size() as i64, may_be_in_place));
+    let collective = Collective { comm, kind, input: input?, output: output? };
     match form {
         Form::Persistent(request) => {
             request.check().and_then(|()| form.perform(handle, collective.into_persistent()))
@@ -89,15 +138,18 @@ fn perform(handle: Handle, kind: Kind, input: Side, output: Side, form: Form) ->
 }
 
 /// The root, and whether this rank is it.
+#[inline(always)]
 fn rooted(comm: Handle, root: i32) -> Result<(usize, bool)> {
-    let comm = comm::get(comm)?;
+    let comm = comm::lend(comm)?;
     comm.member(root, ERR_ROOT).map(|root| (root, root == comm.ranks.rank()))
 }
 
+#[inline(always)]
 pub fn barrier(comm: Handle, form: Form) -> Result {
     perform(comm, Kind::Barrier, Ignored, Ignored, form)
 }
 
+#[inline(always)]
 pub fn bcast(
     buffer: Ptr<u8>,
     count: i64,
@@ -110,6 +162,7 @@ pub fn bcast(
     perform(comm, Kind::Broadcast(root), data.only_if(is_root), data.only_if(!is_root), form)
 }
 
+#[inline(always)]
 pub fn gather(
     from: Ptr<u8>,
     sent: i64,
@@ -131,6 +184,7 @@ pub fn gather(
     )
 }
 
+#[inline(always)]
 pub fn gatherv(
     from: Ptr<u8>,
     sent: i64,
@@ -147,6 +201,7 @@ pub fn gatherv(
     perform(comm, Kind::Gatherv(root), Single(from, sent, sent_type), output.only_if(is_root), form)
 }
 
+#[inline(always)]
 pub fn scatter(
     from: Ptr<u8>,
     sent: i64,
@@ -162,6 +217,7 @@ pub fn scatter(
     perform(comm, Kind::Scatter(root), input.only_if(is_root), Single(to, count, datatype), form)
 }
 
+#[inline(always)]
 pub fn scatterv(
     from: Ptr<u8>,
     sent: Integers,
@@ -178,6 +234,7 @@ pub fn scatterv(
     perform(comm, Kind::Scatterv(root), input.only_if(is_root), Single(to, count, datatype), form)
 }
 
+#[inline(always)]
 pub fn allgather(
     from: Ptr<u8>,
     sent: i64,
@@ -191,6 +248,7 @@ pub fn allgather(
     perform(comm, Kind::Allgather, Single(from, sent, sent_type), Even(to, count, datatype), form)
 }
 
+#[inline(always)]
 pub fn allgatherv(
     from: Ptr<u8>,
     sent: i64,
@@ -211,6 +269,7 @@ pub fn allgatherv(
     )
 }
 
+#[inline(always)]
 pub fn alltoall(
     from: Ptr<u8>,
     sent: i64,
@@ -224,6 +283,7 @@ pub fn alltoall(
     perform(comm, Kind::Alltoall, Even(from, sent, sent_type), Even(to, count, datatype), form)
 }
 
+#[inline(always)]
 pub fn alltoallv(
     from: Ptr<u8>,
     sent: Integers,
@@ -240,6 +300,7 @@ pub fn alltoallv(
     perform(comm, Kind::Alltoallv, input, Varying(to, counts, offsets, datatype), form)
 }
 
+#[inline(always)]
 pub fn alltoallw(
     from: Ptr<u8>,
     sent: Integers,
@@ -256,6 +317,7 @@ pub fn alltoallw(
     perform(comm, Kind::Alltoallv, input, Typed(to, counts, offsets, types), form)
 }
 
+#[inline(always)]
 pub fn reduce(
     from: Ptr<u8>,
     to: Ptr<u8>,
@@ -271,7 +333,7 @@ pub fn reduce(
     perform(comm, kind, Single(from, count, datatype), output.only_if(is_root), form)
 }
 
-#[inline(never)]
+#[inline(always)]
 fn reduce_all(
     kind: fn(Reducer<u8>) -> Kind,
     [from, to]: [Ptr<u8>; 2],
@@ -292,7 +354,7 @@ fn reduce_all(
     )
 }
 
-#[inline]
+#[inline(always)]
 pub fn allreduce(
     from: Ptr<u8>,
     to: Ptr<u8>,
@@ -302,21 +364,10 @@ pub fn allreduce(
     comm: Handle,
     form: Form,
 ) -> Result {
-    // The call that programs make most often needs none of the general form's lists.
-    if let Form::Blocking(_) = form
-        && let Some((reducer, size)) = op::native(op, datatype)
-        && let Some(len) = count.checked_mul(size).and_then(|len| usize::try_from(len).ok())
-        && let Some(mut output) = lend_if_mapped(to, len)
-    {
-        if let Some(input) = lend_if_mapped(from, len) {
-            return Ok(comm::get(comm)?.ranks.allreduce(input, &mut output, reducer)?);
-        } else if from.address() == IN_PLACE {
-            return Ok(comm::get(comm)?.ranks.allreduce(InPlace, &mut output, reducer)?);
-        }
-    }
     reduce_all(Kind::Allreduce, [from, to], count, datatype, op, comm, form)
 }
 
+#[inline(always)]
 pub fn scan(
     from: Ptr<u8>,
     to: Ptr<u8>,
@@ -329,6 +380,7 @@ pub fn scan(
     reduce_all(Kind::Scan, [from, to], count, datatype, op, comm, form)
 }
 
+#[inline(always)]
 pub fn exscan(
     from: Ptr<u8>,
     to: Ptr<u8>,
@@ -341,24 +393,7 @@ pub fn exscan(
     reduce_all(Kind::Exscan, [from, to], count, datatype, op, comm, form)
 }
 
-fn reduce_and_scatter(
-    from: Ptr<u8>,
-    to: Ptr<u8>,
-    counts: &[i64],
-    datatype: Handle,
-    op: Handle,
-    comm: Handle,
-    form: Form,
-) -> Result {
-    let size = datatype::get(datatype)?.size;
-    let lens = counts.iter().map(|&count| args::count(count).and(args::count(times(count, size)?)));
-    let kind = Kind::ReduceScatter(op::reducer(op, datatype)?, lens.collect::<Result<_>>()?);
-    let total = counts.iter().fold(0_i64, |total, &count| total.saturating_add(count));
-    let own =
-        if from.address() == IN_PLACE { total } else { counts[comm::get(comm)?.ranks.rank()] };
-    perform(comm, kind, Single(from, total, datatype), Single(to, own, datatype), form)
-}
-
+#[inline(always)]
 pub fn reduce_scatter(
     from: Ptr<u8>,
     to: Ptr<u8>,
@@ -368,10 +403,19 @@ pub fn reduce_scatter(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let counts = counts.to_vec(comm::get(comm)?.ranks.size() as i64)?;
-    reduce_and_scatter(from, to, &counts, datatype, op, comm, form)
+    let (ranks, size) = (&comm::lend(comm)?.ranks, datatype::get(datatype)?.size);
+    let (mut lens, mut total, mut own) = (smallvec::SmallVec::new(), 0_i64, 0);
+    for (rank, count) in counts.iter(ranks.size() as i64)?.enumerate() {
+        lens.push(args::count(count).and(args::count(times(count, size)?))?);
+        total = total.saturating_add(count);
+        own = if rank == ranks.rank() { count } else { own };
+    }
+    let own = if from.address() == IN_PLACE { total } else { own };
+    let kind = Kind::ReduceScatter(op::reducer(op, datatype)?, lens);
+    perform(comm, kind, Single(from, total, datatype), Single(to, own, datatype), form)
 }
 
+#[inline(always)]
 pub fn reduce_scatter_block(
     from: Ptr<u8>,
     to: Ptr<u8>,
@@ -381,6 +425,7 @@ pub fn reduce_scatter_block(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let counts = vec![count; comm::get(comm)?.ranks.size()];
-    reduce_and_scatter(from, to, &counts, datatype, op, comm, form)
+    let output = if from.address() == IN_PLACE { Even } else { Single }(to, count, datatype);
+    let kind = Kind::ReduceScatterBlock(op::reducer(op, datatype)?);
+    perform(comm, kind, Even(from, count, datatype), output, form)
 }

@@ -46,9 +46,10 @@ impl Awaited {
         let (ranks, stand_in) = (agreement.wait()?, get(self.handle)?);
         let (name, attributes) =
             (take(&mut *lock(&stand_in.name)), take(&mut *lock(&stand_in.attributes)));
-        let twin =
-            Comm { name: name.into(), attributes: attributes.into(), ..stand_in.twin(ranks)? };
-        COMMS.replace(self.handle, twin)
+        let (handle, name, attributes) = (self.handle.into(), name.into(), attributes.into());
+        let twin = Comm { handle, name, attributes, ..stand_in.twin(ranks)? };
+        drop(stand_in);
+        super::lending::retire(self.handle, || COMMS.replace(self.handle, twin))
     }
 }
 

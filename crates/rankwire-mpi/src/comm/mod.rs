@@ -3,12 +3,15 @@
 pub mod cartesian;
 pub mod duplicate;
 pub mod group;
+mod lending;
 
-use std::sync::{Mutex, OnceLock};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rankwire::Communicator;
 use rankwire::topology::Grid;
 
+pub use self::lending::{forget_all, lend};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::attributes::{self, Attributes};
@@ -22,6 +25,9 @@ use crate::registry::{Recent, Shared, SharedRegistry, lock};
 
 pub struct Comm {
     pub ranks: Communicator,
+    handle: AtomicUsize,
+    /// The requests that point to it and do not count among its owners. Changed under the rank's lock.
+    messages: AtomicUsize,
     grid: Option<Grid>,
     pub handler: Mutex<Handler>,
     pub name: Mutex<Vec<u8>>,
@@ -40,14 +46,16 @@ struct Predefined {
 static PREDEFINED: OnceLock<Predefined> = OnceLock::new();
 
 pub fn predefine(world: Communicator) -> Result {
-    rankwire::tickets::allow_spare_room(&world);
+    rankwire::binding::allow_spare_room(&world);
     let alone = world.split(world.rank(), 0)?;
     let loopback = Mutex::new(alone.duplicate()?);
-    let named = |ranks, name: &str| Comm {
+    let named = |ranks, handle: Handle, name: &str| Comm {
+        handle: handle.into(),
         name: Mutex::new(name.into()),
         ..Comm::new(ranks, Handler::FATAL)
     };
-    let (world, alone) = (named(world, "MPI_COMM_WORLD"), named(alone, "MPI_COMM_SELF"));
+    let world = named(world, COMM_WORLD, "MPI_COMM_WORLD");
+    let alone = named(alone, COMM_SELF, "MPI_COMM_SELF");
     PREDEFINED.get_or_init(|| Predefined { world, alone, loopback });
     Ok(())
 }
@@ -58,7 +66,7 @@ fn predefined() -> Result<&'static Predefined> {
 }
 
 #[cold]
-fn not_running() -> Error {
+pub fn not_running() -> Error {
     fail!(ERR_OTHER, "this call belongs between MPI_Init and MPI_Finalize")
 }
 
@@ -67,9 +75,15 @@ pub fn get(handle: Handle) -> Result<Shared<Comm>> {
     predefined_as(handle).map_or_else(|| derived(handle), |comm| Ok(Shared::Predefined(comm)))
 }
 
+/// A way to the rank's requests, which outlive `MPI_Finalize`.
+#[inline(always)]
+pub fn any() -> Option<&'static Communicator> {
+    PREDEFINED.get().map(|it| &it.world.ranks)
+}
+
 /// As `get`, for a predefined communicator and with no words for a failure.
 #[inline(always)]
-pub fn predefined_as(handle: Handle) -> Option<&'static Comm> {
+fn predefined_as(handle: Handle) -> Option<&'static Comm> {
     let predefined = PREDEFINED.get().filter(|_| !is_finalized())?;
     match handle {
         COMM_WORLD => Some(&predefined.world),
@@ -92,8 +106,20 @@ pub fn with_loopback(visit: impl FnOnce(&Communicator) -> rankwire::Result<()>) 
 
 impl Comm {
     fn new(ranks: Communicator, handler: Handler) -> Self {
-        let (name, attributes, attachment) = Default::default();
-        Self { ranks, grid: None, handler: Mutex::new(handler), name, attributes, attachment }
+        let ((name, attributes, attachment), (handle, messages)) = Default::default();
+        let handler = Mutex::new(handler);
+        Self { ranks, handle, messages, grid: None, handler, name, attributes, attachment }
+    }
+
+    pub fn handle(&self) -> Handle {
+        self.handle.load(Relaxed)
+    }
+
+    /// The caller holds the rank's lock, so this needs no atomic addition.
+    #[inline(always)]
+    pub fn count_messages(&self, change: isize) {
+        let count = self.messages.load(Relaxed).wrapping_add_signed(change);
+        self.messages.store(count, std::sync::atomic::Ordering::Release);
     }
 
     #[inline(always)]
@@ -114,15 +140,18 @@ impl Comm {
 }
 
 fn publish(comm: Option<Comm>, new: Ptr<Handle>) -> Result {
-    comm.map_or_else(|| new.set(COMM_NULL), |comm| COMMS.publish(comm, new))
+    let Some(comm) = comm.map(Arc::new) else { return new.set(COMM_NULL) };
+    new.check()?;
+    comm.handle.store(COMMS.insert(Arc::clone(&comm)), Relaxed);
+    new.set(comm.handle())
 }
 
 pub fn comm_rank(comm: Handle, rank: Ptr<i32>) -> Result {
-    rank.set(get(comm)?.ranks.rank() as i32)
+    rank.set(lend(comm)?.ranks.rank() as i32)
 }
 
 pub fn comm_size(comm: Handle, size: Ptr<i32>) -> Result {
-    size.set(get(comm)?.ranks.size() as i32)
+    size.set(lend(comm)?.ranks.size() as i32)
 }
 
 pub fn comm_compare(first: Handle, second: Handle, result: Ptr<i32>) -> Result {
@@ -172,7 +201,7 @@ pub fn comm_free(comm: Ptr<Handle>) -> Result {
     let handle = comm.get()?;
     let deleted = COMMS.held(handle).and_then(|it| attributes::delete_all(&it.attributes, handle));
     deleted.map_err(|error| error.on(handle))?;
-    COMMS.free(comm)
+    lending::retire(handle, || COMMS.free(comm))
 }
 
 /// All ranks are of one job, so there is no connection to end.

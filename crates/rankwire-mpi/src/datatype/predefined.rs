@@ -1,6 +1,6 @@
 //! The predefined datatypes.
 
-use std::sync::{LazyLock, OnceLock};
+use std::sync::OnceLock;
 
 use super::{Datatype, Part, external};
 use crate::abi::*;
@@ -68,13 +68,18 @@ const PAIRS: [[Handle; 3]; 9] = [
 /// The class and size of a basic type.
 #[inline(always)]
 pub fn basic(handle: Handle) -> Option<(Class, i64)> {
-    static BY_HANDLE: LazyLock<[Option<(Class, i64)>; 256]> = LazyLock::new(|| {
-        std::array::from_fn(|index| {
-            let row = BASIC.iter().find(|row| row.2.contains(&(DATATYPE_NULL + index)));
-            row.map(|row| (row.0, row.1))
-        })
-    });
-    *BY_HANDLE.get(handle.wrapping_sub(DATATYPE_NULL))?
+    static BY_HANDLE: [Option<(Class, u8)>; 256] = {
+        let (mut table, mut row) = ([None; 256], 0);
+        while row < BASIC.len() {
+            let (class, size, mut handles) = BASIC[row];
+            while let [handle, rest @ ..] = handles {
+                (table[*handle - DATATYPE_NULL], handles) = (Some((class, size as u8)), rest);
+            }
+            row += 1;
+        }
+        table
+    };
+    BY_HANDLE.get(handle.wrapping_sub(DATATYPE_NULL))?.map(|(class, size)| (class, size.into()))
 }
 
 /// The value's and the index's types.

@@ -1,9 +1,48 @@
 //! The regions of one side of a collective, as one buffer.
 
-use std::ops::Range;
+use rankwire::binding::Ranges;
 
-use super::{Bytes, Delivery, Region};
+use super::{Bytes, Delivery, LOWEST_ADDRESS, Region};
+use crate::args::{Integers, Ptr};
 use crate::error::Result;
+
+/// Blocks of basic types as they lie, with each rank's range. `sizes_of` gives the bytes in a unit of
+/// a rank's count and of its offset. `None` leaves all else to [`Blocks`].
+#[inline(always)]
+pub fn dense_blocks(
+    buffer: Ptr<u8>,
+    [counts, offsets]: [Integers; 2],
+    ranks: usize,
+    sizes_of: impl Fn(usize) -> Option<[i64; 2]>,
+) -> Option<(Bytes, Ranges)> {
+    let mut is_valid = true;
+    let (mut start, mut end) = (usize::MAX, 0);
+    let [count_of, offset_of] = [counts.reader()?, offsets.reader()?];
+    let mut ranges = Ranges::from_fn(ranks, |rank| {
+        let (count, offset) = (count_of(rank) as usize, offset_of(rank) as usize);
+        // That leaves out negative numbers, and those that could overflow.
+        is_valid &= (count | offset) < 1 << 48;
+        if count == 0 || !is_valid {
+            return 0..0;
+        }
+        let sizes = sizes_of(rank);
+        is_valid &= sizes.is_some();
+        let [size, unit] = sizes.unwrap_or_default().map(|it| it as usize);
+        let range = offset * unit..offset * unit + count * size;
+        (start, end) = (start.min(range.start), end.max(range.end));
+        range
+    });
+    // What lies before the first block may be another allocation, or none.
+    let start = start.min(end);
+    if start > 0 {
+        ranges
+            .iter_mut()
+            .filter(|it| it.end > 0)
+            .for_each(|it| *it = it.start - start..it.end - start);
+    }
+    let is_mapped = buffer.address() as i64 >= LOWEST_ADDRESS;
+    (is_valid && is_mapped).then(|| (Bytes::at(buffer.address() + start, end - start), ranges))
+}
 
 /// One side of a collective.
 pub enum Blocks {
@@ -15,11 +54,11 @@ pub enum Blocks {
 
 impl Blocks {
     /// One buffer that holds the blocks' present bytes, with each rank's range in it.
-    pub fn join(&self) -> Result<(Bytes, Vec<Range<usize>>, Delivery)> {
+    pub fn join(&self) -> Result<(Bytes, Ranges, Delivery)> {
         let regions = match self {
             Self::None => return Ok(Default::default()),
             Self::Whole(region) => match region.dense() {
-                Some(bytes) => return Ok((bytes, Vec::new(), Delivery::default())),
+                Some(bytes) => return Ok((bytes, Ranges::default(), Delivery::default())),
                 None => std::slice::from_ref(region),
             },
             Self::PerRank(regions) => regions,
@@ -44,6 +83,6 @@ impl Blocks {
             ranges.push(offset..offset + region.len);
             offset += region.len;
         }
-        Ok((packed.clone(), ranges, Delivery::new(packed, regions.to_vec())))
+        Ok((packed.clone(), ranges.into_iter().collect(), Delivery::new(packed, regions.to_vec())))
     }
 }

@@ -9,10 +9,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rankwire::layout::LaidOut;
-use rankwire::tickets::Range;
 use rankwire::{Buffer, BufferMut, RawBuffer};
 
-pub use self::blocks::Blocks;
+pub use self::blocks::{Blocks, dense_blocks};
 use crate::abi::*;
 use crate::args::{self, Handle, Ptr};
 use crate::comm;
@@ -70,13 +69,6 @@ impl Region {
     pub fn dense(&self) -> Option<Bytes> {
         let start = self.origin.wrapping_add(self.datatype.true_lb) as usize;
         self.datatype.is_dense_for(self.count).then(|| Bytes::at(start, self.len))
-    }
-
-    /// As `dense`, for the calls that take a ticket.
-    #[inline(always)]
-    pub fn range(&self) -> Option<Range> {
-        // SAFETY: the program keeps its memory until the operation has ended.
-        self.dense().map(|bytes| unsafe { Range::new(bytes.start, bytes.len) })
     }
 
     /// It as one buffer with a layout, unless it spans several allocations or kinds of memory.
@@ -169,20 +161,20 @@ impl Region {
     }
 }
 
-/// A run of the program's bytes, unless it is null or `MPI_IN_PLACE`.
+/// The program's items as they lie, if they are one run of bytes and `Region::new` accepts them.
 #[inline(always)]
-pub fn lend_if_mapped(buffer: Ptr<u8>, len: usize) -> Option<RawBuffer> {
-    (buffer.address() as i64 >= LOWEST_ADDRESS).then(|| Bytes::at(buffer.address(), len).lend())
-}
-
-/// Items of a basic type and their bytes, unless `Region::new` would refuse them.
-#[inline(always)]
-pub fn basic_range(buffer: Ptr<u8>, count: i64, datatype: Handle) -> Option<(Range, usize)> {
-    let (_, size) = datatype::predefined::basic(datatype)?;
-    let len = usize::try_from(count.checked_mul(size)?).ok()?;
-    let is_mapped = len == 0 || buffer.address() as i64 >= LOWEST_ADDRESS;
-    // SAFETY: the program keeps its memory until the operation has ended.
-    is_mapped.then(|| (unsafe { Range::new(buffer.address(), len) }, len))
+pub fn dense(buffer: Ptr<u8>, count: i64, datatype: Handle) -> Option<Bytes> {
+    #[inline(never)]
+    fn of_any_type(buffer: Ptr<u8>, count: i64, datatype: Handle) -> Option<(usize, usize)> {
+        Region::new(buffer, count, datatype).ok()?.dense().map(|bytes| (bytes.start, bytes.len))
+    }
+    let (start, len) = match datatype::predefined::basic(datatype) {
+        Some((_, size)) if buffer.address() as i64 >= LOWEST_ADDRESS => {
+            (buffer.address(), usize::try_from(count.checked_mul(size)?).ok()?)
+        }
+        _ => of_any_type(buffer, count, datatype)?,
+    };
+    Some(Bytes::at(start, len))
 }
 
 pub struct Spread {
@@ -239,6 +231,11 @@ impl Bytes {
     #[inline(always)]
     fn at(start: usize, len: usize) -> Self {
         Self { start, len, owner: None }
+    }
+
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     pub fn allocate(len: usize) -> Result<Self> {

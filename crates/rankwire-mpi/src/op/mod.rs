@@ -56,15 +56,15 @@ fn applies(op: Op, class: Class) -> bool {
     }
 }
 
-/// rankwire's own reduction, which can run on a GPU, and the size of an element.
+/// rankwire's own reduction, which can run on a GPU.
 #[inline(always)]
-pub fn native(op: Handle, element: Handle) -> Option<(Reducer<u8>, i64)> {
+fn native(op: Handle, element: Handle) -> Option<Reducer<u8>> {
     #[inline(always)]
     fn on<T: Number>(op: Op) -> Reducer<u8> {
         Reducer::<T>::from(op).on_bytes()
     }
     let (op, (class, size)) = (built_in(op)?, predefined::basic(element)?);
-    let reducer = match (class, size) {
+    Some(match (class, size) {
         _ if !applies(op, class) => return None,
         (Class::Signed, 1) => on::<i8>(op),
         (Class::Signed, 2) => on::<i16>(op),
@@ -80,8 +80,7 @@ pub fn native(op: Handle, element: Handle) -> Option<(Reducer<u8>, i64)> {
         (Class::Complex, 8) if op == Op::Sum => on::<f32>(op),
         (Class::Complex, 16) if op == Op::Sum => on::<f64>(op),
         _ => return None,
-    };
-    Some((reducer, size))
+    })
 }
 
 /// The operation as a function on the host, the size of its elements, and whether it commutes.
@@ -103,9 +102,14 @@ fn on_host(op: Handle, handle: Handle) -> Result<(Function, i64, bool)> {
     Ok((function, datatype::get(element)?.size, true))
 }
 
+#[inline(always)]
 pub(crate) fn reducer(op: Handle, datatype: Handle) -> Result<Reducer<u8>> {
-    if let Some((reducer, _)) =
-        datatype::get(datatype)?.made_of.and_then(|element| native(op, element))
+    native(op, datatype).map_or_else(|| any_reducer(op, datatype), Ok)
+}
+
+#[inline(never)]
+fn any_reducer(op: Handle, datatype: Handle) -> Result<Reducer<u8>> {
+    if let Some(reducer) = datatype::get(datatype)?.made_of.and_then(|element| native(op, element))
     {
         return Ok(reducer);
     }

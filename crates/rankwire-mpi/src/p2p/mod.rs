@@ -1,20 +1,20 @@
 //! Sends and receives, in all modes and forms.
 
 pub mod buffered;
-mod plain;
 pub mod probe;
 
-use rankwire::tickets::{self, Sending};
-use rankwire::{Buffer, Pending, Request, Source, Tag};
+use rankwire::binding::Locked;
+use rankwire::{Buffer, Pending, RawBuffer, Request, Source, Tag};
 
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::comm::{self, Comm};
 use crate::error::{Result, ensure};
-use crate::memory::{Bytes, Delivery, Region};
+use crate::memory::{self, Bytes, Delivery, Region};
 use crate::registry::Shared;
-use crate::request::{Form, Operation, Task, Work};
-use crate::status::Outcome;
+use crate::request::handles::{publish_message, publish_sent};
+use crate::request::{self, Form, Operation, Origin, Task, Work};
+use crate::status::{Outcome, Status};
 
 /// The messages that a receive or a probe accepts. `None` for `MPI_PROC_NULL`.
 #[inline(always)]
@@ -25,6 +25,12 @@ fn pattern(comm: &Comm, source: i32, tag: i32) -> Result<Option<(Source, Tag)>> 
         ANY_SOURCE => Some((Source::Any, tag)),
         rank => Some((Source::Rank(comm.member(rank, ERR_RANK)?), tag)),
     })
+}
+
+/// `None` for `MPI_PROC_NULL`.
+#[inline(always)]
+fn destination(comm: &Comm, rank: i32) -> Result<Option<usize>> {
+    if rank == PROC_NULL { Ok(None) } else { comm.member(rank, ERR_RANK).map(Some) }
 }
 
 #[inline(always)]
@@ -53,7 +59,7 @@ impl Send {
         comm: Handle,
     ) -> Result<Self> {
         let (comm, data) = (comm::get(comm)?, Region::new(buffer, count, datatype)?);
-        let to = if to == PROC_NULL { None } else { Some(comm.member(to, ERR_RANK)?) };
+        let to = destination(&comm, to)?;
         Ok(Self { comm, data, to, tag: checked_tag(tag)?, is_synchronous: false })
     }
 
@@ -81,33 +87,20 @@ impl Send {
 
 impl Operation for Send {
     fn start(&self) -> Result<Work> {
-        let (Some(to), Some(mut range), false) = (self.to, self.data.range(), self.is_synchronous)
-        else {
-            return self
-                .data
-                .dense()
-                .map_or_else(|| self.start_with_gaps(), |it| Ok(self.post(it)));
-        };
-        let (ranks, room) = (&self.comm.ranks, self.data.len());
-        Ok(match tickets::send(ranks, &mut range, to, self.tag, true) {
-            Sending::Ended => Work::sent(to, self.tag, room),
-            other => {
-                Work::Message { request: other.into_request(ranks, &range, to, self.tag), room }
-            }
-        })
+        self.data.dense().map_or_else(|| self.start_with_gaps(), |bytes| Ok(self.post(bytes)))
     }
 
-    fn run(&self) -> Result<Outcome> {
-        let (Some(to), Some(bytes)) = (self.to, self.data.dense()) else {
-            return Ok(self.start()?.finish());
-        };
-        let (ranks, buffer) = (&self.comm.ranks, bytes.lend());
-        if self.is_synchronous {
-            ranks.ssend(&buffer, to, self.tag)
-        } else {
-            ranks.send(&buffer, to, self.tag)
-        }?;
-        Ok(Outcome::EMPTY)
+    fn publish(&self, origin: &Origin, request: Ptr<Handle>) -> Result {
+        match (self.data.dense(), self.to) {
+            (Some(data), Some(to)) => post_send(
+                &self.comm,
+                (&data.lend(), self.data.len()),
+                (to, self.tag),
+                self.is_synchronous,
+                request,
+            ),
+            _ => request::publish(origin.clone(), self.start()?, request),
+        }
     }
 }
 
@@ -146,21 +139,47 @@ impl Receive {
 impl Operation for Receive {
     fn start(&self) -> Result<Work> {
         let Some((from, tag)) = self.pattern else { return Ok(Work::Ended(Outcome::NO_PEER)) };
-        let Some(mut range) = self.data.range() else { return self.start_with_gaps(from, tag) };
-        let (ranks, room) = (&self.comm.ranks, self.data.len());
-        Ok(match tickets::post(ranks, &mut range, from, tag) {
-            Some(ticket) => Work::Brief { comm: self.comm.clone(), ticket },
-            None => Work::Message { request: tickets::irecv(ranks, &mut range, from, tag), room },
-        })
+        let Some(bytes) = self.data.dense() else { return self.start_with_gaps(from, tag) };
+        let request = self.comm.ranks.irecv(bytes.lend(), from, tag);
+        Ok(Work::Message { request, room: self.data.len() })
     }
 
-    fn run(&self) -> Result<Outcome> {
-        let (Some((from, tag)), Some(bytes)) = (self.pattern, self.data.dense()) else {
-            return Ok(self.start()?.finish());
-        };
-        let ended = self.comm.ranks.recv(&mut bytes.lend(), from, tag);
-        Ok(Outcome::of(ended.as_ref().copied(), self.data.len()))
+    fn publish(&self, origin: &Origin, request: Ptr<Handle>) -> Result {
+        match (self.data.dense(), self.pattern) {
+            (Some(data), Some(pattern)) => {
+                post_receive(&self.comm, &mut data.lend(), pattern, request)
+            }
+            _ => request::publish(origin.clone(), self.start()?, request),
+        }
     }
+}
+
+#[inline(always)]
+fn post_send(
+    comm: &Comm,
+    (data, len): (&RawBuffer, usize),
+    (to, tag): (usize, u32),
+    is_synchronous: bool,
+    request: Ptr<Handle>,
+) -> Result {
+    request.check()?;
+    // SAFETY: the program keeps its memory until the request has ended.
+    match unsafe { Locked::send(&comm.ranks, data, to, tag, is_synchronous) }? {
+        Some(posted) => publish_message(posted, comm, request),
+        None => publish_sent(to, tag, len, request),
+    }
+}
+
+#[inline(always)]
+fn post_receive(
+    comm: &Comm,
+    data: &mut RawBuffer,
+    (from, tag): (Source, Tag),
+    request: Ptr<Handle>,
+) -> Result {
+    request.check()?;
+    // SAFETY: the program keeps its memory until the request has ended.
+    publish_message(unsafe { Locked::receive(&comm.ranks, data, from, tag) }?, comm, request)
 }
 
 /// A send and a receive behind one request.
@@ -215,11 +234,39 @@ fn exchange(send: impl Operation, receive: Receive, comm: Handle, form: Form) ->
     both.outcome().write(status)
 }
 
-/// Keeps the general way from taking registers and stack from the plain one.
-#[cold]
+/// Keeps what needs packing or an entry from taking registers and stack from what does not.
 #[inline(never)]
 fn out_of_line(call: impl FnOnce() -> Result) -> Result {
     call()
+}
+
+#[inline(always)]
+fn send_in_mode(
+    (buffer, count, datatype): (Ptr<u8>, i64, Handle),
+    (to, tag, handle): (i32, i32, Handle),
+    is_synchronous: bool,
+    form: Form,
+) -> Result {
+    let comm = comm::lend(handle)?;
+    if let Some(data) = memory::dense(buffer, count, datatype)
+        && let Some(to) = destination(&comm, to)?
+    {
+        let (ranks, tag, len, data) = (&comm.ranks, checked_tag(tag)?, data.len(), data.lend());
+        match form {
+            Form::Blocking(_) if is_synchronous => {
+                return Ok(ranks.ssend(&data, to, tag).map(drop)?);
+            }
+            Form::Blocking(_) => return Ok(ranks.send(&data, to, tag).map(drop)?),
+            Form::Immediate(request) => {
+                return post_send(&comm, (&data, len), (to, tag), is_synchronous, request);
+            }
+            Form::Persistent(_) => {}
+        }
+    }
+    out_of_line(move || {
+        let send = Send::new(buffer, count, datatype, to, tag, handle)?;
+        form.perform(handle, Send { is_synchronous, ..send })
+    })
 }
 
 #[inline(always)]
@@ -232,10 +279,7 @@ pub fn send(
     comm: Handle,
     form: Form,
 ) -> Result {
-    if let Some(result) = plain::send(buffer, count, datatype, to, tag, comm, form) {
-        return result;
-    }
-    out_of_line(move || form.perform(comm, Send::new(buffer, count, datatype, to, tag, comm)?))
+    send_in_mode((buffer, count, datatype), (to, tag, comm), false, form)
 }
 
 /// Knowing that the receive is posted gains nothing here.
@@ -250,10 +294,7 @@ pub fn ssend(
     comm: Handle,
     form: Form,
 ) -> Result {
-    form.perform(
-        comm,
-        Send { is_synchronous: true, ..Send::new(buffer, count, datatype, to, tag, comm)? },
-    )
+    send_in_mode((buffer, count, datatype), (to, tag, comm), true, form)
 }
 
 #[inline(always)]
@@ -263,15 +304,30 @@ pub fn recv(
     datatype: Handle,
     from: i32,
     tag: i32,
-    comm: Handle,
+    handle: Handle,
     form: Form,
 ) -> Result {
-    if let Some(result) = plain::recv(buffer, count, datatype, from, tag, comm, form) {
-        return result;
+    let comm = comm::lend(handle)?;
+    if let Some(data) = memory::dense(buffer, count, datatype)
+        && let Some((from, tag)) = pattern(&comm, from, tag)?
+    {
+        let (room, mut data) = (data.len(), data.lend());
+        match form {
+            Form::Blocking(status) => {
+                return Status::tell(comm.ranks.recv(&mut data, from, tag), room, status);
+            }
+            Form::Immediate(request) => {
+                return post_receive(&comm, &mut data, (from, tag), request);
+            }
+            Form::Persistent(_) => {}
+        }
     }
-    out_of_line(move || form.perform(comm, Receive::new(buffer, count, datatype, from, tag, comm)?))
+    out_of_line(move || {
+        form.perform(handle, Receive::new(buffer, count, datatype, from, tag, handle)?)
+    })
 }
 
+#[inline(always)]
 pub fn sendrecv(
     outgoing: Ptr<u8>,
     send_count: i64,
@@ -283,11 +339,39 @@ pub fn sendrecv(
     datatype: Handle,
     from: i32,
     tag: i32,
-    comm: Handle,
+    handle: Handle,
     form: Form,
 ) -> Result {
-    let send = Send::new(outgoing, send_count, send_type, to, send_tag, comm)?;
-    exchange(send, Receive::new(incoming, count, datatype, from, tag, comm)?, comm, form)
+    let comm = comm::lend(handle)?;
+    if let Form::Blocking(status) = form
+        && let Some(sent) = memory::dense(outgoing, send_count, send_type)
+        && let Some(data) = memory::dense(incoming, count, datatype)
+    {
+        let (ranks, send_tag) = (&comm.ranks, checked_tag(send_tag)?);
+        let (sent, room, mut data) = (sent.lend(), data.len(), data.lend());
+        let ended = match (destination(&comm, to)?, pattern(&comm, from, tag)?) {
+            (Some(to), Some((from, tag))) => {
+                ranks.sendrecv(&sent, to, send_tag, &mut data, from, tag)
+            }
+            (None, Some(_)) => {
+                return out_of_line(move || {
+                    recv(incoming, count, datatype, from, tag, handle, form)
+                });
+            }
+            (_, None) => {
+                return out_of_line(move || {
+                    let form = Form::Blocking(Ptr::NULL);
+                    send(outgoing, send_count, send_type, to, send_tag as i32, handle, form)?;
+                    Outcome::NO_PEER.write(status)
+                });
+            }
+        };
+        return Status::tell(ended, room, status);
+    }
+    out_of_line(move || {
+        let send = Send::new(outgoing, send_count, send_type, to, send_tag, handle)?;
+        exchange(send, Receive::new(incoming, count, datatype, from, tag, handle)?, handle, form)
+    })
 }
 
 pub fn sendrecv_replace(

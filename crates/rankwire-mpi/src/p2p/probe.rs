@@ -21,7 +21,7 @@ fn describe(probed: Probed, status: Ptr<Status>) -> Result {
 }
 
 fn look(from: i32, tag: i32, comm: Handle, status: Ptr<Status>, blocks: bool) -> Result<bool> {
-    let comm = comm::get(comm)?;
+    let comm = comm::lend(comm)?;
     let Some((from, tag)) = pattern(&comm, from, tag)? else {
         return Status::NO_PEER.write(status).map(|()| true);
     };

@@ -1,114 +1,10 @@
 //! The wait, test and get-status families.
 
-use smallvec::SmallVec;
-
-use super::Work;
-use super::brief::end_briefly;
-use super::sleep::Waiter;
-use super::table::Claim;
+use super::search::{Mode, Search, Sight};
 use crate::abi::*;
 use crate::args::{self, Handle, Ptr};
-use crate::environment::is_concurrent;
 use crate::error::{Error, Result};
 use crate::status::{Outcome, Status};
-
-#[derive(Clone, Copy, PartialEq)]
-enum Mode {
-    Wait,
-    Test,
-    /// As `Test`, but the request stays as it is.
-    Look,
-}
-
-/// A few requests cost no allocation.
-type List<T> = SmallVec<[T; 8]>;
-
-/// An active request, and its place in the program's array.
-struct Active {
-    index: usize,
-    claim: Claim,
-}
-
-impl Active {
-    #[inline(always)]
-    fn at(requests: Ptr<Handle>, index: usize) -> Result<Option<Self>> {
-        let handle = requests.at(index).get()?;
-        let claim = if handle == REQUEST_NULL { None } else { Some(Claim::new(handle)?) };
-        Ok(claim.filter(|claim| claim.work.is_some()).map(|claim| Self { index, claim }))
-    }
-
-    #[inline]
-    fn among(first: usize, count: i32, requests: Ptr<Handle>) -> Result<List<Self>> {
-        let mut active = List::with_capacity((args::count(count)? - first).min(1 << 16));
-        for index in first..count as usize {
-            if let Some(it) = Self::at(requests, index)? {
-                active.push(it);
-            }
-        }
-        Ok(active)
-    }
-
-    #[inline(always)]
-    fn work(&mut self) -> &mut Work {
-        self.claim.work.as_mut().expect("it is active")
-    }
-
-    /// Gives the outcome of a request that has ended.
-    #[inline(always)]
-    fn end(mut self, requests: Ptr<Handle>, mode: Mode) -> Outcome {
-        let mut outcome =
-            if mode == Mode::Look { self.work().outcome() } else { self.work().conclude() };
-        outcome.result = outcome.result.map_err(|error| self.claim.comm.blame(error));
-        if mode != Mode::Look && self.claim.recipe.is_some() {
-            self.claim.deactivate();
-        } else if mode != Mode::Look {
-            self.claim.remove();
-            outcome.result = outcome.result.and(requests.at(self.index).set(REQUEST_NULL));
-        }
-        outcome
-    }
-}
-
-#[inline(always)]
-fn pending(active: &mut [Active]) -> List<&mut dyn rankwire::Pending> {
-    let mut all = List::with_capacity(active.len());
-    all.extend(active.iter_mut().filter_map(|it| it.work().pending()));
-    all
-}
-
-/// Makes progress, and gives the place of the first request that has ended.
-fn first_ended(active: &mut [Active], mode: Mode) -> Option<usize> {
-    rankwire::test_any(&mut pending(active));
-    loop {
-        let waiter = Waiter::new();
-        let found = active.iter_mut().position(|it| {
-            it.claim.cancel_if_asked();
-            it.work().has_ended()
-        });
-        if found.is_some() || mode != Mode::Wait {
-            return found;
-        }
-        let (len, mut parts) = (active.len(), pending(active));
-        let awaits_generalized = parts.len() < len;
-        waiter.block(&mut parts, awaits_generalized);
-    }
-}
-
-/// Waits in a way that lets another thread cancel.
-#[inline(never)]
-fn wait_each(active: &mut [Active]) {
-    active.chunks_mut(1).for_each(|one| _ = first_ended(one, Mode::Wait));
-}
-
-#[inline(always)]
-fn wait_all(active: &mut [Active]) {
-    if is_concurrent() {
-        return wait_each(active);
-    }
-    rankwire::wait_all(&mut pending(active));
-    let others = active.iter_mut().map(Active::work).filter(|it| matches!(it, Work::Other(_)));
-    others.for_each(Work::wait);
-}
 
 /// Writes the statuses of several requests. If any has failed, each tells its own error.
 struct Statuses {
@@ -124,7 +20,13 @@ impl Statuses {
         }
     }
 
+    #[inline(always)]
     fn finish(self, len: usize) -> Result {
+        if self.failures.is_empty() { Ok(()) } else { self.tell_failures(len) }
+    }
+
+    #[cold]
+    fn tell_failures(self, len: usize) -> Result {
         let Some((_, first)) = self.failures.first() else { return Ok(()) };
         if !self.array.is_null() {
             let set = |place, code| crate::status::status_set_error(self.array.at(place), code);
@@ -140,58 +42,62 @@ impl Statuses {
 }
 
 #[inline(always)]
-fn one(request: Ptr<Handle>, status: Ptr<Status>, mode: Mode) -> Result<bool> {
-    if mode == Mode::Wait && end_briefly(1, request, status) == 1 {
+fn any(
+    len: usize,
+    requests: Ptr<Handle>,
+    index: Option<Ptr<i32>>,
+    status: Ptr<Status>,
+    mode: Mode,
+) -> Result<bool> {
+    let tell = |place| index.map_or(Ok(()), |index| index.set(place));
+    let mut search = Search::new(requests, mode);
+    if index.is_none() && search.end_if_done(0, status)? {
         return Ok(true);
     }
-    let Some(mut active) = Active::at(request, 0)? else {
-        return Status::write_empty(status).map(|()| true);
-    };
-    match mode {
-        Mode::Wait if is_concurrent() => wait_each(std::slice::from_mut(&mut active)),
-        Mode::Wait => active.work().wait(),
-        _ if !active.claim.test() => return Ok(false),
-        _ => {}
+    tell(UNDEFINED)?;
+    match search.first(0..len)? {
+        Sight::Ended(place) => tell(place as i32).and(search.end(place)?.write(status))?,
+        Sight::Inactive => Status::write_empty(status)?,
+        _ => {
+            search.give_way();
+            return Ok(false);
+        }
     }
-    active.end(request, mode).write(status).map(|()| true)
+    Ok(true)
 }
 
 #[inline(always)]
 fn all(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>, mode: Mode) -> Result<bool> {
-    let len = args::count(count)?;
-    let first = if mode == Mode::Wait { end_briefly(len, requests, statuses) } else { 0 };
-    if first == len {
-        return Ok(true);
+    let (len, mut search) = (args::count(count)?, Search::new(requests, mode));
+    if mode != Mode::Wait {
+        search.poll(0..len)?;
+        for index in 0..len {
+            if !matches!(search.first_now(index..index + 1)?, Sight::Ended(_) | Sight::Inactive) {
+                search.give_way();
+                return Ok(false);
+            }
+        }
     }
-    let mut active = Active::among(first, count, requests)?;
-    match mode {
-        Mode::Wait => wait_all(&mut active),
-        _ if !active.iter_mut().all(|it| it.claim.test()) => return Ok(false),
-        _ => {}
+    let (mut written, mut is_checked) = (Statuses { array: statuses, failures: Vec::new() }, false);
+    for index in 0..len {
+        if search.end_if_done(index, statuses.at(index))? {
+            continue;
+        }
+        let mut found = search.first_now(index..index + 1)?;
+        if !matches!(found, Sight::Ended(_) | Sight::Inactive) {
+            // A bad handle must not hide behind a wait that never ends.
+            if !std::mem::replace(&mut is_checked, true) {
+                search.check(index + 1..len)?;
+            }
+            found = search.first_after_progress(index..index + 1, found)?;
+        }
+        match found {
+            Sight::Ended(_) => written.write(index, search.end(index)?),
+            _ => Status::write_empty(statuses.at(index))?,
+        }
     }
-    if first + active.len() < len {
-        (first..len).try_for_each(|index| Status::write_empty(statuses.at(index)))?;
-    }
-    let mut statuses = Statuses { array: statuses, failures: Vec::new() };
-    active.into_iter().for_each(|it| statuses.write(it.index, it.end(requests, mode)));
-    statuses.finish(len).map(|()| true)
-}
-
-fn any(
-    count: i32,
-    requests: Ptr<Handle>,
-    index: Ptr<i32>,
-    status: Ptr<Status>,
-    mode: Mode,
-) -> Result<bool> {
-    let mut active = Active::among(0, count, requests)?;
-    index.set(UNDEFINED)?;
-    if active.is_empty() {
-        return Status::write_empty(status).map(|()| true);
-    }
-    let Some(place) = first_ended(&mut active, mode) else { return Ok(false) };
-    index.set(active[place].index as i32)?;
-    active.swap_remove(place).end(requests, mode).write(status).map(|()| true)
+    drop(search);
+    written.finish(len).map(|()| true)
 }
 
 fn some(
@@ -202,25 +108,24 @@ fn some(
     statuses: Ptr<Status>,
     mode: Mode,
 ) -> Result {
-    let mut active = Active::among(0, count, requests)?;
-    if active.is_empty() {
+    let (total, mut search) = (args::count(count)?, Search::new(requests, mode));
+    ended.check()?;
+    search.poll(0..total)?;
+    let mut found =
+        if mode == Mode::Wait { search.first(0..total)? } else { search.first_now(0..total)? };
+    if found == Sight::Inactive {
         return ended.set(UNDEFINED);
     }
-    ended.check().and(indices.check())?;
-    let first = first_ended(&mut active, mode).unwrap_or(active.len());
-    if mode == Mode::Wait {
-        // The wait took in only the first that had ended.
-        rankwire::test_any(&mut pending(&mut active[first..]));
-    }
     let (mut statuses, mut len) = (Statuses { array: statuses, failures: Vec::new() }, 0);
-    for mut it in active.into_iter().skip(first) {
-        if !it.work().has_ended() {
-            continue;
-        }
-        indices.at(len).set(it.index as i32)?;
-        statuses.write(len, it.end(requests, mode));
-        len += 1;
+    while let Sight::Ended(index) = found {
+        indices.at(len).set(index as i32)?;
+        statuses.write(len, search.end(index)?);
+        (len, found) = (len + 1, search.first_now(index + 1..total)?);
     }
+    if len == 0 {
+        search.give_way();
+    }
+    drop(search);
     ended.set(len as i32).and(statuses.finish(len))
 }
 
@@ -233,15 +138,15 @@ fn flagged(flag: Ptr<i32>, test: impl FnOnce() -> Result<bool>) -> Result {
 
 #[inline]
 pub fn wait(request: Ptr<Handle>, status: Ptr<Status>) -> Result {
-    one(request, status, Mode::Wait).map(drop)
+    any(1, request, None, status, Mode::Wait).map(drop)
 }
 
 pub fn test(request: Ptr<Handle>, flag: Ptr<i32>, status: Ptr<Status>) -> Result {
-    flagged(flag, || one(request, status, Mode::Test))
+    flagged(flag, || any(1, request, None, status, Mode::Test))
 }
 
 pub fn request_get_status(request: Handle, flag: Ptr<i32>, status: Ptr<Status>) -> Result {
-    flagged(flag, || Ptr::lend(request, |request| one(request, status, Mode::Look)))
+    flagged(flag, || Ptr::lend(request, |request| any(1, request, None, status, Mode::Look)))
 }
 
 pub fn waitall(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>) -> Result {
@@ -262,7 +167,7 @@ pub fn request_get_status_all(
 }
 
 pub fn waitany(count: i32, requests: Ptr<Handle>, index: Ptr<i32>, status: Ptr<Status>) -> Result {
-    any(count, requests, index, status, Mode::Wait).map(drop)
+    any(args::count(count)?, requests, Some(index), status, Mode::Wait).map(drop)
 }
 
 pub fn testany(
@@ -272,7 +177,7 @@ pub fn testany(
     flag: Ptr<i32>,
     status: Ptr<Status>,
 ) -> Result {
-    flagged(flag, || any(count, requests, index, status, Mode::Test))
+    flagged(flag, || any(args::count(count)?, requests, Some(index), status, Mode::Test))
 }
 
 pub fn request_get_status_any(
@@ -282,7 +187,7 @@ pub fn request_get_status_any(
     flag: Ptr<i32>,
     status: Ptr<Status>,
 ) -> Result {
-    flagged(flag, || any(count, requests, index, status, Mode::Look))
+    flagged(flag, || any(args::count(count)?, requests, Some(index), status, Mode::Look))
 }
 
 pub fn waitsome(

@@ -3,17 +3,17 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
-use super::table::{self, Entry};
-use super::{Task, Work, sleep};
+use super::handles::{self, Claim, Entry};
+use super::{Task, Work};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
-use crate::error::{Result, fail, returned};
+use crate::error::{Result, returned};
 use crate::handlers::NO_COMM;
 use crate::registry::lock;
 use crate::status::{Outcome, Status};
 
-/// The requests that the program has not yet declared complete, with the work of those it has freed.
-static OPEN: Mutex<BTreeMap<Handle, Option<Work>>> = Mutex::new(BTreeMap::new());
+/// The work of the requests that the program has freed before it has declared them complete.
+static FREED: Mutex<BTreeMap<Handle, Work>> = Mutex::new(BTreeMap::new());
 
 struct Generalized {
     handle: Handle,
@@ -25,7 +25,7 @@ struct Generalized {
 
 impl Task for Generalized {
     fn test(&mut self) -> bool {
-        !lock(&OPEN).contains_key(&self.handle)
+        !handles::is_open(self.handle)
     }
 
     fn outcome(&mut self) -> Outcome {
@@ -55,7 +55,8 @@ pub fn grequest_start(
     request: Ptr<Handle>,
 ) -> Result {
     request.check()?;
-    let handle = table::insert(|| Entry { comm: NO_COMM.into(), ..Entry::default() });
+    let handle =
+        handles::insert(Entry { comm: NO_COMM.into(), work: Work::Ended(Outcome::EMPTY) }, true)?;
     // SAFETY: the fields have the types that the standard gives these three.
     let task = unsafe {
         Generalized {
@@ -66,24 +67,23 @@ pub fn grequest_start(
             state,
         }
     };
-    table::Claim::new(handle)?.work = Some(Work::Other(Box::new(task)));
-    lock(&OPEN).insert(handle, None);
+    Claim::new(handle)?.work = Work::Other(Box::new(task));
     request.set(handle)
 }
 
-/// Keeps the work of a freed request until it is declared complete. Any other work is given back.
-pub(super) fn keep_if_open(request: Handle, work: Work) -> Option<Work> {
-    match lock(&OPEN).get_mut(&request) {
-        Some(kept) => kept.replace(work),
-        None => Some(work),
+/// Keeps the work of a freed request until it is declared complete. Any other claim is given back.
+pub(super) fn keep_if_open(request: Handle, mut claim: Claim) -> Option<Claim> {
+    let mut freed = lock(&FREED);
+    if !handles::is_open(request) {
+        return Some(claim);
     }
+    freed.insert(request, std::mem::replace(&mut claim.work, Work::Ended(Outcome::EMPTY)));
+    None
 }
 
 pub fn grequest_complete(request: Handle) -> Result {
-    let closed = lock(&OPEN).remove(&request);
-    let freed = closed.ok_or_else(|| {
-        fail!(ERR_REQUEST, "{request:#x} is not an incomplete generalized request")
-    })?;
-    sleep::wake_all();
-    freed.map_or(Ok(()), |work| work.finish().result)
+    handles::complete(request)?;
+    let Some(work) = lock(&FREED).remove(&request) else { return Ok(()) };
+    Claim::new(request)?.remove();
+    work.finish().result
 }

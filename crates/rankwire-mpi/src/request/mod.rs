@@ -1,21 +1,24 @@
 //! Requests: the forms in which an operation can be called, and its life after the call.
 
-mod brief;
 pub mod completion;
 pub mod generalized;
+pub mod handles;
 mod origin;
-mod sleep;
-pub mod table;
+mod persistent;
+mod search;
 mod work;
 
 use std::sync::Mutex;
 
+use rankwire::binding::Standing;
+
+use self::handles::{Claim, Entry, Found};
 pub use self::origin::Origin;
-use self::table::{Claim, Entry};
+pub use self::persistent::{start, startall};
 pub use self::work::{Task, Work};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
-use crate::error::{Result, ensure};
+use crate::error::Result;
 use crate::registry::lock;
 use crate::status::{Outcome, Status};
 
@@ -30,6 +33,11 @@ pub enum Form {
 /// An operation whose arguments have been checked.
 pub trait Operation: Send + 'static {
     fn start(&self) -> Result<Work>;
+
+    /// Starts it behind a new handle.
+    fn publish(&self, comm: &Origin, request: Ptr<Handle>) -> Result {
+        publish(comm.clone(), self.start()?, request)
+    }
 
     fn run(&self) -> Result<Outcome> {
         Ok(self.start()?.finish())
@@ -53,32 +61,14 @@ impl Form {
             }
             Self::Persistent(request) => {
                 request.check()?;
-                request.set(table::insert(|| Entry {
-                    comm: comm.into(),
-                    work: None,
-                    recipe: Some(Box::new(operation)),
-                }))
+                persistent::publish(comm.into(), Box::new(operation), request)
             }
         }
     }
 }
 
-#[inline(always)]
 pub fn publish(comm: impl Into<Origin>, work: Work, request: Ptr<Handle>) -> Result {
-    publish_with(comm, || work, request)
-}
-
-/// As `publish`, for work that is best made where it is kept.
-#[inline(always)]
-pub fn publish_with(
-    comm: impl Into<Origin>,
-    work: impl FnOnce() -> Work,
-    request: Ptr<Handle>,
-) -> Result {
-    request.set(table::insert(
-        #[inline(always)]
-        move || Entry { comm: comm.into(), work: Some(work()), recipe: None },
-    ))
+    request.set(handles::insert(Entry { comm: comm.into(), work }, false)?)
 }
 
 /// Work whose request was freed. Dropping it would cancel a receive.
@@ -92,25 +82,44 @@ static ORPHANS: Mutex<Orphans> = Mutex::new(Orphans { all: Vec::new(), survivors
 
 pub fn reap_orphans() {
     let mut all = std::mem::take(&mut lock(&ORPHANS).all);
-    rankwire::test_any(&mut all.iter_mut().filter_map(Work::pending).collect::<Vec<_>>());
-    all.extract_if(.., Work::has_ended).for_each(|work| _ = work.finish());
+    all.extract_if(.., Work::test).for_each(|work| _ = work.finish());
     let mut orphans = lock(&ORPHANS);
     orphans.survivors = all.len();
     orphans.all.append(&mut all);
 }
 
+/// Whether a message that is too long has come before its request is freed is chance, and later
+/// nobody can be told.
+fn unless_truncated(result: Result) -> Result {
+    result.or_else(|error| if error.0.class == ERR_TRUNCATE { Ok(()) } else { Err(error) })
+}
+
 pub fn request_free(request: Ptr<Handle>) -> Result {
     let handle = request.get()?;
-    let mut claim = Claim::new(handle)?;
-    let (work, comm) = (claim.work.take(), std::mem::take(&mut claim.comm));
-    claim.remove();
+    if handles::sent(handle).is_some() {
+        return request.set(REQUEST_NULL);
+    } else if handles::is_persistent(handle) {
+        let freed = handles::remove_persistent(handle)?;
+        request.set(REQUEST_NULL)?;
+        let is_active = freed.current().get()? != REQUEST_NULL;
+        return if is_active { request_free(freed.current()) } else { Ok(()) };
+    }
+    if let Found::Message(mut message) = handles::find(handles::lock_for(handle)?.pool(), handle)? {
+        request.set(REQUEST_NULL)?;
+        if message.pool.standing(message.id) != Standing::Ended {
+            message.free_at_end();
+            return Ok(());
+        }
+        let result = message.outcome().result;
+        message.free();
+        return unless_truncated(result);
+    }
+    let claim = Claim::new(handle)?;
     request.set(REQUEST_NULL)?;
-    let work = work.and_then(|work| generalized::keep_if_open(handle, work));
-    let Some(mut work) = work else { return Ok(()) };
+    let Some(claim) = generalized::keep_if_open(handle, claim) else { return Ok(()) };
+    let Entry { mut work, comm } = claim.remove();
     if work.test() {
-        // Whether a message that is too long has come yet is chance, and later nobody can be told.
-        let failure = work.finish().result.err().filter(|error| error.0.class != ERR_TRUNCATE);
-        return failure.map_or(Ok(()), |error| Err(comm.blame(error)));
+        return unless_truncated(work.finish().result).map_err(|error| comm.blame(error));
     }
     let mut orphans = lock(&ORPHANS);
     orphans.all.push(work);
@@ -123,22 +132,15 @@ pub fn request_free(request: Ptr<Handle>) -> Result {
     Ok(())
 }
 
-pub fn start(request: Ptr<Handle>) -> Result {
-    let mut claim = Claim::new(request.get()?)?;
-    ensure!(claim.work.is_none(), ERR_REQUEST, "the request is active; wait for it first");
-    let started = claim.recipe.as_ref().map(|recipe| recipe.start()).transpose();
-    claim.work = started.map_err(|error| claim.comm.blame(error))?;
-    Ok(())
-}
-
-pub fn startall(count: i32, requests: Ptr<Handle>) -> Result {
-    (0..crate::args::count(count)?).try_for_each(|index| start(requests.at(index)))
-}
-
 pub fn cancel(request: Ptr<Handle>) -> Result {
-    let Some(mut claim) = Claim::or_ask_to_cancel(request.get()?)? else {
-        sleep::wake_all();
+    let own = request.get()?;
+    let handle = persistent::resolve(handles::lock_for(own)?.pool(), request)?.get()?;
+    if handles::sent(handle).is_some() || handle == REQUEST_NULL && handles::is_persistent(own) {
         return Ok(());
-    };
-    claim.work.as_mut().map_or(Ok(()), Work::cancel)
+    }
+    if let Found::Message(message) = handles::find(handles::lock_for(handle)?.pool(), handle)? {
+        message.cancel();
+        return Ok(());
+    }
+    Claim::new(handle)?.work.cancel()
 }

@@ -10,13 +10,13 @@ use crate::registry::{FIRST_SLOT, Shared};
 pub struct Origin {
     handle: Handle,
     /// `None` for a predefined communicator.
-    kept: Option<Shared<Comm>>,
+    _kept: Option<Shared<Comm>>,
 }
 
 impl From<Handle> for Origin {
     #[inline(always)]
     fn from(handle: Handle) -> Self {
-        Self { handle, kept: if handle < FIRST_SLOT { None } else { comm::get(handle).ok() } }
+        Self { handle, _kept: if handle < FIRST_SLOT { None } else { comm::get(handle).ok() } }
     }
 }
 
@@ -24,11 +24,5 @@ impl Origin {
     /// Addresses an error to the communicator.
     pub fn blame(&self, error: Error) -> Error {
         error.on(self.handle)
-    }
-
-    /// Stops keeping the communicator.
-    #[inline(always)]
-    pub fn release(&mut self) -> Option<Shared<Comm>> {
-        self.kept.take()
     }
 }

@@ -46,7 +46,7 @@ fn lend<'a>(
     }
     // SAFETY: the range is the slice that is being lent.
     let loan = unsafe { Loan::classify(address as usize, bytes) }?;
-    if bytes > 0 && loan.span.attributes().backend().is_none() {
+    if bytes > 0 && loan.span().attributes().backend().is_none() {
         let text = "the CUDA driver does not know this slice's memory; check that its context is \
                     alive and that earlier GPU work did not fail";
         return Err(Error::new(ErrorKind::Gpu, text));

@@ -47,11 +47,9 @@ pub trait BufferMut: Buffer + LendMut {}
 
 /// A buffer's memory, classified. Whoever posts it keeps the buffer until the work has ended.
 pub(crate) struct Loan {
-    pub span: Span,
+    pub buffer: rankwire_core::Buffer<Attributes>,
     /// GPU work that still uses the memory.
     pub gate: Option<Box<dyn Gate>>,
-    /// The parts of the span that belong to the buffer, if it has gaps.
-    pub spread: Option<Box<rankwire_core::Buffer<gpu_attr::Attributes>>>,
 }
 
 pub(crate) trait Lend {
@@ -61,7 +59,7 @@ pub(crate) trait Lend {
     /// Fails for a buffer with gaps.
     fn lend(&self) -> Result<Loan>;
 
-    /// For callers that honour [`Loan::spread`].
+    /// For callers that take a buffer with gaps.
     #[inline(always)]
     fn lend_spread(&self) -> Result<Loan> {
         self.lend()
@@ -84,9 +82,39 @@ impl Loan {
     /// The range is part of a buffer that is being lent, and its provenance is exposed.
     #[inline(always)]
     pub(crate) unsafe fn classify(address: usize, len: usize) -> Result<Self> {
-        let attributes = gpu_attr::query(std::ptr::with_exposed_provenance(address), len)?;
-        // SAFETY: passed on, with the drivers' own answer.
-        Ok(unsafe { Self::known(address, len, attributes) })
+        // SAFETY: passed on.
+        unsafe { Self::classify_after(address, len, None) }
+    }
+
+    /// [`Self::classify`] and [`Self::after`] in one. Each way builds the loan where the caller wants
+    /// it, since reading back a fresh copy stalls until the last message has reached the other core.
+    ///
+    /// # Safety
+    /// As for [`Self::classify`].
+    #[inline(always)]
+    pub(crate) unsafe fn classify_after(
+        address: usize,
+        len: usize,
+        stream: Option<&Stream>,
+    ) -> Result<Self> {
+        #[inline(never)]
+        unsafe fn ask(address: usize, len: usize, stream: Option<&Stream>) -> Result<Loan> {
+            let attributes = gpu_attr::query(std::ptr::with_exposed_provenance(address), len)?;
+            // SAFETY: passed on, with the drivers' own answer.
+            let buffer =
+                unsafe { Span::new(address, len, attributes.is_device(), attributes) }.into();
+            let gate = stream.filter(|_| len > 0).map(Stream::gate).transpose()?.flatten();
+            Ok(Loan { buffer, gate })
+        }
+        // SAFETY: passed on. Without a driver all memory is the host's.
+        unsafe {
+            match stream {
+                None if gpu_attr::has_no_driver() => {
+                    Ok(Self::known(address, len, Attributes::HOST))
+                }
+                _ => ask(address, len, stream),
+            }
+        }
     }
 
     /// # Safety
@@ -96,13 +124,25 @@ impl Loan {
         // SAFETY: every caller of `lend` keeps the buffer, borrowed as it was, until its work has
         // ended. The CPU can access whatever no driver calls device memory.
         let span = unsafe { Span::new(address, len, attributes.is_device(), attributes) };
-        Self { span, gate: None, spread: None }
+        Self { buffer: span.into(), gate: None }
+    }
+
+    /// A loan of no bytes.
+    #[inline(always)]
+    pub(crate) fn nothing() -> Self {
+        Self { buffer: Span::empty(Attributes::HOST).into(), gate: None }
+    }
+
+    /// The memory that it lies in, gaps and all.
+    #[inline(always)]
+    pub(crate) fn span(&self) -> &Span {
+        self.buffer.span()
     }
 
     /// Holds the loan back until the work now queued on a stream has ended.
     #[inline(always)]
     pub(crate) fn after(mut self, stream: Option<&Stream>) -> Result<Self> {
-        if let Some(stream) = stream.filter(|_| !self.span.is_empty()) {
+        if let Some(stream) = stream.filter(|_| !self.span().is_empty()) {
             self.gate = stream.gate()?;
         }
         Ok(self)
@@ -111,17 +151,17 @@ impl Loan {
     /// Whether it is host memory that can be used now, as it lies.
     #[inline(always)]
     pub(crate) fn is_plain(&self) -> bool {
-        !self.span.is_device() && self.gate.is_none() && self.spread.is_none()
+        !(self.buffer.is_device() | self.gate.is_some() | self.buffer.has_layout())
     }
 
     /// The bytes of a message that fills it.
     #[inline]
     pub(crate) fn len(&self) -> usize {
-        self.spread.as_ref().map_or(self.span.len(), |spread| spread.len())
+        self.buffer.len()
     }
 
     pub(crate) fn without_gaps(self) -> Result<Self> {
-        if self.spread.is_some() {
+        if self.buffer.has_layout() {
             let text = "only plain sends and receives take a buffer with gaps; send it to this \
                         rank into a contiguous buffer, and use that";
             return Err(Error::new(ErrorKind::Unsupported, text));

@@ -63,9 +63,9 @@ impl<T: Pod> BufferMut for RawBuffer<T> {}
 impl<T: Pod> Lend for RawBuffer<T> {
     #[inline(always)]
     fn lend(&self) -> Result<Loan> {
+        let stream = self.extras.as_ref().and_then(|extras| extras.stream.as_ref());
         // SAFETY: the caller of `new` vouched for the range.
-        let loan = unsafe { Loan::classify(self.address, bytes_of::<T>(self.len)?) }?;
-        loan.after(self.extras.as_ref().and_then(|extras| extras.stream.as_ref()))
+        unsafe { Loan::classify_after(self.address, bytes_of::<T>(self.len)?, stream) }
     }
 }
 

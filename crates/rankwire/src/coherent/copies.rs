@@ -125,13 +125,14 @@ impl<T: Pod> Copies<T> {
 }
 
 fn between_gpus(to: Loan, from: Loan) -> Result<()> {
+    let spans = [*to.span(), *from.span()];
     for mut gate in [to.gate, from.gate].into_iter().flatten() {
         while !gate.is_open().map_err(Error::of_fault)? {
             std::thread::yield_now();
         }
     }
     let (mut copier, mut ended) = (gpu_mem::Copies::new(), Vec::new());
-    Copier::<Attributes>::copy(&mut copier, to.span, from.span, Token(0));
+    Copier::<Attributes>::copy(&mut copier, spans[0], spans[1], Token(0));
     loop {
         copier.flush();
         copier.poll(&mut ended);

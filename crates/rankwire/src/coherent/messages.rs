@@ -3,13 +3,14 @@
 use std::sync::{Arc, Mutex};
 
 use bytemuck::Pod;
-use rankwire_core::{Operation, Started};
+use rankwire_core::{Pattern, RequestId};
 
 use super::versions::{Site, Versions};
 use super::{Coherent, Place, lock, no_data, unique};
+use crate::buffer::Loan;
 use crate::communicator::Context;
-use crate::p2p::{BLOCKING, Call, Inbound, NONBLOCKING, Outbound};
-use crate::progress::{Activity, Desk, Step};
+use crate::p2p::{BLOCKING, Call, NONBLOCKING};
+use crate::progress::{Activity, Step, Worker};
 use crate::request::Held;
 use crate::{Communicator, Error, ErrorKind, Request, Result, Source, Status, Tag};
 
@@ -29,9 +30,7 @@ impl Communicator {
         tag: u32,
     ) -> Result<Status> {
         let context = &*self.context;
-        let outbound = buffer.outbound(context, to, tag)?;
-        let mut entered = context.progress.enter();
-        outbound.post(context, &mut entered.desk, BLOCKING).finish(context, &mut entered)
+        context.send(&mut buffer.outgoing(context, to), to, tag, BLOCKING)
     }
 
     /// Starts [`send_coherent`](Self::send_coherent). Other clones may be read and sent meanwhile.
@@ -42,14 +41,9 @@ impl Communicator {
         tag: u32,
     ) -> Request<Arc<Coherent<T>>> {
         let (context, mut held) = (&self.context, Held::new(buffer, false));
-        match held.get().outbound(context, to, tag) {
-            Ok(outbound) => {
-                let mut entered = context.progress.enter();
-                let flight = outbound.post(context, &mut entered.desk, NONBLOCKING);
-                Request::new(held, context, &entered.desk, flight)
-            }
-            Err(error) => Request::failed(held, error),
-        }
+        let mut loan = held.get().outgoing(context, to);
+        let (request_state, has_more) = context.start_send(&mut loan, to, tag, NONBLOCKING);
+        Request::new(held, has_more.then_some(context), request_state)
     }
 
     /// Receives a message of exactly the buffer's length at `place`, its only current copy after.
@@ -64,9 +58,11 @@ impl Communicator {
         tag: impl Into<Tag>,
     ) -> Result<Status> {
         let context = &*self.context;
-        let (inbound, target) = buffer.inbound(context, place.into(), from.into(), tag.into())?;
+        let ((pattern, mut loan), target) =
+            buffer.inbound(context, place.into(), from.into(), tag.into())?;
         let mut entered = context.progress.enter();
-        let outcome = inbound.post(context, &mut entered.desk).finish(context, &mut entered);
+        let id = entered.worker.receive(pattern, &mut loan);
+        let outcome = context.finish(&mut entered, id);
         target.record(context, outcome)
     }
 
@@ -82,7 +78,7 @@ impl Communicator {
         match held.get().inbound(&self.context, place.into(), from.into(), tag.into()) {
             Ok((inbound, target)) => {
                 let (context, inbound) = (Arc::clone(&self.context), Some(inbound));
-                let receive = Receive { context, inbound, operation: None, target };
+                let receive = Receive { context, inbound, id: None, target };
                 Request::start(held, &self.context, Box::new(receive))
             }
             Err(error) => Request::failed(held, error),
@@ -91,15 +87,12 @@ impl Communicator {
 }
 
 impl<T: Pod> Coherent<T> {
-    fn outbound(&self, context: &Context, to: usize, tag: u32) -> Result<Outbound> {
-        let mut call = Call::send(to, tag);
-        call.len = self.bytes();
-        let envelope = call.envelope(context)?;
-        let prefers_gpu = call.len >= GPU_COPY_FROM
-            && context.progress.enter().desk.engine.limits_for(envelope.peer).one_node;
-        let source = lock(&self.versions).source(!prefers_gpu).ok_or_else(no_data);
-        let loan = call.explain(context, source.and_then(|site| lock(&self.copies).lend(site)))?;
-        Ok(Outbound { call, envelope, loan })
+    fn outgoing(&self, context: &Context, to: usize) -> Result<Loan> {
+        let peer = context.members.in_job(to)?;
+        let prefers_gpu = self.bytes() >= GPU_COPY_FROM
+            && context.progress.enter().worker.engine.limits_for(peer).one_node;
+        let source = lock(&self.versions).source(!prefers_gpu).ok_or_else(no_data)?;
+        lock(&self.copies).lend(source)
     }
 
     fn inbound(
@@ -108,17 +101,14 @@ impl<T: Pod> Coherent<T> {
         place: Place<'_>,
         from: Source,
         tag: Tag,
-    ) -> Result<(Inbound, Target)> {
+    ) -> Result<((Pattern, Loan), Target)> {
         let mut call = Call::receive(from, tag);
         call.len = self.bytes();
         let (pattern, site) = (call.pattern(context)?, place.site());
         let copies = unique(&mut self.copies);
         let loan =
             call.explain(context, copies.allocate(place).and_then(|()| copies.lend_mut(site)))?;
-        Ok((
-            Inbound { call, pattern, loan },
-            Target { call, site, versions: self.versions.clone() },
-        ))
+        Ok(((pattern, loan), Target { call, site, versions: self.versions.clone() }))
     }
 }
 
@@ -159,30 +149,26 @@ impl Target {
 struct Receive {
     context: Arc<Context>,
     /// Until it is posted.
-    inbound: Option<Inbound>,
-    operation: Option<Operation>,
+    inbound: Option<(Pattern, Loan)>,
+    id: Option<RequestId>,
     target: Target,
 }
 
 impl Activity for Receive {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
-        let posted = self.inbound.take().map(|it| desk.receive(it.pattern, it.loan));
-        let report = match posted {
-            Some(Started::Ended(report)) => Some(report),
-            Some(Started::Pending(operation)) => {
-                desk.take_report(*self.operation.insert(operation))
-            }
-            None => self.operation.and_then(|operation| desk.take_report(operation)),
-        };
-        let Self { context, target, .. } = self;
-        report.map(|report| target.record(context, target.call.outcome(context, report))).into()
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
+        if let Some((pattern, mut loan)) = self.inbound.take() {
+            self.id = Some(worker.receive(pattern, &mut loan));
+        }
+        let outcome =
+            self.id.and_then(|id| Call::take_outcome(&self.context, &mut worker.engine, id));
+        outcome.map(|outcome| self.target.record(&self.context, outcome)).into()
     }
 
     fn is_point_to_point(&self) -> bool {
         true
     }
 
-    fn cancel(&mut self, desk: &mut Desk) -> bool {
-        self.operation.is_some_and(|operation| desk.engine.cancel(operation))
+    fn cancel(&mut self, worker: &mut Worker) -> bool {
+        self.id.is_some_and(|id| worker.engine.cancel(id))
     }
 }

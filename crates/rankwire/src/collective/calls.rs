@@ -4,10 +4,8 @@ use std::ops::Range;
 
 use rankwire_core::collective::Share;
 
-use super::reducer::Combiner;
-use super::task::{Arguments, Task};
-use super::{InPlace, Input, Output, Reducer, routine};
-use crate::buffer::Loan;
+use super::task::Task;
+use super::{InPlace, Input, Output, Reducer};
 use crate::request::Held;
 use crate::{Buffer, BufferMut, Communicator, Request, Result};
 
@@ -25,8 +23,7 @@ macro_rules! collectives {
             mut output: &mut O,
             $($argument: $type),*
         ) -> Result<()> {
-            let task = self.arguments(&input, &mut output).and_then(|$arguments| $task);
-            self.complete(stringify!($name), task)
+            self.complete(stringify!($name), &input, &mut output, #[inline(always)] |$arguments| $task)
         }
 
         #[doc = concat!("Starts [`", stringify!($name), "`](Self::", stringify!($name), ")")]
@@ -45,26 +42,27 @@ macro_rules! collectives {
 impl Communicator {
     /// Blocks until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
-        routine::barrier(self).unwrap_or_else(|| self.complete("barrier", Ok(Task::barrier())))
+        self.wait_for_task("barrier", &mut Task::barrier(), Ok(()))
     }
 
     /// Starts a request that ends once every rank has started its own.
     pub fn ibarrier(&self) -> Request<()> {
-        let activity = self.activity("barrier", Ok(Task::barrier()));
+        let activity = self.activity("barrier", |_| Ok(()));
         Request::start(Held::new((), false), &self.context, activity)
     }
 
     /// Copies the root's buffer into those of the other ranks, which have the same length.
     pub fn broadcast(&self, mut buffer: &mut (impl BufferMut + ?Sized), root: usize) -> Result<()> {
-        let task = self.arguments(&InPlace, &mut buffer).and_then(|it| it.broadcast(root));
-        self.complete("broadcast", task)
+        self.complete("broadcast", &InPlace, &mut buffer, |it| it.broadcast(root))
     }
 
     /// Starts [`broadcast`](Self::broadcast) as a request, which owns the buffer until it ends.
     pub fn ibroadcast<B: BufferMut + Send + 'static>(&self, buffer: B, root: usize) -> Request<B> {
         let mut held = Held::new(buffer, B::IS_INLINE);
-        let task = self.arguments(&InPlace, held.get()).and_then(|it| it.broadcast(root));
-        Request::start(held, &self.context, self.activity("broadcast", task))
+        let activity = self.activity("broadcast", |task| {
+            self.describe(task, &InPlace, held.get(), |it| it.broadcast(root))
+        });
+        Request::start(held, &self.context, activity)
     }
 
     /// Divides the root's input evenly, and gives each rank its block. Other inputs are ignored.
@@ -76,8 +74,7 @@ impl Communicator {
         mut output: impl Output<I::Element>,
         root: usize,
     ) -> Result<()> {
-        let task = self.arguments(&input, &mut output).and_then(|it| it.scatter(None, root));
-        self.complete("scatter", task)
+        self.complete("scatter", &input, &mut output, |it| it.scatter(None, root))
     }
 
     /// Starts [`scatter`](Self::scatter) as a request, which owns both buffers until it ends.
@@ -98,8 +95,7 @@ impl Communicator {
         blocks: &[Range<usize>],
         root: usize,
     ) -> Result<()> {
-        let arguments = self.arguments(&input, &mut output);
-        self.complete("scatterv", arguments.and_then(|it| it.scatter(Some(blocks), root)))
+        self.complete("scatterv", &input, &mut output, |it| it.scatter(Some(blocks), root))
     }
 
     /// Starts [`scatterv`](Self::scatterv) as a request, which owns both buffers until it ends.
@@ -115,55 +111,6 @@ impl Communicator {
         O: Output<I::Element> + Send + 'static,
     {
         self.launch("scatterv", (input, output), |it| it.scatter(Some(blocks), root))
-    }
-
-    /// Combines the inputs, element by element, into every output. All get the same bits.
-    #[inline(always)]
-    pub fn allreduce<O: BufferMut + ?Sized>(
-        &self,
-        input: impl Input<O::Element>,
-        output: &mut O,
-        reducer: impl Into<Reducer<O::Element>>,
-    ) -> Result<()> {
-        let combiner = reducer.into().combiner;
-        let (input, output) = (input.read(), output.lend_mut());
-        if let (Ok(input), Ok(output)) = (&input, &output)
-            && let Some(outcome) = routine::allreduce(self, input.as_ref(), output, &combiner)
-        {
-            return outcome;
-        }
-        self.allreduce_by_run(input, output, size_of::<O::Element>().max(1), combiner)
-    }
-
-    #[inline(never)]
-    fn allreduce_by_run(
-        &self,
-        input: Result<Option<Loan>>,
-        output: Result<Loan>,
-        unit: usize,
-        combiner: Combiner,
-    ) -> Result<()> {
-        let task = input.and_then(|input| {
-            Arguments { context: &self.context, input, output: Some(output?), unit }
-                .reduce(Share::All, combiner)
-        });
-        self.complete("allreduce", task)
-    }
-
-    /// Starts [`allreduce`](Self::allreduce) as a request, which owns both buffers until it ends.
-    pub fn iallreduce<I, O>(
-        &self,
-        input: I,
-        output: O,
-        reducer: impl Into<Reducer<O::Element>>,
-    ) -> Request<(I, O)>
-    where
-        I: Input<O::Element> + Send + 'static,
-        O: BufferMut + Send + 'static,
-    {
-        self.launch("allreduce", (input, output), |it| {
-            it.reduce(Share::All, reducer.into().combiner)
-        })
     }
 
     collectives! {
@@ -195,6 +142,10 @@ impl Communicator {
         /// `sent` is ignored.
         alltoallv, ialltoallv(sent: &[Range<usize>], received: &[Range<usize>])
             => |it| it.alltoall(Some([sent, received]));
+
+        /// Combines the inputs, element by element, into every output. All get the same bits.
+        allreduce, iallreduce(reducer: impl Into<Reducer<O::Element>>)
+            => |it| it.reduce(Share::All, reducer.into().combiner);
 
         /// Combines the inputs, element by element, into the root's output. Other outputs are left
         /// alone.

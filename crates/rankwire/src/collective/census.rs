@@ -26,10 +26,8 @@ impl Vote {
 /// How a rank would like to combine.
 #[derive(Clone, Copy)]
 pub(super) enum Wish {
-    /// On its CPU, with messages left whole.
+    /// On its CPU.
     Host,
-    /// On its CPU, in packets of this length.
-    Packets(usize),
     /// On its CPU, and it reaches some rank over a network.
     Network,
     /// On the GPU with this name. It makes the device copies of `turns` of its pairs.
@@ -42,7 +40,7 @@ pub(super) enum Wish {
 pub(super) struct Census {
     /// The reduction's length and signature, which its tag does not hold.
     call: Vote,
-    /// A digest of the GPU's name, the length of a packet, or 0.
+    /// A digest of the GPU's name, or 0.
     means: Vote,
     /// The rank's claim to lead, above its number. Without a GPU, whether it uses a network.
     claim: u64,
@@ -55,7 +53,6 @@ impl Census {
     pub fn new(len: usize, signature: u32, rank: usize, wish: Wish) -> Self {
         let (means, claim) = match wish {
             Wish::Host => (0, 0),
-            Wish::Packets(len) => (len as u64, 0),
             Wish::Network => (0, 1),
             // The rank that already makes the device copies of most pairs should run the kernels
             // too, so that the GPU stays with one process.
@@ -65,6 +62,15 @@ impl Census {
         };
         let call = Vote::new(len as u64 ^ u64::from(signature).reverse_bits());
         Self { call, means: Vote::new(means), claim }
+    }
+
+    /// A census that asks only whether every rank is present.
+    pub fn roll_call(is_present: bool) -> Self {
+        Self { claim: (!is_present).into(), ..Self::default() }
+    }
+
+    pub fn are_all_present(&self) -> bool {
+        self.claim == 0
     }
 
     /// The allreduce that takes it.
@@ -79,8 +85,7 @@ impl Census {
         let shared = (is_one_node && self.means.is_unanimous()).then_some(self.means.0[0]);
         self.call.is_unanimous().then_some(match (self.claim, shared) {
             (1, _) => Placement::Network,
-            (0, None | Some(0)) => Placement::Host,
-            (0, Some(len)) => Placement::Packets { len: len as usize },
+            (0, _) => Placement::Host,
             (_, None) => Placement::Gpus,
             (claim, Some(_)) => Placement::OneGpu { leader: claim as u32 as usize },
         })
@@ -111,18 +116,12 @@ mod tests {
         assert_eq!(agreed([gpu(5, 0), gpu(6, 0)], true), Placement::Gpus);
         assert_eq!(agreed([gpu(5, 0), Wish::Host], true), Placement::Gpus);
         assert_eq!(agreed([gpu(5, 0), Wish::Network], true), Placement::Gpus);
-        assert_eq!(agreed([gpu(5, 0), Wish::Packets(1024)], true), Placement::Gpus);
     }
 
     #[test]
-    fn messages_are_cut_only_if_all_ranks_want_the_same_packets() {
-        let packets = Wish::Packets(1024);
-        assert_eq!(agreed([packets; 2], true), Placement::Packets { len: 1024 });
-        assert_eq!(agreed([packets; 2], false), Placement::Host);
+    fn one_rank_on_a_network_places_all_there() {
         assert_eq!(agreed([Wish::Network; 2], false), Placement::Network);
-        assert_eq!(agreed([packets, Wish::Network], true), Placement::Network);
-        assert_eq!(agreed([packets, Wish::Packets(2048)], true), Placement::Host);
-        assert_eq!(agreed([packets, Wish::Host], true), Placement::Host);
+        assert_eq!(agreed([Wish::Host, Wish::Network], true), Placement::Network);
         assert_eq!(agreed([Wish::Host; 2], true), Placement::Host);
     }
 

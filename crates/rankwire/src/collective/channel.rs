@@ -1,18 +1,18 @@
-//! A communicator's collective messages: numbers the calls, and finds messages that fit none.
+//! The state of a communicator's collectives: numbers the calls, gives each its turn at the shared
+//! memory, and finds messages that fit none.
 
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Weak};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rankwire_core::collective::{MAX_PENDING, Sequence, Tag, Topology};
-use rankwire_core::{Envelope, Pattern};
+use rankwire_core::collective::{Call, MAX_PENDING, Sequence, Tag, Topology};
+use rankwire_core::{Envelope, Pattern, RequestId, SharedMemory};
 
-use super::census::Wish;
-use super::messages::{find_notice, mismatch};
+use super::interpreter::Interpreter;
+use super::messages::{dissent, find_notice};
+use super::node::{MAX_RANKS, Node};
 use crate::communicator::Context;
-use crate::job::Membership;
-use crate::progress::{Activity, Desk, Engine, Step};
+use crate::progress::{Activity, Engine, Step, Worker};
 use crate::{Error, ErrorKind, Result, Status};
 
 /// How long a rank that has given a call up goes on turning its messages away unasked. Those of a
@@ -21,95 +21,151 @@ const SWEEP_FOR: Duration = Duration::from_secs(60);
 
 /// A rank that never waits looks for stray messages once in this many calls, long before their
 /// numbers come round.
-const CALLS_PER_LOOK: u32 = 1024;
+const CALLS_PER_LOOK: u64 = 1024;
 
-/// A number that changes only under the engine's lock.
-#[derive(Default)]
-struct Counter(AtomicU32);
+/// The number of the exchange that sets up shared memory. That costs as much as some hundred calls,
+/// which a communicator that is made for a few should be spared.
+pub(super) const SET_UP: u64 = 16;
 
-impl Counter {
-    #[inline]
-    fn get(&self) -> u32 {
-        self.0.load(Relaxed)
-    }
+/// The most interpreters that are kept, each with the schedule of its last call.
+const KEPT_INTERPRETERS: usize = 8;
 
-    #[inline]
-    fn set(&self, value: u32) {
-        self.0.store(value, Relaxed);
-    }
+/// Whether a communicator's collectives go through shared memory.
+pub(super) enum Sharing {
+    Never,
+    /// Its ranks share a node, and have yet to set it up.
+    Later,
+    Now(Box<Node>),
 }
 
 /// The state of one communicator's collectives on this rank.
 pub(crate) struct Channel {
-    pub(crate) context: Weak<Context>,
     pub(super) topology: Topology,
-    is_one_process: bool,
-    next: Counter,
-    running: Counter,
+    pub(super) sharing: Sharing,
+    /// While sharing is set up: the first rank's memory, and then each rank's view of it.
+    pub(super) mapped: Option<Box<dyn SharedMemory>>,
+    pub(super) offered: Option<Box<Node>>,
+    /// The number of the next call.
+    next: u64,
+    running: usize,
     /// Every call before this one has ended.
-    floor: Counter,
-    sweepers_made: Counter,
+    floor: u64,
+    /// The call that may use the shared memory, which calls do in order.
+    turn: u64,
+    /// The numbers and requests of the calls that are parked until their turn.
+    queue: VecDeque<(u64, RequestId)>,
+    #[expect(clippy::vec_box, reason = "a run takes one whole, and lends out its census")]
+    interpreters: Vec<Box<Interpreter>>,
+    sweepers_made: u32,
 }
 
 impl Channel {
-    pub fn new(context: &Arc<Context>, job: &Membership) -> Self {
-        let &Membership { ref nodes, is_one_process, .. } = job;
+    /// `nodes` gives the node of each of the job's ranks.
+    pub fn new(context: &Context, nodes: &[u32]) -> Self {
         let topology = Topology::new(in_job(context).map(|rank| nodes[rank as usize] as usize));
-        let [next, running, floor, sweepers_made] = Default::default();
+        let may_share = topology.is_one_node() && (2..=MAX_RANKS).contains(&topology.size());
         Self {
-            context: Arc::downgrade(context),
             topology,
-            is_one_process,
-            next,
-            running,
-            floor,
-            sweepers_made,
+            sharing: if may_share { Sharing::Later } else { Sharing::Never },
+            mapped: None,
+            offered: None,
+            next: 0,
+            running: 0,
+            floor: 0,
+            turn: SET_UP + 1,
+            queue: VecDeque::new(),
+            interpreters: Vec::new(),
+            sweepers_made: 0,
         }
     }
 
-    /// How the links to the other ranks would have a large reduction in host memory go.
-    pub(super) fn wish(&self, context: &Context, engine: &Engine) -> Wish {
-        let links = || in_job(context).map(|peer| engine.limits_for(peer));
-        if !self.topology.is_one_node() || links().any(|limits| !limits.one_node) {
-            return Wish::Network;
+    /// Whether some rank is reached over a network.
+    pub(super) fn uses_network(&self, context: &Context, engine: &Engine) -> bool {
+        !self.topology.is_one_node() || in_job(context).any(|it| !engine.limits_for(it).one_node)
+    }
+
+    /// The number of the next call.
+    pub fn next_number(&self) -> u64 {
+        self.next
+    }
+
+    /// Gives a call its number. [`Self::end`] must follow.
+    #[inline(always)]
+    pub(super) fn begin(&mut self, context: &Context, engine: &mut Engine) -> u64 {
+        if self.next % CALLS_PER_LOOK == SET_UP {
+            self.do_chores(context, engine);
         }
-        // Threads copy straight between their buffers, which is faster than a ring.
-        let ring = links().next().filter(|_| !self.is_one_process);
-        ring.map_or(Wish::Host, |limits| Wish::Packets(limits.eager))
+        (self.next, self.running) = (self.next + 1, self.running + 1);
+        self.next - 1
     }
 
-    /// The place of the next call.
-    #[inline]
-    pub fn next_sequence(&self) -> Sequence {
-        Sequence(self.next.get())
-    }
-
-    /// Gives a call its place. [`Self::end`] must follow.
-    #[inline]
-    pub(super) fn begin(&self, context: &Context, engine: &mut Engine) -> Sequence {
-        let sequence = self.next_sequence();
-        self.next.set(sequence.next().0);
-        self.running.set(self.running.get() + 1);
-        if sequence.0.is_multiple_of(CALLS_PER_LOOK) {
-            self.sweep(context, engine, None, |_| false);
+    #[cold]
+    fn do_chores(&mut self, context: &Context, engine: &mut Engine) {
+        self.sweep(context, engine, None, |_| false);
+        if self.next == SET_UP {
+            self.next += 1;
+            if self.uses_network(context, engine) {
+                self.sharing = Sharing::Never;
+            }
         }
-        sequence
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn check_limit(&self) -> Result<()> {
-        if self.running.get() as usize <= MAX_PENDING {
+        if self.running <= MAX_PENDING {
             return Ok(());
         }
         let text = format!("{MAX_PENDING} collectives are pending already; wait for some first");
         Err(Error::new(ErrorKind::Limit, text))
     }
 
-    #[inline]
-    pub(super) fn end(&self) {
-        self.running.set(self.running.get() - 1);
-        if self.running.get() == 0 {
-            self.floor.set(self.next.get());
+    #[inline(always)]
+    pub(super) fn end(&mut self) {
+        self.running -= 1;
+        if self.running == 0 {
+            self.floor = self.next;
+        }
+    }
+
+    /// Whether a call starts in shared memory, or sets that up.
+    #[inline(always)]
+    pub(super) fn takes_turns(&self, call: u64) -> bool {
+        call > SET_UP && !matches!(self.sharing, Sharing::Never)
+    }
+
+    #[inline(always)]
+    pub(super) fn is_turn_of(&self, call: u64) -> bool {
+        self.turn == call
+    }
+
+    /// Has a request resumed when its call's turn comes.
+    pub(super) fn enqueue(&mut self, call: u64, request: RequestId) {
+        self.queue.push_back((call, request));
+    }
+
+    #[inline(always)]
+    pub(super) fn end_turn(&mut self, engine: &mut Engine) {
+        self.turn += 1;
+        while let Some(&(call, request)) = self.queue.front()
+            && (call <= self.turn || !self.takes_turns(call))
+        {
+            engine.resume(request);
+            self.queue.pop_front();
+        }
+    }
+
+    /// The interpreter that already has this call's schedule, or else the least recently used.
+    pub(super) fn take_interpreter(&mut self, call: &Call) -> Box<Interpreter> {
+        let oldest = (self.interpreters.len() >= KEPT_INTERPRETERS).then_some(0);
+        let place = self.interpreters.iter().rposition(|it| it.has_planned(call));
+        let place =
+            place.or_else(|| self.interpreters.iter().position(|it| it.is_blank())).or(oldest);
+        place.map(|place| self.interpreters.remove(place)).unwrap_or_default()
+    }
+
+    pub(super) fn keep_interpreter(&mut self, interpreter: Box<Interpreter>) {
+        if self.interpreters.len() < KEPT_INTERPRETERS {
+            self.interpreters.push(interpreter);
         }
     }
 
@@ -126,10 +182,7 @@ impl Channel {
             return Ok(());
         };
         let peer = context.members.position(message.peer).unwrap_or(0);
-        Err(mismatch(match Tag(message.tag) == Tag::giving_up(own.sequence()) {
-            true => format!("rank {peer} has given it up, and its own error says why"),
-            false => format!("rank {peer} is in another collective, or has other arguments"),
-        }))
+        Err(dissent(peer as usize, Tag(message.tag) == Tag::giving_up(own.sequence())))
     }
 
     /// Looks at the oldest unreceived message of each peer, and throws away those of calls that
@@ -143,7 +196,7 @@ impl Channel {
     ) -> Option<Envelope> {
         let from = |source| Pattern { communicator: context.collective_id(), source, tag: None };
         engine.probe(from(None)).ok()??;
-        let floor = Sequence(self.floor.get());
+        let floor = Sequence::of(self.floor);
         for pattern in in_job(context).map(|peer| from(Some(peer))) {
             while let Ok(Some((envelope, _))) = engine.probe(pattern) {
                 let tag = Tag(envelope.tag);
@@ -163,14 +216,13 @@ impl Channel {
 
 /// The job's rank of each member.
 pub(super) fn in_job(context: &Context) -> impl Iterator<Item = u32> {
-    (0..context.members.len()).filter_map(|rank| context.members.in_job(rank).ok())
+    (0..context.members.len()).filter_map(|rank| context.members.find(rank))
 }
 
 /// Turns away what peers still send for a call that this rank has given up, so that their sends
 /// end and they can report the error too.
 pub(super) struct Sweeper {
     context: Arc<Context>,
-    channel: Arc<Channel>,
     given_up: Sequence,
     number: u32,
     /// `None` once it is cancelled.
@@ -180,33 +232,33 @@ pub(super) struct Sweeper {
 impl Sweeper {
     /// Takes the engine's lock.
     #[cold]
-    pub fn start(context: &Arc<Context>, channel: &Arc<Channel>, given_up: Sequence) {
+    pub fn start(context: &Arc<Context>, given_up: Sequence) {
         let mut entered = context.progress.enter();
-        let number = channel.sweepers_made.get().wrapping_add(1);
-        channel.sweepers_made.set(number);
-        let (context, channel) = (Arc::clone(context), Arc::clone(channel));
-        let until = Some(Instant::now() + SWEEP_FOR);
-        let work = entered.start(Box::new(Self { context, channel, given_up, number, until }));
-        entered.adopt(work, Box::new(()));
+        let channel = entered.worker.cells.rw(context.channel());
+        channel.sweepers_made = channel.sweepers_made.wrapping_add(1);
+        let (number, until) = (channel.sweepers_made, Some(Instant::now() + SWEEP_FOR));
+        let sweeper = Self { context: Arc::clone(context), given_up, number, until };
+        let id = entered.start(Box::new(sweeper));
+        entered.adopt(id, Box::new(()));
         entered.hand_over();
     }
 }
 
 impl Activity for Sweeper {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
-        let channel = &self.channel;
-        channel.sweep(&self.context, &mut desk.engine, Some(self.given_up), |_| false);
-        let is_relieved = channel.sweepers_made.get() != self.number
-            && self.given_up.is_before(Sequence(channel.floor.get()));
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
+        let channel = worker.cells.ro(self.context.channel());
+        channel.sweep(&self.context, &mut worker.engine, Some(self.given_up), |_| false);
+        let is_relieved = channel.sweepers_made != self.number
+            && self.given_up.is_before(Sequence::of(channel.floor));
         let is_due = self.until.is_none_or(|until| Instant::now() > until);
-        let has_stopped = desk.engine.probe(Pattern::default()).is_err();
+        let has_stopped = worker.engine.probe(Pattern::default()).is_err();
         if is_relieved || is_due || has_stopped {
             return Step::Done(Ok(Status::blank(self.context.rank)));
         }
         Step::Polling
     }
 
-    fn cancel(&mut self, _desk: &mut Desk) -> bool {
+    fn cancel(&mut self, _worker: &mut Worker) -> bool {
         self.until = None;
         true
     }

@@ -5,12 +5,12 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use spin::mutex::SpinMutex;
 
-use super::run::{Run, Setting};
+use super::run::Run;
 use super::task::{Arguments, Task};
 use super::workshop::Workshop;
 use crate::buffer::Loan;
 use crate::communicator::Context;
-use crate::progress::{Activity, Desk, Purpose, Step};
+use crate::progress::{Activity, Purpose, Step, Worker};
 use crate::request::Held;
 use crate::{Buffer, BufferMut, Communicator, Request, Result, Status};
 
@@ -70,24 +70,58 @@ impl<B: BufferMut> sealed::Write for B {
 }
 
 impl Communicator {
-    /// Lends a call's buffers, which must then stay where they are until its run has ended.
+    /// Lends a call's buffers to a barrier's task, and has `describe` make it that call's. The
+    /// buffers must then stay where they are until its run has ended.
     #[inline(always)]
-    pub(crate) fn arguments<T: Pod>(
+    pub(crate) fn describe<T: Pod>(
         &self,
+        task: &mut Task,
         input: &impl Input<T>,
         output: &mut impl Output<T>,
-    ) -> Result<Arguments<'_>> {
-        let (input, output) = (input.read()?, output.write()?);
-        Ok(Arguments { context: &self.context, input, output, unit: size_of::<T>().max(1) })
+        describe: impl FnOnce(Arguments<'_>) -> Result<()>,
+    ) -> Result<()> {
+        describe(task.lend(&self.context, [input.read()?, output.write()?], size_of::<T>()))
     }
 
-    /// Blocks until the task has ended.
-    pub(super) fn complete(&self, name: &'static str, task: Result<Task>) -> Result<()> {
-        let setting = Setting { context: &self.context, workshop: self.workshop() };
-        let mut run = Run::new(self, name, task);
-        let outcome = wait(&mut run, setting);
-        run.retire(&self.context);
+    /// Blocks until the call has ended.
+    #[inline(always)]
+    pub(super) fn complete<T: Pod>(
+        &self,
+        name: &'static str,
+        input: &impl Input<T>,
+        output: &mut impl Output<T>,
+        describe: impl FnOnce(Arguments<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut task = Task::barrier();
+        let checked = self.describe(&mut task, input, output, describe);
+        self.wait_for_task(name, &mut task, checked)
+    }
+
+    #[inline(never)]
+    pub(super) fn wait_for_task(
+        &self,
+        name: &'static str,
+        task: &mut Task,
+        checked: Result<()>,
+    ) -> Result<()> {
+        let (context, workshop) = (&self.context, &**self.workshop());
+        let mut run = self.new_run(name, task, checked);
+        let outcome = context.progress.enter().wait_for(
+            || Some(Purpose::Collective(name, context.id)),
+            #[inline(always)]
+            |state| run.advance(task, context, workshop, &mut state.worker),
+        );
+        run.retire(context);
         outcome
+    }
+
+    #[inline(always)]
+    fn new_run(&self, name: &'static str, task: &mut Task, checked: Result<()>) -> Run {
+        self.make_channel();
+        if checked.is_err() {
+            *task = Task::barrier();
+        }
+        Run::new(name, checked.err())
     }
 
     /// Starts a request that owns both buffers.
@@ -95,62 +129,50 @@ impl Communicator {
         &self,
         name: &'static str,
         buffers: (I, O),
-        describe: impl FnOnce(Arguments<'_>) -> Result<Task>,
+        describe: impl FnOnce(Arguments<'_>) -> Result<()>,
     ) -> Request<(I, O)> {
         let mut held = Held::new(buffers, I::MOVES || O::MOVES);
         let (input, output) = held.get();
-        let task = self.arguments(input, output).and_then(describe);
-        Request::start(held, &self.context, self.activity(name, task))
+        let activity = self.activity(name, |task| self.describe(task, input, output, describe));
+        Request::start(held, &self.context, activity)
     }
 
-    /// The task as an activity. Its first step gives it its place among the communicator's calls.
-    pub(crate) fn activity(&self, name: &'static str, task: Result<Task>) -> Box<dyn Activity> {
-        Box::new(Background {
-            run: Some(Run::new(self, name, task)),
-            context: Arc::clone(&self.context),
-            workshop: Arc::clone(self.workshop()),
-        })
+    /// The call that `describe` makes of a barrier's task, as an activity. Its first step gives it
+    /// its place among the communicator's calls.
+    pub(crate) fn activity(
+        &self,
+        name: &'static str,
+        describe: impl FnOnce(&mut Task) -> Result<()>,
+    ) -> Box<dyn Activity> {
+        let mut task = Task::barrier();
+        let checked = describe(&mut task);
+        let run = self.new_run(name, &mut task, checked);
+        let (context, workshop) = (Arc::clone(&self.context), Arc::clone(self.workshop()));
+        Box::new(Background { run, task, context, workshop })
     }
-}
-
-fn wait(run: &mut Run, setting: Setting<'_>) -> Result<()> {
-    let name = run.name;
-    let purpose = || Some(Purpose::Collective(name, setting.context.id));
-    setting
-        .context
-        .progress
-        .enter()
-        .wait_for(purpose, |state| run.advance(setting, &mut state.desk))
 }
 
 /// A run that nobody blocks on.
 struct Background {
-    /// `None` only while it is dropped.
-    run: Option<Run>,
+    run: Run,
+    task: Task,
     context: Arc<Context>,
     workshop: Arc<SpinMutex<Workshop>>,
 }
 
 impl Activity for Background {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
-        let setting = Setting { context: &self.context, workshop: &self.workshop };
-        match self.run.as_mut().expect("it has not been dropped").advance(setting, desk) {
-            Step::Done(outcome) => Step::Done(outcome.map(|()| Status::blank(self.context.rank))),
-            Step::Moved => Step::Moved,
-            Step::Waiting => Step::Waiting,
-            Step::Polling => Step::Polling,
-        }
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
+        let step = self.run.advance(&mut self.task, &self.context, &self.workshop, worker);
+        step.map(|outcome| outcome.map(|()| Status::blank(self.context.rank)))
     }
 
     fn purpose(&self) -> Option<Purpose> {
-        Some(Purpose::Collective(self.run.as_ref()?.name, self.context.id))
+        Some(Purpose::Collective(self.run.name, self.context.id))
     }
 }
 
 impl Drop for Background {
     fn drop(&mut self) {
-        if let Some(run) = self.run.take() {
-            run.retire(&self.context);
-        }
+        self.run.retire(&self.context);
     }
 }

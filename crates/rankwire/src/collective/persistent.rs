@@ -5,9 +5,9 @@ use std::sync::{Arc, OnceLock};
 
 use rankwire_core::collective::Share;
 
-use super::{Channel, InPlace, Op, Reducer};
+use super::{InPlace, Op, Reducer};
 use crate::communicator::Context;
-use crate::progress::{Activity, Desk, Purpose, Step};
+use crate::progress::{Activity, Purpose, Step, Worker};
 use crate::topology::decide;
 use crate::{Communicator, Request, Result, Status};
 
@@ -47,18 +47,16 @@ impl Communicator {
     ) -> PersistentCollective<B, R> {
         let Context { progress, id, rank, members, .. } = &*self.context;
         let context = Arc::new(Context {
-            progress: Arc::clone(progress),
-            id: *id,
-            rank: *rank,
-            members: members.clone(),
             own_space: Some(Box::default()),
             allows_spare_room: self.context.allows_spare_room().into(),
+            ..Context::new(Arc::clone(progress), *id, *rank, members.clone())
         });
         let mut ballot = self.ballot(NAME, ()).to_vec();
         let greatest = Reducer::<u64>::from(Op::Max).combiner;
-        let task =
-            self.arguments(&InPlace, &mut ballot).and_then(|it| it.reduce(Share::All, greatest));
-        let (vote, mut entered) = (self.activity(NAME, task), progress.enter());
+        let vote = self.activity(NAME, |task| {
+            self.describe(task, &InPlace, &mut ballot, |it| it.reduce(Share::All, greatest))
+        });
+        let mut entered = progress.enter();
         let work =
             entered.start(Box::new(Agreement { vote, ballot, context: Arc::clone(&context) }));
         entered.adopt(work, Box::new(()));
@@ -80,11 +78,10 @@ impl<B, R> fmt::Debug for PersistentCollective<B, R> {
     }
 }
 
-/// The id and the channel of one persistent collective.
+/// The id of one persistent collective.
 #[derive(Default)]
 pub(crate) struct MessageSpace {
     id: OnceLock<Result<u32>>,
-    channel: OnceLock<Arc<Channel>>,
 }
 
 impl MessageSpace {
@@ -100,11 +97,6 @@ impl MessageSpace {
             _ => crate::topology::FOUNDERS_ID,
         }
     }
-
-    pub fn channel(&self, ranks: &Communicator) -> Arc<Channel> {
-        let make = || Arc::new(Channel::new(&ranks.context, &ranks.membership));
-        Arc::clone(self.channel.get_or_init(make))
-    }
 }
 
 /// Finds the id of a persistent collective, as a duplicate's is found.
@@ -116,8 +108,8 @@ struct Agreement {
 }
 
 impl Activity for Agreement {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
-        let step = self.vote.advance(desk);
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
+        let step = self.vote.advance(worker);
         if let (Step::Done(outcome), Some(space)) = (&step, &self.context.own_space) {
             let most = std::array::from_fn(|part| self.ballot[part]);
             space.id.get_or_init(|| outcome.clone().and_then(|_| decide(NAME, most)));

@@ -1,385 +1,266 @@
-//! Carries out one rank's part in a collective, step by step and without blocking.
+//! Takes one rank's part in a collective through its phases, without blocking.
 //!
-//! A rank that meets an error, or a message that does not fit its idea of the call, *gives up*: it
-//! tells every peer, sends no more data, and ends once its buffers are free.
+//! A rank that meets an error, or finds that another takes the call for something else, *gives up*:
+//! it tells every peer, sends no more data, and ends once its buffers are free.
 
-use std::cell::Cell;
+mod by_messages;
+mod in_node;
+
 use std::sync::Arc;
 
-use gpu_attr::Attributes;
-use gpu_mem::Device;
-use netmod_shm::SharedBuffer;
-use rankwire_core::collective::{self as core, Area, Place, Schedule, Sequence, Tag};
+use rankwire_core::RequestId;
+use rankwire_core::collective::{Sequence, Tag};
 use spin::mutex::SpinMutex;
 
-use super::census::{Census, Wish};
-use super::channel::{Channel, Sweeper, in_job};
-use super::combine::{Absorption, combine};
-use super::messages::{Messages, mismatch};
-use super::scratch::Scratch;
+use super::channel::{Channel, Sharing, Sweeper};
+use super::interpreter::Interpreter;
+use super::node::Cursor;
 use super::task::Task;
-use super::workshop::{Batch, Workshop};
-use crate::buffer::Span;
+use super::workshop::Workshop;
 use crate::communicator::Context;
-use crate::progress::{Desk, Engine, Step};
-use crate::{Communicator, Error, Result};
+use crate::progress::{Engine, Step, Worker};
+use crate::{Error, Result};
 
-/// A rank that waits looks for stray messages once in this many polls.
-const POLLS_PER_LOOK: u32 = 8;
+/// A rank that waits looks for a sign that it does so in vain once in this many polls.
+const POLLS_PER_LOOK: u32 = 64;
 
-/// The parts of a run that are on the heap. Each thread keeps those of its last run for its next.
-struct Kit {
-    channel: Arc<Channel>,
-    schedule: Schedule,
-    messages: Messages,
-    /// This rank's answers, and all ranks'.
-    census: [Census; 2],
+/// What a run borrows from its rank, under the lock.
+pub(super) struct Site<'a> {
+    pub context: &'a Context,
+    pub channel: &'a mut Channel,
+    pub engine: &'a mut Engine,
+    /// Locked only under the engine's lock, so never contended.
+    pub workshop: &'a SpinMutex<Workshop>,
+    /// The run's own request, unless a thread is blocked on it.
+    pub request: Option<RequestId>,
+    pub is_about_to_sleep: bool,
 }
-
-thread_local!(static SPARE_KIT: Cell<Option<Box<Kit>>> = const { Cell::new(None) });
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Phase {
     /// It has no place among the communicator's calls yet.
     New,
-    /// GPU work may still use the buffers, or a persistent collective has no id yet.
+    /// It waits for its turn, or for a persistent collective's id.
+    Queued,
+    /// The ranks learn that the first of them has made the shared memory.
+    Sharing,
+    /// They learn whether all have mapped it.
+    Mapping,
+    /// It has its turn, and GPU work may still use its buffers.
+    Turn,
+    /// A GPU copies its operand into scratch memory.
+    StagingIn,
+    Shared,
+    /// Its result is in scratch memory, and GPU work may still use its output.
+    StagingOut,
+    /// It goes by messages, and GPU work may still use its buffers.
     Gated,
+    /// The ranks agree where a large reduction is combined.
     Census,
-    Main,
+    Scheduled,
+    /// It only waits for its messages and copies.
+    Settling,
+    GivingUp,
+    Ended,
 }
 
-/// What a run borrows.
-#[derive(Clone, Copy)]
-pub(super) struct Setting<'a> {
-    pub context: &'a Arc<Context>,
-    /// Locked only under the engine's lock, so never contended.
-    pub workshop: &'a SpinMutex<Workshop>,
-}
+/// The next phase, or how to wait.
+type Next = Result<Step<Phase>>;
 
 pub(super) struct Run {
     pub name: &'static str,
-    task: Task,
-    kit: Box<Kit>,
     phase: Phase,
-    sequence: Sequence,
-    tag: Tag,
-    /// The input and output of the phase.
-    areas: [Span; 2],
-    next_step: usize,
-    next_segment: Option<usize>,
-    scratch: Option<Scratch>,
-    /// The GPU on which this rank combines, unless it has to stage.
-    gpu: Option<Device>,
-    batch: Option<Batch>,
+    /// Its place among the communicator's calls.
+    number: u64,
+    signature: u32,
+    has_turn: bool,
+    /// Its data lies in the interpreter's scratch memory.
+    is_staged: bool,
     idle_polls: u32,
+    cursor: Cursor,
+    interpreter: Option<Box<Interpreter>>,
+    /// Set from the start in a call with bad arguments, which runs to keep its place and tell others.
     error: Option<Error>,
-    has_given_up: bool,
+    given_up: Option<Sequence>,
 }
 
 impl Run {
-    /// A call with bad arguments runs too, to keep its place and to tell the other ranks.
     #[inline(always)]
-    pub fn new(communicator: &Communicator, name: &'static str, task: Result<Task>) -> Self {
-        let (task, error) = match task {
-            Ok(task) => (task, None),
-            Err(error) => (Task::barrier(), Some(error)),
-        };
-        let kit = match SPARE_KIT.try_with(Cell::take).ok().flatten() {
-            Some(kit) if kit.channel.context.as_ptr() == Arc::as_ptr(&communicator.context) => kit,
-            Some(mut kit) => {
-                kit.channel = communicator.channel();
-                kit
-            }
-            None => {
-                let (schedule, messages, census) = Default::default();
-                Box::new(Kit { channel: communicator.channel(), schedule, messages, census })
-            }
-        };
+    pub fn new(name: &'static str, error: Option<Error>) -> Self {
         Self {
             name,
-            areas: [task.input.span, task.output.span],
-            task,
-            kit,
             phase: Phase::New,
-            sequence: Sequence::default(),
-            tag: Tag(0),
-            next_step: usize::MAX,
-            next_segment: Some(0),
-            scratch: None,
-            gpu: None,
-            batch: None,
+            number: 0,
+            signature: 0,
+            has_turn: false,
+            is_staged: false,
             idle_polls: 0,
+            cursor: Cursor::default(),
+            interpreter: None,
             error,
-            has_given_up: false,
+            given_up: None,
         }
     }
 
     /// Follows the end of the run, outside the engine's lock.
-    #[inline]
-    pub fn retire(self, context: &Arc<Context>) {
-        if self.has_given_up {
-            Sweeper::start(context, &self.kit.channel, self.sequence);
+    #[inline(always)]
+    pub fn retire(&mut self, context: &Arc<Context>) {
+        if let Some(sequence) = self.given_up {
+            Sweeper::start(context, sequence);
         }
-        let _ = SPARE_KIT.try_with(|spare| spare.set(Some(self.kit)));
     }
 
-    pub fn advance(&mut self, setting: Setting<'_>, desk: &mut Desk) -> Step<Result<()>> {
-        let engine = &mut desk.engine;
-        if matches!(self.phase, Phase::New | Phase::Gated) {
-            self.take_place(setting, engine);
-            match setting.context.own_space.as_ref().map(|space| space.agreed()) {
-                Some(None) => return Step::Waiting,
-                Some(Some(Err(error))) => {
-                    self.error = Some(error.clone());
-                    return Step::Done(self.end(setting));
-                }
-                _ if !self.start(setting, engine) => return Step::Polling,
-                _ => {}
-            }
-        }
+    /// The context's channel must have been made.
+    pub fn advance(
+        &mut self,
+        task: &mut Task,
+        context: &Context,
+        workshop: &SpinMutex<Workshop>,
+        worker: &mut Worker,
+    ) -> Step<Result<()>> {
+        let (request, is_about_to_sleep) = (worker.advancing, worker.is_about_to_sleep);
+        let (channel, engine) = (worker.cells.rw(context.channel()), &mut worker.engine);
+        let site = &mut Site { context, channel, engine, workshop, request, is_about_to_sleep };
         let mut has_moved = false;
-        while self.error.is_none() {
-            match self.kit.schedule.steps().get(self.next_step).copied() {
-                Some(core::Step::Wait) if !self.is_settled(setting, engine) => {
-                    return if has_moved { Step::Moved } else { self.look_round(setting, engine) };
-                }
-                Some(step) => self.take(step, setting, engine),
-                None => match self.next_segment {
-                    Some(start) => {
-                        self.plan(setting, start);
-                        // Other threads get the lock between segments.
-                        if start > 0 {
-                            return Step::Moved;
-                        }
-                    }
-                    None if self.phase == Phase::Census => self.close_census(),
-                    None => return Step::Done(self.end(setting)),
-                },
-            }
-            has_moved = true;
-        }
-        self.give_up(setting, engine)
-    }
-
-    #[inline]
-    fn take_place(&mut self, setting: Setting<'_>, engine: &mut Engine) {
         if self.phase == Phase::New {
-            let channel = &self.kit.channel;
-            (self.sequence, self.phase) = (channel.begin(setting.context, engine), Phase::Gated);
-            self.tag = Tag::of(self.sequence, &self.task.call);
-            self.note(channel.check_limit());
-            self.kit.messages.may_be_short =
-                setting.context.allows_spare_room() && self.task.call.receives_listed_blocks();
+            self.phase = self.take_place(task, site);
+        }
+        loop {
+            let next = match self.phase {
+                Phase::Shared => self.work_in_node(task, site),
+                Phase::Ended => return Step::Done(self.end(site)),
+                _ => self.advance_phase(task, site),
+            };
+            match next {
+                Ok(Step::Done(phase)) => (self.phase, has_moved) = (phase, true),
+                Ok(Step::Waiting | Step::Polling) if has_moved => return Step::Moved,
+                Ok(step) => return step.map(|_| Ok(())),
+                Err(error) => self.give_up(error, site),
+            }
         }
     }
 
-    /// Starts once its buffers are ready, and says whether they are.
-    #[inline]
-    fn start(&mut self, setting: Setting<'_>, engine: &mut Engine) -> bool {
-        for gate in [&mut self.task.input.gate, &mut self.task.output.gate] {
-            match gate.as_mut().map(|gate| gate.is_open()) {
-                Some(Ok(false)) => return false,
-                Some(Err(fault)) => self.error = Some(Error::of_fault(fault)),
-                _ => {}
-            }
-        }
-        self.phase = Phase::Main;
-        self.task.call.staged =
-            self.task.combiner.is_some() && self.areas.iter().any(Span::is_device);
-        if let Some(reduction) = self.task.call.large_reduction() {
-            self.open_census(setting, engine, reduction.len);
-        }
-        true
-    }
-
-    fn open_census(&mut self, setting: Setting<'_>, engine: &Engine, len: usize) {
-        let (context, combiner) = (setting.context, self.task.combiner.as_ref());
-        self.gpu = combiner.and_then(|it| setting.workshop.lock().gpu_for(it, self.areas));
-        let channel = &self.kit.channel;
-        // Short segments would each wait for a GPU, and peers copy shared buffers without a ring.
-        let shuns_packets =
-            |span: &Span| span.is_device() || SharedBuffer::holds(span.address(), span.len());
-        let wish = match &self.gpu {
-            Some(gpu) => {
-                let neighbours = in_job(context).take_while(|_| channel.topology.is_one_node());
-                let turns = neighbours.filter(|&peer| engine.has_gpu_turn(peer)).count();
-                Wish::Gpu { name: bytemuck::cast(gpu.uuid().0), turns }
-            }
-            None => match channel.wish(context, engine) {
-                Wish::Packets(_) if self.areas.iter().any(shuns_packets) => Wish::Host,
-                wish => wish,
-            },
-        };
-        self.kit.census[0] = Census::new(len, self.task.call.signature(), context.rank, wish);
-        self.areas = self.kit.census.each_mut().map(|census| {
-            let address = std::ptr::from_mut(census).expose_provenance();
-            // SAFETY: the kit is boxed, and these are left alone until the phase has ended.
-            unsafe { Span::new(address, size_of::<Census>(), false, Attributes::HOST) }
-        });
-        self.phase = Phase::Census;
-    }
-
-    fn close_census(&mut self) {
-        match self.kit.census[1].placement(self.kit.channel.topology.is_one_node()) {
-            Some(placement) => self.task.call.placement = placement,
-            None => self.error = Some(mismatch("the ranks' reductions differ".into())),
-        }
-        self.areas = [self.task.input.span, self.task.output.span];
-        (self.phase, self.next_segment) = (Phase::Main, Some(0));
-    }
-
-    /// Makes the steps of a segment, and finds their working memory.
-    #[inline]
-    fn plan(&mut self, setting: Setting<'_>, start: usize) {
-        let (Kit { schedule, channel, .. }, rank) = (&mut *self.kit, setting.context.rank);
-        let on_gpu = self.gpu.as_ref().filter(|_| self.phase == Phase::Main);
-        self.task.call.staged &= on_gpu.is_none();
-        self.next_step = 0;
-        let call = if self.phase == Phase::Census { &Census::call() } else { &self.task.call };
-        self.next_segment = schedule.plan(call, &channel.topology, rank, start);
-        let len = schedule.scratch_len();
-        let suits = |span: Span| span.len() >= len && span.is_device() == on_gpu.is_some();
-        if len == 0 || self.scratch.as_ref().is_some_and(|scratch| suits(scratch.span)) {
-            return;
-        }
-        let mut workshop = setting.workshop.lock();
-        if let Some(unsuited) = self.scratch.take() {
-            workshop.store.give_back(unsuited);
-        }
-        let found = match on_gpu.map(|gpu| workshop.store.device(gpu, len)) {
-            Some(Some(scratch)) => Ok(scratch),
-            Some(None) => {
-                tracing::debug!("no device memory for {len} bytes, so a reduction is staged");
-                drop(workshop);
-                (self.gpu, self.task.call.staged) = (None, true);
-                return self.plan(setting, start);
-            }
-            None if self.areas.iter().any(Span::is_device) => workshop.pinned(len),
-            None => workshop.store.heap(len),
-        };
-        let outcome = found.map(|scratch| self.scratch = Some(scratch));
-        self.note(outcome);
-    }
-
-    #[inline]
-    fn span(&self, place: Place) -> Span {
-        match (place.area, &self.scratch) {
-            (Area::Input, _) if place.len > 0 => self.areas[0].part(place.offset, place.len),
-            (Area::Output, _) if place.len > 0 => self.areas[1].part(place.offset, place.len),
-            (_, Some(scratch)) if place.len > 0 => scratch.span.part(place.offset, place.len),
-            _ => Span::empty(Attributes::HOST),
-        }
-    }
-
-    #[inline]
-    fn take(&mut self, step: core::Step, setting: Setting<'_>, engine: &mut Engine) {
-        self.next_step += 1;
-        match step {
-            core::Step::Send { peer, from } => {
-                let from = self.span(from);
-                let posted = self.kit.messages.send(setting.context, engine, peer, self.tag, from);
-                self.note(posted);
-            }
-            core::Step::Receive { peer, to } => {
-                let to = self.span(to);
-                let posted = self.kit.messages.receive(setting.context, engine, peer, self.tag, to);
-                self.note(posted);
-            }
-            core::Step::Copy { to, from } => match (self.span(to), self.span(from)) {
-                // C programs pass their own block of one buffer as the other, for `MPI_IN_PLACE`.
-                (to, from) if to.address() == from.address() => {}
-                (to, from) if to.is_device() || from.is_device() => {
-                    setting.workshop.lock().copy(&mut self.batch, to, from);
-                }
-                (to, from) if to.address().abs_diff(from.address()) < to.len() => {
-                    let apart = from.bytes().to_vec();
-                    to.write(&apart);
-                }
-                (to, from) => to.write(from.bytes()),
-            },
-            core::Step::Reduce { to, left, right } => {
-                let [to, left, right] = [self.span(to), self.span(left), self.span(right)];
-                let combiner = match (self.phase, &self.task.combiner) {
-                    (Phase::Main, Some(combiner)) => combiner,
-                    _ => &Census::COMBINER,
-                };
-                if to.is_device() {
-                    setting.workshop.lock().reduce(&mut self.batch, combiner, [to, left, right]);
-                } else {
-                    self.note(combine(combiner, to, left, right));
-                }
-            }
-            core::Step::Absorb { peer, to, own, via, is_left } => {
-                let [to, own, via] = [to, own, via].map(|place| self.span(place));
-                let absorption = Absorption { to, own, via, is_left };
-                let combiner = self.task.combiner.as_ref().expect("only reductions absorb");
-                let posted = self.kit.messages.absorb(
-                    setting.context,
-                    engine,
-                    peer,
-                    self.tag,
-                    absorption,
-                    combiner,
-                );
-                self.note(posted);
-            }
-            core::Step::Wait => {}
-        }
-    }
-
-    /// Keeps the first error.
-    #[inline]
-    fn note(&mut self, outcome: Result<()>) {
-        if let Err(error) = outcome {
+    #[inline(always)]
+    fn take_place(&mut self, task: &Task, site: &mut Site<'_>) -> Phase {
+        self.number = site.channel.begin(site.context, site.engine);
+        self.signature = task.call.signature();
+        if let Err(error) = site.channel.check_limit() {
             self.error.get_or_insert(error);
         }
-    }
-
-    /// Takes in what has ended, and says whether that was everything.
-    #[inline]
-    fn is_settled(&mut self, setting: Setting<'_>, engine: &mut Engine) -> bool {
-        if let Some(verdict) = self.batch.and_then(|batch| setting.workshop.lock().poll(batch)) {
-            self.batch = None;
-            self.note(verdict.map_err(Error::of_fault));
+        let is_turn = site.channel.is_turn_of(self.number);
+        if let (Sharing::Now(node), true) = (&mut site.channel.sharing, is_turn) {
+            node.slots.begin(self.number, self.signature);
+            self.has_turn = true;
+            let is_plain = self.error.is_none() && task.input.is_plain() && task.output.is_plain();
+            return if is_plain { Phase::Shared } else { Phase::Turn };
         }
-        let outcome = self.kit.messages.collect(setting.context, engine);
-        self.note(outcome);
-        self.kit.messages.is_empty() && self.batch.is_none()
+        if let Some(request) = site.request.filter(|_| site.channel.takes_turns(self.number)) {
+            site.channel.enqueue(self.number, request);
+        }
+        Phase::Queued
     }
 
-    /// Looks for a sign that the wait is in vain. Only after a look may the thread sleep untimed.
-    #[inline]
-    fn look_round(&mut self, setting: Setting<'_>, engine: &mut Engine) -> Step<Result<()>> {
+    #[inline(never)]
+    fn advance_phase(&mut self, task: &mut Task, site: &mut Site<'_>) -> Next {
+        match self.phase {
+            Phase::Queued => self.await_turn(task, site),
+            Phase::Sharing | Phase::Mapping => self.set_up_sharing(site),
+            Phase::Turn => self.start_turn(task, site),
+            Phase::StagingIn => self.settle(task, site, Phase::Shared),
+            Phase::StagingOut => self.stage_out(task, site),
+            Phase::Gated => self.start_schedule(task, site),
+            Phase::Census => self.take_census(task, site),
+            Phase::Scheduled => self.follow_schedule(task, site),
+            Phase::Settling => self.settle(task, site, Phase::Ended),
+            Phase::GivingUp => Ok(self.wind_down(site)),
+            Phase::New | Phase::Shared | Phase::Ended => unreachable!("`advance` takes these"),
+        }
+    }
+
+    fn await_turn(&mut self, task: &Task, site: &mut Site<'_>) -> Next {
+        match site.context.own_space.as_ref().map(|space| space.agreed()) {
+            Some(None) => return Ok(Step::Waiting),
+            Some(Some(Err(error))) => {
+                self.error = Some(error.clone());
+                return Ok(Step::Done(Phase::Ended));
+            }
+            _ => {}
+        }
+        if !site.channel.takes_turns(self.number) {
+            return Ok(Step::Done(Phase::Gated));
+        } else if !site.channel.is_turn_of(self.number) {
+            return Ok(Step::Parked);
+        }
+        self.has_turn = true;
+        let Sharing::Now(node) = &mut site.channel.sharing else {
+            return Ok(Step::Done(self.share_memory(task, site)));
+        };
+        node.slots.begin(self.number, self.signature);
+        Ok(Step::Done(Phase::Turn))
+    }
+
+    /// Lets the next call use the shared memory.
+    #[inline(always)]
+    fn end_turn(&mut self, site: &mut Site<'_>, has_given_up: bool) {
+        if std::mem::take(&mut self.has_turn) {
+            if let Sharing::Now(node) = &site.channel.sharing {
+                node.slots.end(has_given_up);
+                in_node::wake_sleepers(node, site.context, site.engine);
+            }
+            site.channel.end_turn(site.engine);
+        }
+    }
+
+    fn sequence(&self) -> Sequence {
+        Sequence::of(self.number)
+    }
+
+    fn tag(&self, task: &Task) -> Tag {
+        Tag::of(self.sequence(), &task.call)
+    }
+
+    fn interpreter(&mut self, task: &Task, site: &mut Site<'_>) -> &mut Interpreter {
+        self.interpreter.get_or_insert_with(|| site.channel.take_interpreter(&task.call))
+    }
+
+    /// Whether this fruitless poll is one that looks further.
+    #[inline(always)]
+    fn is_due_to_look(&mut self, site: &Site<'_>) -> bool {
         self.idle_polls = self.idle_polls.wrapping_add(1);
-        if self.error.is_none() && !self.idle_polls.is_multiple_of(POLLS_PER_LOOK) {
-            return Step::Polling;
-        }
-        self.note(self.kit.channel.find_dissent(setting.context, engine, self.tag));
-        match (&self.error, self.batch) {
-            (Some(_), _) => Step::Moved,
-            (None, Some(_)) => Step::Polling,
-            (None, None) => Step::Waiting,
-        }
+        site.is_about_to_sleep || self.idle_polls.is_multiple_of(POLLS_PER_LOOK)
     }
 
     #[cold]
-    fn give_up(&mut self, setting: Setting<'_>, engine: &mut Engine) -> Step<Result<()>> {
-        let context = setting.context;
-        if !std::mem::replace(&mut self.has_given_up, true) {
-            self.kit.messages.give_up(context, engine, self.sequence);
+    fn give_up(&mut self, error: Error, site: &mut Site<'_>) {
+        let mut sequence = self.sequence();
+        if matches!(self.phase, Phase::Sharing | Phase::Mapping) {
+            (site.channel.sharing, sequence) =
+                (Sharing::Never, Sequence::of(super::channel::SET_UP));
         }
-        self.kit.channel.sweep(context, engine, Some(self.sequence), |_| false);
-        if self.is_settled(setting, engine) { Step::Done(self.end(setting)) } else { Step::Polling }
+        self.interpreter.get_or_insert_default().messages.give_up(site, sequence);
+        self.error.get_or_insert(error);
+        (self.phase, self.given_up) = (Phase::GivingUp, Some(sequence));
     }
 
-    #[inline]
-    fn end(&mut self, setting: Setting<'_>) -> Result<()> {
-        self.kit.channel.end();
-        if let Some(scratch) = self.scratch.take() {
-            setting.workshop.lock().store.give_back(scratch);
+    fn wind_down(&mut self, site: &mut Site<'_>) -> Step<Phase> {
+        site.channel.sweep(site.context, site.engine, self.given_up, |_| false);
+        let interpreter = self.interpreter.get_or_insert_default();
+        // The first error is the one to report. A GPU may still be reading the slots.
+        let is_settled = interpreter.is_settled(site).unwrap_or(false);
+        if interpreter.has_gpu_ended(site).unwrap_or(true) {
+            self.end_turn(site, true);
         }
-        let rank = setting.context.rank;
-        let blame = |error: Error| error.during(format_args!("rank {rank}: {}", self.name));
-        self.error.take().map(blame).map_or(Ok(()), Err)
+        if is_settled { Step::Done(Phase::Ended) } else { Step::Polling }
+    }
+
+    #[inline(always)]
+    fn end(&mut self, site: &mut Site<'_>) -> Result<()> {
+        site.channel.end();
+        if let Some(mut interpreter) = self.interpreter.take() {
+            interpreter.release(site);
+            site.channel.keep_interpreter(interpreter);
+        }
+        let (rank, name) = (site.context.rank, self.name);
+        self.error.take().map_or(Ok(()), |it| Err(it.during(format_args!("rank {rank}: {name}"))))
     }
 }

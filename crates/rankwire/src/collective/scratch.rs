@@ -17,8 +17,8 @@ const DEVICE_LIMIT: usize = 256 << 20;
 
 /// The least that is asked of a driver, so that it is seldom asked.
 const SMALLEST_FROM_DRIVER: usize = 256 << 10;
-/// The most pieces of plain memory that are kept.
-const HEAP_PIECES: usize = 64;
+/// The most buffers of plain memory that are kept.
+const HEAP_BUFFERS: usize = 64;
 
 /// Plain memory is made of these, so that it suits any element.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -39,7 +39,7 @@ enum Owner {
     Device(Allocation),
 }
 
-/// A piece of working memory. It must be kept until nothing uses its span.
+/// A buffer of working memory. It must be kept until nothing uses its span.
 pub(super) struct Scratch {
     pub span: Span,
     owner: Owner,
@@ -53,7 +53,7 @@ impl Drop for Scratch {
     }
 }
 
-/// The pieces that no collective is using.
+/// The buffers that no collective is using.
 #[derive(Default)]
 pub(super) struct ScratchStore {
     heap: Vec<Scratch>,
@@ -68,9 +68,9 @@ impl ScratchStore {
     /// Plain host memory.
     #[inline]
     pub fn heap(&mut self, len: usize) -> Result<Scratch> {
-        if let Some(piece) = take_smallest(&mut self.heap, len, |_| true) {
-            self.heap_bytes -= piece.span.len();
-            return Ok(piece);
+        if let Some(buffer) = take_smallest(&mut self.heap, len, |_| true) {
+            self.heap_bytes -= buffer.span.len();
+            return Ok(buffer);
         }
         let len = if len < HEAP_KEPT { len.next_power_of_two() } else { len };
         let mut lines =
@@ -81,18 +81,19 @@ impl ScratchStore {
                 )
             })?;
         let address = lines.as_mut_ptr().expose_provenance();
-        // SAFETY: the piece owns the lines, and its user keeps it while the span is in use.
+        // SAFETY: the buffer owns the lines, and its user keeps it while the span is in use.
         let span = unsafe { Span::new(address, len, false, Attributes::HOST) };
         Ok(Scratch { span, owner: Owner::Heap(lines) })
     }
 
     /// Host memory, which `copies` has pinned if the limit allows.
     pub fn pinned(&mut self, copies: &mut Copies, len: usize) -> Result<Scratch> {
-        if let Some(piece) = take_smallest(&mut self.from_drivers, len, |span| !span.is_device()) {
-            return Ok(piece);
+        if let Some(buffer) = take_smallest(&mut self.from_drivers, len, |span| !span.is_device()) {
+            return Ok(buffer);
         }
-        match within_limit(&mut self.pinned_made, PINNED_LIMIT, len, |len| copies.staging(len).ok())
-        {
+        // SAFETY: the copier and the store lie in one workshop, which every run keeps.
+        let make = |len| unsafe { copies.staging(len) }.ok();
+        match within_limit(&mut self.pinned_made, PINNED_LIMIT, len, make) {
             Some(span) => Ok(Scratch { span, owner: Owner::Pinned }),
             None => self.heap(len),
         }
@@ -104,21 +105,21 @@ impl ScratchStore {
         take_smallest(&mut self.from_drivers, len, is_there).or_else(|| {
             let allocate = |len| Allocation::for_scratch(device, len).ok();
             let allocation = within_limit(&mut self.device_made, DEVICE_LIMIT, len, allocate)?;
-            // SAFETY: the piece owns the allocation, and its user keeps it while the span is in use.
+            // SAFETY: the buffer owns the allocation, and its user keeps it while the span is in use.
             Some(Scratch { span: unsafe { allocation.span() }, owner: Owner::Device(allocation) })
         })
     }
 
     #[inline]
-    pub fn give_back(&mut self, piece: Scratch) {
-        if !matches!(piece.owner, Owner::Heap(_)) {
-            return self.from_drivers.push(piece);
+    pub fn give_back(&mut self, buffer: Scratch) {
+        if !matches!(buffer.owner, Owner::Heap(_)) {
+            return self.from_drivers.push(buffer);
         }
-        if piece.span.len() <= HEAP_KEPT {
-            self.heap_bytes += piece.span.len();
-            self.heap.push(piece);
+        if buffer.span.len() <= HEAP_KEPT {
+            self.heap_bytes += buffer.span.len();
+            self.heap.push(buffer);
         }
-        while self.heap_bytes > HEAP_KEPT || self.heap.len() > HEAP_PIECES {
+        while self.heap_bytes > HEAP_KEPT || self.heap.len() > HEAP_BUFFERS {
             self.heap_bytes -= self.heap.remove(0).span.len();
         }
     }
@@ -126,17 +127,17 @@ impl ScratchStore {
 
 #[inline]
 fn take_smallest(
-    pieces: &mut Vec<Scratch>,
+    buffers: &mut Vec<Scratch>,
     len: usize,
     suits: impl Fn(&Span) -> bool,
 ) -> Option<Scratch> {
-    let spans = pieces.iter().map(|piece| &piece.span).enumerate();
+    let spans = buffers.iter().map(|buffer| &buffer.span).enumerate();
     let fitting = spans.filter(|(_, span)| span.len() >= len && suits(span));
     let (index, _) = fitting.min_by_key(|(_, span)| span.len())?;
-    Some(pieces.remove(index))
+    Some(buffers.remove(index))
 }
 
-/// Makes a piece of at least `len` bytes and counts it, unless that would pass the limit.
+/// Makes a buffer of at least `len` bytes and counts it, unless that would pass the limit.
 fn within_limit<T>(
     made: &mut usize,
     limit: usize,

@@ -1,5 +1,7 @@
 //! What a rank's collectives share: working memory, and a queue of copies and kernels.
 
+use std::sync::Arc;
+
 use gpu_attr::Backend;
 use gpu_mem::{Copies, Device};
 use rankwire_core::{Copier, Fault, Token};
@@ -9,6 +11,9 @@ use super::reducer::Combiner;
 use super::scratch::{Scratch, ScratchStore};
 use crate::Result;
 use crate::buffer::Span;
+
+/// The most communicators of a rank whose collectives have shared memory at once.
+const MOST_SHARING: usize = 32;
 
 /// Stands for the GPU work that one collective has queued since it last waited.
 #[derive(Clone, Copy)]
@@ -27,9 +32,16 @@ pub(crate) struct Workshop {
     pub(super) store: ScratchStore,
     batches: Slab<Tally>,
     ended: Vec<(Token, Result<(), Fault>)>,
+    /// Each communicator that has shared memory holds a clone.
+    sharing: Arc<()>,
 }
 
 impl Workshop {
+    /// Counts one more communicator with shared memory, for as long as the result is kept.
+    pub(super) fn count_sharing(&self) -> Option<Arc<()>> {
+        (Arc::strong_count(&self.sharing) <= MOST_SHARING).then(|| Arc::clone(&self.sharing))
+    }
+
     /// Host memory that GPUs copy to and from at full speed, as far as the limit allows.
     pub(super) fn pinned(&mut self, len: usize) -> Result<Scratch> {
         self.store.pinned(&mut self.copies, len)

@@ -146,16 +146,17 @@ impl Meeting {
     fn fail(&self, rank: usize) {
         // A rank that panics in a scope is missed by its peers before it has unwound to here.
         let ranks = self.attendance().ranks.clone();
-        let missed = ranks.iter().find_map(|progress| match progress.enter().desk.engine.fault() {
-            Some(&Fault::PeerLost(lost)) => Some(lost),
-            _ => None,
-        });
+        let missed =
+            ranks.iter().find_map(|progress| match progress.enter().worker.engine.fault() {
+                Some(&Fault::PeerLost(lost)) => Some(lost),
+                _ => None,
+            });
         let mut attendance = self.attendance();
         let first = *attendance.failed.get_or_insert(missed.unwrap_or(rank));
         let ranks = std::mem::take(&mut attendance.ranks);
         drop(attendance);
         for progress in ranks {
-            progress.enter().desk.engine.abandon(Fault::PeerLost(first));
+            progress.enter().worker.engine.abandon(Fault::PeerLost(first));
         }
     }
 

@@ -35,8 +35,6 @@ pub(crate) struct Membership {
     pub rank: usize,
     /// For each rank of the job, the lowest rank on its node.
     pub nodes: Vec<u32>,
-    /// Whether all ranks are in this process.
-    pub is_one_process: bool,
     pub context_ids: ContextIds,
     /// `None` once the rank has left.
     launcher: Mutex<Option<Launcher>>,
@@ -64,10 +62,10 @@ impl Membership {
         let mut entered = self.progress.enter();
         entered.cancel_activities();
         entered.wait(|state| Step::from((!state.has_activities()).then_some(())));
-        entered.desk.engine.close();
-        let closed = entered.wait_for(purpose, |state| match state.desk.engine.fault() {
+        entered.worker.engine.close();
+        let closed = entered.wait_for(purpose, |state| match state.worker.engine.fault() {
             Some(fault) => Step::Done(Err(Error::of_fault(fault.clone()))),
-            None => state.desk.engine.is_closed().then_some(Ok(())).into(),
+            None => state.worker.engine.is_closed().then_some(Ok(())).into(),
         });
         drop(entered);
         self.progress.dismiss_service();
@@ -80,10 +78,10 @@ impl Membership {
                 entered.make_round(purpose());
             })
         });
-        let stats = self.progress.enter().desk.engine.stats().clone();
+        let stats = self.progress.enter().worker.engine.stats().clone();
         stats::report(self.rank, &stats, self.prints_stats);
         met?;
-        self.progress.enter().desk.engine.shut_down();
+        self.progress.enter().worker.engine.shut_down();
         self.flush_trace();
         launcher.finalize()
     }
@@ -91,7 +89,7 @@ impl Membership {
     /// Fails every operation, without waiting for any peer.
     fn abandon(&self, fault: Fault) {
         let mut entered = self.progress.enter();
-        entered.desk.engine.abandon(fault);
+        entered.worker.engine.abandon(fault);
         // Activities see the fault, and release the streams that they hold.
         entered.poll();
         drop(entered);

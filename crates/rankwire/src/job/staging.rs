@@ -15,8 +15,11 @@ pub(super) struct SharingCopier {
 }
 
 impl Copier<Attributes> for SharingCopier {
-    fn staging(&mut self, len: usize) -> Result<Span, Fault> {
-        let Ok(memory) = SharedBuffer::new(len) else { return self.copies.staging(len) };
+    unsafe fn staging(&mut self, len: usize) -> Result<Span, Fault> {
+        let Ok(memory) = SharedBuffer::new(len) else {
+            // SAFETY: passed on.
+            return unsafe { self.copies.staging(len) };
+        };
         let address = memory.address();
         self.staging.push(memory);
         // SAFETY: these are whole pages of host memory, which are ours until after `copies` drops.

@@ -79,9 +79,9 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
     let config = Config {
         chunk: settings.staging_chunk,
         chunks: settings.staging_chunks,
-        credit: (unexpected as usize / size.max(8)).min(1 << 30),
+        eager_room: unexpected as usize,
         hmem_allowed: settings.hmem != Hmem::Off,
-        ..Config::for_job(size)
+        ..Config::default()
     };
     let has_neighbours = links.iter().filter(|&&link| link == SHM).count() > 1;
     let copier: Box<dyn Copier<Attributes>> = match has_neighbours {
@@ -99,13 +99,12 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
         progress,
         rank,
         nodes,
-        is_one_process: matches!(launcher, Launcher::Threads { .. }),
         context_ids: Default::default(),
         launcher: Mutex::new(Some(launcher)),
         reporter,
         prints_stats: settings.stats,
     };
-    Ok(Communicator::new(Arc::new(membership), 0, rank, Members::All(size)))
+    Ok(Communicator::new(Arc::new(membership), 0, rank, Members::First(size)))
 }
 
 /// Opens libfabric. The same exchange tells each rank's node, which it writes to `nodes`.
@@ -148,8 +147,8 @@ fn connect_ofi(
 
 /// The node's shared memory is handed round in polls, which must not wait for the user's first call.
 fn await_neighbours(progress: &Arc<Progress>) -> Result<()> {
-    progress.enter().wait(|state| match state.desk.engine.fault() {
+    progress.enter().wait(|state| match state.worker.engine.fault() {
         Some(fault) => Step::Done(Err(Error::of_fault(fault.clone()))),
-        None => (!state.desk.engine.needs_progress()).then_some(Ok(())).into(),
+        None => (!state.worker.engine.needs_progress()).then_some(Ok(())).into(),
     })
 }

@@ -30,10 +30,9 @@ impl<B: Buffer> LaidOut<B> {
 impl Loan {
     /// Keeps only the bytes that a layout picks, from an origin so many bytes in.
     pub(super) fn narrowed(self, origin: isize, layout: &Bytes) -> Result<Self> {
-        let picked =
-            rankwire_core::Buffer::laid_out(self.span, origin, layout).map_err(error_of)?;
-        let span = picked.memory();
-        Ok(Self { span, spread: picked.contiguous().is_none().then(|| Box::new(picked)), ..self })
+        let buffer =
+            rankwire_core::Buffer::laid_out(*self.span(), origin, layout).map_err(error_of)?;
+        Ok(Self { buffer, ..self })
     }
 }
 

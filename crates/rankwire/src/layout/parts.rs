@@ -31,7 +31,7 @@ impl Gate for SharedGate {
 impl SharedLoan {
     pub fn new(whole: Loan) -> Self {
         Self {
-            span: whole.span,
+            span: *whole.span(),
             gate: whole.gate.map(|gate| SharedGate(Arc::new(Mutex::new(gate)))),
         }
     }
@@ -42,7 +42,7 @@ impl SharedLoan {
         // A closed gate costs the message a further frame. An error comes again when it is polled.
         gate.take_if(|gate| gate.is_open() == Ok(true));
         let gate = gate.map(|gate| Box::new(gate) as Box<dyn Gate>);
-        Loan { span: self.span, gate, spread: None }.narrowed(0, &layout.0.bytes)
+        Loan { buffer: self.span.into(), gate }.narrowed(0, &layout.0.bytes)
     }
 }
 

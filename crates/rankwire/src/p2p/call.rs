@@ -2,9 +2,11 @@
 
 use std::fmt;
 
-use rankwire_core::{Envelope, Failure, Pattern, Report};
+use gpu_attr::Attributes;
+use rankwire_core::{Envelope, Failure, Pattern, Report, Request, RequestId, RequestKind};
 
 use crate::communicator::Context;
+use crate::progress::Engine;
 use crate::{Error, ErrorKind, Result, Source, Status, Tag};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -25,9 +27,6 @@ pub(crate) struct Call {
 }
 
 impl Call {
-    /// Stands for work that words its own outcome.
-    pub const OTHER: Self = Self::send(0, 0);
-
     #[inline]
     pub const fn send(to: usize, tag: u32) -> Self {
         Self { verb: Verb::Send, peer: Source::Rank(to), tag: Tag::Exactly(tag), len: 0 }
@@ -74,14 +73,46 @@ impl Call {
         error.during(format_args!("rank {}: {self}", context.rank))
     }
 
-    #[inline]
-    pub fn outcome(&self, context: &Context, report: Report) -> Result<Status> {
-        let Report { envelope, len, path, failure } = report;
+    /// The outcome of a send or a receive of this communicator that has ended.
+    #[inline(always)]
+    pub fn outcome(context: &Context, request: &Request<Attributes>) -> Result<Status> {
+        let &Report { envelope, len, path, ref failure } = request.report();
         let peer = context.members.position(envelope.peer).unwrap_or(0);
         let status = Status { peer, tag: envelope.tag, len, path };
-        match failure {
+        match failure.as_deref() {
             None => Ok(status),
-            Some(failure) => Err(self.failed(context, *failure, Some(status))),
+            Some(failure) => Err(Self::word_failure(context, request, failure)),
+        }
+    }
+
+    /// As [`Self::outcome`], if the request has ended, which is then freed.
+    pub fn take_outcome(
+        context: &Context,
+        engine: &mut Engine,
+        id: RequestId,
+    ) -> Option<Result<Status>> {
+        let request = &engine.requests()[id];
+        let outcome = request.has_ended().then(|| Self::outcome(context, request))?;
+        engine.free(id);
+        Some(outcome)
+    }
+
+    #[cold]
+    fn word_failure(context: &Context, request: &Request<Attributes>, failure: &Failure) -> Error {
+        let place_of = |in_job| context.members.position(in_job).unwrap_or(0);
+        let (&Report { envelope, len, path, .. }, pattern) = (request.report(), request.pattern());
+        let status = Status { peer: place_of(envelope.peer), tag: envelope.tag, len, path };
+        let mut call = match request.kind() {
+            RequestKind::Receive => Self::receive(
+                pattern.source.map_or(Source::Any, |it| Source::Rank(place_of(it) as usize)),
+                pattern.tag.map_or(Tag::Any, Tag::Exactly),
+            ),
+            _ => Self::send(status.peer(), status.tag),
+        };
+        call.len = request.capacity();
+        match failure {
+            Failure::PeerFinalized if call.takes_any_source() => call.deserted(context),
+            _ => call.failed(context, failure.clone(), Some(status)),
         }
     }
 

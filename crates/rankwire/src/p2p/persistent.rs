@@ -3,13 +3,13 @@
 use std::fmt;
 use std::sync::Arc;
 
-use rankwire_core::{Operation, Report, Started};
+use rankwire_core::RequestId;
 
 use super::{Call, NONBLOCKING};
 use crate::buffer::Loan;
 use crate::communicator::Context;
 use crate::layout::{Layout, SharedLoan, check_apart};
-use crate::progress::{Activity, Desk, Step};
+use crate::progress::{Activity, Step, Worker};
 use crate::request::Held;
 use crate::{BufferMut, Communicator, Error, ErrorKind, Request, Result, Status};
 
@@ -86,7 +86,7 @@ impl<B: BufferMut> Persistent<B> {
     /// If one fails, the receives that have not matched are cancelled.
     pub fn run(&mut self) -> Result<()> {
         let mut round = self.round()?;
-        self.context.progress.enter().wait(|state| round.advance(&mut state.desk)).map(drop)
+        self.context.progress.enter().wait(|state| round.advance(&mut state.worker)).map(drop)
     }
 
     /// Starts one step. The request gives this value back, for the next.
@@ -132,26 +132,32 @@ impl<B: BufferMut> Persistent<B> {
 struct Round {
     context: Arc<Context>,
     unposted: Vec<(Call, bool, Loan)>,
-    posted: Vec<(Call, Operation)>,
+    posted: Vec<(Call, RequestId)>,
     error: Option<Error>,
 }
 
 impl Round {
-    fn post(&mut self, desk: &mut Desk, call: Call, is_receive: bool, loan: Loan) -> Result<()> {
-        let started = match is_receive {
-            true => desk.receive(call.pattern(&self.context)?, loan),
-            false => desk.send(call.envelope(&self.context)?, loan, NONBLOCKING),
+    fn post(
+        &mut self,
+        worker: &mut Worker,
+        call: Call,
+        is_receive: bool,
+        mut loan: Loan,
+    ) -> Result<()> {
+        let id = match is_receive {
+            true => worker.receive(call.pattern(&self.context)?, &mut loan),
+            false => worker.start_send(call.envelope(&self.context)?, &mut loan, NONBLOCKING),
         };
-        match started {
-            Started::Ended(report) => return check(&self.context, call, report),
-            Started::Pending(operation) => self.posted.push((call, operation)),
+        if let Some(outcome) = Call::take_outcome(&self.context, &mut worker.engine, id) {
+            return check(&self.context, call, outcome);
         }
+        self.posted.push((call, id));
         Ok(())
     }
 }
 
-fn check(context: &Context, call: Call, report: Report) -> Result<()> {
-    let (came, due) = (call.outcome(context, report)?.bytes(), call.len);
+fn check(context: &Context, call: Call, outcome: Result<Status>) -> Result<()> {
+    let (came, due) = (outcome?.bytes(), call.len);
     if came == due {
         return Ok(());
     }
@@ -160,24 +166,26 @@ fn check(context: &Context, call: Call, report: Report) -> Result<()> {
 }
 
 impl Activity for Round {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
         let had_failed = self.error.is_some();
         if !self.unposted.is_empty() {
             let mut unposted = std::mem::take(&mut self.unposted).into_iter();
-            let post = |(call, is_receive, loan)| self.post(desk, call, is_receive, loan);
+            let post = |(call, is_receive, loan)| self.post(worker, call, is_receive, loan);
             self.error = unposted.try_for_each(post).err();
-            desk.engine.flush();
+            worker.engine.flush();
         }
-        self.posted.retain(|&(call, operation)| {
-            let Some(report) = desk.take_report(operation) else { return true };
-            self.error = self.error.take().or(check(&self.context, call, report).err());
+        self.posted.retain(|&(call, id)| {
+            let Some(outcome) = Call::take_outcome(&self.context, &mut worker.engine, id) else {
+                return true;
+            };
+            self.error = self.error.take().or(check(&self.context, call, outcome).err());
             false
         });
         if self.posted.is_empty() {
             return Step::Done(self.error.take().map_or(Ok(Status::blank(self.context.rank)), Err));
         }
         if self.error.is_some() && !had_failed {
-            self.cancel(desk);
+            self.cancel(worker);
             return Step::Moved;
         }
         Step::Waiting
@@ -187,8 +195,8 @@ impl Activity for Round {
         true
     }
 
-    fn cancel(&mut self, desk: &mut Desk) -> bool {
-        let cancelled = self.posted.iter().filter(|&&(_, it)| desk.engine.cancel(it));
+    fn cancel(&mut self, worker: &mut Worker) -> bool {
+        let cancelled = self.posted.iter().filter(|&&(_, it)| worker.engine.cancel(it));
         cancelled.count() == self.posted.len()
     }
 }

@@ -5,12 +5,13 @@ use std::sync::Arc;
 
 use bytemuck::Pod;
 use bytes::Bytes;
-use rankwire_core::{Claimed, Pattern};
+use rankwire_core::{Claimed, Pattern, RequestId};
 
 use super::Call;
+use crate::buffer::Loan;
 use crate::communicator::Context;
-use crate::progress::{Activity, Desk, Purpose, Step};
-use crate::request::{Flight, Held};
+use crate::progress::{Activity, Entered, Purpose, Step, Worker};
+use crate::request::{Held, RequestState};
 use crate::{BufferMut, Communicator, Error, ErrorKind, Request, Result, Source, Status, Tag};
 
 /// A message that has arrived and has not been received.
@@ -64,8 +65,8 @@ impl Probe {
         Some(Purpose::Probe(self.pattern))
     }
 
-    fn look(&self, desk: &mut Desk) -> Result<Option<Probed>> {
-        let found = desk.engine.probe(self.pattern);
+    fn look(&self, worker: &mut Worker) -> Result<Option<Probed>> {
+        let found = worker.engine.probe(self.pattern);
         let found = found.map_err(|failure| self.call.failed(&self.context, failure, None))?;
         Ok(found.map(|(envelope, bytes)| {
             let peer = self.context.members.position(envelope.peer).unwrap_or(0) as usize;
@@ -74,46 +75,46 @@ impl Probe {
     }
 
     /// Takes the message that `look` has just found.
-    fn claim(&self, desk: &mut Desk, probed: Probed) -> Message {
-        let claimed = desk.engine.claim(self.pattern);
+    fn claim(&self, worker: &mut Worker, probed: Probed) -> Message {
+        let claimed = worker.engine.claim(self.pattern);
         Message { context: Arc::clone(&self.context), probed, claimed }
     }
 
     /// Blocks until there is a message, and runs `then` before any other thread can take it.
-    fn wait<T>(&self, then: impl FnOnce(&mut Desk, Probed) -> T) -> Result<T> {
+    fn wait<T>(&self, then: impl FnOnce(&mut Worker, Probed) -> T) -> Result<T> {
         let (mut entered, mut alone_since) = (self.context.progress.enter(), None);
         let probed = entered.wait_for(
             || self.purpose(),
-            |state| match self.look(&mut state.desk).transpose() {
+            |state| match self.look(&mut state.worker).transpose() {
                 None if self.call.takes_any_source()
-                    && state.desk.is_deserted(&mut alone_since) =>
+                    && state.worker.is_alone()
+                    && state.worker.has_one_caller(&mut alone_since) =>
                 {
                     Step::Done(Err(self.call.deserted(&self.context)))
                 }
                 outcome => outcome.into(),
             },
         )?;
-        Ok(then(&mut entered.desk, probed))
+        Ok(then(&mut entered.worker, probed))
     }
 
     /// A peer that has finalized is an error only for a probe that waits.
-    fn test<T>(&self, then: impl FnOnce(&mut Desk, Probed) -> T) -> Result<Option<T>> {
+    fn test<T>(&self, then: impl FnOnce(&mut Worker, Probed) -> T) -> Result<Option<T>> {
         match self.test_for_wait(then) {
             Err(error) if error.kind() == ErrorKind::PeerFinalized => {
-                self.context.progress.give_way_for(self.purpose());
+                self.context.progress.enter().give_way(self.purpose());
                 Ok(None)
             }
             outcome => outcome,
         }
     }
 
-    fn test_for_wait<T>(&self, then: impl FnOnce(&mut Desk, Probed) -> T) -> Result<Option<T>> {
+    fn test_for_wait<T>(&self, then: impl FnOnce(&mut Worker, Probed) -> T) -> Result<Option<T>> {
         let mut entered = self.context.progress.enter();
         entered.poll();
-        let found = self.look(&mut entered.desk)?.map(|probed| then(&mut entered.desk, probed));
-        drop(entered);
+        let found = self.look(&mut entered.worker)?.map(|probed| then(&mut entered.worker, probed));
         if found.is_none() {
-            self.context.progress.give_way_for(self.purpose());
+            entered.give_way(self.purpose());
         }
         Ok(found)
     }
@@ -123,12 +124,12 @@ impl Probe {
 struct Lookout(Option<Probe>);
 
 impl Activity for Lookout {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
-        let is_over = self.0.as_ref().is_none_or(|probe| !matches!(probe.look(desk), Ok(None)));
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
+        let is_over = self.0.as_ref().is_none_or(|probe| !matches!(probe.look(worker), Ok(None)));
         is_over.then_some(Ok(Status::blank(0))).into()
     }
 
-    fn cancel(&mut self, _: &mut Desk) -> bool {
+    fn cancel(&mut self, _: &mut Worker) -> bool {
         self.0 = None;
         true
     }
@@ -158,7 +159,7 @@ impl Communicator {
     /// Blocks until a matching message has arrived, and takes it out of matching.
     pub fn matched_probe(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Result<Message> {
         let probe = Probe::new(self, from.into(), tag.into())?;
-        probe.wait(|desk, probed| probe.claim(desk, probed))
+        probe.wait(|worker, probed| probe.claim(worker, probed))
     }
 
     /// As [`matched_probe`](Self::matched_probe), without blocking.
@@ -168,7 +169,7 @@ impl Communicator {
         tag: impl Into<Tag>,
     ) -> Result<Option<Message>> {
         let probe = Probe::new(self, from.into(), tag.into())?;
-        probe.test(|desk, probed| probe.claim(desk, probed))
+        probe.test(|worker, probed| probe.claim(worker, probed))
     }
 
     /// As [`matched_probe`](Self::matched_probe), for a task. Dropping the future loses nothing.
@@ -179,7 +180,9 @@ impl Communicator {
     ) -> Result<Message> {
         let probe = Probe::new(self, from.into(), tag.into())?;
         loop {
-            if let Some(message) = probe.test_for_wait(|desk, probed| probe.claim(desk, probed))? {
+            if let Some(message) =
+                probe.test_for_wait(|worker, probed| probe.claim(worker, probed))?
+            {
                 return Ok(message);
             }
             let lookout = Box::new(Lookout(Some(probe.clone())));
@@ -200,7 +203,8 @@ impl Communicator {
         tag: impl Into<Tag>,
     ) -> Result<(Vec<T>, Status)> {
         let probe = Probe::new(self, from.into(), tag.into())?;
-        let claimed = probe.wait(|desk, probed| Ok((room_for(probed)?, probe.claim(desk, probed))));
+        let claimed =
+            probe.wait(|worker, probed| Ok((room_for(probed)?, probe.claim(worker, probed))));
         let (mut elements, message) = probe.call.explain(&self.context, claimed?)?;
         message.recv(&mut elements).map(|status| (elements, status))
     }
@@ -226,40 +230,39 @@ impl Message {
 
     /// Receives it, as [`Communicator::recv`] would.
     pub fn recv(mut self, buffer: &mut (impl BufferMut + ?Sized)) -> Result<Status> {
-        let (call, loan) = self.prepare(buffer)?;
-        let (context, claimed) = (&*self.context, self.claimed.take().expect("not yet received"));
-        let mut entered = context.progress.enter();
-        let started = entered.desk.receive_claimed(claimed, loan);
-        Flight::new(context, call, started).finish(context, &mut entered)
+        let (context, claimed, probed) = (&*self.context, &mut self.claimed, self.probed);
+        let (mut entered, id) = post_claimed(context, claimed, probed, buffer.lend_spread_mut())?;
+        context.finish(&mut entered, id)
     }
 
     /// Starts to receive it, as [`Communicator::irecv`] would.
     pub fn irecv<B: BufferMut + Send + 'static>(mut self, buffer: B) -> Request<B> {
         let mut held = Held::new(buffer, B::IS_INLINE);
-        let (call, loan) = match self.prepare(held.get()) {
-            Ok(prepared) => prepared,
-            Err(error) => return Request::failed(held, error),
-        };
-        let (context, claimed) = (&self.context, self.claimed.take().expect("not yet received"));
-        let mut entered = context.progress.enter();
-        let flight = Flight::new(context, call, entered.desk.receive_claimed(claimed, loan));
-        Request::new(held, context, &entered.desk, flight)
+        let loan = held.get().lend_spread_mut();
+        match post_claimed(&self.context, &mut self.claimed, self.probed, loan) {
+            Ok((_, id)) => Request::new(held, Some(&self.context), RequestState::Posted(id)),
+            Err(error) => Request::failed(held, error),
+        }
     }
+}
 
-    fn prepare(
-        &self,
-        buffer: &mut (impl BufferMut + ?Sized),
-    ) -> Result<(Call, crate::buffer::Loan)> {
-        let Probed { peer, tag, .. } = self.probed;
-        let inbound = super::Inbound::new(&self.context, buffer, peer.into(), tag.into())?;
-        Ok((inbound.call, inbound.loan))
-    }
+fn post_claimed<'a>(
+    context: &'a Context,
+    claimed: &mut Option<Claimed>,
+    Probed { peer, tag, .. }: Probed,
+    mut loan: Result<Loan>,
+) -> Result<(Entered<'a>, RequestId)> {
+    let (pattern, loan) = context.inbound(&mut loan, peer.into(), tag.into())?;
+    let (claimed, mut entered) =
+        (claimed.take().expect("not yet received"), context.progress.enter());
+    let id = entered.worker.receive_claimed(claimed, pattern, loan);
+    Ok((entered, id))
 }
 
 impl Drop for Message {
     fn drop(&mut self) {
         if let Some(claimed) = self.claimed.take() {
-            self.context.progress.enter().desk.engine.discard(claimed);
+            self.context.progress.enter().worker.engine.discard(claimed);
         }
     }
 }

@@ -5,12 +5,12 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::time::{Duration, Instant};
 
-use rankwire_core::{Fault, SendMode, Slots};
+use rankwire_core::{Fault, Slots};
 
-use super::{Inbound, NONBLOCKING, Outbound, synchronous};
+use super::{NONBLOCKING, synchronous};
 use crate::communicator::Context;
 use crate::progress::{Entered, Step};
-use crate::request::{Flight, abort_on_panic, sealed};
+use crate::request::{RequestState, abort_on_panic, sealed};
 use crate::{BorrowedBuffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
 
 /// How long a panic waits for a scope's transfers before it takes the rank out of the job.
@@ -19,14 +19,14 @@ const PATIENCE_IN_PANIC: Duration = Duration::from_secs(1);
 const KEPT_FLIGHTS: usize = 4096;
 
 thread_local! {
-    static SPARE_FLIGHTS: Cell<Slots<Flight>> = const { Cell::new(Slots::new()) };
+    static SPARE_FLIGHTS: Cell<Slots<RequestState>> = const { Cell::new(Slots::new()) };
 }
 
 /// Posts operations on references and views: any [`BorrowedBuffer`]. See [`Communicator::scope`].
 pub struct Scope<'scope, 'env: 'scope> {
     context: &'env Context,
     /// Everything that has yet to end, or has failed and was not waited for.
-    flights: RefCell<Slots<Flight>>,
+    flights: RefCell<Slots<RequestState>>,
     /// Invariant, so that no borrow can be shorter than the scope.
     lifetime: PhantomData<&'scope mut &'scope ()>,
 }
@@ -34,7 +34,7 @@ pub struct Scope<'scope, 'env: 'scope> {
 /// An operation of a [`Scope`]. It may be dropped: the scope waits for it all the same.
 pub struct ScopedRequest<'scope> {
     context: &'scope Context,
-    flights: &'scope RefCell<Slots<Flight>>,
+    flights: &'scope RefCell<Slots<RequestState>>,
     place: Place,
 }
 
@@ -75,20 +75,20 @@ impl Communicator {
     }
 }
 
-fn finish(context: &Context, mut flights: Slots<Flight>) -> Result<()> {
+fn finish(context: &Context, mut flights: Slots<RequestState>) -> Result<()> {
     let mut entered = context.progress.enter();
     entered.flush();
     let has_failed =
-        |flight: &Flight| matches!(flight, Flight::Ended(Err(_)) | Flight::Unmatchable(_));
+        |request_state: &RequestState| matches!(request_state, RequestState::Ended(Err(_)));
     let failed = flights.keys().find(|&key| has_failed(&flights[key]));
     let (mut key, mut alone_since) = (0, None);
     let failed = failed.or_else(|| {
         entered.wait(|state| {
             while key < flights.room() {
-                if let Some(flight) = flights.get_mut(key) {
-                    if !flight.update_blocked(context, state, &mut alone_since) {
+                if let Some(request_state) = flights.get_mut(key) {
+                    if !request_state.update_blocked(context, state, &mut alone_since) {
                         return Step::Waiting;
-                    } else if has_failed(flight) {
+                    } else if has_failed(request_state) {
                         return Step::Done(Some(key));
                     }
                 }
@@ -97,7 +97,7 @@ fn finish(context: &Context, mut flights: Slots<Flight>) -> Result<()> {
             Step::Done(None)
         })
     });
-    let outcome = failed.map(|key| flights.remove(key).finish(context, &mut entered));
+    let outcome = failed.map(|key| flights.remove(key).into_outcome());
     if outcome.is_some() {
         wind_down(context, &mut entered, &mut flights, None);
     }
@@ -114,20 +114,21 @@ fn finish(context: &Context, mut flights: Slots<Flight>) -> Result<()> {
 fn wind_down(
     context: &Context,
     entered: &mut Entered<'_>,
-    flights: &mut Slots<Flight>,
+    flights: &mut Slots<RequestState>,
     deadline: Option<Instant>,
 ) {
-    for work in flights.keys().filter_map(|key| flights[key].work()) {
-        entered.cancel(work);
+    for id in flights.keys().filter_map(|key| flights[key].id()) {
+        entered.cancel(id);
     }
     for key in flights.keys().collect::<Vec<_>>() {
-        let flight = &mut flights[key];
+        let request_state = &mut flights[key];
         entered.wait(|state| {
             if deadline.is_some_and(|deadline| Instant::now() > deadline) {
                 let cause = "this rank panicked while its transfers were under way";
-                state.desk.engine.abandon(Fault::Transport(cause.into()));
+                state.worker.engine.abandon(Fault::Transport(cause.into()));
             }
-            Step::from(flight.update(context, state).then_some(()))
+            let is_over = request_state.update_blocked(context, state, &mut None);
+            Step::from(is_over.then_some(()))
         });
     }
 }
@@ -135,7 +136,7 @@ fn wind_down(
 /// Keeps a panic from ending the borrows early.
 struct Unwinding<'a> {
     context: &'a Context,
-    flights: &'a RefCell<Slots<Flight>>,
+    flights: &'a RefCell<Slots<RequestState>>,
 }
 
 impl Drop for Unwinding<'_> {
@@ -155,11 +156,7 @@ impl<'scope> Scope<'scope, '_> {
         to: usize,
         tag: u32,
     ) -> ScopedRequest<'scope> {
-        let loan = buffer.lend_spread();
-        match self.context.send_briefly(loan, to, tag, true) {
-            Ok(sent) => self.keep(Flight::Ended(Ok(sent.status))),
-            Err(loan) => self.send(Outbound::of(self.context, loan, to, tag), NONBLOCKING),
-        }
+        self.keep(self.context.start_send(&mut buffer.lend_spread(), to, tag, NONBLOCKING).0)
     }
 
     /// Starts a send that ends only after a receive has matched it.
@@ -169,7 +166,8 @@ impl<'scope> Scope<'scope, '_> {
         to: usize,
         tag: u32,
     ) -> ScopedRequest<'scope> {
-        self.send(Outbound::new(self.context, &buffer, to, tag), synchronous(NONBLOCKING))
+        let mode = synchronous(NONBLOCKING);
+        self.keep(self.context.start_send(&mut buffer.lend_spread(), to, tag, mode).0)
     }
 
     /// Starts a receive, as [`Communicator::irecv`] does.
@@ -180,40 +178,17 @@ impl<'scope> Scope<'scope, '_> {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> ScopedRequest<'scope> {
-        let (loan, from, tag) = (buffer.lend_spread_mut(), from.into(), tag.into());
-        match self.context.post_briefly(loan, from, tag) {
-            Ok(running) => self.keep(Flight::Running(running)),
-            Err(loan) => self.receive(Inbound::of(self.context, loan, from, tag)),
-        }
-    }
-
-    fn send(&'scope self, outbound: Result<Outbound>, mode: SendMode) -> ScopedRequest<'scope> {
-        let context = self.context;
-        match outbound {
-            Ok(outbound) => {
-                let desk = &mut context.progress.enter().desk;
-                self.keep(outbound.post(context, desk, mode))
-            }
-            Err(error) => self.keep(Flight::Ended(Err(error))),
-        }
-    }
-
-    fn receive(&'scope self, inbound: Result<Inbound>) -> ScopedRequest<'scope> {
-        let context = self.context;
-        match inbound {
-            Ok(inbound) => {
-                let desk = &mut context.progress.enter().desk;
-                self.keep(inbound.post(context, desk))
-            }
-            Err(error) => self.keep(Flight::Ended(Err(error))),
-        }
+        let mut loan = buffer.lend_spread_mut();
+        self.keep(self.context.start_receive(&mut loan, from.into(), tag.into()))
     }
 
     #[inline(always)]
-    fn keep(&'scope self, flight: Flight) -> ScopedRequest<'scope> {
-        let place = match flight {
-            Flight::Ended(Ok(status)) => Place::Nowhere(status),
-            flight => Place::InScope(self.flights.borrow_mut().insert_with(|| flight)),
+    fn keep(&'scope self, request_state: RequestState) -> ScopedRequest<'scope> {
+        let place = match request_state {
+            RequestState::Ended(Ok(status)) => Place::Nowhere(status),
+            request_state => {
+                Place::InScope(self.flights.borrow_mut().insert_with(|| request_state))
+            }
         };
         ScopedRequest { context: self.context, flights: &self.flights, place }
     }
@@ -225,10 +200,7 @@ impl ScopedRequest<'_> {
         crate::wait_all(std::slice::from_mut(&mut self));
         match self.place {
             Place::Nowhere(status) => Ok(status),
-            Place::InScope(key) => match self.flights.borrow_mut().remove(key) {
-                Flight::Ended(outcome) => outcome,
-                _ => unreachable!("the request has ended"),
-            },
+            Place::InScope(key) => self.flights.borrow_mut().remove(key).into_outcome(),
         }
     }
 
@@ -241,10 +213,9 @@ impl ScopedRequest<'_> {
     pub fn cancel(self) -> Result<Option<Status>> {
         let is_cancelled = match self.place {
             Place::Nowhere(_) => false,
-            Place::InScope(key) => {
-                let mut entered = self.context.progress.enter();
-                self.flights.borrow_mut()[key].cancel(self.context, &mut entered)
-            }
+            Place::InScope(key) => self.flights.borrow()[key]
+                .id()
+                .is_some_and(|id| self.context.progress.enter().cancel(id)),
         };
         let outcome = self.wait();
         if is_cancelled { Ok(None) } else { outcome.map(Some) }
@@ -252,10 +223,10 @@ impl ScopedRequest<'_> {
 }
 
 impl sealed::Sealed for ScopedRequest<'_> {
-    fn with_flight(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
+    fn with_request(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
         let place = sealed::Place(self.context);
         match self.place {
-            Place::Nowhere(status) => visit(place, &mut Flight::Ended(Ok(status))),
+            Place::Nowhere(status) => visit(place, &mut RequestState::Ended(Ok(status))),
             Place::InScope(key) => visit(place, &mut self.flights.borrow_mut()[key]),
         }
     }

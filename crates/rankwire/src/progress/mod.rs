@@ -4,48 +4,46 @@
 //! there is work and no caller polls. Tasks are woken, and buffers freed, outside the lock.
 
 mod activity;
-mod desk;
 mod idle;
+mod listeners;
+mod lock;
 mod reporter;
 mod rounds;
 mod service;
 mod sleep;
 mod state;
 mod wait;
+mod worker;
 
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicU32, AtomicU64};
-use std::time::Duration;
 
-use spin::mutex::{SpinMutex, SpinMutexGuard};
+use qcell::{QCell, QCellOwnerID};
 
 pub(crate) use self::activity::{Activity, Step};
-pub(crate) use self::desk::{Desk, Engine, Gate};
+use self::lock::{BiasedLock, Guard};
 pub(crate) use self::reporter::Reporter;
 pub(crate) use self::rounds::Purpose;
 use self::rounds::Rounds;
 use self::service::Service;
-pub(crate) use self::state::{State, Work};
+pub use self::state::Standing;
+pub(crate) use self::state::State;
 pub(crate) use self::wait::AbortOnUnwind;
+pub(crate) use self::worker::{Engine, Gate, Worker};
 
 /// One rank's engine, shared by its threads.
 pub(crate) struct Progress {
-    /// A spin lock, since its release is a plain store, which does not wait for the ring's writes.
-    state: SpinMutex<State>,
-    /// Threads that wait for the lock.
-    contenders: AtomicU32,
+    state: BiasedLock<State>,
+    cells: QCellOwnerID,
     /// Counts callers' polls, so that the service thread sees them without the lock.
     polls: AtomicU64,
-    /// Counts fruitless tests, roughly.
-    tests: AtomicU32,
     service: Service,
-    /// Whether the node has more ranks than cores for them.
-    is_crowded: bool,
     ranks_per_core: u32,
-    /// The fruitless polls that a receive is given to end the short way: some microseconds.
-    brief_polls: usize,
+    /// The polls that a wait makes before it looks at a clock: some microseconds.
+    first_polls: u32,
 }
 
 impl Progress {
@@ -58,177 +56,145 @@ impl Progress {
     ) -> Arc<Self> {
         let polls_make_system_calls =
             (0..size as u32).any(|peer| !engine.limits_for(peer).one_node);
-        let brief_polls = match (ranks_per_core, polls_make_system_calls) {
-            (2.., _) => 0,
+        let first_polls = match (ranks_per_core, polls_make_system_calls) {
+            (2.., _) => 1,
             (_, true) => 16,
             (_, false) => 256,
         };
+        let state = State::new(engine, size, Rounds::new(rank, reporter));
         Arc::new(Self {
-            state: SpinMutex::new(State::new(engine, size, Rounds::new(rank, reporter))),
-            contenders: AtomicU32::new(0),
+            cells: state.worker.cells.id(),
+            state: BiasedLock::new(state),
             polls: AtomicU64::new(0),
-            tests: AtomicU32::new(0),
             service: Service::default(),
-            is_crowded: ranks_per_core > 1,
             ranks_per_core,
-            brief_polls,
+            first_polls,
         })
     }
 
     /// Takes the lock for a call of the user's.
     #[inline(always)]
     pub fn enter(self: &Arc<Self>) -> Entered<'_> {
-        let mut state = self.lock();
-        state.desk.note_caller();
-        state.is_disturbed = true;
-        Entered { progress: self, state: Some(state) }
-    }
-
-    /// As [`Self::enter`], for a call that never pauses.
-    #[inline(always)]
-    pub fn with_state<T>(self: &Arc<Self>, call: impl FnOnce(&mut State) -> T) -> T {
-        let mut state = self.lock();
-        state.desk.note_caller();
-        let outcome = call(&mut state);
-        self.leave(state);
-        outcome
-    }
-
-    /// Follows a fruitless test, since a loop of those must not starve the rank that it waits for.
-    pub fn give_way(&self) {
-        self.give_way_for(None);
-    }
-
-    /// As [`Self::give_way`], after a test that has no operation to show for itself.
-    pub fn give_way_for(&self, purpose: Option<Purpose>) {
-        self.count_test(purpose);
-        if self.is_crowded || self.contenders.load(Relaxed) > 0 {
-            std::thread::yield_now();
+        let mut entered = self.lock();
+        if !self.state.is_owner() {
+            entered.worker.has_other_callers = true;
         }
+        entered
     }
 
     #[inline(always)]
-    fn lock(&self) -> SpinMutexGuard<'_, State> {
-        self.state.try_lock().unwrap_or_else(|| self.lock_contended())
+    fn lock(self: &Arc<Self>) -> Entered<'_> {
+        Entered { progress: self, state: ManuallyDrop::new(self.state.lock()) }
     }
 
-    #[cold]
-    fn lock_contended(&self) -> SpinMutexGuard<'_, State> {
-        self.contenders.fetch_add(1, Relaxed);
-        let mut attempts = 0_u32;
-        loop {
-            if !self.state.is_locked()
-                && let Some(state) = self.state.try_lock()
-            {
-                self.contenders.fetch_sub(1, Relaxed);
-                return state;
-            }
-            attempts = attempts.saturating_add(1);
-            match attempts {
-                ..32 => std::hint::spin_loop(),
-                32..1024 => std::thread::yield_now(),
-                // The holder is in a long driver call.
-                _ => std::thread::sleep(Duration::from_micros(50)),
-            }
-        }
+    /// Puts a value under this rank's lock. [`Worker::cells`] opens it.
+    pub fn guard<T>(&self, value: T) -> QCell<T> {
+        self.cells.cell(value)
     }
 
-    /// Only the lock's holder calls this, so it needs no atomic addition.
+    /// Whether the node has more ranks than cores for them.
     #[inline]
-    fn count_poll(&self) {
-        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+    pub fn is_crowded(&self) -> bool {
+        self.ranks_per_core > 1
+    }
+
+    #[inline(never)]
+    fn leave(self: &Arc<Self>, mut state: Guard<'_, State>) {
+        // Sleepers armed the transports, and this call may have undone that.
+        state.listeners.is_disturbed = true;
+        let needs_service = !state.is_served && state.has_work();
+        state.is_served |= needs_service;
+        release(state);
+        if needs_service {
+            self.summon_service();
+        }
     }
 }
 
 /// Releases the lock, then wakes and frees what became due under it.
-#[inline(always)]
-fn release(mut state: SpinMutexGuard<'_, State>) {
-    #[inline(never)]
-    fn with_errands(mut state: SpinMutexGuard<'_, State>) {
-        let errands = state.take_errands();
-        drop(state);
+fn release(mut state: Guard<'_, State>) {
+    let errands = state.take_errands();
+    drop(state);
+    if let Some(errands) = errands {
         errands.run();
-    }
-    if state.has_errands() {
-        with_errands(state);
     }
 }
 
 /// The lock, held by a call. Leaving hands unfinished work to the service thread.
 pub(crate) struct Entered<'a> {
     progress: &'a Arc<Progress>,
-    /// `None` only while this thread pauses.
-    state: Option<SpinMutexGuard<'a, State>>,
+    state: ManuallyDrop<Guard<'a, State>>,
 }
 
-impl Entered<'_> {
+impl<'a> Entered<'a> {
     /// Makes progress once.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self) -> bool {
-        self.progress.count_poll();
+        // Only the lock's holder counts, so this needs no atomic addition.
+        let polls = &self.progress.polls;
+        polls.store(polls.load(Relaxed).wrapping_add(1), Relaxed);
         State::poll(self)
     }
 
     /// Starts what was held back to be batched.
-    #[inline]
+    #[inline(always)]
     pub fn flush(&mut self) {
-        if self.desk.engine.has_unflushed() {
-            self.desk.engine.flush();
+        if self.worker.engine.has_unflushed() {
+            self.worker.engine.flush();
+        }
+    }
+
+    /// Follows a fruitless test, since a loop of those must not starve the rank that it waits for.
+    /// `purpose` is that of a test which has no request to show for itself.
+    #[inline]
+    pub fn give_way(mut self, purpose: Option<Purpose>) {
+        self.count_test(purpose);
+        let must_yield = self.progress.is_crowded() || self.progress.state.is_contended();
+        drop(self);
+        if must_yield {
+            std::thread::yield_now();
         }
     }
 
     /// Runs `pause` without the lock.
     fn unlocked(&mut self, pause: impl FnOnce()) {
-        if let Some(state) = self.state.take() {
-            release(state);
-        }
-        pause();
-        self.state = Some(self.progress.lock());
+        let errands = self.take_errands();
+        self.state.unlocked(|| {
+            errands.into_iter().for_each(|errands| errands.run());
+            pause();
+        });
+    }
+
+    /// The lock alone, whose release summons nobody.
+    fn into_guard(self) -> Guard<'a, State> {
+        // SAFETY: the rest of `self` is never dropped or used.
+        unsafe { ManuallyDrop::take(&mut ManuallyDrop::new(self).state) }
     }
 }
 
 impl Deref for Entered<'_> {
     type Target = State;
 
-    #[inline]
+    #[inline(always)]
     fn deref(&self) -> &State {
-        self.state.as_ref().expect("the lock is held")
+        &self.state
     }
 }
 
 impl DerefMut for Entered<'_> {
-    #[inline]
+    #[inline(always)]
     fn deref_mut(&mut self) -> &mut State {
-        self.state.as_mut().expect("the lock is held")
+        &mut self.state
     }
 }
 
 impl Drop for Entered<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Some(state) = self.state.take() {
+        // SAFETY: nothing follows a drop.
+        let state = unsafe { ManuallyDrop::take(&mut self.state) };
+        if state.listeners.are_any() || !state.is_served && state.has_work() {
             self.progress.leave(state);
-        }
-    }
-}
-
-impl Progress {
-    #[inline(always)]
-    fn leave(self: &Arc<Self>, state: SpinMutexGuard<'_, State>) {
-        if !state.is_unattended() || !state.is_served && state.has_work() {
-            self.leave_in_full(state);
-        }
-    }
-
-    #[inline(never)]
-    fn leave_in_full(self: &Arc<Self>, mut state: SpinMutexGuard<'_, State>) {
-        // Sleepers armed the transports, and this call may have undone that.
-        state.is_disturbed = true;
-        let needs_service = !state.is_served && state.has_work();
-        state.is_served |= needs_service;
-        release(state);
-        if needs_service {
-            self.summon_service();
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::UNIX_EPOCH;
 
-use rankwire_core::{Observer, Operation, Report};
+use rankwire_core::{Observer, Report, RequestId, RequestKind};
 use rankwire_pmi::{Event, Inquiries, Snapshot, Stage};
 use rustc_hash::FxHashMap;
 
@@ -47,8 +47,8 @@ impl Reporter {
 
 struct Tracer {
     reporter: Arc<Reporter>,
-    /// When each operation was posted, and when it matched.
-    pending: FxHashMap<Operation, (u64, Option<u64>)>,
+    /// When each request was posted, and when it matched.
+    pending: FxHashMap<RequestId, (u64, Option<u64>)>,
 }
 
 fn now() -> u64 {
@@ -56,19 +56,19 @@ fn now() -> u64 {
 }
 
 impl Observer for Tracer {
-    fn posted(&mut self, operation: Operation) {
-        self.pending.insert(operation, (now(), None));
+    fn posted(&mut self, id: RequestId) {
+        self.pending.insert(id, (now(), None));
     }
 
-    fn matched(&mut self, operation: Operation) {
-        if let Some((_, matched)) = self.pending.get_mut(&operation) {
+    fn matched(&mut self, id: RequestId) {
+        if let Some((_, matched)) = self.pending.get_mut(&id) {
             matched.get_or_insert_with(now);
         }
     }
 
-    fn ended(&mut self, operation: Operation, report: &Report) {
-        let Some((posted, matched)) = self.pending.remove(&operation) else { return };
-        let (ended, is_send) = (now(), matches!(operation, Operation::Send(_)));
+    fn ended(&mut self, id: RequestId, kind: RequestKind, report: &Report) {
+        let Some((posted, matched)) = self.pending.remove(&id) else { return };
+        let (ended, is_send) = (now(), kind == RequestKind::Send);
         let is_users = report.envelope.communicator.is_multiple_of(2);
         let name = match (is_users, is_send) {
             (true, true) => "send",

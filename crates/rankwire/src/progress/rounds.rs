@@ -2,18 +2,17 @@
 //! the launcher's inquiry, and hands over its trace. A rank that is busy pays nothing for this.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use rankwire_core::Pattern;
 use rankwire_pmi::{Arrival, Snapshot, Wait};
 
-use super::{Engine, Progress, Reporter, State};
+use super::{Engine, Reporter, State};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 const TESTS_PER_LOOK: u32 = 64;
 
-/// What a call waits for, where the engine's operations do not tell.
+/// What a call waits for, where the engine's requests do not tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Purpose {
     Probe(Pattern),
@@ -24,6 +23,8 @@ pub(crate) enum Purpose {
 pub(super) struct Rounds {
     rank: u32,
     due: Instant,
+    /// Counts fruitless tests.
+    tests: u32,
     reporter: Option<Arc<Reporter>>,
     /// Those of the threads that sleep.
     pub purposes: Vec<Purpose>,
@@ -31,27 +32,21 @@ pub(super) struct Rounds {
 
 impl Rounds {
     pub fn new(rank: usize, reporter: Option<Arc<Reporter>>) -> Self {
-        Self { rank: rank as u32, due: Instant::now() + INTERVAL, reporter, purposes: Vec::new() }
-    }
-}
-
-impl Progress {
-    /// Counts a fruitless test, since a loop of those waits too.
-    #[inline]
-    pub(super) fn count_test(&self, purpose: Option<Purpose>) {
-        let tests = self.tests.load(Relaxed).wrapping_add(1);
-        self.tests.store(tests, Relaxed);
-        // The lock may be the caller's own.
-        if tests.is_multiple_of(TESTS_PER_LOOK)
-            && let Some(mut state) = self.state.try_lock()
-        {
-            state.make_round(purpose);
-            super::release(state);
-        }
+        let due = Instant::now() + INTERVAL;
+        Self { rank: rank as u32, due, tests: 0, reporter, purposes: Vec::new() }
     }
 }
 
 impl State {
+    /// Counts a fruitless test, since a loop of those waits too.
+    #[inline]
+    pub(super) fn count_test(&mut self, purpose: Option<Purpose>) {
+        self.rounds.tests = self.rounds.tests.wrapping_add(1);
+        if self.rounds.tests.is_multiple_of(TESTS_PER_LOOK) {
+            self.make_round(purpose);
+        }
+    }
+
     /// Makes a round if one is due, and says whether it did.
     #[cold]
     pub fn make_round(&mut self, own: Option<Purpose>) -> bool {
@@ -60,12 +55,18 @@ impl State {
             return false;
         }
         let callers = own.into_iter().chain(self.rounds.purposes.iter().copied());
-        let purposes: Vec<_> = callers.chain(self.purposes_of_activities()).collect();
-        knock(&mut self.desk.engine, self.rounds.rank, &purposes);
-        self.is_disturbed |= self.desk.engine.flush();
+        let of_activities = self.activities.iter().filter_map(|(_, activity)| activity.purpose());
+        let purposes: Vec<_> = callers.chain(of_activities).collect();
+        // A parked collective looks for signs that the ranks disagree.
+        self.activities.iter().for_each(|(id, _)| self.worker.engine.resume(id));
+        self.worker.is_about_to_sleep = true;
+        self.advance_activities(0);
+        self.worker.is_about_to_sleep = false;
+        knock(&mut self.worker.engine, self.rounds.rank, &purposes);
+        self.listeners.is_disturbed |= self.worker.engine.flush();
         if let Some(reporter) = &self.rounds.reporter {
             reporter.flush();
-            reporter.answer(|| snapshot(&self.desk.engine, &purposes));
+            reporter.answer(|| snapshot(&self.worker.engine, &purposes));
         }
         // A round visits every pending receive, and with millions must leave time for the work.
         self.rounds.due = now + INTERVAL.max(10 * now.elapsed());
@@ -109,7 +110,10 @@ fn snapshot(engine: &Engine, purposes: &[Purpose]) -> Snapshot {
         id if is_users(id) => Some(receive(it)),
         id => nameless(id),
     });
-    let sends = engine.unfinished_sends().filter_map(|(to, _)| match to.communicator {
+    let sends = engine.unfinished_sends().filter_map(|(to, lacks_room)| match to.communicator {
+        id if is_users(id) && lacks_room => {
+            Some(Wait::EagerRoom { destination: to.peer, tag: to.tag, communicator: id / 2 })
+        }
         id if is_users(id) => {
             Some(Wait::Send { destination: to.peer, tag: to.tag, communicator: id / 2 })
         }

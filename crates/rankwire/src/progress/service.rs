@@ -56,7 +56,7 @@ impl Progress {
                 Err(error) => {
                     drop(thread);
                     let text = format!("cannot start a thread: {error}; raise `ulimit -u`");
-                    self.enter().desk.engine.abandon(rankwire_core::Fault::Transport(text));
+                    self.enter().worker.engine.abandon(rankwire_core::Fault::Transport(text));
                 }
             }
         }
@@ -100,19 +100,24 @@ impl Progress {
 
     /// Polls until a caller does or the work is done. Returns whether any is left.
     fn stand_in(self: &Arc<Self>, seen: u64, hold: &ExitHold) -> bool {
-        let mut entered = Entered { progress: self, state: Some(self.lock()) };
-        let is_relieved = |state: &mut State| {
+        let mut entered = self.lock();
+        let mut is_relieved = |state: &mut State| {
             let is_relieved = !state.has_work()
-                || !state.sleepers.is_empty()
+                || state.listeners.has_sleepers()
                 || self.polls.load(Relaxed) != seen
                 || hold.is_awaited()
                 || self.service.is_dismissed.load(SeqCst);
             Step::from(is_relieved.then_some(()))
         };
-        entered.drive(Patience::SERVICE, |entered| State::poll(entered), || None, is_relieved);
-        let mut state = entered.state.take().expect("the lock is held");
+        entered.drive(
+            Patience::SERVICE,
+            |entered| State::poll(entered),
+            &|| None,
+            &mut is_relieved,
+        );
+        let mut state = entered.into_guard();
         // A sleeping caller polls for itself, and summons this thread when it leaves.
-        let has_work = state.has_work() && state.sleepers.is_empty();
+        let has_work = state.has_work() && !state.listeners.has_sleepers();
         state.is_served = has_work;
         release(state);
         has_work

@@ -83,7 +83,7 @@ impl Bell {
 impl Entered<'_> {
     /// Sleeps for a small part of the time spent `idle` at most, so that it adds little delay.
     pub(super) fn sleep(&mut self, idle: Duration, must_poll: bool, purpose: Option<Purpose>) {
-        // A round may end operations, which the caller must see before it sleeps.
+        // A round may end requests, which the caller must see before it sleeps.
         if self.make_round(purpose) {
             return;
         }
@@ -99,26 +99,23 @@ impl Entered<'_> {
     }
 
     fn sleep_on(&mut self, descriptors: &mut Vec<i32>, idle: Duration, must_poll: bool) {
-        let answer = self.desk.engine.arm(descriptors);
+        let answer = self.worker.engine.arm(descriptors);
         if answer == Some(Sleep::NotNow) {
             return self.unlocked(std::thread::yield_now);
         }
         let bell = BELL.try_with(Cell::take).ok().flatten().unwrap_or_else(Bell::new);
-        let must_poll =
-            must_poll || self.desk.has_gates() || (self.needs_polling && self.has_activities());
+        let must_poll = must_poll || self.worker.has_gates();
         let is_announced = answer.is_none() && bell.0.is_some();
         let news = match (is_announced, must_poll) {
-            (false, _) if self.desk.engine.is_streaming() => News::MovedByPolls,
+            (false, _) if self.worker.engine.is_streaming() => News::MovedByPolls,
             (_, true) => News::OnGpu,
             (false, false) => News::Unannounced,
             (true, false) => News::Announced { ranks_per_core: self.progress.ranks_per_core },
         };
         let limit = news.longest_sleep(idle);
-        // Rings the other sleepers, if need be, before this thread is one of them.
-        self.gather_errands();
-        self.sleepers.push(Arc::clone(&bell));
+        self.listeners.add_sleeper(&bell);
         self.unlocked(|| bell.sleep(descriptors, limit));
-        self.sleepers.retain(|other| !Arc::ptr_eq(other, &bell));
+        self.listeners.remove_sleeper(&bell);
         let _ = BELL.try_with(|own| own.set(bell.0.is_some().then_some(bell)));
     }
 }

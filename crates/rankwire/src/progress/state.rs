@@ -1,65 +1,38 @@
-//! What the lock guards: the desk, running activities, and who is to hear of their ends.
+//! What the lock guards, and the life of a request of any kind from its posting to its outcome.
 
-use std::cell::Cell;
-use std::sync::Arc;
 use std::task::Waker;
+use std::time::Instant;
 
-use rankwire_core::{Failure, Operation, Report};
-use rustc_hash::FxHashMap;
-use slab::Slab;
+use rankwire_core::{Failure, RequestId, RequestKind};
 
-use super::sleep::Bell;
-use super::{Activity, Desk, Engine, Purpose, Rounds, Step};
-use crate::{Result, Status};
+use super::activity::{Activities, Advance};
+use super::listeners::{Errands, Listener, Listeners};
+use super::{Activity, Engine, Rounds, Worker};
+use crate::communicator::Context;
+use crate::p2p::{Call, error_of};
+use crate::request::abort_on_panic;
+use crate::{ErrorKind, Result, Status};
 
-/// Names something under way, until its outcome is taken.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Work {
-    Operation(Operation),
-    Activity(u32),
-}
+/// The most activities without news that one poll looks at.
+const LOOKS_PER_POLL: usize = 4;
 
-enum Listener {
-    Task(Waker),
-    /// The buffer of a request that was dropped.
-    Orphan(Box<dyn Send>),
-}
-
-/// What must not be done under the lock.
-#[derive(Default)]
-pub(super) struct Errands {
-    bells: Vec<Arc<Bell>>,
-    tasks: Vec<Waker>,
-    litter: Vec<Box<dyn Send>>,
-}
-
-thread_local! {
-    /// Emptied lists, kept so that waking a sleeper allocates nothing.
-    static SPARE_ERRANDS: Cell<Option<Box<Errands>>> = const { Cell::new(None) };
-}
-
-impl Errands {
-    pub fn run(mut self: Box<Self>) {
-        self.bells.drain(..).for_each(|bell| bell.ring());
-        self.tasks.drain(..).for_each(Waker::wake);
-        self.litter.clear();
-        let _ = SPARE_ERRANDS.try_with(|spare| spare.set(Some(self)));
-    }
+/// How far a request has got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Standing {
+    /// It is under way.
+    Pending,
+    /// Its peer has finalized without matching it, and its buffer is free. It may yet be cancelled,
+    /// so only a wait that nothing else can end takes its outcome, which is an error.
+    Unmatchable,
+    /// It has its outcome.
+    Ended,
 }
 
 pub(crate) struct State {
     // Dropped before the orphans, whose memory the engine may still use.
-    pub desk: Desk,
-    running: Vec<(u32, Box<dyn Activity>)>,
-    /// Each with its activity's [`Activity::is_point_to_point`].
-    outcomes: Slab<Option<(Result<Status>, bool)>>,
-    listeners: FxHashMap<Work, Listener>,
-    errands: Option<Box<Errands>>,
-    /// Whether a running activity waits for something that wakes nobody.
-    pub(super) needs_polling: bool,
-    pub(super) sleepers: Vec<Arc<Bell>>,
-    /// Whether anything has happened that sleepers should look at.
-    pub(super) is_disturbed: bool,
+    pub worker: Worker,
+    pub(super) activities: Activities,
+    pub(super) listeners: Listeners,
     /// Whether the service thread will look for work without being summoned.
     pub(super) is_served: bool,
     pub(super) rounds: Rounds,
@@ -67,204 +40,212 @@ pub(crate) struct State {
 
 impl State {
     pub(super) fn new(engine: Engine, size: usize, rounds: Rounds) -> Self {
-        Self {
-            desk: Desk::new(engine, size),
-            running: Vec::new(),
-            outcomes: Slab::new(),
-            listeners: FxHashMap::default(),
-            errands: None,
-            needs_polling: false,
-            sleepers: Vec::new(),
-            is_disturbed: false,
-            is_served: false,
-            rounds,
-        }
+        let (activities, listeners) = Default::default();
+        Self { worker: Worker::new(engine, size), activities, listeners, is_served: false, rounds }
     }
 
     /// Takes an activity's first step, and keeps it going.
-    pub fn start(&mut self, activity: Box<dyn Activity>) -> Work {
-        let id = self.outcomes.insert(None) as u32;
-        self.running.push((id, activity));
-        self.advance_from(self.running.len() - 1);
-        Work::Activity(id)
+    pub fn start(&mut self, activity: Box<dyn Activity>) -> RequestId {
+        let id = self.worker.engine.open_request();
+        self.activities.insert(id, activity);
+        abort_on_panic(|| self.advance(id));
+        id
     }
 
-    #[inline]
-    pub fn has_ended(&self, work: Work) -> bool {
-        match work {
-            Work::Operation(operation) => self.desk.engine.has_ended(operation),
-            Work::Activity(id) => self.outcomes[id as usize].is_some(),
+    /// How far a request has got. An activity is first given a step.
+    #[inline(always)]
+    pub fn standing(&mut self, id: RequestId) -> Standing {
+        let request = &self.worker.engine.requests()[id];
+        if request.kind() == RequestKind::Other && self.activities.contains(id) {
+            return self.standing_of_activity(id);
+        }
+        match request.has_ended().then(|| request.report().failure.as_deref()) {
+            None => Standing::Pending,
+            Some(Some(Failure::PeerFinalized)) => Standing::Unmatchable,
+            Some(_) => Standing::Ended,
         }
     }
 
-    #[inline]
-    pub fn take_report(&mut self, operation: Operation) -> Option<Report> {
-        self.notify();
-        self.desk.take_report(operation)
-    }
-
-    pub fn take_outcome(&mut self, id: u32) -> Option<(Result<Status>, bool)> {
-        self.has_ended(Work::Activity(id)).then(|| self.outcomes.remove(id as usize))?
-    }
-
-    /// Cancels a receive that has not matched, or its like, and says whether it could.
-    pub fn cancel(&mut self, work: Work) -> bool {
-        match work {
-            Work::Operation(operation) => self.desk.engine.cancel(operation),
-            Work::Activity(id) => {
-                let found = self.running.iter_mut().find(|(running, _)| *running == id);
-                found.is_some_and(|(_, activity)| activity.cancel(&mut self.desk))
+    #[inline(never)]
+    fn standing_of_activity(&mut self, id: RequestId) -> Standing {
+        self.advance(id);
+        match self.activities.outcome(id) {
+            None => Standing::Pending,
+            Some((Err(error), true)) if error.kind() == ErrorKind::PeerFinalized => {
+                Standing::Unmatchable
             }
+            Some(_) => Standing::Ended,
         }
+    }
+
+    /// Whether a thread that is blocked on a request can stop, and take its outcome. `since` is the
+    /// wait's to keep.
+    #[inline(always)]
+    pub fn is_over(&mut self, id: RequestId, since: &mut Option<Instant>) -> bool {
+        self.standing(id) != Standing::Pending
+            || self.worker.is_alone() && self.fail_if_deserted(id, since)
+    }
+
+    /// Whether a request is a receive from any source that no rank is left to send to.
+    #[inline(always)]
+    pub fn is_deserted(&self, id: RequestId, since: &mut Option<Instant>) -> bool {
+        self.worker.is_alone()
+            && self.worker.engine.requests()[id].unmatched().is_some_and(|it| it.source.is_none())
+            && self.worker.has_one_caller(since)
+    }
+
+    #[cold]
+    fn fail_if_deserted(&mut self, id: RequestId, since: &mut Option<Instant>) -> bool {
+        let has_failed = self.is_deserted(id, since) && self.worker.engine.cancel(id);
+        if has_failed {
+            self.worker.engine.replace_failure(id, Failure::PeerFinalized);
+        }
+        has_failed
+    }
+
+    /// The outcome of a request of this communicator that is not pending.
+    #[inline(always)]
+    pub fn outcome(&mut self, context: &Context, id: RequestId) -> Result<Status> {
+        let request = &self.worker.engine.requests()[id];
+        if request.kind() == RequestKind::Other
+            && let Some((outcome, _)) = self.activities.outcome(id)
+        {
+            return outcome.clone();
+        }
+        Call::outcome(context, request)
+    }
+
+    /// Frees a request that is not pending.
+    #[inline(always)]
+    pub fn free(&mut self, id: RequestId) {
+        if self.listeners.are_any() {
+            self.notify();
+        }
+        self.activities.forget(id);
+        self.worker.engine.free(id);
+    }
+
+    /// [`Self::outcome`], and frees the request.
+    #[inline(always)]
+    pub fn take_outcome(&mut self, context: &Context, id: RequestId) -> Result<Status> {
+        let outcome = self.outcome(context, id);
+        self.free(id);
+        outcome
+    }
+
+    /// Cancels a request if it has not matched and no peer relies on it, and says whether it did.
+    pub fn cancel(&mut self, id: RequestId) -> bool {
+        if self.worker.engine.cancel(id) || self.activities.cancel(id, &mut self.worker) {
+            return true;
+        }
+        let is_unmatchable = self.standing(id) == Standing::Unmatchable;
+        match self.activities.outcome(id) {
+            _ if !is_unmatchable => {}
+            Some((outcome, _)) => *outcome = Err(error_of(Failure::Cancelled)),
+            None => self.worker.engine.replace_failure(id, Failure::Cancelled),
+        }
+        is_unmatchable
     }
 
     pub fn cancel_activities(&mut self) {
-        for (_, activity) in &mut self.running {
-            activity.cancel(&mut self.desk);
+        for id in self.activities.iter().map(|(id, _)| id).collect::<Vec<_>>() {
+            self.activities.cancel(id, &mut self.worker);
         }
     }
 
+    #[inline(always)]
     pub fn has_activities(&self) -> bool {
-        !self.running.is_empty()
+        self.activities.are_running()
     }
 
-    pub(super) fn purposes_of_activities(&self) -> impl Iterator<Item = Purpose> {
-        self.running.iter().filter_map(|(_, activity)| activity.purpose())
+    /// Wakes a task when a pending request ends.
+    pub fn wake_at_end(&mut self, id: RequestId, task: Waker) {
+        self.worker.engine.watch(id);
+        self.listeners.listen(id, Listener::Task(task));
     }
 
-    /// Wakes a task when work that has not ended does.
-    pub fn wake_at_end(&mut self, work: Work, task: Waker) {
-        self.listen(work, Listener::Task(task));
-    }
-
-    /// Keeps a buffer until its work ends, and forgets the outcome.
-    pub fn adopt(&mut self, work: Work, buffer: Box<dyn Send>) {
+    /// Keeps a buffer until its request ends, and then frees both.
+    pub fn adopt(&mut self, id: RequestId, buffer: Box<dyn Send>) {
         self.notify();
-        self.listen(work, Listener::Orphan(buffer));
-        if self.has_ended(work) {
-            self.tell(work);
-        }
-    }
-
-    fn listen(&mut self, work: Work, listener: Listener) {
-        if let Work::Operation(operation) = work {
-            self.desk.engine.watch(operation);
-        }
-        if let Some(Listener::Task(replaced)) = self.listeners.insert(work, listener) {
-            // The last waker of a task drops it, and it may own requests.
-            self.errands().litter.push(Box::new(replaced));
+        self.listeners.listen(id, Listener::Orphan(buffer));
+        if self.worker.engine.requests()[id].has_ended() {
+            self.tell(id);
+        } else {
+            self.worker.engine.watch(id);
         }
     }
 
     /// Whether anything here, or at a peer, needs this rank to poll.
     #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
-        self.desk.engine.needs_progress()
-            || self.desk.engine.has_unflushed()
-            || self.has_activities()
+        self.has_activities()
+            || self.worker.engine.needs_progress()
+            || self.worker.engine.has_unflushed()
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn poll(&mut self) -> bool {
-        let mut moved = self.desk.poll();
+        let mut moved = self.worker.poll();
         if self.has_activities() {
-            // Visiting thousands of activities costs more than taking in all that they wait for.
-            let mut more_polls = self.running.len() / 16;
-            while moved && more_polls > 0 && self.desk.poll() {
-                more_polls -= 1;
-            }
-            self.needs_polling = false;
-            moved |= self.advance_from(0);
+            moved |= self.advance_activities(LOOKS_PER_POLL).0;
         }
-        self.is_disturbed |= moved;
+        self.listeners.is_disturbed |= moved;
         moved
     }
 
-    /// Advances activities in the order in which they were started.
-    fn advance_from(&mut self, first: usize) -> bool {
-        let mut moved = false;
-        let ended = self.running.extract_if(first.., |(id, activity)| {
-            match activity.advance(&mut self.desk) {
-                Step::Waiting => {}
-                Step::Polling => self.needs_polling = true,
-                Step::Moved => moved = true,
-                Step::Done(outcome) => {
-                    self.outcomes[*id as usize] = Some((outcome, activity.is_point_to_point()));
-                }
-            }
-            self.outcomes[*id as usize].is_some()
-        });
-        for (id, activity) in ended.collect::<Vec<_>>() {
-            moved = true;
-            self.errands().litter.push(activity);
-            self.tell(Work::Activity(id));
+    /// Advances the activities that have news, and up to `most` of those that are not parked.
+    /// Returns whether any moved, and whether any waits for something that wakes nobody.
+    #[inline(never)]
+    pub(super) fn advance_activities(&mut self, most: usize) -> (bool, bool) {
+        let (mut moved, mut must_poll) = (false, false);
+        let mut looks = most.min(self.activities.polled());
+        loop {
+            let id = self.worker.engine.next_resumed().or_else(|| {
+                looks = looks.checked_sub(1)?;
+                self.activities.next_polled()
+            });
+            let Some(id) = id else { return (moved, must_poll) };
+            let (has_moved, polls) = self.advance(id);
+            (moved, must_poll) = (moved | has_moved, must_poll | polls);
         }
-        moved
     }
 
-    #[inline]
+    fn advance(&mut self, id: RequestId) -> (bool, bool) {
+        match self.activities.advance(id, &mut self.worker) {
+            Advance::Idle { must_poll } => return (false, must_poll),
+            Advance::Moved => {}
+            Advance::Ended(activity) => self.listeners.drop_later(activity),
+        }
+        (self.worker.has_moved, self.listeners.is_disturbed) = (true, true);
+        (true, false)
+    }
+
     fn notify(&mut self) {
-        while let Some(operation) = self.desk.engine.next_watched() {
-            self.tell(Work::Operation(operation));
+        while let Some(id) = self.worker.engine.next_watched() {
+            self.tell(id);
         }
     }
 
-    fn tell(&mut self, work: Work) {
-        match self.listeners.remove(&work) {
-            None => {}
-            Some(Listener::Task(task)) => self.errands().tasks.push(task),
-            Some(Listener::Orphan(buffer)) => {
-                self.errands().litter.push(buffer);
-                self.forget(work);
+    fn tell(&mut self, id: RequestId) {
+        if self.listeners.tell(id) {
+            self.activities.forget(id);
+            let failure = self.worker.engine.take_report(id).and_then(|report| report.failure);
+            if let Some(failure) = failure.filter(|it| **it != Failure::Cancelled) {
+                tracing::warn!("a dropped request failed: {failure:?}");
             }
         }
-    }
-
-    fn forget(&mut self, work: Work) {
-        match work {
-            Work::Activity(id) => drop(self.take_outcome(id)),
-            Work::Operation(operation) => {
-                let failure = self.desk.take_report(operation).and_then(|report| report.failure);
-                let is_harmless = |failure: &Failure| match failure {
-                    Failure::PeerFinalized => matches!(operation, Operation::Receive(_)),
-                    failure => *failure == Failure::Cancelled,
-                };
-                if let Some(failure) = failure.filter(|it| !is_harmless(it)) {
-                    tracing::warn!("a dropped request failed: {failure:?}");
-                }
-            }
-        }
-    }
-
-    fn errands(&mut self) -> &mut Errands {
-        let spare = || SPARE_ERRANDS.try_with(Cell::take).ok().flatten().unwrap_or_default();
-        self.errands.get_or_insert_with(spare)
-    }
-
-    /// Whether no task, sleeper or errand depends on what the lock's holder does.
-    #[inline(always)]
-    pub(super) fn is_unattended(&self) -> bool {
-        self.listeners.len() | self.sleepers.len() == 0 && self.errands.is_none()
     }
 
     #[inline(always)]
     pub(super) fn has_errands(&mut self) -> bool {
-        let is_alone = self.listeners.is_empty() && self.sleepers.is_empty();
-        if is_alone { self.errands.is_some() } else { self.gather_errands() }
-    }
-
-    pub(super) fn gather_errands(&mut self) -> bool {
-        self.notify();
-        let must_ring = std::mem::take(&mut self.is_disturbed) && !self.sleepers.is_empty();
-        if must_ring {
-            let mut sleepers = std::mem::take(&mut self.sleepers);
-            self.errands().bells.append(&mut sleepers);
-            self.sleepers = sleepers;
+        self.listeners.are_any() && {
+            self.notify();
+            self.listeners.has_errands()
         }
-        self.errands.is_some()
     }
 
-    pub(super) fn take_errands(&mut self) -> Box<Errands> {
-        self.errands.take().unwrap_or_default()
+    pub(super) fn take_errands(&mut self) -> Option<Box<Errands>> {
+        self.notify();
+        self.listeners.take_errands()
     }
 }

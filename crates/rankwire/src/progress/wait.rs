@@ -1,12 +1,11 @@
 //! Blocks a thread, making progress, until what it waits for has happened.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 
-use rankwire_core::{Landed, Operation};
+use rankwire_core::RequestId;
 
 use super::idle::{Idle, Patience, Pause};
-use super::{Entered, Progress, Purpose, State, Step};
+use super::{Entered, Purpose, State, Step};
 
 /// Unwinding out of a wait would end the borrow of a buffer that is still in use.
 pub(crate) struct AbortOnUnwind;
@@ -18,99 +17,122 @@ impl Drop for AbortOnUnwind {
     }
 }
 
-impl Progress {
-    /// Waits for a moment for a receive that has no full record, in a loop with nothing else in it.
-    #[inline(always)]
-    pub fn poll_for_landing(&self, state: &mut State, receive: Operation) {
-        let has_other_duties = !state.is_unattended()
-            || state.has_activities()
-            || state.desk.has_gates()
-            || state.desk.engine.wants_ticks();
-        if has_other_duties {
-            return;
-        }
-        self.count_poll();
-        let (engine, guard) = (&mut state.desk.engine, AbortOnUnwind);
-        let mut fruitless = 0;
-        while fruitless < self.brief_polls
-            && engine.awaits_landing(receive)
-            && self.contenders.load(Relaxed) == 0
-        {
-            fruitless += usize::from(!engine.progress());
-        }
-        std::mem::forget(guard);
-    }
-}
-
 impl Entered<'_> {
-    /// A message that lands within a moment. `None` if it needs [`Self::wait`].
+    /// Blocks until a request is over, so that its outcome can be taken.
     #[inline(always)]
-    pub fn await_landing(&mut self, receive: Operation) -> Option<Landed> {
-        #[inline(never)]
-        fn poll(progress: &Progress, state: &mut State, receive: Operation) {
-            progress.poll_for_landing(state, receive);
-        }
-        let (progress, state): (&Progress, &mut State) = (self.progress, self);
-        if state.desk.engine.awaits_landing(receive) {
-            poll(progress, state, receive);
-        }
-        state.desk.engine.take_landed(receive)
+    pub fn wait_until_over(&mut self, id: RequestId) {
+        let mut since = None;
+        self.wait(
+            #[inline(always)]
+            |state| state.is_over(id, &mut since).then_some(()).into(),
+        );
     }
 
     /// Polls until `step` is done. It is asked first, and after every poll.
-    #[inline]
+    #[inline(always)]
     pub fn wait<T>(&mut self, step: impl FnMut(&mut State) -> Step<T>) -> T {
         self.wait_for(|| None, step)
     }
 
     /// As [`Self::wait`]. The `purpose` is asked for only if the thread sleeps.
-    #[inline]
+    #[inline(always)]
     pub fn wait_for<T>(
         &mut self,
         purpose: impl Fn() -> Option<Purpose>,
-        step: impl FnMut(&mut State) -> Step<T>,
+        mut step: impl FnMut(&mut State) -> Step<T>,
     ) -> T {
-        let is_crowded = self.progress.is_crowded;
-        let patience = if is_crowded { Patience::SHARED_CORE } else { Patience::OWN_CORE };
-        self.drive(patience, Self::poll, purpose, step)
+        let (guard, mut polls_left) = (AbortOnUnwind, self.progress.first_polls);
+        let outcome = loop {
+            if let Step::Done(outcome) = step(self) {
+                break outcome;
+            }
+            if polls_left == 0 || self.listeners.are_any() || self.progress.state.is_contended() {
+                break self.wait_on(purpose, step);
+            }
+            polls_left -= 1;
+            if !self.poll() {
+                std::hint::spin_loop();
+            }
+        };
+        std::mem::forget(guard);
+        outcome
     }
 
-    #[inline]
-    pub(super) fn drive<T>(
+    #[inline(never)]
+    fn wait_on<T>(
         &mut self,
-        patience: Patience,
-        poll: impl Fn(&mut Self) -> bool,
         purpose: impl Fn() -> Option<Purpose>,
         mut step: impl FnMut(&mut State) -> Step<T>,
     ) -> T {
-        let guard = AbortOnUnwind;
-        let (mut idle, mut moved) = (Idle::new(patience), true);
+        let is_crowded = self.progress.is_crowded();
+        let patience = if is_crowded { Patience::SHARED_CORE } else { Patience::OWN_CORE };
+        // This call may have done something that a sleeping thread waits for.
+        self.listeners.is_disturbed = true;
+        let mut outcome = None;
+        self.drive(patience, Self::poll, &purpose, &mut |state| {
+            step(state).map(|done| outcome = Some(done))
+        });
+        outcome.expect("the step is done")
+    }
+
+    /// Polls, pausing ever longer while nothing moves, until `step` is done.
+    pub(super) fn drive(
+        &mut self,
+        patience: Patience,
+        poll: fn(&mut Self) -> bool,
+        purpose: &dyn Fn() -> Option<Purpose>,
+        step: &mut dyn FnMut(&mut State) -> Step<()>,
+    ) {
+        let (guard, mut idle) = (AbortOnUnwind, Idle::new(patience));
         loop {
-            match step(self) {
-                Step::Done(outcome) => {
-                    std::mem::forget(guard);
-                    return outcome;
+            let moved = poll(self);
+            let mut last = self.look(step);
+            let mut pause = match last {
+                Step::Done(()) => break,
+                Step::Moved => Pause::None,
+                _ if moved => Pause::None,
+                _ => idle.next_pause(|| self.worker.engine.is_streaming()),
+            };
+            let mut must_poll = false;
+            if !matches!(pause, Pause::None) {
+                if self.worker.engine.wants_ticks() {
+                    self.worker.tick_if_due();
+                    self.worker.has_moved |= !self.worker.engine.wants_ticks();
                 }
-                step @ (Step::Waiting | Step::Polling) if !moved => {
-                    let pause = idle.next_pause(|| self.desk.engine.is_streaming());
-                    self.pause(pause, matches!(step, Step::Polling), &purpose);
+                // A poll looks at only a few activities, and nothing looks during the pause.
+                self.worker.is_about_to_sleep = matches!(pause, Pause::Sleep(_));
+                (_, must_poll) = self.advance_activities(usize::MAX);
+                if self.worker.is_about_to_sleep || self.worker.has_moved {
+                    last = self.look(step);
                 }
-                step => {
-                    self.is_disturbed |= matches!(step, Step::Moved);
-                    idle.reset();
-                    self.pause(Pause::None, false, &purpose);
-                }
+                self.worker.is_about_to_sleep = false;
             }
-            moved = poll(self);
+            match last {
+                Step::Done(()) => break,
+                Step::Moved => (pause, self.listeners.is_disturbed) = (Pause::None, true),
+                Step::Polling => must_poll = true,
+                Step::Waiting | Step::Parked => {}
+            }
+            if moved || matches!(last, Step::Moved) {
+                idle.reset();
+            }
+            self.pause(pause, must_poll, purpose);
+        }
+        std::mem::forget(guard);
+    }
+
+    /// Asks `step`. An activity that has moved counts as its move.
+    fn look(&mut self, step: &mut dyn FnMut(&mut State) -> Step<()>) -> Step<()> {
+        match (step(self), std::mem::take(&mut self.worker.has_moved)) {
+            (Step::Done(()), _) => Step::Done(()),
+            (_, true) => Step::Moved,
+            (step, false) => step,
         }
     }
 
-    #[inline]
-    fn pause(&mut self, pause: Pause, must_poll: bool, purpose: &impl Fn() -> Option<Purpose>) {
+    fn pause(&mut self, pause: Pause, must_poll: bool, purpose: &dyn Fn() -> Option<Purpose>) {
         match pause {
-            Pause::None if self.progress.contenders.load(Relaxed) > 0 => {
-                self.unlocked(thread::yield_now);
-            }
+            Pause::None if self.progress.state.is_contended() => self.unlocked(thread::yield_now),
             Pause::None if self.has_errands() => self.unlocked(|| {}),
             Pause::None => {}
             Pause::Yield => self.unlocked(thread::yield_now),

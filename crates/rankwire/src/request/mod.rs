@@ -1,21 +1,20 @@
 //! Requests: operations that own their buffers, to be waited for or awaited.
 
-mod flight;
 mod held;
 mod set;
+mod state;
 
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll};
 
-pub(crate) use self::flight::{Flight, Running};
 pub(crate) use self::held::{Held, abort_on_panic};
-pub use self::set::binding;
 pub(crate) use self::set::sealed;
 pub use self::set::{Pending, test_all, test_any, wait_all, wait_any};
+pub(crate) use self::state::RequestState;
 use crate::communicator::Context;
-use crate::progress::{Activity, Desk};
+use crate::progress::{Activity, Standing};
 use crate::{Error, Failed, Result, Status};
 
 /// Polls that a task makes itself before it leaves the rest to the service thread.
@@ -38,45 +37,31 @@ pub struct Request<B: Send + 'static> {
     held: Option<Held<B>>,
     /// `None` if there is nothing left to do.
     context: Option<Arc<Context>>,
-    flight: Flight,
+    request_state: RequestState,
 }
 
 impl<B: Send + 'static> Request<B> {
+    /// `context` may be left out if the request has ended and nothing of it is held back.
     #[inline(always)]
-    pub(crate) fn new(held: Held<B>, context: &Arc<Context>, desk: &Desk, flight: Flight) -> Self {
-        // A send that has ended may still be held back, to share a system call.
-        let has_more = !flight.has_ended() || desk.engine.has_unflushed();
-        Self { held: Some(held), context: has_more.then(|| Arc::clone(context)), flight }
-    }
-
-    /// A request whose work has yet to end.
-    #[inline(always)]
-    pub(crate) fn of_flight(held: Held<B>, context: &Arc<Context>, flight: Flight) -> Self {
-        Self { held: Some(held), context: Some(Arc::clone(context)), flight }
-    }
-
-    /// A send that ended as it was posted.
-    #[inline(always)]
-    pub(crate) fn of_sent(
+    pub(crate) fn new(
         held: Held<B>,
-        context: &Arc<Context>,
-        status: Status,
-        is_held_back: bool,
+        context: Option<&Arc<Context>>,
+        request_state: RequestState,
     ) -> Self {
-        let context = is_held_back.then(|| Arc::clone(context));
-        Self { held: Some(held), context, flight: Flight::Ended(Ok(status)) }
+        Self { held: Some(held), context: context.cloned(), request_state }
     }
 
     /// A request that could not be posted.
     pub(crate) fn failed(held: Held<B>, error: Error) -> Self {
-        Self { held: Some(held), context: None, flight: Flight::Ended(Err(error)) }
+        Self { held: Some(held), context: None, request_state: RequestState::Ended(Err(error)) }
     }
 
     /// Starts an activity that uses the held buffers.
     pub(crate) fn start(held: Held<B>, context: &Arc<Context>, work: Box<dyn Activity>) -> Self {
         let mut entered = context.progress.enter();
-        let flight = Flight::of_activity(abort_on_panic(|| entered.start(work)));
-        Self::new(held, context, &entered.desk, flight)
+        let mut request_state = RequestState::Posted(entered.start(work));
+        request_state.update(context, &mut entered);
+        Self::new(held, Some(context), request_state)
     }
 
     /// Blocks until the operation has ended.
@@ -109,21 +94,25 @@ impl<B: Send + 'static> Request<B> {
     ///
     /// The request then ends with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled).
     pub fn try_cancel(&mut self) -> bool {
-        let Some(context) = &self.context else { return false };
-        self.flight.cancel(context, &mut context.progress.enter())
+        let (Some(context), Some(id)) = (&self.context, self.request_state.id()) else {
+            return false;
+        };
+        context.progress.enter().cancel(id)
     }
 
     /// The outcome, if [`test`](Self::test) or its like has seen the operation end.
     pub fn outcome(&self) -> Option<Result<Status, &Error>> {
-        match &self.flight {
-            Flight::Ended(outcome) => Some(outcome.as_ref().copied()),
-            Flight::Running(_) | Flight::Unmatchable(_) => None,
+        match &self.request_state {
+            RequestState::Ended(outcome) => Some(outcome.as_ref().copied()),
+            RequestState::Posted(_) => None,
         }
     }
 
     #[inline]
     fn complete(&mut self) -> Completion<B> {
-        let Flight::Ended(outcome) = &self.flight else { unreachable!("the request has ended") };
+        let RequestState::Ended(outcome) = &self.request_state else {
+            unreachable!("the request has ended")
+        };
         let buffer = self.held.take().expect("the request was waited for already").into_inner();
         match outcome {
             Ok(status) => Ok((buffer, *status)),
@@ -143,20 +132,20 @@ impl<B: Send + 'static> Future for Request<B> {
             let waker = task.waker().clone();
             let mut entered = context.progress.enter();
             entered.flush();
-            let mut look = || {
-                this.flight.update(context, &mut entered) || {
+            if let Some(id) = this.request_state.id() {
+                let mut polls_left = POLLS_IN_TASK;
+                while entered.standing(id) == Standing::Pending {
+                    if polls_left == 0 {
+                        entered.wake_at_end(id, waker);
+                        entered.hand_over();
+                        return Poll::Pending;
+                    }
+                    polls_left -= 1;
                     entered.poll();
-                    this.flight.update(context, &mut entered)
                 }
-            };
-            let _ = (0..POLLS_IN_TASK).any(|_| look());
-            if let Some(work) = this.flight.work() {
-                entered.wake_at_end(work, waker);
-                entered.hand_over();
-                return Poll::Pending;
+                this.request_state = RequestState::Ended(entered.take_outcome(context, id));
             }
         }
-        this.flight.fail_if_unmatchable();
         Poll::Ready(this.complete())
     }
 }
@@ -164,13 +153,13 @@ impl<B: Send + 'static> Future for Request<B> {
 impl<B: Send + 'static> Drop for Request<B> {
     #[inline]
     fn drop(&mut self) {
-        if let (Some(work), Some(context)) = (self.flight.work(), &self.context) {
+        if let (Some(id), Some(context)) = (self.request_state.id(), &self.context) {
             let buffer = Box::new(self.held.take());
             let mut entered = context.progress.enter();
             // Until it is adopted, unwinding would free the buffer.
             abort_on_panic(|| {
-                entered.cancel(work);
-                entered.adopt(work, buffer);
+                entered.cancel(id);
+                entered.adopt(id, buffer);
             });
         }
     }
@@ -178,13 +167,15 @@ impl<B: Send + 'static> Drop for Request<B> {
 
 impl<B: Send + 'static> sealed::Sealed for Request<B> {
     #[inline]
-    fn with_flight(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
-        self.context.as_ref().is_none_or(|context| visit(sealed::Place(context), &mut self.flight))
+    fn with_request(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
+        self.context
+            .as_ref()
+            .is_none_or(|context| visit(sealed::Place(context), &mut self.request_state))
     }
 
     #[inline]
     fn settle(&mut self) {
-        if self.flight.has_ended() {
+        if self.request_state.has_ended() {
             self.context = None;
         }
     }

@@ -1,24 +1,21 @@
 //! Waits for, and tests, several requests at once.
 
 use std::sync::Arc;
-use std::time::Instant;
 
-use self::binding::has_ended;
-use super::Flight;
-use crate::progress::{Progress, State, Step};
+use crate::progress::{Progress, Standing, State, Step};
 
 pub(crate) mod sealed {
     use crate::communicator::Context;
-    use crate::request::Flight;
+    use crate::request::RequestState;
 
-    /// The communicator of a flight.
+    /// The communicator of a request_state.
     pub struct Place<'a>(pub(crate) &'a Context);
 
-    pub(crate) type Visit<'a> = dyn FnMut(Place<'_>, &mut Flight) -> bool + 'a;
+    pub(crate) type Visit<'a> = dyn FnMut(Place<'_>, &mut RequestState) -> bool + 'a;
 
     pub(crate) trait Sealed {
         /// What `visit` says, or true if nothing is left to do.
-        fn with_flight(&mut self, visit: &mut Visit<'_>) -> bool;
+        fn with_request(&mut self, visit: &mut Visit<'_>) -> bool;
 
         /// Says that the rank has been flushed, so that an ended request needs it no more.
         fn settle(&mut self);
@@ -34,8 +31,8 @@ impl<P: Pending + ?Sized> Pending for &mut P {}
 
 impl<P: Pending + ?Sized> sealed::Sealed for &mut P {
     #[inline]
-    fn with_flight(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
-        (**self).with_flight(visit)
+    fn with_request(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
+        (**self).with_request(visit)
     }
 
     #[inline]
@@ -54,9 +51,9 @@ pub fn wait_all(mut requests: &mut [impl Pending]) {
         entered.wait(|state| {
             while let Some(request) = requests.get_mut(ended) {
                 let mut is_foreign = false;
-                let has_ended = request.with_flight(&mut |place, flight| {
+                let has_ended = request.with_request(&mut |place, request_state| {
                     is_foreign = !Arc::ptr_eq(&place.0.progress, &progress);
-                    !is_foreign && flight.update_blocked(place.0, state, &mut alone_since)
+                    !is_foreign && request_state.update_blocked(place.0, state, &mut alone_since)
                 });
                 if !has_ended {
                     return Step::from(is_foreign.then_some(()));
@@ -80,14 +77,14 @@ pub fn wait_any(requests: &mut [impl Pending]) -> Option<usize> {
     while !requests.is_empty() {
         let Some(progress) = first_rank(requests) else { return Some(0) };
         // Requests of several ranks of one process have no lock in common to wait under.
-        let found = wait_at(&progress, requests, || false, |_, _| true);
-        if let Some(index) = found.or_else(|| test_any(requests)) {
+        if let Some(index) = wait_at(&progress, requests).or_else(|| test_any(requests)) {
             return Some(index);
         }
         let is_unmatchable = |request: &mut _| {
             !has_ended(request)
-                && sealed::Sealed::with_flight(request, &mut |_, flight| {
-                    matches!(flight, Flight::Unmatchable(_))
+                && sealed::Sealed::with_request(request, &mut |place, request_state| {
+                    request_state.update(place.0, &mut place.0.progress.enter())
+                        == Standing::Unmatchable
                 })
         };
         if requests.iter_mut().all(is_unmatchable) {
@@ -98,71 +95,45 @@ pub fn wait_any(requests: &mut [impl Pending]) -> Option<usize> {
     None
 }
 
-/// Blocks until a request has ended. If none ever can, the first fails once `may_fail` agrees.
-/// `None` if the wait `is_interrupted`, or some request is another rank's.
-fn wait_at(
-    progress: &Arc<Progress>,
-    requests: &mut [impl Pending],
-    is_interrupted: impl Fn() -> bool,
-    may_fail: impl Fn(&State, &mut Option<Instant>) -> bool,
-) -> Option<usize> {
-    let (mut entered, mut alone_since) = (progress.enter(), None);
+/// Blocks until a request has ended. If none ever can, the first fails. `None` if some request is
+/// another rank's.
+fn wait_at(progress: &Arc<Progress>, requests: &mut [impl Pending]) -> Option<usize> {
+    let (mut entered, mut alone_since, mut seen) = (progress.enter(), None, None);
     entered.flush();
     entered.wait(|state| {
-        let (mut has_foreign, mut all_are_stuck) = (false, !requests.is_empty());
+        let endings = Some(state.worker.engine.endings());
+        if std::mem::replace(&mut seen, endings) == endings && !state.worker.is_alone() {
+            return Step::Waiting;
+        }
+        let (mut has_foreign, mut all_are_stuck) = (false, true);
         let found = requests.iter_mut().position(|request| {
-            request.with_flight(&mut |place, flight| {
+            request.with_request(&mut |place, request_state| {
                 if !Arc::ptr_eq(&place.0.progress, progress) {
                     has_foreign = true;
                     return false;
                 }
-                flight.update(place.0, state);
-                all_are_stuck = all_are_stuck && flight.is_stuck(state, &mut alone_since);
-                flight.has_ended()
+                let standing = request_state.update(place.0, state);
+                all_are_stuck = all_are_stuck
+                    && (standing == Standing::Unmatchable
+                        || request_state
+                            .id()
+                            .is_some_and(|id| state.is_deserted(id, &mut alone_since)));
+                standing == Standing::Ended
             })
         });
-        if found.is_some() || has_foreign || is_interrupted() {
+        if found.is_some() || has_foreign {
             return Step::Done(found);
         }
         let has_failed = all_are_stuck
-            && may_fail(state, &mut alone_since)
-            && requests[0].with_flight(&mut |place, flight| {
-                flight.update_blocked(place.0, state, &mut alone_since)
+            && requests[0].with_request(&mut |place, request_state| {
+                request_state.update_blocked(place.0, state, &mut alone_since)
             });
         has_failed.then_some(Some(0)).into()
     })
 }
 
-/// For a binding whose requests other threads may cancel or complete.
-pub mod binding {
-    use super::Pending;
-    use crate::Communicator;
-
-    /// Whether a test or a wait has seen the request end. It makes no progress.
-    pub fn has_ended(request: &mut impl Pending) -> bool {
-        request.with_flight(&mut |_, flight| flight.has_ended())
-    }
-
-    /// As [`wait_any`](crate::wait_any) for the requests of one rank, but gives `None` once it
-    /// `is_interrupted`. That is asked under the rank's lock, and [`wake`] follows its change.
-    ///
-    /// A wait that only an interruption can end fails if the rank has no other calling thread,
-    /// unless the interruption `is_promised`.
-    pub fn wait_any_or(
-        ranks: &Communicator,
-        requests: &mut [impl Pending],
-        is_interrupted: impl Fn() -> bool,
-        is_promised: bool,
-    ) -> Option<usize> {
-        super::wait_at(&ranks.context.progress, requests, is_interrupted, |state, since| {
-            !is_promised && state.desk.has_one_caller(since)
-        })
-    }
-
-    /// Has the rank's sleeping threads look again at what they wait for.
-    pub fn wake(ranks: &Communicator) {
-        drop(ranks.context.progress.enter());
-    }
+fn has_ended(request: &mut impl Pending) -> bool {
+    request.with_request(&mut |_, request_state| request_state.has_ended())
 }
 
 /// Makes progress, and says whether every request has ended.
@@ -182,7 +153,7 @@ pub fn test_any(requests: &mut [impl Pending]) -> Option<usize> {
 fn first_rank(requests: &mut [impl Pending]) -> Option<Arc<Progress>> {
     let mut found = None;
     requests.iter_mut().all(|request| {
-        request.with_flight(&mut |place, _| {
+        request.with_request(&mut |place, _| {
             found = Some(Arc::clone(&place.0.progress));
             false
         })
@@ -198,16 +169,17 @@ fn update(mut requests: &mut [impl Pending]) {
         let state: &mut State = &mut entered;
         let mut all_ended = true;
         let mut is_own = |request: &mut _| {
-            sealed::Sealed::with_flight(request, &mut |place, flight| {
+            sealed::Sealed::with_request(request, &mut |place, request_state| {
                 let is_own = Arc::ptr_eq(&place.0.progress, &progress);
-                all_ended &= is_own && flight.update(place.0, state) && flight.has_ended();
+                all_ended &= is_own && request_state.update(place.0, state) == Standing::Ended;
                 is_own
             })
         };
         let own = requests.iter_mut().position(|it| !is_own(it)).unwrap_or(requests.len());
-        drop(entered);
         if !moved && !all_ended {
-            progress.give_way();
+            entered.give_way(None);
+        } else {
+            drop(entered);
         }
         let (done, rest) = requests.split_at_mut(own);
         done.iter_mut().for_each(|request| request.settle());

@@ -138,7 +138,7 @@ impl OnStream<'_> {
                 std::thread::yield_now();
             }
         }
-        let span = loan.span;
+        let span = *loan.span();
         if !span.is_device() {
             let passage = Passage::new(&self.stream, [], true)?;
             // SAFETY: the span is the loan's, and the CPU can access it. Calling pinned memory plain

@@ -35,7 +35,7 @@ impl OnStream<'_> {
         &self,
         name: &'static str,
         regions: Result<(Option<Region<'_>>, Region<'_>)>,
-        describe: impl FnOnce(Arguments<'_>) -> Result<Task>,
+        describe: impl FnOnce(Arguments<'_>) -> Result<()>,
     ) -> Result<Queued> {
         let context = &self.world.context;
         let queued = regions.and_then(|(input, output)| {
@@ -45,14 +45,17 @@ impl OnStream<'_> {
                 .chain(input.map(|input| (input, Access::Read)));
             self.run(regions.collect(), |passage| {
                 let (input, output) = (has_input.then(|| passage.loan(1)), Some(passage.loan(0)));
-                let task =
-                    describe(Arguments { context, input, output, unit: size_of::<T>().max(1) })?;
-                Ok(self.world.activity(name, Ok(task)))
+                let mut task = Task::barrier();
+                describe(task.lend(context, [input, output], size_of::<T>()))?;
+                Ok(self.world.activity(name, |blank| {
+                    *blank = task;
+                    Ok(())
+                }))
             })
         });
         // A call that cannot start still takes its place, to tell the other ranks.
         queued.inspect_err(|error| {
-            let refusal = self.world.activity(name, Err(error.clone()));
+            let refusal = self.world.activity(name, |_| Err(error.clone()));
             drop(Request::start(Held::new((), false), context, refusal));
         })
     }

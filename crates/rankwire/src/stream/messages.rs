@@ -2,13 +2,13 @@
 
 use std::sync::Arc;
 
-use rankwire_core::{Envelope, Failure, Operation, Pattern, Reason, Report, Started};
+use rankwire_core::{Envelope, Failure, Pattern, Reason, RequestId};
 
 use super::passage::{Access, Passage};
 use crate::buffer::Loan;
 use crate::communicator::Context;
 use crate::p2p::{Call, NONBLOCKING};
-use crate::progress::{Activity, Desk, Step};
+use crate::progress::{Activity, Step, Worker};
 use crate::{Error, ErrorKind, Result, Source, Status, Tag};
 
 const RELAYED: Reason = Reason("a stream call's own stream copies through pinned host memory");
@@ -52,7 +52,7 @@ pub(super) struct Messages {
     passage: Arc<Passage>,
     unposted: Vec<(Message, Loan)>,
     /// Each with its place in the call, which is also its region's.
-    posted: Vec<(Message, Operation, usize)>,
+    posted: Vec<(Message, RequestId, usize)>,
     /// The place of the message whose status is the call's.
     speaker: usize,
     outcome: Result<Status>,
@@ -70,28 +70,24 @@ impl Messages {
         }
     }
 
-    fn post(&mut self, desk: &mut Desk) {
-        for (place, (mut message, loan)) in
-            std::mem::take(&mut self.unposted).into_iter().enumerate()
-        {
-            message.call.len = loan.len();
-            let started = match message.address {
-                Address::To(envelope) => desk.send(envelope, loan, NONBLOCKING),
-                Address::From(pattern) => desk.receive(pattern, loan),
+    fn post(&mut self, worker: &mut Worker) {
+        for (place, (message, mut loan)) in self.unposted.drain(..).enumerate() {
+            let id = match message.address {
+                Address::To(envelope) => worker.start_send(envelope, &mut loan, NONBLOCKING),
+                Address::From(pattern) => worker.receive(pattern, &mut loan),
             };
-            match started {
-                Started::Pending(operation) => self.posted.push((message, operation, place)),
-                Started::Ended(report) => self.note(message, place, report),
-            }
+            self.posted.push((message, id, place));
         }
     }
 
-    /// Keeps the first error, or else the status that speaks for the call.
-    fn note(&mut self, message: Message, place: usize, report: Report) {
-        if matches!(report.failure.as_deref(), None | Some(Failure::Truncated)) {
-            self.passage.note_filled(place, report.len);
+    /// Frees a request that has ended. Keeps the first error, or else the call's own status.
+    fn note(&mut self, worker: &mut Worker, id: RequestId, place: usize) {
+        let request = &worker.engine.requests()[id];
+        if matches!(request.report().failure.as_deref(), None | Some(Failure::Truncated)) {
+            self.passage.note_filled(place, request.report().len);
         }
-        let mut outcome = message.call.outcome(&self.context, report);
+        let mut outcome = Call::outcome(&self.context, request);
+        worker.engine.free(id);
         if let (Ok(status), Some(_)) = (&mut outcome, &self.passage.relay) {
             (status.path.staged, status.path.reason) = (true, RELAYED);
         }
@@ -102,9 +98,9 @@ impl Messages {
 }
 
 impl Activity for Messages {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
         if !self.unposted.is_empty() {
-            self.post(desk);
+            self.post(worker);
         }
         // A receive that need not wait for the stream would not hear of its failure.
         let arrival = self.passage.has_arrived();
@@ -115,13 +111,15 @@ impl Activity for Messages {
         }
         // A peer that has lost one message of an exchange may never send its own.
         if self.outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Truncated) {
-            self.cancel(desk);
+            self.cancel(worker);
         }
         let mut step = if arrival == Ok(false) { Step::Polling } else { Step::Waiting };
         let mut posted = std::mem::take(&mut self.posted);
-        posted.retain(|&(message, operation, place)| {
-            let Some(report) = desk.take_report(operation) else { return true };
-            self.note(message, place, report);
+        posted.retain(|&(_, id, place)| {
+            if !worker.engine.requests()[id].has_ended() {
+                return true;
+            }
+            self.note(worker, id, place);
             step = Step::Moved;
             false
         });
@@ -136,9 +134,8 @@ impl Activity for Messages {
         step
     }
 
-    fn cancel(&mut self, desk: &mut Desk) -> bool {
-        let cancelled =
-            self.posted.iter().filter(|&&(_, operation, _)| desk.engine.cancel(operation));
+    fn cancel(&mut self, worker: &mut Worker) -> bool {
+        let cancelled = self.posted.iter().filter(|&&(_, id, _)| worker.engine.cancel(id));
         let count = cancelled.count();
         count > 0 && count == self.posted.len()
     }

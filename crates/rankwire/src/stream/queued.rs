@@ -8,8 +8,8 @@ use std::task::{self, Poll};
 use super::passage::Passage;
 use super::{Stream, keeper};
 use crate::communicator::Context;
-use crate::progress::{Activity, Desk, Step};
-use crate::request::{Flight, Held, sealed};
+use crate::progress::{Activity, Step, Worker};
+use crate::request::{Held, RequestState, sealed};
 use crate::{Communicator, Completion, Error, Pending, Request, Result, Status};
 
 /// Runs an activity while a stream waits, and ends once the stream has gone on.
@@ -20,9 +20,9 @@ struct Between {
 }
 
 impl Activity for Between {
-    fn advance(&mut self, desk: &mut Desk) -> Step<Result<Status>> {
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
         if self.outcome.is_none() {
-            match self.work.advance(desk) {
+            match self.work.advance(worker) {
                 Step::Done(outcome) => self.outcome = Some(outcome),
                 step => return step,
             }
@@ -37,8 +37,8 @@ impl Activity for Between {
         )
     }
 
-    fn cancel(&mut self, desk: &mut Desk) -> bool {
-        self.outcome.is_none() && self.work.cancel(desk)
+    fn cancel(&mut self, worker: &mut Worker) -> bool {
+        self.outcome.is_none() && self.work.cancel(worker)
     }
 }
 
@@ -80,8 +80,8 @@ impl<B: Send + 'static> Queued<B> {
         // The work starts first, since queueing blocks while the stream's queue is full.
         let between = Between { passage: Arc::clone(passage), work, outcome: None };
         let mut entered = context.progress.enter();
-        let flight = Flight::of_activity(entered.start(Box::new(between)));
-        let request = Request::new(held, context, &entered.desk, flight);
+        let request_state = RequestState::Posted(entered.start(Box::new(between)));
+        let request = Request::new(held, Some(context), request_state);
         entered.flush();
         entered.hand_over();
         // SAFETY: the caller's promise, and the keeper has the passage.
@@ -130,20 +130,20 @@ impl<B: Send + 'static> Drop for Queued<B> {
             return;
         };
         // A request that believes it has ended keeps its buffer and cancels nothing.
-        let (mut work, blank) = (None, Status::blank(self.context.rank));
-        sealed::Sealed::with_flight(&mut request, &mut |_, flight| {
-            work = std::mem::replace(flight, Flight::Ended(Ok(blank))).work();
+        let (mut id, blank) = (None, Status::blank(self.context.rank));
+        sealed::Sealed::with_request(&mut request, &mut |_, request_state| {
+            id = std::mem::replace(request_state, RequestState::Ended(Ok(blank))).id();
             true
         });
-        if let Some(work) = work {
-            self.context.progress.enter().adopt(work, Box::new(request));
+        if let Some(id) = id {
+            self.context.progress.enter().adopt(id, Box::new(request));
         }
     }
 }
 
 impl<B: Send + 'static> sealed::Sealed for Queued<B> {
-    fn with_flight(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
-        self.request().with_flight(visit)
+    fn with_request(&mut self, visit: &mut sealed::Visit<'_>) -> bool {
+        self.request().with_request(visit)
     }
 
     fn settle(&mut self) {

@@ -130,7 +130,7 @@ impl Communicator {
     fn derived(&self, id: u32, rank: usize, members: Members) -> Self {
         let derived = Self::new(Arc::clone(&self.membership), id, rank, members);
         if self.context.allows_spare_room() {
-            crate::tickets::allow_spare_room(&derived);
+            crate::binding::allow_spare_room(&derived);
         }
         derived
     }

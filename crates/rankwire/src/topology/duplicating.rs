@@ -35,8 +35,8 @@ impl Duplicating {
 }
 
 impl Sealed for Duplicating {
-    fn with_flight(&mut self, visit: &mut Visit<'_>) -> bool {
-        self.vote.with_flight(visit)
+    fn with_request(&mut self, visit: &mut Visit<'_>) -> bool {
+        self.vote.with_request(visit)
     }
 
     fn settle(&mut self) {

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rustc_hash::FxHashMap;
 use spin::mutex::SpinMutex;
 
 use crate::collective::{Channel, Workshop};
@@ -13,37 +12,24 @@ use crate::{Communicator, Error, ErrorKind, Result};
 /// Carries the messages by which a group founds a communicator without the other ranks.
 pub(crate) const FOUNDERS_ID: u32 = u32::MAX - 1;
 
-/// Hands out ids, and finds the state of each one's collectives.
+/// Hands out ids.
 ///
 /// Every rank of the job owns a share of all ids and never gives one out twice. So threads need no
 /// agreement, and a message left over from a freed communicator cannot reach a new one.
 #[derive(Default)]
 pub(crate) struct ContextIds {
     given_out: AtomicU64,
-    channels: std::sync::Mutex<FxHashMap<u32, Arc<Channel>>>,
     workshop: Arc<SpinMutex<Workshop>>,
 }
 
 impl Communicator {
-    /// The state of this communicator's collectives, made on first need.
-    pub(crate) fn channel(&self) -> Arc<Channel> {
-        if let Some(space) = &self.context.own_space {
-            return space.channel(self);
-        }
-        let channels = &self.membership.context_ids.channels;
-        let mut channels = channels.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
-        if let Some(channel) = channels.get(&self.context.id) {
-            return Arc::clone(channel);
-        }
-        // Those of freed communicators go whenever the table would otherwise grow.
-        if channels.len() == channels.capacity() {
-            channels.retain(|_, channel| channel.context.strong_count() > 0);
-            let live = channels.len();
-            channels.reserve(live);
-        }
-        let channel = Arc::new(Channel::new(&self.context, &self.membership));
-        channels.insert(self.context.id, Arc::clone(&channel));
-        channel
+    /// Makes the state of this communicator's collectives, unless it has been.
+    #[inline(always)]
+    pub(crate) fn make_channel(&self) {
+        let context = &*self.context;
+        let make =
+            || Box::new(context.progress.guard(Channel::new(context, &self.membership.nodes)));
+        context.channel.get_or_init(make);
     }
 
     #[inline]
@@ -54,7 +40,10 @@ impl Communicator {
     /// An id out of this rank's share if it is its turn to give one, and otherwise 0. The members
     /// take turns, so that their shares last equally long.
     pub(super) fn offer_id(&self) -> u64 {
-        let turn = self.context.id as usize / 2 + self.channel().next_sequence().0 as usize;
+        self.make_channel();
+        let calls =
+            self.context.progress.enter().worker.cells.ro(self.context.channel()).next_number();
+        let turn = self.context.id as usize / 2 + calls as usize;
         if turn % self.size() == self.rank() { self.take_id() } else { 0 }
     }
 

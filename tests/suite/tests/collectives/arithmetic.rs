@@ -96,3 +96,25 @@ pub fn sums_ignore_memory(world: &Communicator, gpu: &Gpu) {
         }
     }
 }
+
+/// A communicator's first calls send messages.
+pub fn sums_ignore_the_way(world: &Communicator) {
+    let mut random = fastrand::Rng::with_seed(world.rank() as u64);
+    let input: Vec<f32> =
+        (0..50_000).map(|_| (random.f32() - 0.5) * 3f32.powi(random.i32(-9..9))).collect();
+    let (mut sum, mut prefix) = (vec![0.0; input.len()], vec![0.0; input.len()]);
+    world.allreduce(&input, &mut sum, Op::Sum).unwrap();
+    world.scan(&input, &mut prefix, Op::Sum).unwrap();
+    for kind in Kind::HOST {
+        let rig = Rig::new(crate::warmed(world), None, &[kind]);
+        for count in [10, 1200, input.len()] {
+            let (input, output) = (rig.data(&input[..count]), rig.data(&vec![0.0; count]));
+            world.allreduce(input.lend(), &mut output.lend(), Op::Sum).unwrap();
+            output.expect(&sum[..count], "a sum");
+            world.scan(input.lend(), &mut output.lend(), Op::Sum).unwrap();
+            output.expect(&prefix[..count], "a scan");
+            world.reduce(input.lend(), &mut output.lend(), Op::Sum, 1).unwrap();
+            output.expect(&if world.rank() == 1 { &sum } else { &prefix }[..count], "a rooted sum");
+        }
+    }
+}

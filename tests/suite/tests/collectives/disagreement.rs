@@ -4,12 +4,25 @@ use rankwire::collective::{InPlace, Op, Reducer};
 use rankwire::{Communicator, ErrorKind, Result};
 use rankwire_suite::{Case, Setup};
 
+use crate::warmed;
+
 pub fn cases() -> Vec<Case> {
     vec![
         Case::new("two_ranks_that_disagree_both_fail", 2, all_fail),
         Case::new("five_ranks_fail_if_one_disagrees", 5, all_fail),
         Case::new("five_ranks_fail_if_one_disagrees", 5, all_fail).over(Setup::TwoNodes),
         Case::new("a_rooted_call_that_disagrees_gives_no_wrong_data", 3, rooted),
+        Case::new("two_ranks_that_disagree_in_shared_memory_both_fail", 2, |it| {
+            all_fail(warmed(it))
+        }),
+        Case::new("a_rooted_call_that_disagrees_in_shared_memory_gives_no_wrong_data", 3, |it| {
+            rooted(warmed(it));
+        }),
+        Case::new("a_rank_that_has_left_shared_memory_fails_the_others", 3, |world| {
+            if warmed(world).rank() > 0 {
+                world.allreduce(InPlace, &mut 1, Op::Sum).unwrap_err();
+            }
+        }),
         Case::new("bad_arguments_are_named", 2, bad_arguments),
         Case::new("a_rank_that_has_left_fails_the_others", 3, |world| {
             if world.rank() > 0 {

@@ -16,6 +16,12 @@ use crate::rig::Rig;
 /// Counts of 8-byte elements on either side of the sizes at which algorithms and routes change.
 const COUNTS: [usize; 5] = [0, 1, 33, 1100, 8200];
 
+/// Makes the calls after which a communicator on one node works in shared memory.
+fn warmed(world: &Communicator) -> &Communicator {
+    (0..20).for_each(|_| world.barrier().unwrap());
+    world
+}
+
 fn on_host(world: &Communicator) {
     model::check_all(&Rig::new(world, None, &Kind::HOST), &COUNTS);
 }
@@ -43,8 +49,11 @@ fn main() -> std::process::ExitCode {
         Case::new("long_data_goes_in_segments", 3, |world| {
             model::check_long(&Rig::new(world, None, &[Kind::Host]), 300_001);
         }),
-        Case::new("long_data_of_two_ranks_goes_in_packets", 2, |world| {
-            model::check_long(&Rig::new(world, None, &[Kind::Host]), 300_001);
+        Case::new("long_data_goes_through_shared_memory", 3, |world| {
+            model::check_long(&Rig::new(warmed(world), None, &[Kind::Host]), 300_001);
+        }),
+        Case::new("long_data_of_two_ranks_goes_through_shared_memory", 2, |world| {
+            model::check_long(&Rig::new(warmed(world), None, &[Kind::Host]), 300_001);
         }),
         Case::new("repeated_calls_use_their_own_buffers_and_ranks", 3, repeats::vary),
         Case::new("overlapping_long_reductions_keep_their_operands_apart", 2, repeats::overlap),
@@ -52,6 +61,25 @@ fn main() -> std::process::ExitCode {
             arithmetic::check_all(&Rig::new(world, None, &[Kind::Host]));
         }),
     ]);
+    for ranks in [2, 3, 6] {
+        let case =
+            |name, body: fn(&Communicator)| Case::new(format!("{ranks}_{name}"), ranks, body);
+        cases.extend([
+            case("ranks_read_shared_buffers_in_place", |world| {
+                let rig = Rig::new(warmed(world), None, &[Kind::SharedHost]);
+                model::check_all(&rig, &[600, 8200]);
+                model::check_long(&rig, 100_001);
+            }),
+            case("ranks_mix_shared_and_other_buffers_in_long_calls", |world| {
+                let rig = Rig::new(warmed(world), None, &Kind::HOST);
+                (0..3).for_each(|_| model::check_long(&rig, 100_001));
+            }),
+            case(
+                "ranks_get_the_same_bits_by_messages_and_in_shared_memory",
+                arithmetic::sums_ignore_the_way,
+            ),
+        ]);
+    }
     for backend in BACKENDS {
         let case = |name: &str, ranks, body: fn(&Communicator, &Gpu)| {
             Case::on_gpu(backend, name, ranks, body)

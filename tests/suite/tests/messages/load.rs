@@ -10,7 +10,7 @@ use crate::machine::{peak_resident, resident};
 use crate::{MIB, case};
 
 /// The default of `RANKWIRE_UNEXPECTED_BYTES`.
-const UNEXPECTED_BYTES: usize = 64 * MIB;
+const UNEXPECTED_BYTES: usize = 96 * MIB;
 
 pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -22,9 +22,12 @@ pub fn cases() -> Vec<Case> {
         cases.extend([
             case!(2, a_slow_receiver_holds_its_sender_back).over(setup),
             case!(2, half_a_million_requests_are_posted_before_any_wait).over(setup),
+            case!(2, two_ranks_send_a_hundred_thousand_messages_before_they_receive).over(setup),
             ring.over(setup),
         ]);
     }
+    cases.push(case!(2, a_million_messages_wait_for_their_receives));
+    cases.push(case!(64, one_sender_of_many_borrows_the_room_of_the_idle));
     cases
 }
 
@@ -80,6 +83,36 @@ fn a_slow_receiver_holds_its_sender_back(world: &Communicator) {
     world.recv(&mut 0_u8, 0, FINISHED).unwrap();
     let grown = peak_resident() - before;
     assert!(grown < UNEXPECTED_BYTES, "the receiver grew by {} MiB", grown / MIB);
+}
+
+/// Sends `count` numbers to each of `to`, meets the other ranks, and then receives from `from`.
+fn send_first(world: &Communicator, count: u64, to: Option<usize>, from: Option<usize>) {
+    for (number, to) in to.into_iter().flat_map(|to| (0..count).map(move |it| (it, to))) {
+        world.send(&number, to, 0).unwrap();
+    }
+    world.barrier().unwrap();
+    for (expected, from) in from.into_iter().flat_map(|from| (0..count).map(move |it| (it, from))) {
+        let mut number = u64::MAX;
+        world.recv(&mut number, from, 0).unwrap();
+        assert_eq!(number, expected);
+    }
+}
+
+fn two_ranks_send_a_hundred_thousand_messages_before_they_receive(world: &Communicator) {
+    let peer = Some(1 - world.rank());
+    send_first(world, 100_000, peer, peer);
+}
+
+fn a_million_messages_wait_for_their_receives(world: &Communicator) {
+    let (rank, before) = (world.rank(), resident());
+    send_first(world, 1_000_000, (rank == 0).then_some(1), (rank == 1).then_some(0));
+    let grown = peak_resident() - before;
+    assert!(grown < UNEXPECTED_BYTES, "rank {rank} grew by {} MiB", grown / MIB);
+}
+
+fn one_sender_of_many_borrows_the_room_of_the_idle(world: &Communicator) {
+    let rank = world.rank();
+    send_first(world, 100_000, (rank == 0).then_some(1), (rank == 1).then_some(0));
 }
 
 fn half_a_million_requests_are_posted_before_any_wait(world: &Communicator) {

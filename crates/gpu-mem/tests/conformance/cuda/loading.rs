@@ -95,7 +95,9 @@ fn pass_spinner(stream: usize, fill_gpu: bool, [first, second]: [Memory; 2]) {
     let managed = user::managed_memory(1 << 20);
     let spinner = Spinner::start(stream, fill_gpu);
     let mut copies = Copies::new();
-    let (staging, heap) = (copies.staging(1 << 20).unwrap(), Buffer::heap(vec![0; 1 << 20]));
+    // SAFETY: the copier outlives the span's use.
+    let (staging, heap) =
+        (unsafe { copies.staging(1 << 20) }.unwrap(), Buffer::heap(vec![0; 1 << 20]));
     let mut routes = vec![("upload", first, staging), ("download", staging, first)];
     routes.extend([("pageable download", heap.span, first), ("pageable upload", first, heap.span)]);
     if !fill_gpu {
@@ -154,7 +156,8 @@ fn capture(device: &Device, buffers: [Memory; 2]) {
             if load {
                 copies.prepare(device).unwrap();
             }
-            let staging = copies.staging(4096).unwrap();
+            // SAFETY: the copier outlives the span's use.
+            let staging = unsafe { copies.staging(4096) }.unwrap();
             run(&mut copies, &[(buffers[0].part(0, 9), staging.part(0, 9))]);
             run(&mut copies, &[(staging, buffers[0].part(0, 4096))]);
             (copies_by_kernel(&mut copies, buffers), copies.can_reduce(&buffers[0]))

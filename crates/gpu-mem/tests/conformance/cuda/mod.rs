@@ -46,7 +46,8 @@ fn a_window_of_small_copies_shares_one_driver_call(device: &Device) {
 fn a_fence_waits_for_earlier_work_only(device: &Device) {
     let (context, _pushed) = (device.context(), Pushed::new(device.context()));
     let (stream, mut event, mut copies) = (user::stream(false), 0, Copies::new());
-    let one = copies.staging(4).unwrap();
+    // SAFETY: the copier outlives the span's use.
+    let one = unsafe { copies.staging(4) }.unwrap();
     one.write(&[1; 4]);
     // SAFETY: the stream and the event are never destroyed, and the device keeps the context.
     let (spinner, fences) = unsafe {
@@ -75,7 +76,9 @@ fn a_fence_waits_for_earlier_work_only(device: &Device) {
 fn a_users_context_is_used_and_may_be_destroyed(device: &Device) {
     const LEN: usize = 4097;
     let mut copies = Copies::new();
-    let (sent, received) = (copies.staging(LEN).unwrap(), copies.staging(LEN).unwrap());
+    // SAFETY: the copier outlives the span's use.
+    let (sent, received) =
+        (unsafe { copies.staging(LEN) }.unwrap(), unsafe { copies.staging(LEN) }.unwrap());
     let primary = Buffer::on(device, LEN);
     // A new context may get the handle of the one destroyed before it.
     for seed in 0..3 {

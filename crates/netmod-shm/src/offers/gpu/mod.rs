@@ -6,7 +6,7 @@
 
 mod bounce;
 mod exports;
-mod express;
+mod fast_path;
 mod launches;
 mod mappings;
 mod reach;
@@ -23,8 +23,8 @@ use slab::Slab;
 
 use self::bounce::{Bounce, Room};
 use self::exports::Exports;
-pub use self::express::Taken;
-use self::express::{EXPRESS, Express};
+pub use self::fast_path::Taken;
+use self::fast_path::{EXPRESS, FastPath};
 use self::launches::Launches;
 use self::mappings::Mapped;
 use self::reach::Reach;
@@ -98,7 +98,7 @@ pub struct Gpu {
     exports: Exports,
     reach: Reach,
     launches: Launches,
-    express: Express,
+    fast_path: FastPath,
     /// Offers that have ended without a transfer, for the sink.
     pub verdicts: Vec<(Token, Result<(), Reason>)>,
     /// The peer of the latest offers, and how many of them came in bursts with no other traffic.
@@ -121,7 +121,7 @@ impl Gpu {
             exports: Exports::default(),
             reach: Reach::new(config),
             launches: Launches::default(),
-            express: Express::default(),
+            fast_path: FastPath::default(),
             verdicts: Vec::new(),
             streak: (0, 0),
             bounce: Bounce::new(config.bounce_bytes),
@@ -145,13 +145,13 @@ impl Gpu {
     }
 
     pub fn is_copying(&self) -> bool {
-        self.launches.is_running() || self.express.is_gathering()
+        self.launches.is_running() || self.fast_path.is_gathering()
     }
 
-    /// Whether offers are being taken the short way, one after another.
+    /// Whether offers are being taken on the fast path, one after another.
     #[inline]
     pub fn is_in_burst(&self) -> bool {
-        self.express.is_gathering()
+        self.fast_path.is_gathering()
     }
 
     /// Adds what a peer needs to know of a span's GPU. An error says why it has no handle.
@@ -205,9 +205,9 @@ impl Gpu {
         }
     }
 
-    /// Starts to copy an offer that was just taken, if it can go the short way.
+    /// Starts to copy an offer that was just taken, if it can take the fast path.
     #[inline]
-    pub fn take_express(
+    pub fn take_on_fast_path(
         &mut self,
         node: &Node,
         slot: &Slot,
@@ -222,7 +222,7 @@ impl Gpu {
             && is_plain(theirs)
             && (own.backend, own.len) == (theirs.backend, theirs.len)
             && (own.gpu != theirs.gpu || has_shared_turn(node, taken.owner))
-            && self.express.start(parts, slot, taken, [own, theirs], into).is_some();
+            && self.fast_path.start(parts, slot, taken, [own, theirs], into).is_some();
         self.copies += u64::from(is_started);
         is_started
     }
@@ -230,7 +230,7 @@ impl Gpu {
     /// Launches the copies that are queued.
     #[inline]
     pub fn launch(&mut self) {
-        self.express.queue_gathered(&mut self.launches);
+        self.fast_path.queue_gathered(&mut self.launches);
         self.launches.flush();
     }
 
@@ -250,7 +250,7 @@ impl Gpu {
         let any = !self.ended.is_empty();
         for (Token(key), outcome) in self.ended.drain(..) {
             if key as usize & EXPRESS != 0 {
-                self.express.end(node, board, key as usize, outcome, &mut self.verdicts);
+                self.fast_path.end(node, board, key as usize, outcome, &mut self.verdicts);
                 continue;
             }
             let transfer = &mut transfers[key as usize];

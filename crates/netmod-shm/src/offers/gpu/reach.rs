@@ -10,7 +10,7 @@ use rustc_hash::FxHashSet;
 
 use super::exports;
 use super::mappings::{Key, Mapped, Mappings};
-use crate::courier::Label;
+use crate::descriptors::Label;
 use crate::node::Node;
 use crate::offers::side::Side;
 use crate::offers::slot::{End, Slot, Work};
@@ -99,7 +99,7 @@ impl Reach {
     pub fn end_request(&mut self, node: &mut Node, transfer: &mut Transfer) -> Option<OwnedFd> {
         let key = transfer.gpu.asked_for.take()?;
         self.asked.retain(|&request| request != (transfer.peer, key));
-        node.take_parcel(transfer.peer, Label::Allocation(key))
+        node.take_descriptor(transfer.peer, Label::Allocation(key))
     }
 
     /// The peer's span in this process, and what keeps it mapped. The caller holds a claim, so the

@@ -32,7 +32,9 @@ fn find(states: &[State]) -> Option<Vec<usize>> {
         states[rank].waits().iter().flat_map(|wait| {
             let peer = match *wait {
                 Wait::Receive { source, .. } => source,
-                Wait::Send { destination, .. } => Some(destination),
+                Wait::Send { destination, .. } | Wait::EagerRoom { destination, .. } => {
+                    Some(destination)
+                }
                 Wait::Collective { .. } => None,
             };
             let peer = peer.map(|peer| peer as usize).filter(|&peer| peer < states.len());

@@ -11,6 +11,8 @@ use self::fold::{Fact, fold};
 /// Of each of a rank's two lists, this many different entries are told.
 const MOST_TOLD: usize = 4;
 
+const NO_ROOM: &str = ", which has no room for more unmatched messages; post its receives \
+                       earlier, or raise RANKWIRE_UNEXPECTED_BYTES";
 const MOST_LINES: usize = 40;
 
 /// What is known of one rank.
@@ -116,10 +118,12 @@ fn waiting(rank: usize, wait: &Wait, states: &[State]) -> Fact {
             let after = near_miss(rank, (source, tag, communicator), states).or(fate(source));
             Fact { verb, before, peer: source, after: after.unwrap_or_default() }
         }
-        Wait::Send { destination, tag, communicator } => {
+        Wait::Send { destination, tag, communicator }
+        | Wait::EagerRoom { destination, tag, communicator } => {
             let (before, peer) =
                 (format!("to send tag {tag}{} to ", on(communicator)), Some(destination));
-            Fact { verb, before, peer, after: fate(peer).unwrap_or_default() }
+            let is_full = matches!(wait, Wait::EagerRoom { .. }).then(|| NO_ROOM.to_owned());
+            Fact { verb, before, peer, after: fate(peer).or(is_full).unwrap_or_default() }
         }
         Wait::Collective { ref name, communicator } => {
             let mut text = format!("in {}{}", name.escape_debug(), on(communicator));
@@ -149,7 +153,10 @@ fn near_miss(
     let arrived = snapshot.unmatched.iter().map(|it| (it.source, it.tag, it.communicator));
     let senders_waits = source.and_then(|source| states.get(source as usize)).map(State::waits);
     let held_back = senders_waits.unwrap_or_default().iter().filter_map(|wait| match *wait {
-        Wait::Send { destination, tag, communicator } if destination as usize == rank => {
+        Wait::Send { destination, tag, communicator }
+        | Wait::EagerRoom { destination, tag, communicator }
+            if destination as usize == rank =>
+        {
             Some((source?, tag, communicator))
         }
         _ => None,

@@ -1,4 +1,4 @@
-//! Bulk pieces, cut into fragments so that the copies into and out of a ring overlap.
+//! Bulk fragments, cut into cells so that the copies into and out of a ring overlap.
 //! A layout is packed straight into the ring, and unpacked straight out of it.
 
 use std::collections::VecDeque;
@@ -12,15 +12,15 @@ use crate::node::Node;
 use crate::offers::Offers;
 use crate::{Buffer, Span, Strided};
 
-const FRAGMENT: usize = 16 << 10;
-/// The most fragments for one peer in one go.
+const CELL: usize = 16 << 10;
+/// The most cells for one peer in one go.
 const BURST: usize = 32;
 
 /// What a record is, in the low bits of its head. The rest is its lane.
 mod kind {
     pub const BITS: u32 = 2;
-    pub const FRAGMENT: u64 = 0;
-    pub const LAST_FRAGMENT: u64 = 1;
+    pub const CELL: u64 = 0;
+    pub const LAST_CELL: u64 = 1;
     pub const NOTE: u64 = 2;
 }
 
@@ -38,13 +38,13 @@ struct Transfer {
 }
 
 #[derive(Default)]
-pub struct Pieces {
-    /// A queue for each member that has pieces waiting.
+pub struct Fragments {
+    /// A queue for each member that has fragments waiting.
     sending: Vec<(usize, VecDeque<Transfer>)>,
     spare_queues: Vec<VecDeque<Transfer>>,
     sent: Vec<(Token, usize)>,
     receiving: FxHashMap<u64, Transfer>,
-    /// Pieces whose note is out, by member and lane.
+    /// Fragments whose note is out, by member and lane.
     lent: FxHashMap<(usize, u64), Transfer>,
     /// The members and lanes of the notes that are yet to be answered.
     noted: Vec<(usize, u64)>,
@@ -52,7 +52,7 @@ pub struct Pieces {
     has_more: bool,
 }
 
-impl Pieces {
+impl Fragments {
     pub fn receive(&mut self, lane: u64, buffer: Buffer, token: Token) {
         self.receiving.insert(lane, Transfer { lane, buffer, token, done: 0, note: None });
     }
@@ -77,13 +77,13 @@ impl Pieces {
         self.enqueue(to, Transfer { lane, buffer, token, done: 0, note: None });
     }
 
-    fn enqueue(&mut self, to: usize, piece: Transfer) {
+    fn enqueue(&mut self, to: usize, fragment: Transfer) {
         let index =
             self.sending.iter().position(|&(member, _)| member == to).unwrap_or_else(|| {
                 self.sending.push((to, self.spare_queues.pop().unwrap_or_default()));
                 self.sending.len() - 1
             });
-        self.sending[index].1.push_back(piece);
+        self.sending[index].1.push_back(fragment);
         self.has_more = true;
     }
 
@@ -97,45 +97,46 @@ impl Pieces {
         self.has_more || !self.sent.is_empty() || !self.noted.is_empty()
     }
 
-    /// Writes fragments while there is room. Returns whether it wrote any.
+    /// Writes cells while there is room. Returns whether it wrote any.
     pub fn advance(&mut self, node: &Node, mail: &mut Mail) -> bool {
         let mut moved = false;
         self.has_more = false;
         self.sending.retain_mut(|(to, queue)| {
             let mut has_copied = false;
             for _ in 0..BURST {
-                let Some(piece) = queue.front_mut() else { break };
-                if let Some(note) = piece.note.take() {
+                let Some(fragment) = queue.front_mut() else { break };
+                if let Some(note) = fragment.note.take() {
                     let record =
-                        [&head(piece.lane, kind::NOTE), bytemuck::bytes_of(&note)].concat();
+                        [&head(fragment.lane, kind::NOTE), bytemuck::bytes_of(&note)].concat();
                     if !mail.send(node, *to, |ring| ring.push_note(&record)) {
-                        piece.note = Some(note);
+                        fragment.note = Some(note);
                         return true;
                     }
                     moved = true;
-                    self.lent.extend(queue.pop_front().map(|piece| ((*to, piece.lane), piece)));
+                    self.lent
+                        .extend(queue.pop_front().map(|fragment| ((*to, fragment.lane), fragment)));
                     continue;
                 }
-                let left = piece.buffer.len() - piece.done;
-                let len = left.min(FRAGMENT);
-                let kind = if left <= FRAGMENT { kind::LAST_FRAGMENT } else { kind::FRAGMENT };
-                let head = head(piece.lane, kind);
+                let left = fragment.buffer.len() - fragment.done;
+                let len = left.min(CELL);
+                let kind = if left <= CELL { kind::LAST_CELL } else { kind::CELL };
+                let head = head(fragment.lane, kind);
                 if !mail.send(node, *to, |ring| {
-                    ring.push_fragment(&head, &piece.buffer, piece.done, len)
+                    ring.push_cell(&head, &fragment.buffer, fragment.done, len)
                 }) {
                     return true;
                 }
                 (moved, has_copied) = (true, true);
-                piece.done += len;
-                if left <= FRAGMENT {
-                    self.sent.push((piece.token, piece.done));
+                fragment.done += len;
+                if left <= CELL {
+                    self.sent.push((fragment.token, fragment.done));
                     queue.pop_front();
                 }
             }
             if queue.is_empty() {
                 if has_copied {
                     // The receiver is still copying out, so this costs nobody any time.
-                    mail.ready_for_fragment(*to, FRAGMENT);
+                    mail.ready_for_cell(*to, CELL);
                 }
                 self.spare_queues.push(std::mem::take(queue));
                 return false;
@@ -147,14 +148,14 @@ impl Pieces {
     }
 
     /// Answers the offers that notes have named. Returns whether there were any.
-    pub fn borrow(&mut self, node: &Node, offers: &mut Offers) -> bool {
+    pub fn borrow(&mut self, node: &mut Node, offers: &mut Offers) -> bool {
         let any = !self.noted.is_empty();
         for (member, lane) in self.noted.drain(..) {
             let Some(Transfer { buffer, note: Some(note), .. }) = self.receiving.get(&lane) else {
                 continue;
             };
             let (offer, token) = (Offer(note.offer), Loan::Borrowed { lane }.token());
-            // After a refusal the sender sends fragments.
+            // After a refusal the sender sends cells.
             match buffer.contiguous().map(|span| span.part(0, note.len as usize)) {
                 Some(into) => {
                     _ = offers.accept(node, member, offer, Strided::contiguous(into), token)
@@ -165,32 +166,34 @@ impl Pieces {
         any
     }
 
-    /// Takes the verdict on the offer of a piece.
+    /// Takes the verdict on the offer of a fragment.
     pub fn settle(&mut self, loan: Loan, is_copied: bool, sink: &mut dyn Sink) {
         match loan {
             Loan::Lent { member, lane } => match self.lent.remove(&(member, lane)) {
-                Some(piece) if is_copied => sink.piece_done(piece.token, piece.buffer.len()),
-                Some(piece) => self.enqueue(member, piece),
+                Some(fragment) if is_copied => {
+                    sink.fragment_done(fragment.token, fragment.buffer.len())
+                }
+                Some(fragment) => self.enqueue(member, fragment),
                 None => {}
             },
             Loan::Borrowed { lane } if is_copied => {
                 if let Some(Transfer { token, note: Some(note), .. }) = self.receiving.remove(&lane)
                 {
-                    sink.piece_done(token, note.len as usize);
+                    sink.fragment_done(token, note.len as usize);
                 }
             }
             Loan::Borrowed { .. } => {}
         }
     }
 
-    /// Reports the pieces that have ended. Returns whether there were any.
+    /// Reports the fragments that have ended. Returns whether there were any.
     pub fn report(&mut self, sink: &mut dyn Sink) -> bool {
         let any = !self.sent.is_empty();
-        self.sent.drain(..).for_each(|(token, len)| sink.piece_done(token, len));
+        self.sent.drain(..).for_each(|(token, len)| sink.fragment_done(token, len));
         any
     }
 
-    /// Takes a record from a member. `None` if it fits no piece.
+    /// Takes a record from a member. `None` if it fits no fragment.
     pub fn land(&mut self, member: usize, record: &[u8], sink: &mut dyn Sink) -> Option<()> {
         let (head, bytes) = record.split_first_chunk()?;
         let head = u64::from_ne_bytes(*head);
@@ -198,17 +201,17 @@ impl Pieces {
         match kind {
             kind::NOTE => {
                 let note: Note = bytemuck::try_pod_read_unaligned(bytes).ok()?;
-                let piece = self.receiving.get_mut(&lane)?;
-                piece.note = Some((note.len <= piece.buffer.len() as u64).then_some(note)?);
+                let fragment = self.receiving.get_mut(&lane)?;
+                fragment.note = Some((note.len <= fragment.buffer.len() as u64).then_some(note)?);
                 self.noted.push((member, lane));
             }
             _ => {
-                let piece = self.receiving.get_mut(&lane)?;
-                (bytes.len() <= piece.buffer.len() - piece.done).then_some(())?;
-                piece.buffer.unpack(piece.done, bytes);
-                piece.done += bytes.len();
-                if kind == kind::LAST_FRAGMENT {
-                    sink.piece_done(piece.token, piece.done);
+                let fragment = self.receiving.get_mut(&lane)?;
+                (bytes.len() <= fragment.buffer.len() - fragment.done).then_some(())?;
+                fragment.buffer.unpack(fragment.done, bytes);
+                fragment.done += bytes.len();
+                if kind == kind::LAST_CELL {
+                    sink.fragment_done(fragment.token, fragment.done);
                     self.receiving.remove(&lane);
                 }
             }

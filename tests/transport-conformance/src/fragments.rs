@@ -1,42 +1,42 @@
-//! Bulk pieces land in the receive of their own lane, whatever else is under way.
+//! Bulk fragments land in the receive of their own lane, whatever else is under way.
 
 use gpu_attr::Attributes;
-use rankwire_core::{LANE_BITS, Piece, Posted, Token};
+use rankwire_core::{Fragment, LANE_BITS, Posted, Token};
 
 use crate::job::Registered;
 use crate::{Job, Start, cases, pattern};
 
 cases![
-    pieces_of_many_sizes_arrive_whole,
-    a_short_or_empty_piece_writes_nothing_past_its_end,
-    pieces_find_their_lanes_in_any_order,
+    fragments_of_many_sizes_arrive_whole,
+    a_short_or_empty_fragment_writes_nothing_past_its_end,
+    fragments_find_their_lanes_in_any_order,
     lanes_that_differ_in_one_bit_are_kept_apart,
     a_lane_can_be_used_again,
-    one_registration_serves_many_pieces,
-    a_rank_can_send_a_piece_to_itself,
-    pieces_of_several_peers_do_not_mix,
-    pieces_and_packets_pass_each_other,
-    more_pieces_than_any_queue_holds_all_finish,
+    one_registration_serves_many_fragments,
+    a_rank_can_send_a_fragment_to_itself,
+    fragments_of_several_peers_do_not_mix,
+    fragments_and_packets_pass_each_other,
+    more_fragments_than_any_queue_holds_all_finish,
 ];
 
 /// What a receive's buffer holds beforehand.
 pub(crate) const UNTOUCHED: u8 = 0xa5;
 
-/// Both halves of a piece.
+/// Both halves of a fragment.
 pub(crate) struct Transfer {
     from: usize,
     to: usize,
-    pub send: Piece<Attributes>,
-    pub receive: Piece<Attributes>,
+    pub send: Fragment<Attributes>,
+    pub receive: Fragment<Attributes>,
 }
 
-fn piece(
+fn fragment(
     peer: usize,
     lane: u64,
     (span, registration): Registered,
     token: u64,
-) -> Piece<Attributes> {
-    Piece { peer, lane, span, registration, token: Token(token) }
+) -> Fragment<Attributes> {
+    Fragment { peer, lane, span, registration, token: Token(token) }
 }
 
 impl Transfer {
@@ -53,27 +53,31 @@ impl Transfer {
         Self {
             from,
             to,
-            send: piece(to, lane, (source.part(0, len), registration), lane * 2),
-            receive: piece(from, lane, target, lane * 2 + 1),
+            send: fragment(to, lane, (source.part(0, len), registration), lane * 2),
+            receive: fragment(from, lane, target, lane * 2 + 1),
         }
     }
 
     pub fn post_receive(&self, job: &mut Job) {
-        job.receive_piece(self.to, self.receive);
+        job.receive_fragment(self.to, self.receive);
     }
 
     pub fn post_send(&self, job: &mut Job) {
-        job.send_piece(self.from, self.send);
+        job.send_fragment(self.from, self.send);
     }
 
     /// Waits for both halves, checks the bytes and releases the buffers.
     pub fn finish(&self, job: &mut Job) {
         let (lane, len) = (self.send.lane, self.send.span.len());
-        assert_eq!(job.wait_piece(self.to, self.receive.token), len, "the length in lane {lane}");
+        assert_eq!(
+            job.wait_fragment(self.to, self.receive.token),
+            len,
+            "the length in lane {lane}"
+        );
         let (received, rest) = self.receive.span.bytes().split_at(len);
         assert!(received == pattern(lane, len), "the {len} bytes in lane {lane} differ");
         assert!(rest == vec![UNTOUCHED; rest.len()], "lane {lane} was written past {len} bytes");
-        job.wait_piece(self.from, self.send.token);
+        job.wait_fragment(self.from, self.send.token);
         job.rank(self.from).release(self.send.registration);
         job.rank(self.to).release(self.receive.registration);
     }
@@ -93,7 +97,7 @@ fn run_shuffled(job: &mut Job, mut transfers: Vec<Transfer>) {
     transfers.iter().for_each(|transfer| transfer.finish(job));
 }
 
-fn pieces_of_many_sizes_arrive_whole(start: Start) {
+fn fragments_of_many_sizes_arrive_whole(start: Start) {
     let mut job = start(2);
     let bulk = job.limits().bulk;
     let sizes = (1..=20).flat_map(|power| [(1 << power) - 1, 1 << power, (1 << power) + 1]);
@@ -102,7 +106,7 @@ fn pieces_of_many_sizes_arrive_whole(start: Start) {
     }
 }
 
-fn a_short_or_empty_piece_writes_nothing_past_its_end(start: Start) {
+fn a_short_or_empty_fragment_writes_nothing_past_its_end(start: Start) {
     let mut job = start(2);
     let room = job.limits().bulk.min(1 << 20);
     for (lane, len) in (0..).zip([0, 1, 0, 100, room / 100, room / 2, room - 1]) {
@@ -110,7 +114,7 @@ fn a_short_or_empty_piece_writes_nothing_past_its_end(start: Start) {
     }
 }
 
-fn pieces_find_their_lanes_in_any_order(start: Start) {
+fn fragments_find_their_lanes_in_any_order(start: Start) {
     let mut job = start(2);
     let bulk = job.limits().bulk;
     for round in 0..4 {
@@ -142,7 +146,7 @@ fn a_lane_can_be_used_again(start: Start) {
     }
 }
 
-fn one_registration_serves_many_pieces(start: Start) {
+fn one_registration_serves_many_fragments(start: Start) {
     const COUNT: u64 = 10;
     let mut job = start(2);
     let len = job.limits().bulk.min(30_001);
@@ -150,27 +154,27 @@ fn one_registration_serves_many_pieces(start: Start) {
     let source = job.registered(0, bytes.clone(), false);
     let target = job.registered(1, vec![UNTOUCHED; bytes.len()], true);
     let part = |peer, lane, (span, registration): Registered| {
-        piece(peer, lane, (span.part(lane as usize * len, len), registration), lane)
+        fragment(peer, lane, (span.part(lane as usize * len, len), registration), lane)
     };
-    (0..COUNT).for_each(|lane| job.receive_piece(1, part(0, lane, target)));
-    (0..COUNT).rev().for_each(|lane| job.send_piece(0, part(1, lane, source)));
+    (0..COUNT).for_each(|lane| job.receive_fragment(1, part(0, lane, target)));
+    (0..COUNT).rev().for_each(|lane| job.send_fragment(0, part(1, lane, source)));
     for lane in 0..COUNT {
-        job.wait_piece(0, Token(lane));
-        assert_eq!(job.wait_piece(1, Token(lane)), len);
+        job.wait_fragment(0, Token(lane));
+        assert_eq!(job.wait_fragment(1, Token(lane)), len);
     }
-    assert!(target.0.bytes() == bytes, "the joined pieces differ");
+    assert!(target.0.bytes() == bytes, "the joined fragments differ");
     job.rank(0).release(source.1);
     job.rank(1).release(target.1);
 }
 
-fn a_rank_can_send_a_piece_to_itself(start: Start) {
+fn a_rank_can_send_a_fragment_to_itself(start: Start) {
     let mut job = start(1);
     for (lane, len) in (0..).zip([1, 5000, job.limits().bulk.min(1 << 20)]) {
         Transfer::new(&mut job, (0, 0), lane, len, len).run(&mut job);
     }
 }
 
-fn pieces_of_several_peers_do_not_mix(start: Start) {
+fn fragments_of_several_peers_do_not_mix(start: Start) {
     let mut job = start(4);
     let len = job.limits().bulk.min(200_000);
     let ends = (0..32).map(|index| (index % 4, index / 4 % 4)).filter(|(from, to)| from != to);
@@ -180,7 +184,7 @@ fn pieces_of_several_peers_do_not_mix(start: Start) {
     run_shuffled(&mut job, transfers);
 }
 
-fn pieces_and_packets_pass_each_other(start: Start) {
+fn fragments_and_packets_pass_each_other(start: Start) {
     let mut job = start(2);
     let limits = job.limits();
     let len = limits.bulk.min(1 << 20);
@@ -207,19 +211,19 @@ fn pieces_and_packets_pass_each_other(start: Start) {
     late.finish(&mut job);
 }
 
-fn more_pieces_than_any_queue_holds_all_finish(start: Start) {
+fn more_fragments_than_any_queue_holds_all_finish(start: Start) {
     let mut job = start(2);
     let transfers: Vec<_> =
         (0..2500).map(|lane| Transfer::new(&mut job, (0, 1), lane, 200, 200)).collect();
     let (mut receives, mut sends) = (0, 0);
-    job.poll_until("all pieces are taken", |job| {
+    job.poll_until("all fragments are taken", |job| {
         while receives < transfers.len()
-            && job.rank(1).receive_piece(transfers[receives].receive).unwrap() == Posted::Taken
+            && job.rank(1).receive_fragment(transfers[receives].receive).unwrap() == Posted::Taken
         {
             receives += 1;
         }
         while sends < receives
-            && job.rank(0).send_piece(transfers[sends].send).unwrap() == Posted::Taken
+            && job.rank(0).send_fragment(transfers[sends].send).unwrap() == Posted::Taken
         {
             sends += 1;
         }

@@ -24,18 +24,20 @@ pub enum Label {
     Arena,
     /// The sender's GPU allocation with this key.
     Allocation(u64),
+    /// Memory that the sender shares under this key.
+    Shared(u64),
 }
 
 /// A descriptor that has come.
-pub struct Parcel {
+pub struct Passed {
     pub sender: usize,
     pub label: Label,
     pub descriptor: OwnedFd,
 }
 
-pub struct Courier {
+pub struct DescriptorSocket {
     listener: OwnedFd,
-    /// Connections whose parcel is on its way.
+    /// Connections whose descriptor is on its way.
     expected: Vec<OwnedFd>,
 }
 
@@ -62,7 +64,7 @@ fn is_or_is_us(pid: i32, expected: Option<i32>) -> bool {
     expected.is_some_and(|expected| pid == expected || pid as u32 == std::process::id())
 }
 
-impl Courier {
+impl DescriptorSocket {
     pub fn new(own: &Address) -> Result<Self> {
         let listener = packet_socket()?;
         net::bind(&listener, &own.socket("post"))?;
@@ -81,6 +83,7 @@ impl Courier {
             Label::Segment(digest) => (0, digest),
             Label::Arena => (1, 0),
             Label::Allocation(key) => (2, key),
+            Label::Shared(key) => (3, key),
         };
         let words = [sender as u64, kind, key].map(u64::to_ne_bytes);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -91,14 +94,14 @@ impl Courier {
         net::sendmsg(&connection, &text, &mut control, SendFlags::NOSIGNAL).map(drop)
     }
 
-    /// Whether a parcel is coming that the descriptor will not announce.
+    /// Whether a descriptor is coming that the listener will not announce.
     pub fn is_expecting(&self) -> bool {
         !self.expected.is_empty()
     }
 
     /// Takes what members have left. `pid_of` gives a member's process.
-    pub fn collect(&mut self, pid_of: impl Fn(usize) -> Option<i32>) -> Result<Vec<Parcel>> {
-        let mut parcels = Vec::new();
+    pub fn collect(&mut self, pid_of: impl Fn(usize) -> Option<i32>) -> Result<Vec<Passed>> {
+        let mut passed = Vec::new();
         let mut earlier = std::mem::take(&mut self.expected).into_iter();
         for _ in 0..MAX_MEMBERS {
             let accept = || net::accept_with(&self.listener, FLAGS);
@@ -110,24 +113,26 @@ impl Courier {
             };
             let Some(pid) = trusted_pid(&connection) else { continue };
             match receive(&connection) {
-                Ok(parcel) => {
-                    parcels.extend(parcel.filter(|it| is_or_is_us(pid, pid_of(it.sender))))
+                Ok(arrival) => {
+                    passed.extend(arrival.filter(|it| is_or_is_us(pid, pid_of(it.sender))))
                 }
                 Err(Errno::AGAIN | Errno::INTR) => self.expected.push(connection),
                 Err(Errno::MFILE) => return Err(Errno::MFILE),
                 Err(_) => {}
             }
         }
-        Ok(parcels)
+        Ok(passed)
     }
 }
 
-fn receive(connection: &OwnedFd) -> Result<Option<Parcel>> {
+fn receive(connection: &OwnedFd) -> Result<Option<Passed>> {
     let mut words = [[0; 8]; 3];
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let mut text = [IoSliceMut::new(words.as_flattened_mut())];
-    let received = net::recvmsg(connection, &mut text, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+    let mut read = || net::recvmsg(connection, &mut text, &mut control, RecvFlags::CMSG_CLOEXEC);
+    // Linux reports the end if the sender writes and closes between its two looks at the socket.
+    let received = read().and_then(|first| if first.bytes == 0 { read() } else { Ok(first) })?;
     let descriptor = control.drain().find_map(|message| match message {
         RecvAncillaryMessage::ScmRights(mut descriptors) => descriptors.next(),
         _ => None,
@@ -140,13 +145,14 @@ fn receive(connection: &OwnedFd) -> Result<Option<Parcel>> {
         0 => Label::Segment(key),
         1 => Label::Arena,
         2 => Label::Allocation(key),
+        3 => Label::Shared(key),
         _ => return Ok(None),
     };
     let whole = descriptor.filter(|_| received.bytes == size_of_val(&words));
-    Ok(whole.map(|descriptor| Parcel { sender: sender as usize, label, descriptor }))
+    Ok(whole.map(|descriptor| Passed { sender: sender as usize, label, descriptor }))
 }
 
-impl AsFd for Courier {
+impl AsFd for DescriptorSocket {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.listener.as_fd()
     }
@@ -157,18 +163,19 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_parcels_of_members_are_taken() {
+    fn only_descriptors_of_members_are_taken() {
         let address = Address::new().unwrap();
-        let mut courier = Courier::new(&address).unwrap();
-        let file = crate::region::memory_file("parcel").unwrap();
+        let mut descriptor_socket = DescriptorSocket::new(&address).unwrap();
+        let file = crate::region::memory_file("arrival").unwrap();
         for sender in [9, 1] {
-            Courier::send(&address, sender, Label::Allocation(5), file.as_fd()).unwrap();
+            DescriptorSocket::send(&address, sender, Label::Allocation(5), file.as_fd()).unwrap();
         }
         let scribbler = packet_socket().unwrap();
         net::connect(&scribbler, &address.socket("post")).unwrap();
-        net::send(&scribbler, b"no parcel", SendFlags::empty()).unwrap();
-        let parcels = courier.collect(|member| (member < 2).then_some(address.pid)).unwrap();
-        let taken: Vec<_> = parcels.iter().map(|parcel| (parcel.sender, parcel.label)).collect();
+        net::send(&scribbler, b"no arrival", SendFlags::empty()).unwrap();
+        let passed =
+            descriptor_socket.collect(|member| (member < 2).then_some(address.pid)).unwrap();
+        let taken: Vec<_> = passed.iter().map(|arrival| (arrival.sender, arrival.label)).collect();
         assert_eq!(taken, [(1, Label::Allocation(5))]);
         assert!(!is_or_is_us(address.pid + 1, Some(address.pid + 2)));
     }

@@ -1,7 +1,7 @@
-//! Moves bulk pieces as tagged messages, with the lane as the tag.
+//! Moves bulk fragments as tagged messages, with the lane as the tag.
 
 use gpu_attr::Attributes;
-use rankwire_core::{Fault, Piece, Posted, Sink, Token};
+use rankwire_core::{Fault, Fragment, Posted, Sink, Token};
 use slab::Slab;
 
 use crate::fabric::{Buffer, Descriptor};
@@ -9,7 +9,7 @@ use crate::inbox::Inbox;
 use crate::link::{Link, Sent};
 use crate::share::Share;
 
-/// The most pieces pending in each direction.
+/// The most fragments pending in each direction.
 const DEPTH: usize = 1024;
 
 enum Direction {
@@ -17,8 +17,8 @@ enum Direction {
     Receive { peer: usize },
 }
 
-/// The pending pieces. Their operations follow those of the inbox.
-pub(crate) struct Pieces {
+/// The pending fragments. Their operations follow those of the inbox.
+pub(crate) struct Fragments {
     pending: Slab<(Token, Direction)>,
     /// Counted apart, so that receives that wait for a peer cannot keep our own sends out.
     send_places: Share,
@@ -26,7 +26,7 @@ pub(crate) struct Pieces {
     was_receive_refused: bool,
 }
 
-impl Pieces {
+impl Fragments {
     pub const OPERATIONS: usize = 2 * DEPTH;
     pub const FIRST_OPERATION: usize = Inbox::FIRST_OPERATION + Inbox::OPERATIONS;
 
@@ -48,42 +48,43 @@ impl Pieces {
     pub fn send(
         &mut self,
         link: &mut Link,
-        piece: &Piece<Attributes>,
+        fragment: &Fragment<Attributes>,
         descriptor: Descriptor,
     ) -> Result<Posted, Fault> {
-        link.peer(piece.peer)?;
-        if !self.send_places.admits(piece.peer) {
+        link.peer(fragment.peer)?;
+        if !self.send_places.admits(fragment.peer) {
             return Ok(Posted::Busy);
         }
         let operation = Self::FIRST_OPERATION + self.pending.vacant_key();
-        let buffer = buffer(link, piece, descriptor);
-        // SAFETY: the operation is vacant, and the span is lent until its piece is reported done.
-        let sent = unsafe { link.send(operation, buffer, piece.peer, Some(piece.lane)) }?;
+        let buffer = buffer(link, fragment, descriptor);
+        // SAFETY: the operation is vacant, and the span is lent until its fragment is reported done.
+        let sent = unsafe { link.send(operation, buffer, fragment.peer, Some(fragment.lane)) }?;
         let Some(sent) = sent else { return Ok(Posted::Busy) };
-        self.pending.insert((piece.token, Direction::Send(sent)));
-        self.send_places.take(piece.peer);
+        self.pending.insert((fragment.token, Direction::Send(sent)));
+        self.send_places.take(fragment.peer);
         Ok(Posted::Taken)
     }
 
     pub fn receive(
         &mut self,
         link: &mut Link,
-        piece: &Piece<Attributes>,
+        fragment: &Fragment<Attributes>,
         descriptor: Descriptor,
     ) -> Result<Posted, Fault> {
-        link.peer(piece.peer)?;
+        link.peer(fragment.peer)?;
         if self.receive_room == 0 {
             return Ok(Posted::Busy);
         }
         let operation = Self::FIRST_OPERATION + self.pending.vacant_key();
-        let buffer = buffer(link, piece, descriptor);
-        // SAFETY: the operation is vacant, and the span is lent until its piece is reported done.
-        let posted = unsafe { link.fabric.receive(operation, buffer, Some(piece.lane)) }.map_err(
-            |code| link.fabric.fault(&format!("receive from rank {}", piece.peer), code),
-        )?;
+        let buffer = buffer(link, fragment, descriptor);
+        // SAFETY: the operation is vacant, and the span is lent until its fragment is reported done.
+        let posted = unsafe { link.fabric.receive(operation, buffer, Some(fragment.lane)) }
+            .map_err(|code| {
+                link.fabric.fault(&format!("receive from rank {}", fragment.peer), code)
+            })?;
         self.was_receive_refused = posted == Posted::Busy;
         if posted == Posted::Taken {
-            self.pending.insert((piece.token, Direction::Receive { peer: piece.peer }));
+            self.pending.insert((fragment.token, Direction::Receive { peer: fragment.peer }));
             self.receive_room -= 1;
         }
         Ok(posted)
@@ -107,7 +108,7 @@ impl Pieces {
                 link.peer(peer)?.note_received(len);
             }
         }
-        sink.piece_done(token, len);
+        sink.fragment_done(token, len);
         Ok(())
     }
 
@@ -121,9 +122,9 @@ impl Pieces {
 }
 
 /// An empty span may point anywhere, so the provider is shown the arena in its place.
-fn buffer(link: &Link, piece: &Piece<Attributes>, descriptor: Descriptor) -> Buffer {
-    match piece.span.len() {
+fn buffer(link: &Link, fragment: &Fragment<Attributes>, descriptor: Descriptor) -> Buffer {
+    match fragment.span.len() {
         0 => link.buffer(0, 0),
-        len => Buffer { address: piece.span.address(), len, descriptor },
+        len => Buffer { address: fragment.span.address(), len, descriptor },
     }
 }

@@ -1,4 +1,4 @@
-//! The short way of a device-to-device message whose receiver has the turn and the mapping.
+//! The fast path of a device-to-device message whose receiver has the turn and the mapping.
 //!
 //! The receiver starts the copy as it takes the offer, and answers only when the copy has ended.
 //! So the offer's slot crosses between the two cores twice, where a full transfer takes it across
@@ -90,14 +90,14 @@ impl Flight {
 }
 
 #[derive(Default)]
-pub struct Express {
+pub struct FastPath {
     /// The newest flight, while more messages may join it.
     gathering: Option<Flight>,
     flights: Slab<Flight>,
     spare_lists: Vec<Vec<(usize, Token)>>,
 }
 
-impl Express {
+impl FastPath {
     #[inline]
     pub fn is_gathering(&self) -> bool {
         self.gathering.is_some()
@@ -184,9 +184,7 @@ impl Express {
                 slots.for_each(|slot| fail(slot, to.first.len()));
             }
         }
-        for run in messages.chunk_by(|a, b| a.0 / 64 == b.0 / 64) {
-            board.mark_all_answered(owner, run.iter().map(|&(index, _)| index));
-        }
+        messages.iter().for_each(|&(index, _)| board.mark_answered(owner, index));
         node.wake(owner);
         let verdict = outcome.map_err(|_| Why::CopyFailed.reason());
         verdicts.extend(messages.drain(..).map(|(_, token)| (token, verdict)));

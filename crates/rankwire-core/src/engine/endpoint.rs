@@ -1,0 +1,137 @@
+//! What a rank keeps for each peer that it has been in contact with.
+
+use std::collections::VecDeque;
+
+use super::outbox::Outgoing;
+use crate::credit::Account;
+use crate::{Limits, Registration, Span, Transport};
+
+/// One rank's state of its connection to another.
+pub(super) struct Endpoint {
+    /// The index of the transport that serves it, and that transport's limits.
+    pub link: usize,
+    pub limits: Limits,
+    /// The eager credit that this rank may spend.
+    pub credit: usize,
+    /// This rank has asked for more, and none has come since.
+    pub has_asked_for_credit: bool,
+    /// The eager room that this rank has given to the peer.
+    pub account: Account,
+    /// The small host messages that are still to go eagerly, after a single copy came to nothing.
+    pub back_off: u32,
+    pub envelopes_sent: u64,
+    pub envelopes_received: u64,
+    pub outbox: VecDeque<Outgoing>,
+    pub fragments_out: VecDeque<(u32, Registration)>,
+    /// It is listed in the engine's backlog.
+    pub is_backlogged: bool,
+    /// The last round in which a post to this peer was flushed at once.
+    pub flushed_in: u64,
+    pub has_finalized: bool,
+    pub has_our_goodbye: bool,
+    /// One of the two ranks has knocked at the other.
+    pub has_knocked: bool,
+}
+
+impl Endpoint {
+    /// Whether a host message that could go eagerly should be offered for a single copy.
+    #[inline(always)]
+    pub fn prefers_offer<A: Copy>(&mut self, span: &Span<A>, by: &mut dyn Transport<A>) -> bool {
+        if span.len() < self.limits.mapped_offer_from {
+            return false;
+        } else if self.back_off > 0 {
+            self.back_off -= 1;
+            return false;
+        }
+        span.len() >= self.limits.offer_from || by.locate(span).is_some()
+    }
+}
+
+/// The endpoints, by rank. Each is made when it is first needed.
+pub(super) struct Endpoints {
+    made: Vec<Option<Box<Endpoint>>>,
+    links: Vec<u8>,
+    limits: Vec<Limits>,
+    first_credit: usize,
+}
+
+impl Endpoints {
+    /// `links` gives each rank's transport, as an index into `limits`.
+    pub fn new(links: &[usize], limits: Vec<Limits>, first_credit: usize) -> Self {
+        let made = links.iter().map(|_| None).collect();
+        Self { made, links: links.iter().map(|&link| link as u8).collect(), limits, first_credit }
+    }
+
+    /// The number of ranks in the job.
+    #[inline]
+    pub fn ranks(&self) -> usize {
+        self.made.len()
+    }
+
+    #[inline]
+    pub fn link(&self, peer: u32) -> usize {
+        self.links[peer as usize].into()
+    }
+
+    #[inline]
+    pub fn limits(&self, peer: u32) -> &Limits {
+        &self.limits[self.link(peer)]
+    }
+
+    #[inline(always)]
+    pub fn find(&self, peer: u32) -> Option<&Endpoint> {
+        self.made.get(peer as usize)?.as_deref()
+    }
+
+    #[inline(always)]
+    pub fn find_mut(&mut self, peer: u32) -> Option<&mut Endpoint> {
+        self.made.get_mut(peer as usize)?.as_deref_mut()
+    }
+
+    /// The endpoint of a rank of the job, made now if need be.
+    #[inline(always)]
+    pub fn get(&mut self, peer: u32) -> &mut Endpoint {
+        let Self { made, links, limits, first_credit } = self;
+        made[peer as usize].get_or_insert_with(|| {
+            let link = usize::from(links[peer as usize]);
+            Endpoint::new(link, &limits[link], *first_credit)
+        })
+    }
+
+    #[inline]
+    pub fn has_finalized(&self, peer: u32) -> bool {
+        self.find(peer).is_some_and(|endpoint| endpoint.has_finalized)
+    }
+}
+
+impl Endpoint {
+    #[cold]
+    fn new(link: usize, limits: &Limits, credit: usize) -> Box<Self> {
+        Box::new(Self {
+            link,
+            limits: *limits,
+            credit,
+            has_asked_for_credit: false,
+            account: Account { window: credit, owed: 0 },
+            back_off: 0,
+            envelopes_sent: 0,
+            envelopes_received: 0,
+            outbox: VecDeque::new(),
+            fragments_out: VecDeque::new(),
+            is_backlogged: false,
+            flushed_in: 0,
+            has_finalized: false,
+            has_our_goodbye: false,
+            has_knocked: false,
+        })
+    }
+
+    /// Whether a frame has passed between the two ranks, or is about to.
+    pub fn is_in_touch(&self) -> bool {
+        self.envelopes_sent > 0
+            || self.envelopes_received > 0
+            || !self.outbox.is_empty()
+            || self.has_knocked
+            || self.has_finalized
+    }
+}

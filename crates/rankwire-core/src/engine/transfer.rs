@@ -1,0 +1,70 @@
+//! The state of a message that takes several steps, at either of its ends.
+
+use super::arrivals::Message;
+use crate::Registration;
+use crate::staging::Lease;
+use crate::wire::{Cts, Terms};
+
+/// Where the payload of a small GPU message is.
+#[derive(Clone, Copy, Default)]
+pub(super) enum Payload<A> {
+    /// In the user's buffer.
+    #[default]
+    InPlace,
+    WaitingForStaging,
+    /// The GPU is copying it to or from staging.
+    Copying(Lease<A>),
+    Staged(Lease<A>),
+}
+
+/// What a send has heard from its receiver.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Answer {
+    /// The receiver does not know its terms yet.
+    #[default]
+    Unasked,
+    Awaited,
+    /// A CTS for some of its fragments, and more may come.
+    Fragments,
+    Final,
+}
+
+pub(crate) struct Transfer<A> {
+    pub(super) payload: Payload<A>,
+    pub(super) registration: Option<Registration>,
+    /// The latest CTS of a message in fragments.
+    pub(super) cts: Cts,
+    pub(super) fragments_ended: u64,
+    pub(super) sender: Sender,
+    pub(super) receiver: Receiver,
+}
+
+#[derive(Default)]
+pub(super) struct Sender {
+    /// The flags of its RTS.
+    pub flags: u8,
+    /// Its place among the envelopes to its peer, known once the envelope has left.
+    pub serial: u64,
+    pub terms: Terms,
+    pub answer: Answer,
+    pub fragments_started: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Receiver {
+    /// The message that it has matched, until its bytes are on their way into the buffer.
+    pub message: Option<Message>,
+    /// What the sender gets back once the message is gone.
+    pub credit: usize,
+    /// It is in the backlog, which will look at it again.
+    pub is_queued: bool,
+    /// The transport is moving its offer, and will give a verdict.
+    pub is_accepted: bool,
+}
+
+impl<A> Default for Transfer<A> {
+    fn default() -> Self {
+        let (registration, cts, fragments_ended, sender, receiver) = Default::default();
+        Self { payload: Payload::InPlace, registration, cts, fragments_ended, sender, receiver }
+    }
+}

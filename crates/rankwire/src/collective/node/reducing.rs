@@ -1,0 +1,308 @@
+//! Reductions through the slots. Operands are combined where their ranks have posted them.
+//!
+//! They are bracketed as the schedules bracket them, so a result has the same bits either way.
+
+use std::ops::Range;
+
+use rankwire_core::collective::{Order, Reduction, SMALL_REDUCTION, Share};
+
+use super::slots::{Form, MAX_POST, Post};
+use super::{Flow, Halt, MAX_LEN, Part, Stage, clipped, fetch_start, fill, fragment_len};
+use crate::buffer::Span;
+use crate::collective::reducer::Combiner;
+
+/// Up to so many bytes of other ranks' operands, each rank that wants the result works it out alone.
+/// Above, the ranks split the work.
+const ALONE_FOR_ALL: usize = 8 << 10;
+const ALONE_FOR_ONE: usize = 32 << 10;
+
+/// With more bytes of operands, the last rank of a scan would take longer than messages do.
+const LONGEST_SCAN: usize = 128 << 10;
+
+/// What a rank posts in one round of a split reduction, so that a few rounds fit its ring.
+const ROUND: usize = MAX_POST / 2;
+
+/// A shorter share of the work is not worth another rank's flag.
+const LEAST_SHARE: usize = 256;
+
+impl Part<'_> {
+    #[inline(always)]
+    pub(super) fn reduce(&mut self, reduction: &Reduction) -> Flow {
+        let &Reduction { ref share, len, element, .. } = reduction;
+        let others_len = len.saturating_mul(self.size - 1);
+        let is_split = match share {
+            // Two ranks move as many bytes either way, and a built-in operation costs less than that.
+            Share::All if self.size == 2 && self.is_built_in() => false,
+            Share::All => others_len > ALONE_FOR_ALL,
+            Share::Scattered(_) => len > fragment_len(0),
+            // Reading a single rank's stream costs a root less than its share would.
+            Share::Root(_) => others_len > ALONE_FOR_ONE && self.size > 2,
+            Share::Inclusive | Share::Exclusive => false,
+        };
+        let is_scan = matches!(share, Share::Inclusive | Share::Exclusive);
+        if !self.is_on_host()
+            || len > MAX_LEN
+            || element > ROUND / self.size
+            || is_scan && others_len > LONGEST_SCAN && self.size > 2
+        {
+            return self.turn_to(Halt::Messages);
+        }
+        if is_split { self.reduce_in_shares(reduction) } else { self.reduce_alone(reduction) }
+    }
+
+    #[inline(always)]
+    fn operand(&self) -> &Span {
+        if self.in_place { self.output } else { self.input }
+    }
+
+    /// A user's function is promised aligned operands, which another rank's buffer may not be.
+    #[inline(always)]
+    fn is_built_in(&self) -> bool {
+        matches!(self.combiner, Some(Combiner::BuiltIn(..)))
+    }
+
+    /// Has the other ranks read this one's operand in place if that is better, and says whether they do.
+    #[inline(always)]
+    fn maps_operand(&mut self, read: usize, total: usize) -> Flow<bool> {
+        if self.cursor.step == 0 && self.is_built_in() {
+            let operand = if self.in_place { self.output } else { self.input };
+            self.try_mapped(operand, read, total)?;
+        }
+        Ok(self.cursor.is_input_mapped)
+    }
+
+    /// Each rank streams its operand, and whoever wants the result combines them all.
+    #[inline(always)]
+    fn reduce_alone(&mut self, reduction: &Reduction) -> Flow {
+        let &Reduction { ref share, len, .. } = reduction;
+        let (count, order) = match *share {
+            Share::Root(root) if root != self.rank => (0, Order::Reduction),
+            Share::Inclusive => (self.rank + 1, Order::Scan),
+            Share::Exclusive => (self.rank, Order::Scan),
+            _ => (self.size, Order::Reduction),
+        };
+        // Only in a large reduction may a rank turn to messages that not all read from.
+        let must_agree = len > SMALL_REDUCTION;
+        let is_read = *share != Share::Root(self.rank);
+        let most = match len <= fragment_len(0) {
+            true => len,
+            false => reduction.whole_elements_in(fragment_len(len)),
+        };
+        loop {
+            let start = self.cursor.step as usize * most;
+            let own = clipped(self.operand(), start, most);
+            if self.cursor.stage == Stage::Post {
+                let is_first = self.cursor.step == 0;
+                if is_read {
+                    let is_overwritten = self.in_place && count > 0;
+                    if is_overwritten || !self.maps_operand(len, len)? {
+                        self.post(own, len)?;
+                    }
+                } else if is_first && must_agree {
+                    self.post_nothing(Form::Data, len)?;
+                }
+                self.enter(if is_first && must_agree { Stage::Agree } else { Stage::Read });
+            }
+            if self.cursor.stage == Stage::Agree {
+                self.agree_on(len)?;
+            }
+            if count == 0 && self.cursor.is_input_mapped {
+                return Ok(());
+            }
+            self.gather_operands(count, len, 0, start..start + own.len())?;
+            let (from, to) = match share {
+                Share::Scattered(blocks) => (blocks.of(self.rank), 0),
+                _ => (0..own.len(), start),
+            };
+            if count > 0 {
+                // In place, a block of the result may overlap its operand.
+                let is_moved = self.in_place && from.start != 0;
+                let own = if is_moved { self.read(self.rank)?.bytes() } else { own };
+                self.combine(count, order, own, from.clone(), self.output.part(to, from.len()))?;
+            }
+            if count == self.size {
+                self.node.slots.note_all_here();
+            }
+            self.cursor.steps = self.cursor.step + 1 + u32::from(start + most < len);
+            if !self.pass()? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// As [`Self::agree`], and checks the length, of which a signature holds only a digest.
+    fn agree_on(&mut self, len: usize) -> Flow {
+        self.agree()?;
+        self.cursor.are_all_mapped = self.cursor.is_input_mapped;
+        self.with_others(self.size, |this, rank| {
+            let Post { total: came, form, .. } = this.read(rank)?;
+            this.cursor.are_all_mapped &= form == Form::Mapped;
+            if came == len { Ok(()) } else { Err(Halt::Length { rank, came, due: len }) }
+        })?;
+        self.enter(Stage::Read);
+        Ok(())
+    }
+
+    /// Notes where a `part` of the operand lies for each other rank among the first `count`: at
+    /// `offset` in its post, or in its buffer.
+    #[inline(always)]
+    fn gather_operands(
+        &mut self,
+        count: usize,
+        total: usize,
+        offset: usize,
+        part: Range<usize>,
+    ) -> Flow {
+        self.with_others(count, |this, rank| {
+            let mapped = if this.cursor.step > 0 { this.node.mapped_input(rank) } else { None };
+            let (bytes, offset, came) = match mapped {
+                Some(buffer) => (buffer, part.start, total),
+                None => match this.follow(rank)? {
+                    post if post.form == Form::Mapped => {
+                        (this.attach(rank, post)?.0, part.start, post.total)
+                    }
+                    post => (post.bytes(), offset, post.total),
+                },
+            };
+            let operand = clipped(&bytes, offset, part.len());
+            if (came, operand.len()) != (total, part.len()) {
+                return Err(Halt::Length { rank, came, due: total });
+            }
+            this.node.operands.set(rank, operand);
+            if count > 2 {
+                fetch_start(operand);
+            }
+            Ok(())
+        })
+    }
+
+    /// Combines a range of the gathered operands and of this rank's into `to`.
+    #[inline(always)]
+    fn combine(
+        &mut self,
+        count: usize,
+        order: Order,
+        own: Span,
+        from: Range<usize>,
+        to: Span,
+    ) -> Flow {
+        let combiner = self.combiner.expect("a reduction has a combiner");
+        self.node.operands.set(self.rank, own);
+        // SAFETY: the first `count` have been set in this step, and stay until it is passed. `to` is
+        // this rank's operand or apart from all.
+        unsafe { self.node.operands.combine(combiner, count, order, from, to) }
+            .map_err(Halt::Failed)
+    }
+
+    /// Each rank combines one share of the data. A round takes a part of every share: in its first
+    /// step the ranks post their operands, and in its second their results.
+    fn reduce_in_shares(&mut self, reduction: &Reduction) -> Flow {
+        let (&Reduction { ref share, len, element, .. }, size) = (reduction, self.size);
+        let even = len.div_ceil(size).max(LEAST_SHARE).next_multiple_of(element);
+        let share_of = |rank: usize| match share {
+            Share::Scattered(blocks) => blocks.of(rank),
+            _ => len.min(rank * even)..len.min((rank + 1) * even),
+        };
+        let longest = (0..size).map(|rank| share_of(rank).len()).max().unwrap_or(0);
+        // Only results then pass through the rings.
+        let most = if self.cursor.are_all_mapped { ROUND } else { ROUND / size };
+        let stride = longest.min(reduction.whole_elements_in(most));
+        self.cursor.steps = 2 * longest.div_ceil(stride) as u32;
+        let is_scattered = matches!(share, Share::Scattered(_));
+        let wants_all = *share == Share::All || *share == Share::Root(self.rank);
+        let is_read = !is_scattered && *share != Share::Root(self.rank);
+        // In place, a block of the result may overlap its operand.
+        let posts_own = is_scattered && self.in_place;
+        loop {
+            let done = self.cursor.step as usize / 2 * stride;
+            let part = |rank| {
+                let Range { start, end } = share_of(rank);
+                end.min(start + done)..end.min(start + done + stride)
+            };
+            let operand =
+                |this: &Self, rank| this.operand().part(part(rank).start, part(rank).len());
+            let own = part(self.rank);
+            if self.cursor.stage == Stage::Post {
+                if posts_own || !self.maps_operand(len - len / size, len)? {
+                    let room = self.reserve(size * stride)?;
+                    for rank in (0..size).filter(|&rank| rank != self.rank || posts_own) {
+                        fill(room.bytes().part(rank * stride, stride), operand(self, rank));
+                    }
+                    self.node.slots.publish(room, Form::Data, len);
+                }
+                self.enter(if self.cursor.step == 0 { Stage::Agree } else { Stage::Read });
+            }
+            if self.cursor.stage == Stage::Agree {
+                self.agree_on(len)?;
+                if self.cursor.are_all_mapped {
+                    return self.reduce_in_shares(reduction);
+                }
+            }
+            if self.cursor.stage == Stage::Read {
+                let count = if own.is_empty() { 0 } else { size };
+                self.gather_operands(count, len, self.rank * stride, own.clone())?;
+                self.enter(Stage::PostResult);
+            }
+            if self.cursor.stage == Stage::PostResult {
+                let mine = match posts_own {
+                    true => self.read(self.rank)?.bytes().part(self.rank * stride, own.len()),
+                    false => operand(self, self.rank),
+                };
+                let kept = if is_scattered { done } else { own.start };
+                self.finish_share(mine, is_read, (wants_all || is_scattered).then_some(kept), len)?;
+                self.cursor.step += 1;
+                self.node.slots.pass(self.cursor.step);
+                self.enter(Stage::ReadResults);
+            }
+            self.with_others(if wants_all { size } else { 0 }, |this, rank| match part(rank) {
+                part if part.is_empty() => Ok(()),
+                part => {
+                    let result = match this.read(rank)? {
+                        post if post.form == Form::Mapped => this.attach(rank, post)?.0,
+                        post => post.bytes(),
+                    };
+                    let result = clipped(&result, 0, part.len());
+                    this.output.part(part.start, part.len()).write(result.bytes());
+                    Ok(())
+                }
+            })?;
+            if !self.pass()? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Combines this rank's part of a round. The result is posted in the next step if it `is_read`,
+    /// and goes into the output at `kept`.
+    fn finish_share(
+        &mut self,
+        own: Span,
+        is_read: bool,
+        kept: Option<usize>,
+        total: usize,
+    ) -> Flow {
+        let (len, size) = (own.len(), self.size);
+        if len == 0 {
+            return Ok(());
+        }
+        let kept = kept.map(|offset| self.output.part(offset, len));
+        if let Some(to) = kept.filter(|_| !is_read) {
+            return self.combine(size, Order::Reduction, own, 0..len, to);
+        }
+        let step = self.cursor.step + 1;
+        if let Some(to) = kept
+            && let Some(memory) = self.expose(&to, len)
+        {
+            // In place, the operand is gone once it has been combined, so the post must not halt.
+            self.reserve_for(step, 0)?;
+            self.combine(size, Order::Reduction, own, 0..len, to)?;
+            return self.post_mapped(step, memory, total, [].into_iter());
+        }
+        let room = self.reserve_for(step, len)?;
+        let result = room.bytes();
+        self.combine(size, Order::Reduction, own, 0..len, result)?;
+        self.node.slots.publish(room, Form::Data, total);
+        kept.inspect(|to| to.write(result.bytes()));
+        Ok(())
+    }
+}

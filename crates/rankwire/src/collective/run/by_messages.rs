@@ -1,0 +1,93 @@
+//! The phases of a run that follows a schedule of messages.
+
+use rankwire_core::collective::Tag;
+
+use super::{Next, Phase, Run, Site};
+use crate::Result;
+use crate::collective::census::{Census, Wish};
+use crate::collective::channel::{Sharing, in_job};
+use crate::collective::interpreter::Job;
+use crate::collective::messages::{dissent, mismatch};
+use crate::collective::task::Task;
+use crate::progress::Step;
+
+impl Run {
+    pub(super) fn start_schedule(&mut self, task: &mut Task, site: &mut Site<'_>) -> Next {
+        if !task.are_gates_open()? {
+            return Ok(Step::Polling);
+        }
+        self.error.clone().map_or(Ok(()), Err)?;
+        let (signature, interpreter) = (self.signature, self.interpreter(task, site));
+        interpreter.rewind();
+        let (Some(reduction), Some(combiner)) = (task.call.large_reduction(), &task.combiner)
+        else {
+            return Ok(Step::Done(Phase::Scheduled));
+        };
+        interpreter.gpu = site.workshop.lock().gpu_for(combiner, task.areas().map(|span| *span));
+        let wish = match &interpreter.gpu {
+            Some(gpu) => {
+                let is_one_node = site.channel.topology.is_one_node();
+                let neighbours = in_job(site.context).take_while(|_| is_one_node);
+                let turns = neighbours.filter(|&peer| site.engine.has_gpu_turn(peer)).count();
+                Wish::Gpu { name: bytemuck::cast(gpu.uuid().0), turns }
+            }
+            None if site.channel.uses_network(site.context, site.engine) => Wish::Network,
+            None => Wish::Host,
+        };
+        interpreter.census[0] = Census::new(reduction.len, signature, site.context.rank, wish);
+        Ok(Step::Done(Phase::Census))
+    }
+
+    /// Advances the allreduce of the interpreter's census, and gives all ranks' answers.
+    pub(super) fn count_answers(&mut self, site: &mut Site<'_>, tag: Tag) -> Result<Step<Census>> {
+        let interpreter = self.interpreter.as_mut().expect("the census has been filled in");
+        let ([input, output], call) = (interpreter.census_areas(), Census::call());
+        let job =
+            Job { call: &call, combiner: Some(&Census::COMBINER), tag, areas: [&input, &output] };
+        let step = interpreter.advance(site, job)?.map(|()| {
+            interpreter.rewind();
+            interpreter.census[1]
+        });
+        self.watch(step, site, tag)
+    }
+
+    pub(super) fn take_census(&mut self, task: &mut Task, site: &mut Site<'_>) -> Next {
+        let answers = match self.count_answers(site, self.tag(task))? {
+            Step::Done(answers) => answers,
+            step => return Ok(step.map(|_| Phase::Census)),
+        };
+        let placement = answers.placement(site.channel.topology.is_one_node());
+        task.call.placement =
+            placement.ok_or_else(|| mismatch("the ranks' reductions differ".into()))?;
+        Ok(Step::Done(Phase::Scheduled))
+    }
+
+    pub(super) fn follow_schedule(&mut self, task: &mut Task, site: &mut Site<'_>) -> Next {
+        let tag = self.tag(task);
+        let job =
+            Job { call: &task.call, combiner: task.combiner.as_ref(), tag, areas: task.areas() };
+        let step = self.interpreter(task, site).advance(site, job)?;
+        self.watch(step.map(|()| Phase::Ended), site, tag)
+    }
+
+    /// Waits for the interpreter's messages and copies.
+    pub(super) fn settle(&mut self, task: &Task, site: &mut Site<'_>, next: Phase) -> Next {
+        let interpreter = self.interpreter(task, site);
+        let step =
+            if interpreter.is_settled(site)? { Step::Done(next) } else { interpreter.pause() };
+        self.watch(step, site, self.tag(task))
+    }
+
+    /// Now and then looks for a sign that a wait is in vain. A wait for messages is parked.
+    fn watch<T>(&mut self, step: Step<T>, site: &mut Site<'_>, tag: Tag) -> Result<Step<T>> {
+        if matches!(step, Step::Waiting | Step::Polling) && self.is_due_to_look(site) {
+            site.channel.find_dissent(site.context, site.engine, tag)?;
+            if let Sharing::Now(node) = &site.channel.sharing
+                && let Some(peer) = node.slots.find_dissent(self.number, self.signature)
+            {
+                return Err(dissent(peer, false));
+            }
+        }
+        Ok(if matches!(step, Step::Waiting) { Step::Parked } else { step })
+    }
+}

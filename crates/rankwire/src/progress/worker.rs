@@ -1,0 +1,195 @@
+//! Where requests are posted: the engine, and the GPU work that buffers wait for.
+
+use std::time::{Duration, Instant};
+
+use gpu_attr::Attributes;
+use qcell::QCellOwner;
+use rankwire_core::{Claimed, Envelope, Failure, Fault, Pattern, RequestId, SendMode, Started};
+use rustc_hash::FxHashMap;
+
+use crate::buffer::Loan;
+use crate::request::abort_on_panic;
+
+pub(crate) type Engine = rankwire_core::Engine<Attributes>;
+
+const TICK: Duration = Duration::from_micros(50);
+
+/// A look at the clock takes longer than a poll.
+const POLLS_PER_CLOCK: u32 = 32;
+
+/// How long a wait outlives its last peer, in case a new thread sends to this rank or cancels it.
+const PATIENCE_ALONE: Duration = Duration::from_millis(1500);
+
+/// GPU work that must end before a buffer is touched.
+pub(crate) trait Gate: Send {
+    /// Never blocks.
+    fn is_open(&mut self) -> Result<bool, Fault>;
+}
+
+impl Gate for gpu_mem::Fence {
+    fn is_open(&mut self) -> Result<bool, Fault> {
+        self.is_done()
+    }
+}
+
+pub(crate) struct Worker {
+    pub engine: Engine,
+    /// Opens the values that [`Progress::guard`](super::Progress::guard) has put under the lock.
+    pub cells: QCellOwner,
+    /// The request of the activity that is being advanced.
+    pub advancing: Option<RequestId>,
+    /// The thread will sleep unless this look finds news, so it must have asked to be woken.
+    pub is_about_to_sleep: bool,
+    /// An activity has moved since a wait last cleared this.
+    pub(super) has_moved: bool,
+    /// Whether any thread but the rank's first has made a call.
+    pub(super) has_other_callers: bool,
+    /// Each with the generation of its request, which may be freed first.
+    gates: FxHashMap<RequestId, (u32, Box<dyn Gate>)>,
+    last_tick: Instant,
+    polls_since_tick: u32,
+    /// The number of other ranks, unless there are none.
+    peers: usize,
+}
+
+impl Worker {
+    pub(super) fn new(engine: Engine, size: usize) -> Self {
+        Self {
+            engine,
+            cells: QCellOwner::new(),
+            advancing: None,
+            is_about_to_sleep: false,
+            has_moved: false,
+            has_other_callers: false,
+            gates: FxHashMap::default(),
+            last_tick: Instant::now(),
+            polls_since_tick: 0,
+            peers: if size > 1 { size - 1 } else { usize::MAX },
+        }
+    }
+
+    /// Posts a send, and takes the loan's gate. Its memory must stay until the send has ended.
+    #[inline(always)]
+    pub fn send(&mut self, envelope: Envelope, loan: &mut Loan, mode: SendMode) -> Started {
+        let mode = SendMode { gated: loan.gate.is_some(), ..mode };
+        let started = abort_on_panic(
+            #[inline(always)]
+            || self.engine.send(envelope, &loan.buffer, mode),
+        );
+        if let Started::Request(id) = started {
+            self.follow_send(id, loan, mode);
+        }
+        started
+    }
+
+    #[inline(never)]
+    fn follow_send(&mut self, id: RequestId, loan: &mut Loan, mode: SendMode) {
+        self.keep_gate(id, loan);
+        let report = self.engine.requests()[id].report();
+        let peer = report.envelope.peer;
+        // An eager send waits for no receive, so it ends as it would have before the goodbye came.
+        if report.failure.as_deref() == Some(&Failure::PeerFinalized)
+            && report.len <= self.engine.limits_for(peer).eager
+            && !mode.synchronous
+        {
+            self.engine.clear_failure(id);
+            tracing::warn!("rank {peer} has finalized, and will not receive a message");
+        }
+    }
+
+    /// As [`Self::send`], for a caller that wants a request even if the send has ended.
+    #[inline(always)]
+    pub fn start_send(&mut self, envelope: Envelope, loan: &mut Loan, mode: SendMode) -> RequestId {
+        match self.send(envelope, loan, mode) {
+            Started::Sent(route) => self.engine.record_sent(envelope, loan.len(), route),
+            Started::Request(id) => id,
+        }
+    }
+
+    /// Posts a receive, and takes the loan's gate. Its memory must stay until the receive has ended.
+    #[inline(always)]
+    pub fn receive(&mut self, pattern: Pattern, loan: &mut Loan) -> RequestId {
+        let id = abort_on_panic(
+            #[inline(always)]
+            || self.engine.receive(pattern, &loan.buffer, loan.gate.is_some()),
+        );
+        self.keep_gate(id, loan);
+        id
+    }
+
+    /// As [`Self::receive`], for a message that was claimed.
+    pub fn receive_claimed(&mut self, it: Claimed, pattern: Pattern, loan: &mut Loan) -> RequestId {
+        let is_gated = loan.gate.is_some();
+        let id =
+            abort_on_panic(|| self.engine.receive_claimed(it, pattern, &loan.buffer, is_gated));
+        self.keep_gate(id, loan);
+        id
+    }
+
+    #[inline(always)]
+    fn keep_gate(&mut self, id: RequestId, loan: &mut Loan) {
+        #[cold]
+        fn keep(worker: &mut Worker, id: RequestId, loan: &mut Loan) {
+            let generation = worker.engine.requests()[id].generation();
+            worker.gates.extend(loan.gate.take().map(|gate| (id, (generation, gate))));
+        }
+        if loan.gate.is_some() {
+            keep(self, id, loan);
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn has_gates(&self) -> bool {
+        !self.gates.is_empty()
+    }
+
+    #[inline(always)]
+    pub(super) fn poll(&mut self) -> bool {
+        let opened = self.has_gates() && self.open_gates();
+        if self.engine.wants_ticks() {
+            self.polls_since_tick += 1;
+            if self.polls_since_tick >= POLLS_PER_CLOCK {
+                self.tick_if_due();
+            }
+        }
+        self.engine.progress() | opened
+    }
+
+    #[inline(never)]
+    fn open_gates(&mut self) -> bool {
+        let (engine, before) = (&mut self.engine, self.gates.len());
+        self.gates.retain(|&id, (generation, gate)| {
+            let request = &engine.requests()[id];
+            if request.generation() == *generation && !request.has_ended() {
+                match gate.is_open() {
+                    Ok(false) => return true,
+                    verdict => engine.open_gate(id, verdict.map(drop)),
+                }
+            }
+            false
+        });
+        self.gates.len() < before
+    }
+
+    #[inline(never)]
+    pub(super) fn tick_if_due(&mut self) {
+        let now = Instant::now();
+        self.polls_since_tick = 0;
+        if now - self.last_tick >= TICK {
+            self.last_tick = now;
+            self.engine.tick();
+        }
+    }
+
+    /// Whether all other ranks have finalized.
+    #[inline(always)]
+    pub fn is_alone(&self) -> bool {
+        self.engine.finalized_peers() == self.peers
+    }
+
+    /// Whether no second thread has ever called, though one has been given some time to. `since`
+    /// is the wait's to keep.
+    pub fn has_one_caller(&self, since: &mut Option<Instant>) -> bool {
+        !self.has_other_callers && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE_ALONE
+    }
+}
