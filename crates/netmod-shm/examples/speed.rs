@@ -41,6 +41,10 @@ struct Events {
 }
 
 impl Sink for Events {
+    fn peer_lost(&mut self, peer: usize) {
+        panic!("rank {peer} has died");
+    }
+
     fn packet(&mut self, _peer: usize, bytes: &[u8]) -> bool {
         let word = |at: usize| u64::from_ne_bytes(bytes[at..at + 8].try_into().unwrap());
         let (kind, index) = (word(0) & 0xff, word(0) as usize >> 8);
@@ -88,7 +92,7 @@ impl Rank {
             Way::Packet => return self.packet(DATA, index, 0, span.bytes()),
             Way::Fragment => 0,
             Way::Offer => {
-                self.transport.lock().unwrap().offer(self.peer, span, Token(0)).unwrap().0
+                self.transport.lock().unwrap().offer(self.peer, span.into(), Token(0)).unwrap().0
             }
         };
         self.packet(ANNOUNCE, index, word, &[]);
@@ -108,7 +112,7 @@ impl Rank {
                 assert_eq!(transport.receive_fragment(fragment), Ok(Posted::Taken));
                 self.packet(CLEAR, index, 0, &[]);
             }
-            _ => transport.accept(peer, Offer(offer), span, token).unwrap(),
+            _ => transport.accept(peer, Offer(offer), span.into(), token).unwrap(),
         }
     }
 

@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use rankwire_core::{Offer, Sink, Token};
 use rustc_hash::FxHashMap;
 
+use crate::copying::{Access, Offers};
 use crate::loans::{self, Loan, Note};
 use crate::mail::Mail;
 use crate::node::Node;
-use crate::offers::Offers;
 use crate::{Buffer, Span, Strided};
 
 const CELL: usize = 16 << 10;
@@ -43,7 +43,8 @@ pub struct Fragments {
     sending: Vec<(usize, VecDeque<Transfer>)>,
     spare_queues: Vec<VecDeque<Transfer>>,
     sent: Vec<(Token, usize)>,
-    receiving: FxHashMap<u64, Transfer>,
+    /// By lane, each with its sender.
+    receiving: FxHashMap<u64, (usize, Transfer)>,
     /// Fragments whose note is out, by member and lane.
     lent: FxHashMap<(usize, u64), Transfer>,
     /// The members and lanes of the notes that are yet to be answered.
@@ -53,14 +54,20 @@ pub struct Fragments {
 }
 
 impl Fragments {
-    pub fn receive(&mut self, lane: u64, buffer: Buffer, token: Token) {
-        self.receiving.insert(lane, Transfer { lane, buffer, token, done: 0, note: None });
+    pub fn receive(&mut self, from: usize, lane: u64, buffer: Buffer, token: Token) {
+        self.receiving.insert(lane, (from, Transfer { lane, buffer, token, done: 0, note: None }));
+    }
+
+    /// Ends the receives from a lost member, except those whose offer has yet to get its verdict.
+    pub fn write_off(&mut self, lost: usize) {
+        let waits = |_: &_, (from, it): &mut (usize, Transfer)| *from == lost && it.note.is_none();
+        self.sent.extend(self.receiving.extract_if(waits).map(|(_, (_, it))| (it.token, 0)));
     }
 
     /// Sends a part of the staging memory, which may be copied from where it lies.
     pub fn lend(
         &mut self,
-        (node, offers): (&Node, &mut Offers),
+        (node, offers): (&mut Access<'_>, &mut Offers),
         member: usize,
         lane: u64,
         span: Span,
@@ -148,19 +155,19 @@ impl Fragments {
     }
 
     /// Answers the offers that notes have named. Returns whether there were any.
-    pub fn borrow(&mut self, node: &mut Node, offers: &mut Offers) -> bool {
+    pub fn borrow(&mut self, node: &mut Access<'_>, offers: &mut Offers) -> bool {
         let any = !self.noted.is_empty();
         for (member, lane) in self.noted.drain(..) {
-            let Some(Transfer { buffer, note: Some(note), .. }) = self.receiving.get(&lane) else {
-                continue;
-            };
+            let Some((_, fragment)) = self.receiving.get_mut(&lane) else { continue };
+            let Some(note) = fragment.note else { continue };
             let (offer, token) = (Offer(note.offer), Loan::Borrowed { lane }.token());
             // After a refusal the sender sends cells.
-            match buffer.contiguous().map(|span| span.part(0, note.len as usize)) {
-                Some(into) => {
-                    _ = offers.accept(node, member, offer, Strided::contiguous(into), token)
-                }
-                None => offers.decline(node, member, offer),
+            let into = fragment.buffer.contiguous().map(|span| span.part(0, note.len as usize));
+            if into
+                .is_none_or(|into| offers.accept(node, member, offer, into.into(), token).is_err())
+            {
+                offers.decline(node, member, offer);
+                fragment.note = None;
             }
         }
         any
@@ -177,12 +184,15 @@ impl Fragments {
                 None => {}
             },
             Loan::Borrowed { lane } if is_copied => {
-                if let Some(Transfer { token, note: Some(note), .. }) = self.receiving.remove(&lane)
+                if let Some((_, Transfer { token, note: Some(note), .. })) =
+                    self.receiving.remove(&lane)
                 {
                     sink.fragment_done(token, note.len as usize);
                 }
             }
-            Loan::Borrowed { .. } => {}
+            Loan::Borrowed { lane } => {
+                self.receiving.entry(lane).and_modify(|(_, it)| it.note = None);
+            }
         }
     }
 
@@ -201,12 +211,12 @@ impl Fragments {
         match kind {
             kind::NOTE => {
                 let note: Note = bytemuck::try_pod_read_unaligned(bytes).ok()?;
-                let fragment = self.receiving.get_mut(&lane)?;
+                let (_, fragment) = self.receiving.get_mut(&lane).filter(|it| it.0 == member)?;
                 fragment.note = Some((note.len <= fragment.buffer.len() as u64).then_some(note)?);
                 self.noted.push((member, lane));
             }
             _ => {
-                let fragment = self.receiving.get_mut(&lane)?;
+                let (_, fragment) = self.receiving.get_mut(&lane).filter(|it| it.0 == member)?;
                 (bytes.len() <= fragment.buffer.len() - fragment.done).then_some(())?;
                 fragment.buffer.unpack(fragment.done, bytes);
                 fragment.done += bytes.len();

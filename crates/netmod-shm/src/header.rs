@@ -6,11 +6,15 @@ use crate::layout::MAX_MEMBERS;
 use crate::region::{Apart, Shared};
 use crate::sync::{AtomicU32, AtomicU64, fence, light_fence};
 
+const LOST: u32 = 2;
+
 /// What concerns the whole node.
 #[repr(C)]
 pub struct NodeHeader {
-    /// One more than a member that died, or left in a panic or after a failure, or 0.
-    pub lost: AtomicU32,
+    /// Grows whenever a member is found to have died, or leaves in a panic or after a failure.
+    pub losses: AtomicU32,
+    /// One more than the first of those, which is the one to blame.
+    pub first_lost: AtomicU32,
 }
 
 /// What others need to know of a member.
@@ -39,7 +43,7 @@ pub struct Unmapping {
 pub struct Calm {
     /// Not 0 while the member wants its doorbell rung.
     asleep: AtomicU32,
-    /// Not 0 once the member has left in order.
+    /// Not 0 once the member has left: in order, or as [`LOST`].
     closed: AtomicU32,
     /// How many of its lanes have a producer.
     pub lanes_taken: AtomicU32,
@@ -79,6 +83,14 @@ impl Calm {
 
     pub fn close(&self) {
         self.closed.store(1, SeqCst);
+    }
+
+    pub fn mark_lost(&self) {
+        self.closed.store(LOST, SeqCst);
+    }
+
+    pub fn is_lost(&self) -> bool {
+        self.closed.load(Acquire) == LOST
     }
 
     pub fn is_closed(&self) -> bool {

@@ -19,7 +19,7 @@ pub const RING_SLOTS: usize = 512;
 /// Parts start on a page, whatever its size.
 const ALIGNMENT: usize = 64 << 10;
 const HEADER: usize = size_of::<MemberHeader>().next_multiple_of(4096);
-const OFFERS: usize = size_of::<crate::offers::Table>().next_multiple_of(4096);
+const OFFERS: usize = size_of::<crate::copying::Table>().next_multiple_of(4096);
 
 /// The offsets in a segment for some number of members.
 #[derive(Clone, Copy)]

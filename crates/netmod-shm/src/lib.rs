@@ -6,6 +6,7 @@
 
 mod address;
 mod config;
+mod copying;
 mod descriptors;
 mod doorbell;
 mod endpoint;
@@ -16,7 +17,6 @@ mod loans;
 mod mail;
 mod mappings;
 mod node;
-mod offers;
 mod region;
 mod ring;
 mod shared_buffer;
@@ -27,8 +27,8 @@ mod transport;
 mod watch;
 
 pub use config::Config;
+pub use copying::{IpcCounts, take_back};
 pub use endpoint::Endpoint;
-pub use offers::{IpcCounts, take_back};
 pub use region::{demote, prefetch, prefetch_for_write};
 pub use shared_buffer::SharedBuffer;
 pub use streaming::copy_into_ring;

@@ -8,8 +8,7 @@ use rankwire_core::{LANE_BITS, Token};
 
 /// Below this, the offer costs more than the second copy.
 pub const SHORTEST: usize = 32 << 10;
-/// Tells the tokens of these offers from the engine's.
-const MARK: u64 = 1 << 63;
+const MARK: u64 = Token::OF_TRANSPORT;
 
 /// Names the offer of a fragment.
 #[derive(Clone, Copy, Pod, Zeroable)]

@@ -109,6 +109,11 @@ impl Mail {
         came
     }
 
+    /// Where the common ring stands, if it waits for a sender to write its next record.
+    pub fn unwritten(&self, node: &Node) -> Option<u64> {
+        node.layout.has_common_ring.then(|| self.rings[0].unwritten())?
+    }
+
     /// Asks to be woken by senders and by the full inboxes. Returns false if there is work already.
     pub fn may_sleep(&mut self, node: &mut Node) -> bool {
         node.calm(node.me).fall_asleep();

@@ -6,7 +6,7 @@
 use std::hash::BuildHasher;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Release, SeqCst};
 use std::time::{Duration, Instant};
 
 use rankwire_core::{Fault, Sleep};
@@ -46,6 +46,9 @@ pub struct Node {
     pub is_joined: bool,
     /// The first failure, which the next poll reports.
     pub fault: Option<Fault>,
+    /// The members that have died, in the order in which this one learnt of it.
+    pub lost: Vec<usize>,
+    losses_seen: u32,
     header: View<NodeHeader>,
     doorbell: Doorbell,
     descriptor_socket: DescriptorSocket,
@@ -86,6 +89,8 @@ impl Node {
             segment,
             is_joined: false,
             fault: None,
+            lost: Vec::new(),
+            losses_seen: 0,
             doorbell,
             descriptor_socket,
             watch,
@@ -154,6 +159,7 @@ impl Node {
         self.fault.get_or_insert(fault);
     }
 
+    /// Before the segment has gone round, a death fails the whole transport.
     fn lose(&mut self, member: usize) {
         self.fail(Fault::PeerLost(self.members[member].rank));
     }
@@ -264,16 +270,18 @@ impl Node {
             }
             return;
         }
-        if let Some(member) = self.header.lost.load(Acquire).checked_sub(1) {
-            self.lose(member as usize);
-        }
         if self.ends_judged < self.watch.ended.len() {
             self.ends_judged = self.watch.ended.len();
-            let is_lost = |&member: &usize| !self.has_left(member) && self.has_ended(member);
-            if let Some(member) = (0..self.members.len()).find(is_lost) {
-                self.lose(member);
-                self.announce_loss(member);
-            }
+            let has_died = |&member: &usize| !self.has_left(member) && self.has_ended(member);
+            (0..self.members.len()).filter(has_died).for_each(|member| self.announce_loss(member));
+        }
+        let losses = self.header.losses.load(Acquire);
+        if std::mem::replace(&mut self.losses_seen, losses) != losses {
+            let is_news =
+                |&member: &usize| self.calm(member).is_lost() && !self.lost.contains(&member);
+            let mut news: Vec<_> = self.others().into_iter().filter(is_news).collect();
+            news.sort_by_key(|&member| member as u32 + 1 != self.header.first_lost.load(Acquire));
+            self.lost.extend(news);
         }
     }
 
@@ -315,9 +323,11 @@ impl Node {
         }
     }
 
-    /// Wakes the whole node to the first loss that any member has announced.
+    /// Wakes the whole node to a loss.
     fn announce_loss(&self, lost: usize) {
-        let _ = self.header.lost.compare_exchange(0, lost as u32 + 1, Release, Relaxed);
+        let _ = self.header.first_lost.compare_exchange(0, lost as u32 + 1, Release, Acquire);
+        self.calm(lost).mark_lost();
+        self.header.losses.fetch_add(1, Release);
         std::sync::atomic::fence(SeqCst);
         self.others().into_iter().for_each(|member| self.wake(member));
     }

@@ -367,6 +367,12 @@ impl Consumer {
         self.header().is_none()
     }
 
+    /// Where the ring stands, if its next record has been reserved among many and not written.
+    pub fn unwritten(&self) -> Option<u64> {
+        let is_reserved = self.ring.front.reserved.0.load(Acquire) != self.next.word();
+        (is_reserved && self.is_empty()).then(|| self.next.word())
+    }
+
     /// Hands a bounded number of records to `take`, each with its source, until it says that it has
     /// enough. Returns whether any came.
     #[inline]

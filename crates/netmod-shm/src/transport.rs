@@ -4,15 +4,17 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_attr::Attributes;
+use rankwire_core::single_copy::Wait;
 use rankwire_core::{
     Attached, Fault, Fragment, Limits, MAX_HEAD, Mappable, Offer, Posted, Reason, Registration,
     SharedMemory, Sink, Sleep, Token, Transport,
 };
 
+use crate::copying::{self, Copiers, Offers};
 use crate::fragments::Fragments;
+use crate::loans::Loan;
 use crate::mail::{self, Mail};
 use crate::node::Node;
-use crate::offers::{Offers, Wait};
 use crate::ring::Kind;
 use crate::watch::coarse_now;
 use crate::{Buffer, Config, EAGER, IpcCounts, Span, Strided, shared_memory};
@@ -36,12 +38,19 @@ pub struct ShmTransport {
     mail: Mail,
     fragments: Fragments,
     offers: Offers,
+    copiers: Copiers,
+    /// The offers of fragments that a poll has ended, each with whether it was copied.
+    ended_loans: Vec<(Loan, bool)>,
     /// Each rank's number among the node's members.
     member_of: Vec<u16>,
     is_armed: bool,
     /// The polls still to come that look only at the inbox. Whatever starts other work sets 0.
     plain_polls: u32,
     polls_since_fault: u32,
+    /// How many of the node's lost members the sink has heard of.
+    losses_told: usize,
+    /// Where the common ring stood at the last chores, if it waited for a sender.
+    unwritten: Option<u64>,
     chores_due: Duration,
 }
 
@@ -54,12 +63,16 @@ impl ShmTransport {
         Self {
             mail: Mail::new(&node),
             fragments: Fragments::default(),
-            offers: Offers::new(&node, config),
+            offers: copying::offers(&node, config),
+            copiers: Copiers::new(&node, config),
+            ended_loans: Vec::new(),
             node,
             member_of,
             is_armed: false,
             plain_polls: 0,
             polls_since_fault: 0,
+            losses_told: 0,
+            unwritten: None,
             chores_due: Duration::ZERO,
         }
     }
@@ -72,7 +85,7 @@ impl ShmTransport {
 
     /// What has been done with GPU memory so far.
     pub fn ipc_counts(&self) -> IpcCounts {
-        self.offers.counts()
+        self.copiers.gpu.counts()
     }
 
     #[inline]
@@ -98,10 +111,13 @@ impl ShmTransport {
         let (node, mut stray) = (&self.node, None);
         let came = self.mail.receive(node, |kind, source, record| {
             let peer = node.members[source].rank;
+
             match kind {
                 Kind::Packet => sink.packet(peer, record),
                 Kind::Cell => {
-                    if self.fragments.land(source, record, sink).is_none() {
+                    if self.fragments.land(source, record, sink).is_none()
+                        && !node.lost.contains(&source)
+                    {
                         stray = Some(peer);
                     }
                     self.plain_polls = 0;
@@ -120,9 +136,10 @@ impl ShmTransport {
         let was_joined = self.node.is_joined;
         // Offers name a process by its id, so they need fresh news of its end.
         self.do_chores_if_due();
-        let mut moved = self.receive(sink)?;
+        let came = self.receive(sink)?;
+        let mut moved = came;
         if let Some(fault) = &self.node.fault {
-            // What a lost peer sent is delivered first, unless others keep the inbox busy.
+            // What has been sent is delivered first, unless others keep the inbox busy.
             self.polls_since_fault += 1;
             let may_wait = moved && self.polls_since_fault < POLLS_AFTER_FAULT;
             return if may_wait { Ok(true) } else { Err(fault.clone()) };
@@ -130,19 +147,45 @@ impl ShmTransport {
         let (has_fragments, has_offers) = (self.fragments.is_sending(), !self.offers.is_idle());
         if has_fragments {
             moved |= self.fragments.advance(&self.node, &mut self.mail);
-            moved |= self.fragments.borrow(&mut self.node, &mut self.offers);
+            moved |= self.fragments.borrow(&mut self.copiers.on(&mut self.node), &mut self.offers);
             moved |= self.fragments.report(sink);
         }
         if has_offers {
-            moved |= self.offers.poll(&mut self.node, sink);
-            while let Some((loan, is_copied)) = self.offers.ended_loans.pop() {
+            let node = &mut self.copiers.on(&mut self.node);
+            moved |= self.offers.poll(node, |token, verdict| match Loan::of(token) {
+                Some(loan) => self.ended_loans.push((loan, verdict.is_ok())),
+                None => sink.offer_done(token, verdict),
+            });
+            while let Some((loan, is_copied)) = self.ended_loans.pop() {
                 self.fragments.settle(loan, is_copied, sink);
             }
         }
-        if was_joined && !has_fragments && !has_offers {
+        if !self.node.lost.is_empty() {
+            moved |= self.deal_with_losses(came, sink);
+        } else if was_joined && !has_fragments && !has_offers {
             self.plain_polls = PLAIN_POLLS;
         }
         Ok(moved || was_joined != self.node.is_joined)
+    }
+
+    /// Tells the sink of new losses, and ends what waits for the lost. Returns whether it told of any.
+    #[cold]
+    fn deal_with_losses(&mut self, has_mail: bool, sink: &mut dyn Sink) -> bool {
+        let told = self.losses_told;
+        if told < self.node.lost.len() {
+            // What a lost peer sent is delivered first, unless others keep the inbox busy.
+            self.polls_since_fault += 1;
+            if has_mail && self.polls_since_fault < POLLS_AFTER_FAULT {
+                return false;
+            }
+            (self.losses_told, self.polls_since_fault) = (self.node.lost.len(), 0);
+        }
+        for &member in &self.node.lost[told..] {
+            self.offers.lose(member);
+            sink.peer_lost(self.node.members[member].rank);
+        }
+        self.node.lost.iter().for_each(|&member| self.fragments.write_off(member));
+        told < self.losses_told
     }
 
     #[inline(never)]
@@ -151,6 +194,15 @@ impl ShmTransport {
         if now >= self.chores_due || !self.node.is_joined {
             self.chores_due = now + CHORES_EVERY;
             self.node.look_thoroughly();
+            // A sender that died in the middle of a record has blocked the common ring for good.
+            if let Some(&member) = self.node.lost.first() {
+                let unwritten = self.mail.unwritten(&self.node);
+                if unwritten.is_some()
+                    && std::mem::replace(&mut self.unwritten, unwritten) == unwritten
+                {
+                    self.node.fail(Fault::PeerLost(self.node.members[member].rank));
+                }
+            }
         }
     }
 }
@@ -217,7 +269,7 @@ impl Transport<Attributes> for ShmTransport {
             self.fragments.advance(&self.node, &mut self.mail);
         }
         if !self.offers.is_idle() {
-            self.offers.flush(&mut self.node);
+            self.offers.flush(&mut self.copiers.on(&mut self.node));
         }
         Ok(())
     }
@@ -239,7 +291,13 @@ impl Transport<Attributes> for ShmTransport {
         require_host(&fragment.span)?;
         self.plain_polls = 0;
         let (member, Fragment { lane, span, token, .. }) = (self.member(fragment.peer)?, fragment);
-        self.fragments.lend((&self.node, &mut self.offers), member, lane, span, token);
+        self.fragments.lend(
+            (&mut self.copiers.on(&mut self.node), &mut self.offers),
+            member,
+            lane,
+            span,
+            token,
+        );
         Ok(Posted::Taken)
     }
 
@@ -252,9 +310,9 @@ impl Transport<Attributes> for ShmTransport {
         fragment: Fragment<Attributes>,
         part: &Buffer,
     ) -> Result<Posted, Fault> {
-        self.member(fragment.peer)?;
+        let member = self.member(fragment.peer)?;
         require_host(&fragment.span)?;
-        self.fragments.receive(fragment.lane, part.clone(), fragment.token);
+        self.fragments.receive(member, fragment.lane, part.clone(), fragment.token);
         Ok(Posted::Taken)
     }
 
@@ -274,38 +332,29 @@ impl Transport<Attributes> for ShmTransport {
         Ok(Posted::Taken)
     }
 
-    fn offer(&mut self, peer: usize, span: Span, token: Token) -> Result<Offer, Reason> {
-        self.offer_strided(peer, Strided::contiguous(span), token)
-    }
-
-    fn offer_strided(
-        &mut self,
-        peer: usize,
-        blocks: Strided,
-        token: Token,
-    ) -> Result<Offer, Reason> {
+    fn offer(&mut self, peer: usize, blocks: Strided, token: Token) -> Result<Offer, Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
         self.plain_polls = 0;
         self.node.watch(member);
-        self.offers.offer(&self.node, member, blocks, token)
+        self.offers.offer(&mut self.copiers.on(&mut self.node), member, blocks, token)
     }
 
     fn locate(&mut self, span: &Span) -> Option<Mappable> {
-        self.offers.host.mappings.locate(span)
+        self.copiers.host.mappings.locate(span)
     }
 
     fn expose_to(&mut self, peer: usize) -> bool {
-        self.member(peer).is_ok_and(|peer| self.offers.host.mappings.expose_to(&self.node, peer))
+        self.member(peer).is_ok_and(|peer| self.copiers.host.mappings.expose_to(&self.node, peer))
     }
 
     fn attach(&mut self, owner: usize, memory: &Mappable) -> Option<Attached> {
         let owner = self.member(owner).ok()?;
-        let (address, region) = self.offers.host.mappings.attach(&mut self.node, owner, memory)?;
+        let (address, region) = self.copiers.host.mappings.attach(&mut self.node, owner, memory)?;
         Some(Attached { address, mapping: region.map(|region| Arc::clone(region) as _) })
     }
 
     fn has_gpu_turn(&self, peer: usize) -> bool {
-        self.member(peer).is_ok_and(|member| crate::offers::has_shared_turn(&self.node, member))
+        self.member(peer).is_ok_and(|member| copying::has_turn(&self.node, member))
     }
 
     fn withdraw(&mut self, offer: Offer) -> bool {
@@ -316,16 +365,6 @@ impl Transport<Attributes> for ShmTransport {
         &mut self,
         peer: usize,
         offer: Offer,
-        into: Span,
-        token: Token,
-    ) -> Result<(), Reason> {
-        self.accept_strided(peer, offer, Strided::contiguous(into), token)
-    }
-
-    fn accept_strided(
-        &mut self,
-        peer: usize,
-        offer: Offer,
         into: Strided,
         token: Token,
     ) -> Result<(), Reason> {
@@ -333,12 +372,12 @@ impl Transport<Attributes> for ShmTransport {
         self.plain_polls = 0;
         self.node.watch(member);
         self.do_chores_if_due();
-        self.offers.accept(&mut self.node, member, offer, into, token)
+        self.offers.accept(&mut self.copiers.on(&mut self.node), member, offer, into, token)
     }
 
     fn decline(&mut self, peer: usize, offer: Offer) {
         if let Ok(member) = self.member(peer) {
-            self.offers.decline(&self.node, member, offer);
+            self.offers.decline(&self.copiers.on(&mut self.node), member, offer);
         }
     }
 
@@ -372,6 +411,7 @@ impl Transport<Attributes> for ShmTransport {
         let may_sleep = self.mail.may_sleep(&mut self.node)
             && !self.fragments.has_work()
             && self.node.fault.is_none()
+            && self.losses_told == self.node.lost.len()
             && was_joined == self.node.is_joined;
         match self.offers.wait() {
             Wait::Change if may_sleep => self.node.sleep(),
@@ -383,8 +423,9 @@ impl Transport<Attributes> for ShmTransport {
 
 impl Drop for ShmTransport {
     fn drop(&mut self) {
-        self.offers.close(&mut self.node);
-        let has_failed = matches!(self.node.fault, Some(Fault::Transport(_)));
+        self.copiers.on(&mut self.node).close(&mut self.offers);
+        // After a loss it leaves without goodbyes, so those that wait for it must be told.
+        let has_failed = self.node.fault.is_some() || !self.node.lost.is_empty();
         self.node.leave(!has_failed && !std::thread::panicking());
         mail::announce_room(&self.node);
     }

@@ -20,6 +20,13 @@ pub struct Strided<A> {
     pub count: usize,
 }
 
+impl<A: Copy> From<Span<A>> for Strided<A> {
+    #[inline]
+    fn from(span: Span<A>) -> Self {
+        Self::contiguous(span)
+    }
+}
+
 impl<A: Copy> Strided<A> {
     /// A whole span as one block.
     #[inline]

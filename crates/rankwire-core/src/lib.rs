@@ -16,6 +16,7 @@ mod plan;
 mod report;
 mod request;
 mod route;
+pub mod single_copy;
 mod slots;
 mod span;
 mod spares;
@@ -36,6 +37,7 @@ pub use request::{Request, RequestId, RequestKind, Requests};
 pub use route::{Reason, Route};
 pub use slots::Slots;
 pub use span::Span;
+pub use staging::StagingPool;
 pub use stats::{Stats, Tally, Traffic};
 pub use transport::{
     Attached, Fragment, LANE_BITS, Limits, MAX_HEAD, Mappable, Offer, Posted, Registration,

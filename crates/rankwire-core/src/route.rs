@@ -60,6 +60,4 @@ pub struct Reason(pub &'static str);
 
 impl Reason {
     pub(crate) const NO_OFFERS: Self = Self("the transport cannot copy between processes");
-    pub(crate) const NO_STRIDED_OFFERS: Self =
-        Self("the layout cannot be copied between processes");
 }

@@ -1,133 +1,124 @@
-//! Shares out the bounded host memory that GPU data passes through.
+//! Shares out the bounded memory that data passes through on its way to or from a GPU.
 
-use std::collections::VecDeque;
+use std::ops::Range;
 
 use crate::Span;
 
 const ALIGNMENT: usize = 256;
-/// Every range starts this far past a multiple of [`ALIGNMENT`]. On Zen 3 a copy is 14 times slower
-/// if its target's page offset is 1 to 31 bytes past its source's, and large buffers of users start
-/// just past a page.
+/// Every range of the engine's starts this far past a multiple of [`ALIGNMENT`]. On Zen 3 a copy is
+/// 14 times slower if its target's page offset is 1 to 31 bytes past its source's, and large buffers
+/// of users start just past a page.
 const SKEW: usize = 128;
 
-/// A range lent by an [`Arena`].
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Lease<A> {
-    pub span: Span<A>,
-    ticket: u64,
-}
-
-/// Lends small ranges in ring order. They may come back in any order.
-pub(crate) struct Arena<A> {
+/// Lends ranges of one block of memory, pinned or on a device. They may come back in any order.
+///
+/// Each use that must not wait for another has a pool of its own. The lowest range that fits is
+/// lent, since it is the likeliest to be in a cache.
+pub struct StagingPool<A> {
     memory: Span<A>,
-    /// The start of each lease still in the ring, oldest first, and whether it is back.
-    leases: VecDeque<(usize, bool)>,
-    first_ticket: u64,
-    end: usize,
+    /// In order, and none next to another.
+    free: Vec<Range<usize>>,
+    free_bytes: usize,
 }
 
-impl<A: Copy> Arena<A> {
-    fn new(memory: Span<A>) -> Self {
-        Self { memory, leases: VecDeque::new(), first_ticket: 0, end: 0 }
+impl<A: Copy> StagingPool<A> {
+    /// The memory that a pool needs in order to lend `count` ranges of `len` bytes at once.
+    pub fn room_for(count: usize, len: usize) -> usize {
+        count * len.next_multiple_of(ALIGNMENT)
     }
 
-    pub fn lease(&mut self, len: usize) -> Option<Lease<A>> {
-        let size = len.next_multiple_of(ALIGNMENT);
-        let start = match self.leases.front() {
-            None => 0,
-            Some(&(oldest, _)) if self.end <= oldest => {
-                (self.end + size <= oldest).then_some(self.end)?
-            }
-            Some(_) if self.end + size <= self.memory.len() => self.end,
-            Some(&(oldest, _)) => (size <= oldest).then_some(0)?,
-        };
-        let ticket = self.first_ticket + self.leases.len() as u64;
-        self.leases.push_back((start, false));
-        self.end = start + size;
-        Some(Lease { span: self.memory.part(start, len), ticket })
+    /// A pool of all of `memory`.
+    pub fn new(memory: Span<A>) -> Self {
+        let whole = 0..memory.len();
+        Self { memory, free: vec![whole], free_bytes: memory.len() }
     }
 
-    pub fn leases(&self) -> usize {
-        self.leases.len()
-    }
-
-    pub fn give_back(&mut self, lease: Lease<A>) {
-        self.leases[(lease.ticket - self.first_ticket) as usize].1 = true;
-        while self.leases.front().is_some_and(|&(_, is_back)| is_back) {
-            self.leases.pop_front();
-            self.first_ticket += 1;
-        }
-    }
-}
-
-/// The staging memory of one direction.
-pub(crate) struct Pool<A> {
-    /// For messages that fit a packet.
-    pub arena: Arena<A>,
-    /// Free chunks for fragments. The last one is the likeliest to be in cache.
-    pub chunks: Vec<Span<A>>,
-    /// The chunks that [`Self::take`] has handed out parts of, oldest first.
-    shared: Vec<Shared<A>>,
-}
-
-/// A chunk that holds one fragment or several.
-struct Shared<A> {
-    chunk: Span<A>,
-    used: usize,
-    fragments: usize,
-}
-
-impl<A: Copy> Pool<A> {
-    /// Room for a fragment that fits a chunk. Short ones share, so that more can be under way.
+    /// Lends `len` bytes, at least one, unless it has no such range now.
+    #[inline]
     pub fn take(&mut self, len: usize) -> Option<Span<A>> {
-        if self.shared.last().is_none_or(|last| last.used + len > last.chunk.len()) {
-            self.shared.push(Shared { chunk: self.chunks.pop()?, used: 0, fragments: 0 });
-        }
-        let last = self.shared.last_mut()?;
-        let room = last.chunk.part(last.used, len);
-        (last.used, last.fragments) =
-            (last.used + len.next_multiple_of(ALIGNMENT), last.fragments + 1);
-        Some(room)
+        self.take_between(len, len)
     }
 
-    /// Undoes [`Self::take`].
+    /// Lends at least `least` bytes, and as many more up to `most` as lie beside them.
+    pub fn take_between(&mut self, least: usize, most: usize) -> Option<Span<A>> {
+        let place = self.free.iter().position(|gap| gap.len() >= least)?;
+        let Range { start, end } = self.free[place];
+        let len = most.min(end - start);
+        let next = self.end_of(start, len);
+        self.free_bytes -= next - start;
+        if next == end {
+            self.free.remove(place);
+        } else {
+            self.free[place].start = next;
+        }
+        Some(self.memory.part(start, len))
+    }
+
+    /// Takes back a range that it has lent, whole.
     pub fn give_back(&mut self, room: Span<A>) {
-        let holds =
-            |it: &Shared<A>| room.address().wrapping_sub(it.chunk.address()) < it.chunk.len();
-        let place = self.shared.iter().position(holds).expect("the room was taken here");
-        self.shared[place].fragments -= 1;
-        if self.shared[place].fragments == 0 {
-            self.chunks.push(self.shared.remove(place).chunk);
+        let start = room.address() - self.memory.address();
+        let end = self.end_of(start, room.len());
+        self.free_bytes += end - start;
+        let place = self.free.partition_point(|gap| gap.start < start);
+        let before = place.checked_sub(1).filter(|&before| self.free[before].end == start);
+        match (before, self.free.get(place).is_some_and(|gap| gap.start == end)) {
+            (Some(before), true) => self.free[before].end = self.free.remove(place).end,
+            (Some(before), false) => self.free[before].end = end,
+            (None, true) => self.free[place].start = start,
+            (None, false) => self.free.insert(place, start..end),
         }
     }
+
+    fn end_of(&self, start: usize, len: usize) -> usize {
+        (start + len).next_multiple_of(ALIGNMENT).min(self.memory.len())
+    }
+
+    /// The block that it lends from.
+    pub fn memory(&self) -> &Span<A> {
+        &self.memory
+    }
+
+    /// The bytes that are not lent.
+    pub fn free_bytes(&self) -> usize {
+        self.free_bytes
+    }
+
+    /// The bytes that are.
+    pub fn lent_bytes(&self) -> usize {
+        self.memory.len() - self.free_bytes
+    }
+}
+
+/// An engine's staging for one direction.
+pub(crate) struct Pools<A> {
+    /// For messages that fit a packet.
+    pub small: StagingPool<A>,
+    pub fragments: StagingPool<A>,
 }
 
 /// Sending and receiving never share memory, so neither can starve the other.
 pub(crate) struct Staging<A> {
     pub memory: Span<A>,
-    pub outward: Pool<A>,
-    pub inward: Pool<A>,
+    pub outward: Pools<A>,
+    pub inward: Pools<A>,
 }
 
 impl<A: Copy> Staging<A> {
-    pub fn bytes_needed(chunk: usize, chunks: usize, arena: usize) -> usize {
-        2 * (ALIGNMENT + arena + chunk.next_multiple_of(ALIGNMENT) * chunks)
+    pub fn bytes_needed(chunk: usize, chunks: usize, small: usize) -> usize {
+        2 * (ALIGNMENT + small + StagingPool::<A>::room_for(chunks, chunk))
     }
 
-    /// An arena of about `wanted` bytes that holds two of the largest messages.
-    pub fn arena_size(wanted: usize, largest: usize) -> usize {
-        wanted.next_multiple_of(ALIGNMENT).max(2 * largest.next_multiple_of(ALIGNMENT))
+    /// About `wanted` bytes for small messages, which hold two of the largest.
+    pub fn small_size(wanted: usize, largest: usize) -> usize {
+        wanted.next_multiple_of(ALIGNMENT).max(StagingPool::<A>::room_for(2, largest))
     }
 
-    pub fn new(memory: Span<A>, chunk: usize, chunks: usize, arena: usize) -> Self {
-        let pool = |start: usize| Pool {
-            arena: Arena::new(memory.part(start, arena)),
-            chunks: (0..chunks)
-                .rev()
-                .map(|n| memory.part(start + arena + n * chunk.next_multiple_of(ALIGNMENT), chunk))
-                .collect(),
-            shared: Vec::new(),
+    pub fn new(memory: Span<A>, small: usize) -> Self {
+        let half = memory.len() / 2;
+        let pools = |start: usize| Pools {
+            small: StagingPool::new(memory.part(start, small)),
+            fragments: StagingPool::new(memory.part(start + small, half - ALIGNMENT - small)),
         };
-        Self { memory, outward: pool(SKEW), inward: pool(memory.len() / 2 + SKEW) }
+        Self { memory, outward: pools(SKEW), inward: pools(half + SKEW) }
     }
 }

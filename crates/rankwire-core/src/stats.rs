@@ -57,6 +57,21 @@ pub struct Stats {
 }
 
 impl Stats {
+    /// Adds another engine's counts.
+    pub fn add(&mut self, other: &Self) {
+        for (own, other) in [(&mut self.sent, &other.sent), (&mut self.received, &other.received)] {
+            for (own, other) in own.0.as_flattened_mut().iter_mut().zip(other.0.as_flattened()) {
+                (own.messages, own.bytes) =
+                    (own.messages + other.messages, own.bytes + other.bytes);
+            }
+        }
+        other
+            .refusals
+            .iter()
+            .for_each(|(why, count)| *self.refusals.entry(why).or_default() += count);
+        self.unreceived += other.unreceived;
+    }
+
     pub(crate) fn refused(&mut self, reason: Reason) -> Reason {
         *self.refusals.entry(reason.0).or_default() += 1;
         reason

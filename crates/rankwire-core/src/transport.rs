@@ -2,7 +2,8 @@
 //!
 //! A transport moves bytes in up to three ways and knows nothing of tags or matching:
 //! *packets* are small, copied and ordered; *bulk* fragments go between spans posted at both ends;
-//! *offers* let ranks of one node copy straight between their buffers.
+//! *offers* let ranks of one node copy straight between their buffers, by the protocol in
+//! [`single_copy`](crate::single_copy).
 //!
 //! No method blocks. Peers are named by their rank in the job. Dropping a transport returns only
 //! once provider, GPU and peers have let go of every span it was given, or aborts the process.
@@ -20,6 +21,17 @@ pub const LANE_BITS: u32 = 40;
 /// The engine's name for an operation that it started. Its top bit is clear.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
+
+impl Token {
+    /// The bit that marks a transport's token for an offer of its own, which moves a fragment.
+    pub const OF_TRANSPORT: u64 = 1 << 63;
+
+    /// Whether it has that bit.
+    #[inline]
+    pub fn is_transports(self) -> bool {
+        self.0 & Self::OF_TRANSPORT != 0
+    }
+}
 
 /// A transport's name for memory that it has registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,6 +110,10 @@ pub trait Sink {
     /// An offer has ended and nobody touches this end's span any more. Both ends get the same
     /// verdict: the route that moved the bytes, or why they must go another way.
     fn offer_done(&mut self, token: Token, verdict: Result<Route, Reason>);
+
+    /// A peer has died. Each fragment and offer that is open with it
+    /// still ends by an event, a receive as empty. The transport is given nothing more for it.
+    fn peer_lost(&mut self, peer: usize);
 }
 
 /// A range of one rank's memory that the others of its node can map.
@@ -139,7 +155,10 @@ fn no_layouts() -> Fault {
     Fault::Transport("this transport takes no layouts".to_owned())
 }
 
-/// Carries bytes between ranks. A [`Fault`] is final: the engine then drops the transport.
+/// Carries bytes between ranks.
+///
+/// A peer that is known to have died is [lost](Sink::peer_lost) alone. A [`Fault`] is final: messages
+/// to live peers may have gone missing, so the engine drops the transport and fails every request.
 pub trait Transport<A>: Send {
     /// What this transport can do.
     fn limits(&self) -> Limits;
@@ -187,9 +206,9 @@ pub trait Transport<A>: Send {
         Err(no_layouts())
     }
 
-    /// Offers a non-empty span for `peer` to copy from. Unless it is refused here or withdrawn,
-    /// one [`Sink::offer_done`] follows, after the peer has accepted or declined.
-    fn offer(&mut self, _peer: usize, _span: Span<A>, _token: Token) -> Result<Offer, Reason> {
+    /// Offers a non-empty span, or blocks of device memory, for `peer` to copy from in any shape.
+    /// Unless it is refused here or withdrawn, one [`Sink::offer_done`] follows the peer's answer.
+    fn offer(&mut self, _peer: usize, _blocks: Strided<A>, _token: Token) -> Result<Offer, Reason> {
         Err(Reason::NO_OFFERS)
     }
 
@@ -198,38 +217,16 @@ pub trait Transport<A>: Send {
         false
     }
 
-    /// Copies the first `into.len()` bytes, at least one, of a peer's offer; then one
+    /// Fills `into`, which is not empty, with the first bytes of a peer's offer; then one
     /// [`Sink::offer_done`] follows. An error means that the offer was withdrawn or is declined.
     fn accept(
         &mut self,
         _peer: usize,
         _offer: Offer,
-        _into: Span<A>,
-        _token: Token,
-    ) -> Result<(), Reason> {
-        Err(Reason::NO_OFFERS)
-    }
-
-    /// Like [`Self::offer`], for blocks of device memory. The peer may accept in any shape.
-    fn offer_strided(
-        &mut self,
-        _peer: usize,
-        _blocks: Strided<A>,
-        _token: Token,
-    ) -> Result<Offer, Reason> {
-        Err(Reason::NO_STRIDED_OFFERS)
-    }
-
-    /// Like [`Self::accept`], into blocks of device memory.
-    fn accept_strided(
-        &mut self,
-        peer: usize,
-        offer: Offer,
         _into: Strided<A>,
         _token: Token,
     ) -> Result<(), Reason> {
-        self.decline(peer, offer);
-        Err(Reason::NO_STRIDED_OFFERS)
+        Err(Reason::NO_OFFERS)
     }
 
     /// Turns a peer's offer down, unless it was withdrawn.

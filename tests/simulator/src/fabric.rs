@@ -4,10 +4,12 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, TryLockError};
 
 use fastrand::Rng;
-use rankwire_core::{Fault, Fragment, Reason, Route, Token};
+use rankwire_core::{Fault, Fragment};
 
 use crate::Setup;
-use crate::memory::{Buffer, Memory, RegionId, Span, Strided};
+use crate::memory::{Buffer, Memory, RegionId, Span};
+use crate::model::LOST;
+use crate::node::Table;
 use crate::setup::pick;
 
 /// The polls that a straggler must spend alone.
@@ -16,15 +18,7 @@ const STRAGGLING: u32 = 20;
 pub enum Event {
     Packet(usize, Vec<u8>),
     Fragment(Fragment<RegionId>, usize),
-    Offer(OfferEnd, Result<Route, Reason>),
-}
-
-/// One end of an offer.
-#[derive(Clone)]
-pub struct OfferEnd {
-    pub rank: usize,
-    pub blocks: Strided,
-    pub token: Token,
+    Lost(usize),
 }
 
 /// One rank's end of one transport.
@@ -36,8 +30,10 @@ pub struct Port {
     pub inbox: BTreeMap<usize, VecDeque<Vec<u8>>>,
     pub posted: BTreeMap<u64, (Fragment<RegionId>, Buffer)>,
     pub crossing: Vec<(Fragment<RegionId>, Buffer)>,
-    /// Offers that this end has accepted: the sender's end, then its own.
-    pub accepted: Vec<(OfferEnd, OfferEnd)>,
+    /// A peer has changed the slot of an offer.
+    pub is_woken: bool,
+    /// The peers whose deaths it has reported.
+    pub lost: Vec<usize>,
     pub events: Vec<Event>,
     pub registrations: BTreeMap<u64, (Span, bool)>,
     pub was_busy: bool,
@@ -50,7 +46,7 @@ impl Port {
     pub fn has_work(&self) -> bool {
         let is_idle = self.inbox.is_empty()
             && self.crossing.is_empty()
-            && self.accepted.is_empty()
+            && !self.is_woken
             && self.events.is_empty();
         !is_idle || self.was_busy || self.fault.is_some()
     }
@@ -62,8 +58,10 @@ pub struct Fabric {
     pub memory: Memory,
     /// By rank, then by link.
     pub ports: Vec<[Port; 2]>,
-    /// Unanswered offers, each with the rank that it was made to.
-    pub offers: BTreeMap<u64, (OfferEnd, usize)>,
+    /// Each rank's slots for offers.
+    pub tables: Vec<Table>,
+    /// Which rank of a pair makes its next GPU copy.
+    pub turns: BTreeMap<[usize; 2], usize>,
     pub last_name: u64,
     /// The sender and first byte of each packet delivered since the model last looked.
     pub arrivals: Vec<(usize, u8)>,
@@ -76,10 +74,11 @@ impl Shared {
     pub fn new(setup: Setup, rng: Rng) -> Self {
         Self(Arc::new(Mutex::new(Fabric {
             ports: (0..setup.ranks).map(|_| Default::default()).collect(),
+            tables: (0..setup.ranks).map(|_| Table::default()).collect(),
             setup,
             rng,
             memory: Memory::default(),
-            offers: BTreeMap::new(),
+            turns: BTreeMap::new(),
             last_name: 0,
             arrivals: Vec::new(),
         })))
@@ -144,14 +143,8 @@ impl Fabric {
     /// Lets some time pass at one port. Returns the events that it reports.
     pub fn advance(&mut self, rank: usize, link: usize) -> Result<Vec<Event>, Fault> {
         self.flush(rank, link);
-        self.ports[rank][link].was_busy = false;
+        (self.ports[rank][link].was_busy, self.ports[rank][link].is_woken) = (false, false);
         self.cross_fragments(rank, link)?;
-        let mut accepted = std::mem::take(&mut self.ports[rank][link].accepted);
-        for (sender, receiver) in self.due(&mut accepted) {
-            self.copy_offer(sender, receiver);
-        }
-        self.ports[rank][link].accepted = accepted;
-
         let mut waiting = std::mem::take(&mut self.ports[rank][link].events);
         let mut events = self.due(&mut waiting);
         let mut inbox = std::mem::take(&mut self.ports[rank][link].inbox);
@@ -173,10 +166,17 @@ impl Fabric {
                     self.arrivals.extend(packet.first().map(|&kind| (*peer, kind)))
                 }
                 Event::Fragment(fragment, _) => self.check_fragment(rank, link, fragment, false),
-                Event::Offer(end, _) => _ = self.memory.lent(end.blocks.span),
+                Event::Lost(peer) => self.arrivals.push((*peer, LOST)),
             }
         }
         Ok(events)
+    }
+
+    /// Has a rank hear of a peer's death soon. Packets that have not come by then never do.
+    pub fn report_death(&mut self, rank: usize, victim: usize) {
+        let port = &mut self.ports[rank][self.setup.link(rank, victim)];
+        port.inbox.remove(&victim);
+        port.events.push(Event::Lost(victim));
     }
 
     /// A fragment lies in memory that is lent and registered.
@@ -213,6 +213,9 @@ impl Fabric {
                     far.events.push(Event::Fragment(posted, from.len()));
                     self.ports[rank][link].events.push(Event::Fragment(sent, 0));
                 }
+                None if far.is_dropped && self.setup.survives => {
+                    self.ports[rank][link].events.push(Event::Fragment(sent, 0))
+                }
                 None if far.is_dropped => return Err(Fault::PeerLost(sent.peer)),
                 None => {
                     assert!(self.setup.damage > 0.0, "nothing is posted for {sent:?}");
@@ -222,27 +225,5 @@ impl Fabric {
         }
         self.ports[rank][link].crossing = crossing;
         Ok(())
-    }
-
-    fn copy_offer(&mut self, sender: OfferEnd, receiver: OfferEnd) {
-        if self.ports[sender.rank][1].is_dropped {
-            return;
-        }
-        let uses_gpu = sender.blocks.span.is_device() || receiver.blocks.span.is_device();
-        let route = if uses_gpu { Route::Ipc } else { Route::Cooperative };
-        let (len, verdict) = match self.happens(|it| it.refusal) {
-            true => {
-                (self.rng.usize(..receiver.blocks.packed_len()), Err(Reason("the copy failed")))
-            }
-            false => (receiver.blocks.packed_len(), Ok(route)),
-        };
-        self.memory.copy_strided(receiver.blocks, sender.blocks, len);
-        self.end_offer(sender, verdict);
-        self.end_offer(receiver, verdict);
-    }
-
-    pub fn end_offer(&mut self, end: OfferEnd, verdict: Result<Route, Reason>) {
-        self.memory.lent(end.blocks.span).history.offer_route = verdict.ok();
-        self.ports[end.rank][1].events.push(Event::Offer(end, verdict));
     }
 }

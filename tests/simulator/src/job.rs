@@ -48,6 +48,8 @@ pub struct Job {
     pub(crate) fabric: Shared,
     /// Whether a rank was made to fail.
     pub(crate) is_doomed: bool,
+    /// The rank that has died, while the others go on.
+    pub(crate) victim: Option<usize>,
 }
 
 impl Job {
@@ -57,7 +59,7 @@ impl Job {
         let fabric = Shared::new(setup.clone(), rng.fork());
         let rank = |rank| {
             let transport = |link| -> Box<dyn Transport<RegionId>> {
-                Box::new(SimulatedTransport { fabric: fabric.clone(), rank, link })
+                Box::new(SimulatedTransport::new(fabric.clone(), rank, link))
             };
             let links: Vec<_> = (0..setup.ranks).map(|peer| setup.link(rank, peer)).collect();
             let (transports, host) = (vec![transport(0), transport(1)], RegionId(usize::MAX));
@@ -67,7 +69,7 @@ impl Job {
             Rank { engine, model, pending, unwatched, claimed }
         };
         let ranks = (0..setup.ranks).map(rank).collect();
-        Self { setup, rng, ranks, posts: Vec::new(), fabric, is_doomed: false }
+        Self { setup, rng, ranks, posts: Vec::new(), fabric, is_doomed: false, victim: None }
     }
 
     /// A rank's engine.
@@ -276,6 +278,16 @@ impl Job {
     pub fn close(&mut self, rank: usize) {
         self.ranks[rank].engine.close();
         self.ranks[rank].model.close();
+    }
+
+    /// Ends a rank at once, and has the others go on.
+    pub fn lose(&mut self, victim: usize) {
+        (self.is_doomed, self.victim) = (true, Some(victim));
+        self.fabric.get().setup.survives = true;
+        self.ranks[victim].engine.abandon(Fault::PeerLost(victim));
+        for rank in (0..self.ranks.len()).filter(|&rank| rank != victim) {
+            self.fabric.get().report_death(rank, victim);
+        }
     }
 
     /// Ends a rank at once. Each of the others hears of it from a transport or from the launcher.

@@ -10,6 +10,7 @@ mod fabric;
 mod job;
 mod memory;
 mod model;
+mod node;
 mod setup;
 mod shapes;
 mod transport;

@@ -71,6 +71,12 @@ impl Memory {
         region
     }
 
+    /// The span that a peer has described.
+    pub fn find(&self, region: RegionId, address: usize, len: usize) -> Span {
+        let whole = self.regions[region.0].span;
+        whole.part(address - whole.address(), len)
+    }
+
     fn offset(&self, span: Span) -> usize {
         span.address() - self.regions[span.attributes().0].span.address()
     }

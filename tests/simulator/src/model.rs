@@ -6,6 +6,8 @@ use rankwire_core::{Envelope, Failure, Pattern};
 
 /// The first bytes of the frames that carry an envelope, and of the one that says goodbye.
 const ENVELOPES: [u8; 2] = [1, 2];
+/// Stands for a death among the kinds of frame.
+pub const LOST: u8 = 255;
 const GOODBYE: u8 = 7;
 
 /// Sends and receives are named by their place among all of the job's posts.
@@ -20,7 +22,12 @@ pub struct Model {
     /// The receive that took each send, or `None` if it was discarded.
     pub taken: BTreeMap<usize, Option<usize>>,
     pub finalized: BTreeSet<u32>,
+    lost: Option<u32>,
     pub is_closing: bool,
+}
+
+pub fn loss_of(peer: u32) -> Failure {
+    Failure::Fault(rankwire_core::Fault::PeerLost(peer as usize))
 }
 
 fn wants(pattern: Pattern, envelope: Envelope) -> bool {
@@ -31,7 +38,11 @@ fn wants(pattern: Pattern, envelope: Envelope) -> bool {
 
 impl Model {
     pub fn packet_arrived(&mut self, peer: u32, kind: u8) {
-        if kind == GOODBYE {
+        if kind == LOST {
+            self.finalized.insert(peer);
+            self.lost = Some(peer);
+            self.unpost(|pattern, _| pattern.source.is_none_or(|it| it == peer), loss_of(peer));
+        } else if kind == GOODBYE {
             self.finalized.insert(peer);
             self.unpost(|pattern, _| pattern.source == Some(peer), Failure::PeerFinalized);
         } else if ENVELOPES.contains(&kind) {
@@ -58,6 +69,9 @@ impl Model {
         let is_hopeless = pattern.source.is_some_and(|source| self.finalized.contains(&source));
         match found {
             _ if self.is_closing => Err(Failure::Finalized),
+            None if self.lost.is_some_and(|it| pattern.source.unwrap_or(it) == it) => {
+                Err(loss_of(self.lost.unwrap_or(0)))
+            }
             None if is_hopeless => Err(Failure::PeerFinalized),
             _ => Ok(found.copied()),
         }

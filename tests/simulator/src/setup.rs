@@ -31,6 +31,8 @@ pub struct Setup {
     pub gpu_failure: f32,
     /// That a packet is damaged or repeated. If not 0, only safety is checked.
     pub damage: f32,
+    /// Whether a fragment to a dead rank ends quietly, and does not fail its transport.
+    pub survives: bool,
     /// Whether the node's transport packs layouts itself.
     pub takes_layouts: bool,
     /// Whether GPUs make strided copies.
@@ -71,6 +73,7 @@ impl Setup {
             refusal: 0.0,
             gpu_failure: 0.0,
             damage: 0.0,
+            survives: false,
             takes_layouts: true,
             copies_strided: true,
             has_stragglers: false,

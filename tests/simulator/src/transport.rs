@@ -1,38 +1,86 @@
 //! A transport that checks how it is called, and is as unhelpful as its contract allows.
 
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use rankwire_core::single_copy::{SingleCopy, Tuning, Wait};
 use rankwire_core::{
     Fault, Fragment, LANE_BITS, Limits, MAX_HEAD, Offer, Posted, Reason, Registration, Sink, Sleep,
     Token, Transport,
 };
 
-use crate::fabric::{Event, Fabric, OfferEnd, Port, Shared};
+use crate::EAGER;
+use crate::fabric::{Event, Fabric, Port, Shared};
 use crate::memory::{Buffer, RegionId, Span, Strided};
+use crate::node::{Access, Gpu, Table};
 
 const REFUSED: Reason = Reason("the simulator refused");
 
+type Offers = SingleCopy<RegionId, Table>;
+
 pub struct SimulatedTransport {
-    pub fabric: Shared,
-    pub rank: usize,
-    pub link: usize,
+    fabric: Shared,
+    rank: usize,
+    link: usize,
+    /// The lowest rank of the node.
+    first: usize,
+    /// `None` in the transport between nodes.
+    offers: Option<Offers>,
+    /// The span of each open offer, by its token.
+    offered: BTreeMap<u64, Span>,
+    gpu: Gpu,
 }
 
 impl SimulatedTransport {
+    pub fn new(shared: Shared, rank: usize, link: usize) -> Self {
+        let fabric = shared.get();
+        let size = fabric.setup.node_size;
+        let first = rank - rank % size.max(1);
+        let tuning = Tuning {
+            eager: EAGER,
+            claim: fabric.setup.config.chunk.max(1000) * 2,
+            always_at_once: 2000,
+            mapped_at_once: 4096,
+            exchanged_at_once: 12_000,
+            takeover: Duration::from_micros(30),
+        };
+        let tables = fabric.tables[first..].iter().take(size).cloned().collect();
+        let offers = (link == 1 && size > 0).then(|| Offers::new(rank - first, tables, tuning));
+        drop(fabric);
+        let (offered, gpu) = Default::default();
+        Self { fabric: shared, rank, link, first, offers, offered, gpu }
+    }
     fn port<'a>(&self, fabric: &'a mut Fabric) -> &'a mut Port {
         &mut fabric.ports[self.rank][self.link]
     }
 
     fn is_busy(&self, fabric: &mut Fabric, peer: usize, is_full: bool) -> bool {
         assert_eq!(fabric.setup.link(self.rank, peer), self.link, "wrong transport");
+        assert!(!self.port(fabric).lost.contains(&peer), "given something for a lost peer");
         let is_busy = is_full || fabric.happens(|it| it.busy);
         self.port(fabric).was_busy |= is_busy;
         is_busy
     }
 
-    /// The sender's end of an offer to this rank, unless it is gone.
-    fn answer(&self, fabric: &mut Fabric, peer: usize, offer: Offer) -> Option<OfferEnd> {
-        let (sender, to) = fabric.offers.get(&offer.0)?;
-        (self.link == 1 && sender.rank == peer && *to == self.rank).then_some(())?;
-        fabric.offers.remove(&offer.0).map(|(sender, _)| sender)
+    /// Lends the protocol its means.
+    fn with_offers<T>(&mut self, call: impl FnOnce(&mut Offers, &mut Access<'_>) -> T) -> T {
+        let (fabric, offers) = (&mut *self.fabric.get(), self.offers.as_mut().expect("a node's"));
+        let (gpu, rank, first) = (&mut self.gpu, self.rank, self.first);
+        call(offers, &mut Access { fabric: fabric.into(), gpu, rank, first })
+    }
+
+    /// Ends what is open with a peer that has died.
+    fn lose(&mut self, peer: usize) {
+        if let Some(offers) = &mut self.offers {
+            offers.lose(peer - self.first);
+        }
+        let fabric = &mut *self.fabric.get();
+        let port = self.port(fabric);
+        port.lost.push(peer);
+        port.posted.retain(|_, &mut (fragment, _)| {
+            port.events.extend((fragment.peer == peer).then_some(Event::Fragment(fragment, 0)));
+            fragment.peer != peer
+        });
     }
 }
 
@@ -60,6 +108,9 @@ impl Transport<RegionId> for SimulatedTransport {
 
     fn flush(&mut self) -> Result<(), Fault> {
         self.fabric.get().flush(self.rank, self.link);
+        if self.offers.is_some() {
+            self.with_offers(|offers, node| offers.flush(node));
+        }
         Ok(())
     }
 
@@ -129,78 +180,60 @@ impl Transport<RegionId> for SimulatedTransport {
         Ok(Posted::Taken)
     }
 
-    fn offer(&mut self, peer: usize, span: Span, token: Token) -> Result<Offer, Reason> {
-        self.offer_strided(peer, Strided::contiguous(span), token)
-    }
-
-    fn offer_strided(
-        &mut self,
-        peer: usize,
-        blocks: Strided,
-        token: Token,
-    ) -> Result<Offer, Reason> {
-        let span = blocks.span;
-        let fabric = &mut *self.fabric.get();
-        assert!(self.link == 1 && !span.is_empty() && (blocks.count == 1 || span.is_device()));
-        fabric.memory.lent(span);
-        if fabric.happens(|it| it.refusal) {
-            return Err(REFUSED);
-        }
-        let name = fabric.new_name();
-        fabric.offers.insert(name, (OfferEnd { rank: self.rank, blocks, token }, peer));
-        Ok(Offer(name))
+    fn offer(&mut self, peer: usize, blocks: Strided, token: Token) -> Result<Offer, Reason> {
+        assert!(!blocks.span.is_empty() && (blocks.count == 1 || blocks.span.is_device()));
+        let member = peer - self.first;
+        let offer = self.with_offers(|offers, node| offers.offer(node, member, blocks, token))?;
+        self.offered.insert(token.0, blocks.span);
+        Ok(offer)
     }
 
     fn withdraw(&mut self, offer: Offer) -> bool {
-        self.fabric.get().offers.remove(&offer.0).is_some()
+        self.with_offers(|offers, _| offers.withdraw(offer))
     }
 
     fn accept(
         &mut self,
         peer: usize,
         offer: Offer,
-        into: Span,
+        into: Strided,
         token: Token,
     ) -> Result<(), Reason> {
-        self.accept_strided(peer, offer, Strided::contiguous(into), token)
-    }
-
-    fn accept_strided(
-        &mut self,
-        peer: usize,
-        offer: Offer,
-        blocks: Strided,
-        token: Token,
-    ) -> Result<(), Reason> {
-        let into = blocks.span;
-        let fabric = &mut *self.fabric.get();
-        assert!(!into.is_empty() && (blocks.count == 1 || into.is_device()));
-        fabric.memory.lent(into);
-        let sender = self.answer(fabric, peer, offer).ok_or(Reason("withdrawn"))?;
-        if blocks.packed_len() > sender.blocks.packed_len() || fabric.happens(|it| it.refusal) {
-            fabric.end_offer(sender, Err(REFUSED));
-            return Err(REFUSED);
-        }
-        self.port(fabric).accepted.push((sender, OfferEnd { rank: self.rank, blocks, token }));
+        assert!(!into.span.is_empty() && (into.count == 1 || into.span.is_device()));
+        // Only a damaged frame brings an offer over the network.
+        let member = self.offers.as_ref().map(|_| peer - self.first).ok_or(REFUSED)?;
+        self.with_offers(|offers, node| offers.accept(node, member, offer, into, token))?;
+        self.offered.insert(token.0, into.span);
         Ok(())
     }
 
     fn decline(&mut self, peer: usize, offer: Offer) {
-        let fabric = &mut *self.fabric.get();
-        if let Some(sender) = self.answer(fabric, peer, offer) {
-            fabric.end_offer(sender, Err(Reason("declined")));
+        if let Some(member) = self.offers.as_ref().map(|_| peer - self.first) {
+            self.with_offers(|offers, node| offers.decline(node, member, offer));
         }
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let events = self.fabric.get().advance(self.rank, self.link)?;
-        let moved = !events.is_empty();
+        let (mut moved, mut verdicts) = (!events.is_empty(), Vec::new());
         for event in events {
             match event {
                 Event::Packet(peer, bytes) => _ = sink.packet(peer, &bytes),
                 Event::Fragment(fragment, len) => sink.fragment_done(fragment.token, len),
-                Event::Offer(end, verdict) => sink.offer_done(end.token, verdict),
+                Event::Lost(peer) => {
+                    self.lose(peer);
+                    sink.peer_lost(peer);
+                }
             }
+        }
+        if self.offers.is_some() {
+            let note = |token, verdict| verdicts.push((token, verdict));
+            moved |= self.with_offers(|offers, node| offers.poll(node, note));
+        }
+        for (token, verdict) in verdicts {
+            let span = self.offered.remove(&token.0).expect("an offer ends once");
+            self.fabric.get().memory.lent(span).history.offer_route = verdict.ok();
+            sink.offer_done(token, verdict);
         }
         self.port(&mut self.fabric.get()).fault.clone().map_or(Ok(moved), Err)
     }
@@ -211,16 +244,22 @@ impl Transport<RegionId> for SimulatedTransport {
 
     fn arm(&mut self) -> Sleep {
         let has_work = self.port(&mut self.fabric.get()).has_work();
-        if has_work { Sleep::NotNow } else { Sleep::Descriptor(0) }
+        match self.offers.as_ref().map_or(Wait::Change, Offers::wait) {
+            Wait::Change if !has_work => Sleep::Descriptor(0),
+            Wait::Time if !has_work => Sleep::Timed,
+            _ => Sleep::NotNow,
+        }
     }
 }
 
 impl Drop for SimulatedTransport {
     fn drop(&mut self) {
+        if self.offers.is_some() && !std::thread::panicking() {
+            self.with_offers(|offers, node| offers.close(node, |_, _, _| {}));
+        }
         let fabric = &mut *self.fabric.get();
         let port = self.port(fabric);
         *port = Port::default();
         port.is_dropped = true;
-        fabric.offers.retain(|_, (sender, _)| sender.rank != self.rank);
     }
 }

@@ -4,6 +4,7 @@ use rankwire_core::{Envelope, Failure, Holdings, Report, Route};
 
 use crate::job::Job;
 use crate::memory::History;
+use crate::model::loss_of;
 use crate::{EAGER, Kind};
 
 impl Job {
@@ -21,6 +22,13 @@ impl Job {
         assert!(fault.is_none() || self.is_doomed || self.setup.damage > 0.0, "{fault:?}");
         let is_stopped =
             fault.is_some() && report.failure == fault.map(Failure::Fault).map(Box::new);
+        // Only what has to do with a dead rank may fail for its death.
+        let peer = report.envelope.peer;
+        let has_matched = self.ranks[post.rank].model.outcomes.get(&id).is_none_or(Result::is_ok);
+        let is_stopped = is_stopped
+            || has_matched
+                && self.victim == Some(peer as usize)
+                && report.failure.as_deref() == Some(&loss_of(peer));
         let len = post.buffer.wish.len;
         let (holds, len) = match post.send {
             Some(_) if post.is_gated || post.gate_failed => (None, 0),
@@ -178,12 +186,13 @@ impl Job {
             assert!(given.sum::<usize>() <= self.setup.config.eager_room);
             for (peer, far) in self.ranks.iter().enumerate() {
                 let has = it.engine.credit_with(peer as u32);
-                let is_open = !it.model.is_closing && !far.model.is_closing;
+                let is_open =
+                    self.victim != Some(peer) && !it.model.is_closing && !far.model.is_closing;
                 assert!(has == far.engine.room_given_to(rank as u32) || !is_open, "credit is lost");
             }
         }
         let fabric = self.fabric.get();
-        assert!(fabric.offers.is_empty());
+
         self.posts.iter().for_each(|post| post.buffer.check_untouched(&fabric.memory));
     }
 }

@@ -125,6 +125,9 @@ impl Job {
             self.open_all_gates();
             self.settle();
             for rank in 0..self.ranks.len() {
+                if self.victim == Some(rank) {
+                    continue;
+                }
                 while let Some(&(_, post)) = self.ranks[rank].model.posted.first() {
                     self.cancel(post);
                 }

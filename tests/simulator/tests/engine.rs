@@ -36,7 +36,7 @@ fn random_traffic_follows_the_model_on_every_route_and_leaks_nothing() {
         }
     });
     if std::env::var_os("SIMULATOR_SEED").is_none() {
-        assert_eq!((routes.len(), failures.len()), (10, 6), "{routes:?} {failures:?}");
+        assert_eq!((routes.len(), failures.len()), (11, 6), "{routes:?} {failures:?}");
     }
 }
 
@@ -89,6 +89,22 @@ fn a_dead_rank_ends_every_operation_and_later_calls_fail() {
         let failure = job.report(late).unwrap().failure.as_deref();
         assert_eq!(failure, Some(&Failure::Fault(Fault::PeerLost(0))));
     });
+}
+
+#[test]
+fn a_dead_rank_fails_only_what_depends_on_it() {
+    let mut failures = 0;
+    for_seeds(400, |seed| {
+        let mut job = Job::new(seed, Setup::random(seed, 4));
+        job.churn(500);
+        job.lose(1);
+        job.churn(300);
+        job.drain();
+        assert!([0, 2, 3].iter().all(|&rank| job.engine(rank).fault().is_none()));
+        let lost = Failure::Fault(Fault::PeerLost(1));
+        failures += job.reports().filter(|it| it.failure.as_deref() == Some(&lost)).count();
+    });
+    assert!(failures > 0);
 }
 
 #[test]

@@ -30,6 +30,10 @@ impl Events {
 }
 
 impl Sink for Events {
+    fn peer_lost(&mut self, peer: usize) {
+        panic!("rank {peer} has died");
+    }
+
     fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {
         self.packets.push((peer, bytes.to_vec()));
         false

@@ -1,12 +1,12 @@
 //! Copies whose two ends no GPU reaches: pageable memory, other contexts and other backends.
 //!
 //! So do copies between two strided shapes that fit each other badly.
-//! They go in fragments through a ring of pinned memory, each fragment in two legs.
+//! They go in fragments through pinned staging, each fragment in two legs.
 
 use std::collections::VecDeque;
 
 use gpu_attr::Attributes;
-use rankwire_core::{Fault, Span, Token};
+use rankwire_core::{Fault, Span, StagingPool, Token};
 use slab::Slab;
 
 use super::lanes::{Client, Lanes};
@@ -14,10 +14,9 @@ use crate::backend::Ended;
 use crate::pages::Pages;
 use crate::strided::{Cursor, Strided, copy_on_cpu, rects};
 
-const RING_LEN: usize = 4 << 20;
+const STAGING_LEN: usize = 4 << 20;
 /// Short enough that the legs of a 1 MiB copy overlap, long enough to hide a driver call.
 const FRAGMENT_LEN: usize = 256 << 10;
-const FRAGMENT_ALIGN: usize = 64;
 
 struct Transfer {
     to: Strided,
@@ -33,9 +32,8 @@ struct Transfer {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Leg {
-    IntoRing,
-    OutOfRing,
-    Ended,
+    IntoStaging,
+    OutOfStaging,
 }
 
 struct Fragment {
@@ -43,23 +41,16 @@ struct Fragment {
     /// Where it starts among the packed bytes.
     at: usize,
     slot: Span<Attributes>,
-    /// Where its slot ends, counted as `Relay::taken` is.
-    end: usize,
     leg: Leg,
 }
 
 #[derive(Default)]
 pub(super) struct Relay {
-    ring: Option<(Pages, Span<Attributes>)>,
+    staging: Option<(Pages, StagingPool<Attributes>)>,
     transfers: Slab<Transfer>,
     /// Transfers with bytes still to cut.
     waiting: VecDeque<usize>,
-    fragments: VecDeque<Fragment>,
-    /// The number of the first of `fragments`.
-    first: u64,
-    /// Ring bytes taken and given back since it was last empty.
-    taken: usize,
-    freed: usize,
+    fragments: Slab<Fragment>,
 }
 
 impl Relay {
@@ -77,14 +68,14 @@ impl Relay {
         token: Token,
         lanes: &mut Lanes,
     ) -> Result<(), Fault> {
-        if self.ring.is_none() {
-            let pages = Pages::new(RING_LEN)?;
+        if self.staging.is_none() {
+            let pages = Pages::new(STAGING_LEN)?;
             // SAFETY: the pages are fresh host memory, and we keep them beyond the lanes.
             let span = unsafe {
-                lanes.add_range(pages.address(), RING_LEN)?;
-                Span::new(pages.address(), RING_LEN, false, Attributes::HOST)
+                lanes.add_range(pages.address(), STAGING_LEN)?;
+                Span::new(pages.address(), STAGING_LEN, false, Attributes::HOST)
             };
-            self.ring = Some((pages, span));
+            self.staging = Some((pages, StagingPool::new(span)));
         }
         let transfer =
             Transfer { to, from, is_layout, token, cut: 0, left: to.packed_len(), result: Ok(()) };
@@ -98,16 +89,6 @@ impl Relay {
         while let Some((number, result)) = lanes.relayed.pop() {
             self.end_leg(number, result, lanes, ended);
             moved = true;
-        }
-        while let Some(fragment) =
-            self.fragments.front().filter(|fragment| fragment.leg == Leg::Ended)
-        {
-            self.freed = fragment.end;
-            self.fragments.pop_front();
-            self.first += 1;
-        }
-        if self.fragments.is_empty() {
-            (self.taken, self.freed) = (0, 0);
         }
         while let Some((number, is_full_from_host)) = self.cut_fragment() {
             self.start_leg(number, lanes, ended);
@@ -125,37 +106,27 @@ impl Relay {
     /// Gives the next bytes a slot if one is free. Returns their number, and whether they fill
     /// a fragment from host memory.
     fn cut_fragment(&mut self) -> Option<(u64, bool)> {
-        let (&key, (_, ring)) = (self.waiting.front()?, self.ring.as_ref()?);
+        let (&key, (_, pool)) = (self.waiting.front()?, self.staging.as_mut()?);
         let transfer = &mut self.transfers[key];
         let len = FRAGMENT_LEN.min(transfer.to.packed_len() - transfer.cut);
-        let wraps = self.taken % RING_LEN + len > RING_LEN;
-        let start = if wraps { self.taken.next_multiple_of(RING_LEN) } else { self.taken };
-        let end = (start + len).next_multiple_of(FRAGMENT_ALIGN);
-        if end - self.freed > RING_LEN {
-            return None;
-        }
-        self.taken = end;
-        let slot = ring.part(start % RING_LEN, len);
+        let slot = pool.take(len)?;
         let at = transfer.cut;
         transfer.cut += len;
         if transfer.cut == transfer.to.packed_len() {
             self.waiting.pop_front();
         }
-        self.fragments.push_back(Fragment { transfer: key, at, slot, end, leg: Leg::IntoRing });
-        Some((
-            self.first + self.fragments.len() as u64 - 1,
-            len == FRAGMENT_LEN && !transfer.from.span.is_device(),
-        ))
+        let number =
+            self.fragments.insert(Fragment { transfer: key, at, slot, leg: Leg::IntoStaging });
+        Some((number as u64, len == FRAGMENT_LEN && !transfer.from.span.is_device()))
     }
 
     fn start_leg(&mut self, number: u64, lanes: &mut Lanes, ended: &mut Ended) {
-        let &Fragment { transfer, at, slot, leg, .. } =
-            &self.fragments[(number - self.first) as usize];
-        let (transfer, ring) =
+        let &Fragment { transfer, at, slot, leg, .. } = &self.fragments[number as usize];
+        let (transfer, staged) =
             (&self.transfers[transfer], Cursor::start(Strided::contiguous(slot)));
         let (to, from) = match leg {
-            Leg::IntoRing => (ring, Cursor { shape: transfer.from, at }),
-            _ => (Cursor { shape: transfer.to, at }, ring),
+            Leg::IntoStaging => (staged, Cursor { shape: transfer.from, at }),
+            _ => (Cursor { shape: transfer.to, at }, staged),
         };
         let spans = (&to.shape.span, &from.shape.span);
         let result = if spans.0.is_device() || spans.1.is_device() {
@@ -182,12 +153,13 @@ impl Relay {
         lanes: &mut Lanes,
         ended: &mut Ended,
     ) {
-        let fragment = &mut self.fragments[(number - self.first) as usize];
-        if fragment.leg == Leg::IntoRing && result.is_ok() {
-            fragment.leg = Leg::OutOfRing;
+        let fragment = &mut self.fragments[number as usize];
+        if fragment.leg == Leg::IntoStaging && result.is_ok() {
+            fragment.leg = Leg::OutOfStaging;
             return self.start_leg(number, lanes, ended);
         }
-        fragment.leg = Leg::Ended;
+        let fragment = self.fragments.remove(number as usize);
+        self.staging.iter_mut().for_each(|(_, pool)| pool.give_back(fragment.slot));
         let transfer = &mut self.transfers[fragment.transfer];
         transfer.left -= fragment.slot.len();
         if transfer.result.is_ok() {

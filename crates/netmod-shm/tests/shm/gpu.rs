@@ -393,12 +393,13 @@ fn messages_longer_than_the_bounce_buffer_pass_both_ways_at_once(rank: &mut Rank
     for len in [300_001, 3 * MIB + 1] {
         let outgoing = gpu.buffer(gpu.opaque, 3 * len, me as u64, true);
         let incoming = gpu.buffer(gpu.opaque, 3 * len, peer as u64, false);
-        let offer = |(span, token)| rank.shm().offer(peer, span, Token(token)).unwrap().0;
+        let offer =
+            |(span, token): (Span, _)| rank.shm().offer(peer, span.into(), Token(token)).unwrap().0;
         let offers: Vec<_> = outgoing.slices(len).into_iter().zip(0..).map(offer).collect();
         for ((offer, span), token) in
             rank.swap(&offers).into_iter().zip(incoming.slices(len)).zip(3..)
         {
-            rank.shm().accept(peer, Offer(offer), span, Token(token)).unwrap();
+            rank.shm().accept(peer, Offer(offer), span.into(), Token(token)).unwrap();
         }
         (0..6).for_each(|token| assert_eq!(rank.verdict(token), Ok(Route::Bounce)));
         incoming.check();
@@ -475,7 +476,7 @@ fn strided_offers_take_one_copy_and_leave_the_gaps(rank: &mut Rank) {
         let blocks = Strided::within(buffer.span(), 8, block, stride, count);
         let before = rank.shm().ipc_counts().copies;
         let verdict = if rank.rank == from {
-            let offer = rank.shm().offer_strided(1 - from, blocks, Token(0)).unwrap();
+            let offer = rank.shm().offer(1 - from, blocks, Token(0)).unwrap();
             rank.swap(&[offer.0]);
             rank.verdict(0)
         } else {
@@ -485,7 +486,7 @@ fn strided_offers_take_one_copy_and_leave_the_gaps(rank: &mut Rank) {
                 buffer.expected[to] = sent[from];
             }
             let offer = Offer(rank.swap(&[])[0]);
-            rank.shm().accept_strided(from, offer, blocks, Token(0)).and_then(|()| rank.verdict(0))
+            rank.shm().accept(from, offer, blocks, Token(0)).and_then(|()| rank.verdict(0))
         };
         assert_eq!(verdict.ok(), is_copied.then_some(Route::Ipc), "{shapes:?}: {verdict:?}");
         let copies = rank.shm().ipc_counts().copies - before;

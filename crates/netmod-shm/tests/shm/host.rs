@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use netmod_shm::{Config, SharedBuffer};
-use rankwire_core::{Fault, Offer, Route, Token, Transport};
+use rankwire_core::{Offer, Route, Token, Transport};
 use transport_conformance::pattern;
 
 use crate::filter::{self, DENY};
@@ -108,7 +108,7 @@ fn a_declined_offer_ends_with_a_reason(rank: &mut Rank) {
     rank.connect(&Config::default());
     if rank.rank == 0 {
         let span = buffer(rank, 0, 100);
-        let offer = rank.shm().offer(1, span, Token(7)).unwrap();
+        let offer = rank.shm().offer(1, span.into(), Token(7)).unwrap();
         rank.swap(&[offer.0]);
         assert!(rank.verdict(7).unwrap_err().0.contains("turned the offer down"));
         assert!(!rank.shm().withdraw(offer));
@@ -127,7 +127,8 @@ fn either_withdrawal_or_answer_wins_and_never_both(rank: &mut Rank) {
     for _ in 0..40 {
         let mut offers = Vec::new();
         if rank.rank == 0 {
-            offers.extend((0..200).map(|at| rank.shm().offer(1, span, Token(at)).unwrap().0));
+            offers
+                .extend((0..200).map(|at| rank.shm().offer(1, span.into(), Token(at)).unwrap().0));
         }
         offers.extend(rank.swap(&offers));
         let mut order: Vec<u64> = (0..200).collect();
@@ -137,7 +138,7 @@ fn either_withdrawal_or_answer_wins_and_never_both(rank: &mut Rank) {
             let offer = Offer(offers[token as usize]);
             won[token as usize] = u64::from(match rank.rank {
                 0 => rank.shm().withdraw(offer),
-                _ => rank.shm().accept(0, offer, span, Token(token)).is_ok(),
+                _ => rank.shm().accept(0, offer, span.into(), Token(token)).is_ok(),
             });
         }
         let theirs = rank.swap(&won);
@@ -147,7 +148,10 @@ fn either_withdrawal_or_answer_wins_and_never_both(rank: &mut Rank) {
             assert_eq!(rank.verdict(token), Ok(Route::Cooperative));
         }
         assert!(rank.events.verdicts.is_empty(), "a withdrawn offer had an event");
-        assert!(rank.shm().accept(0, previous, span, Token(0)).is_err(), "an old offer is open");
+        assert!(
+            rank.shm().accept(0, previous, span.into(), Token(0)).is_err(),
+            "an old offer is open"
+        );
         previous = Offer(offers[0]);
         rank.barrier();
     }
@@ -206,13 +210,9 @@ fn a_death_in_mid_copy_is_a_lost_peer(rank: &mut Rank) {
         std::process::exit(0);
     }
     std::thread::sleep(Duration::from_millis(200));
-    let outcome = loop {
-        match rank.poll() {
-            Ok(_) => std::thread::yield_now(),
-            Err(fault) => break fault,
-        }
-    };
-    assert_eq!(outcome, Fault::PeerLost(1));
+    rank.wait("the death is seen", |rank| rank.events.lost == [1]);
+    let verdict = rank.verdict(0);
+    assert!(verdict.is_err_and(|reason| reason.0.contains("closed")), "{verdict:?}");
 }
 
 fn a_denial_of_both_ends_is_a_reason_and_is_remembered(rank: &mut Rank) {
@@ -280,8 +280,8 @@ fn a_freed_shared_buffer_holds_no_memory_though_a_peer_mapped_it(rank: &mut Rank
 fn a_rank_can_offer_to_itself(rank: &mut Rank) {
     rank.connect(&Config::default());
     let (from, into) = (buffer(rank, 0, LONG), buffer(rank, 1, LONG));
-    let offer = rank.shm().offer(0, from, Token(0)).unwrap();
-    rank.shm().accept(0, offer, into, Token(1)).unwrap();
+    let offer = rank.shm().offer(0, from.into(), Token(0)).unwrap();
+    rank.shm().accept(0, offer, into.into(), Token(1)).unwrap();
     assert_eq!([rank.verdict(0), rank.verdict(1)], [Ok(Route::Cooperative); 2]);
     check(&into);
 }

@@ -118,10 +118,15 @@ fn relay(mut sockets: Vec<UnixStream>) {
 #[derive(Default)]
 pub struct Events {
     pub packets: Vec<(usize, Vec<u8>)>,
+    pub lost: Vec<usize>,
     pub verdicts: HashMap<u64, Verdict>,
 }
 
 impl Sink for Events {
+    fn peer_lost(&mut self, peer: usize) {
+        self.lost.push(peer);
+    }
+
     fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {
         self.packets.push((peer, bytes.to_vec()));
         false
@@ -224,15 +229,16 @@ impl Rank {
     pub fn start(&mut self, from: usize, spans: &[Span]) -> Vec<Option<Reason>> {
         let (peer, spans) = (1 - self.rank, spans.iter().zip(0..));
         let refusals = if self.rank == from {
-            let offer = |(&span, token)| self.shm().offer(peer, span, Token(token));
+            let offer =
+                |(&span, token): (&Span, _)| self.shm().offer(peer, span.into(), Token(token));
             let offers: Vec<_> = spans.map(offer).collect();
             self.swap(&offers.iter().map(|it| it.map_or(0, |offer| offer.0)).collect::<Vec<_>>());
             offers.into_iter().map(Result::err).collect()
         } else {
             let offers = self.swap(&[]);
-            let accept = |((&span, token), offer)| match offer {
+            let accept = |((&span, token), offer): ((&Span, _), _)| match offer {
                 0 => Some(NOT_OFFERED),
-                _ => self.shm().accept(peer, Offer(offer), span, Token(token)).err(),
+                _ => self.shm().accept(peer, Offer(offer), span.into(), Token(token)).err(),
             };
             spans.zip(offers).map(accept).collect()
         };

@@ -32,7 +32,9 @@ pub fn cases() -> Vec<Case> {
     let [flood] = cases![12; more_senders_than_lanes_keep_their_order];
     let [crowd] = cases![256; a_large_node_fits_the_usual_descriptor_limit];
     let [far] = cases![40; a_dead_peer_wakes_even_those_that_do_not_watch_it];
-    [&alone[..], &pairs, &[panics.threads(), flood.clone().threads(), flood, crowd, far]].concat()
+    let [survivors] = cases![3; the_others_go_on_after_a_death];
+    [&alone[..], &pairs, &[survivors, panics.threads(), flood.clone().threads(), flood, crowd, far]]
+        .concat()
 }
 
 fn open(rank: usize, size: usize) -> Endpoint {
@@ -51,6 +53,7 @@ fn await_fault(rank: &mut Rank, may_sleep: bool) -> Fault {
         assert!(Instant::now() < deadline, "no fault came");
         match rank.poll() {
             Err(fault) => return fault,
+            Ok(_) if !rank.events.lost.is_empty() => return Fault::PeerLost(rank.events.lost[0]),
             Ok(false) if may_sleep => rank.sleep(),
             Ok(_) => std::thread::yield_now(),
         }
@@ -127,6 +130,20 @@ fn a_dead_peer_is_noticed_by_polling_after_its_packets(rank: &mut Rank) {
     rank.sleep();
     assert_eq!(await_fault(rank, false), Fault::PeerLost(1));
     assert_eq!(rank.events.packets.len(), 400);
+}
+
+fn the_others_go_on_after_a_death(rank: &mut Rank) {
+    rank.connect(&Config::default());
+    rank.barrier();
+    if rank.rank == 2 {
+        die();
+    }
+    assert_eq!(await_fault(rank, true), Fault::PeerLost(2));
+    // More than its inbox holds.
+    (0..5000).for_each(|_| rank.send(2, b"anyone?"));
+    rank.send(1 - rank.rank, b"still here");
+    rank.wait("the other survivor speaks", |rank| !rank.events.packets.is_empty());
+    assert_eq!(rank.events.packets, [(1 - rank.rank, b"still here".to_vec())]);
 }
 
 fn a_dead_peer_wakes_a_sleeper(rank: &mut Rank) {

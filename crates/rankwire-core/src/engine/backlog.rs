@@ -32,6 +32,8 @@ pub(super) struct Backlog {
     releases: Vec<(usize, Registration)>,
     /// Whether a message that came without credit may now be given room.
     may_lend: bool,
+    /// Whether requests with a lost peer have yet to end.
+    has_doomed: bool,
 }
 
 impl Backlog {
@@ -53,6 +55,24 @@ impl Backlog {
     #[inline]
     pub fn pop(&mut self, queue: Queue) -> Option<RequestId> {
         self.queues[queue as usize].pop_front().inspect(|_| self.len -= 1)
+    }
+
+    pub fn remove_all(&mut self, is_unwanted: impl Fn(RequestId) -> bool) {
+        for queue in &mut self.queues {
+            self.len -= queue.len();
+            queue.retain(|&id| !is_unwanted(id));
+            self.len += queue.len();
+        }
+    }
+
+    #[inline]
+    pub fn has_doomed(&self) -> bool {
+        self.has_doomed
+    }
+
+    pub fn set_has_doomed(&mut self, has_doomed: bool) {
+        self.len = self.len + usize::from(has_doomed) - usize::from(self.has_doomed);
+        self.has_doomed = has_doomed;
     }
 
     #[inline]

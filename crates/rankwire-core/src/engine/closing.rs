@@ -19,7 +19,7 @@ impl<A: Copy> Engine<A> {
             return;
         }
         (self.is_closing, self.fast_path_limit) = (true, 0);
-        self.unpost_all(None, &Failure::Finalized);
+        self.unpost_where(|_| true, &Failure::Finalized);
         for (envelope, message) in self.arrivals.take_all() {
             self.turn_away(envelope, message);
         }
@@ -106,10 +106,11 @@ impl<A: Copy> Engine<A> {
         }
         (self.posted, self.backlog) = (PostedReceives::default(), Backlog::default());
         self.impatient.clear();
+        self.doomed.clear();
         self.copies_in_flight = 0;
     }
 
-    fn requests_where(&self, is_wanted: impl Fn(&Request<A>) -> bool) -> Vec<RequestId> {
+    pub(super) fn requests_where(&self, is_wanted: impl Fn(&Request<A>) -> bool) -> Vec<RequestId> {
         self.requests.iter().filter(|(_, request)| is_wanted(request)).map(|(id, _)| id).collect()
     }
 
@@ -135,16 +136,21 @@ impl<A: Copy> Engine<A> {
 
     pub(super) fn peer_finalized(&mut self, peer: u32) {
         self.say_goodbye(peer);
-        self.goodbyes_due -= usize::from(self.endpoints.get(peer).has_our_goodbye);
-        self.endpoints.get(peer).has_finalized = true;
-        self.finalized_peers += 1;
-        self.unpost_all(Some(peer), &Failure::PeerFinalized);
+        self.count_finalized(peer);
+        self.unpost_where(|pattern| pattern.source == Some(peer), &Failure::PeerFinalized);
     }
 
-    /// Fails the unmatched receives that name `source`, or all of them.
-    fn unpost_all(&mut self, source: Option<u32>, failure: &Failure) {
-        let is_named = |pattern: Pattern| source.is_none() || pattern.source == source;
-        for id in self.requests_where(|request| request.unmatched().is_some_and(is_named)) {
+    pub(super) fn count_finalized(&mut self, peer: u32) {
+        let endpoint = self.endpoints.get(peer);
+        if !std::mem::replace(&mut endpoint.has_finalized, true) {
+            self.goodbyes_due -= usize::from(endpoint.has_our_goodbye);
+            self.finalized_peers += 1;
+        }
+    }
+
+    /// Fails the unmatched receives whose patterns are chosen.
+    pub(super) fn unpost_where(&mut self, is_chosen: impl Fn(Pattern) -> bool, failure: &Failure) {
+        for id in self.requests_where(|request| request.unmatched().is_some_and(&is_chosen)) {
             self.unpost(id, failure.clone());
         }
     }

@@ -82,22 +82,22 @@ impl<A: Copy> Engine<A> {
             return true;
         }
         let to = to.clone();
-        let Some(lease) = self.staging().and_then(|staging| staging.inward.arena.lease(to.len()))
+        let Some(room) = self.staging().and_then(|staging| staging.inward.small.take(to.len()))
         else {
             return false;
         };
-        lease.span.write(payload);
-        self.requests[id].transfer_mut().payload = Payload::Copying(lease);
-        self.copy(&to, lease.span, Direction::OutOfStaging, Purpose::Unpack(id));
+        room.write(payload);
+        self.requests[id].transfer_mut().payload = Payload::Copying(room);
+        self.copy(&to, room, Direction::OutOfStaging, Purpose::Unpack(id));
         true
     }
 
     pub(super) fn unpacked(&mut self, id: RequestId, verdict: Result<(), Fault>) {
         let request = &mut self.requests[id];
-        if let (Payload::Copying(lease), Some(staging)) =
+        if let (Payload::Copying(room), Some(staging)) =
             (request.transfer().payload, &mut self.staging)
         {
-            staging.inward.arena.give_back(lease);
+            staging.inward.small.give_back(room);
         }
         if let Err(fault) = verdict {
             request.report.fail(Failure::Fault(fault));
@@ -107,6 +107,11 @@ impl<A: Copy> Engine<A> {
 
     /// Answers an RTS: takes its offer, or sends a CTS for a payload or for fragments.
     fn answer(&mut self, id: RequestId, key: u32) {
+        if let Some(failure @ Failure::Fault(_)) = self.silence_of(Some(self.requests[id].peer())) {
+            self.requests[id].report.fail(failure);
+            self.retire_message(id);
+            return self.let_go(id);
+        }
         let announcement = &mut self.arrivals.announcements[key as usize];
         if announcement.is(flag::GATED | flag::CLEARED) {
             return;
@@ -146,14 +151,11 @@ impl<A: Copy> Engine<A> {
             buffer.strided().filter(|it| it.block > 0 && (it.count == 1 || buffer.is_device()));
         let (peer, token) = (request.peer(), Purpose::Accept(id).token());
         let (transport, peer) = (self.transport_for(peer), peer as usize);
-        let accepted = match blocks {
-            Some(blocks) if blocks.count == 1 => transport.accept(peer, offer, blocks.span, token),
-            Some(blocks) => transport.accept_strided(peer, offer, blocks, token),
-            None => {
-                transport.decline(peer, offer);
-                return false;
-            }
+        let Some(blocks) = blocks else {
+            transport.decline(peer, offer);
+            return false;
         };
+        let accepted = transport.accept(peer, offer, blocks, token);
         if let Err(reason) = accepted {
             self.requests[id].report.path.reason = self.stats.refused(reason);
         }
@@ -177,7 +179,7 @@ impl<A: Copy> Engine<A> {
     }
 
     /// Forgets a receive's message, and gives its credit back.
-    fn retire_message(&mut self, id: RequestId) {
+    pub(super) fn retire_message(&mut self, id: RequestId) {
         let request = &mut self.requests[id];
         let (peer, receiver) = (request.peer(), &mut request.transfer_mut().receiver);
         let credit = std::mem::take(&mut receiver.credit);

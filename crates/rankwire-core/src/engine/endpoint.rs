@@ -27,7 +27,10 @@ pub(super) struct Endpoint {
     pub is_backlogged: bool,
     /// The last round in which a post to this peer was flushed at once.
     pub flushed_in: u64,
+    /// Nothing more comes from it.
     pub has_finalized: bool,
+    /// That is because it has died.
+    pub is_lost: bool,
     pub has_our_goodbye: bool,
     /// One of the two ranks has knocked at the other.
     pub has_knocked: bool,
@@ -121,6 +124,7 @@ impl Endpoint {
             is_backlogged: false,
             flushed_in: 0,
             has_finalized: false,
+            is_lost: false,
             has_our_goodbye: false,
             has_knocked: false,
         })

@@ -22,7 +22,7 @@ fn is_packed_by_cpu<A: Copy>(buffer: &Buffer<A>) -> bool {
 }
 
 pub(super) struct FragmentState<A> {
-    request: RequestId,
+    pub request: RequestId,
     lane: u64,
     /// The fragment's part of the user's buffer.
     part: Buffer<A>,
@@ -132,7 +132,9 @@ impl<A: Copy> Engine<A> {
             let transfer = self.requests[id].transfer();
             let (_, len) = transfer.cts.extent(transfer.sender.fragments_started);
             let is_last = transfer.sender.fragments_started + 1 == transfer.cts.posted;
-            let Some(chunk) = self.staging().and_then(|staging| staging.outward.take(len)) else {
+            let Some(chunk) =
+                self.staging().and_then(|staging| staging.outward.fragments.take(len))
+            else {
                 return;
             };
             let fragment =
@@ -177,9 +179,9 @@ impl<A: Copy> Engine<A> {
         {
             self.backlog.pop(Queue::PostDirect);
         }
-        let enough = self.config.chunks.div_ceil(4);
+        let enough = self.config.chunks.div_ceil(4) * self.config.chunk;
         while let Some(id) = self.backlog.front(Queue::PostStaged)
-            && self.staging().is_some_and(|staging| staging.inward.chunks.len() >= enough)
+            && self.staging().is_some_and(|staging| staging.inward.fragments.free_bytes() >= enough)
             && self.post_fragments_of(id)
         {
             self.backlog.pop(Queue::PostStaged);
@@ -208,16 +210,17 @@ impl<A: Copy> Engine<A> {
         let (part, lane) = (request.buffer.part(offset, len), cts.lane(cts.posted));
         let (registration, chunk) = match request.transfer().registration {
             Some(registration) => (registration, None),
-            None => (self.staging_registration(peer)?, Some(self.staging()?.inward.chunks.pop()?)),
+            None => {
+                // A whole chunk for each keeps few under way, and those few in the cache.
+                let (registration, chunk) = (self.staging_registration(peer)?, self.config.chunk);
+                (registration, Some(self.staging()?.inward.fragments.take(chunk)?))
+            }
         };
         let fragment = self.fragments.insert(FragmentState { request: id, lane, part, chunk });
         if self.hand_over(fragment as u32, registration) {
             return Some(());
         }
-        self.fragments.remove(fragment);
-        if let (Some(chunk), Some(staging)) = (chunk, &mut self.staging) {
-            staging.inward.chunks.push(chunk);
-        }
+        self.forget_fragment(fragment as u32);
         None
     }
 
@@ -251,17 +254,23 @@ impl<A: Copy> Engine<A> {
         }
     }
 
-    fn end_fragment(&mut self, fragment: u32) {
+    /// Frees a fragment and its staging, and gives its request.
+    pub(super) fn forget_fragment(&mut self, fragment: u32) -> RequestId {
         let FragmentState { request: id, chunk, .. } = self.fragments.remove(fragment as usize);
+        if let (Some(chunk), Some(staging)) = (chunk, &mut self.staging) {
+            let is_send = self.requests[id].kind() == RequestKind::Send;
+            let pools = if is_send { &mut staging.outward } else { &mut staging.inward };
+            pools.fragments.give_back(chunk);
+        }
+        id
+    }
+
+    fn end_fragment(&mut self, fragment: u32) {
+        let id = self.forget_fragment(fragment);
         let request: &mut Request<A> = &mut self.requests[id];
         let (is_send, transfer) = (request.kind() == RequestKind::Send, request.transfer_mut());
         transfer.fragments_ended += 1;
         let is_last = transfer.fragments_ended == transfer.cts.fragments();
-        match (chunk, &mut self.staging) {
-            (Some(chunk), Some(staging)) if is_send => staging.outward.give_back(chunk),
-            (Some(chunk), Some(staging)) => staging.inward.chunks.push(chunk),
-            _ => {}
-        }
         if is_last {
             self.let_go(id);
         } else if !is_send {

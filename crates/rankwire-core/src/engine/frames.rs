@@ -28,11 +28,19 @@ impl<A: Copy> Sink for Engine<A> {
             _ => unreachable!("the token is not an offer's"),
         }
     }
+
+    fn peer_lost(&mut self, peer: usize) {
+        self.lose_peer(peer as u32);
+    }
 }
 
 impl<A: Copy> Engine<A> {
     #[cold]
     pub(super) fn distrust(&mut self, peer: u32) {
+        // A late frame from a lost peer may name what has been failed since.
+        if self.endpoints.get(peer).is_lost {
+            return;
+        }
         self.note(Fault::Transport(format!(
             "a frame from rank {peer} is damaged or out of order; try another provider with \
              FI_PROVIDER, and report this"

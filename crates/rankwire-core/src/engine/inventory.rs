@@ -1,7 +1,7 @@
 //! Lists what an engine waits for and holds, for hang reports and leak checks.
 
 use super::Engine;
-use crate::staging::Pool;
+use crate::staging::Pools;
 use crate::wire::flag;
 use crate::{Envelope, Pattern, Request, RequestKind};
 
@@ -10,7 +10,7 @@ use crate::{Envelope, Pattern, Request, RequestKind};
 pub struct Holdings {
     /// Requests, messages and fragments that it keeps a record of.
     pub records: usize,
-    /// Staging chunks and ranges in use.
+    /// The bytes of staging in use.
     pub staging: usize,
     /// Memory that holds the payloads of unreceived messages, beside their records.
     pub buffered_bytes: usize,
@@ -37,7 +37,7 @@ impl<A: Copy> Engine<A> {
 
     /// Counts what this engine holds.
     pub fn holdings(&self) -> Holdings {
-        let in_use = |pool: &Pool<A>| pool.arena.leases() + self.config.chunks - pool.chunks.len();
+        let in_use = |it: &Pools<A>| it.small.lent_bytes() + it.fragments.lent_bytes();
         let (arrivals, steps) = (&self.arrivals, self.fragments.len() + self.groups.len());
         let messages = arrivals.count() + arrivals.announcements.count() + arrivals.by_serial.len();
         Holdings {

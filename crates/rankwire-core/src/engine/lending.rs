@@ -64,6 +64,7 @@ impl<A: Copy> Engine<A> {
             if let Some(&key) = self.arrivals.by_serial.get(&(peer, serial))
                 && let announcement = &mut self.arrivals.announcements[key as usize]
                 && let Holder::Unmatched(_) = announcement.holder
+                && !self.endpoints.get(peer).is_lost
             {
                 let (len, send) = (announcement.len, announcement.send);
                 if !self.budget.pay(&mut self.endpoints.get(peer).account, cost(len)) {

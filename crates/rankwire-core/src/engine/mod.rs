@@ -15,6 +15,7 @@ mod fragments;
 mod frames;
 mod inventory;
 mod lending;
+mod loss;
 mod observer;
 mod outbox;
 mod progress;
@@ -102,6 +103,10 @@ pub struct Engine<A> {
     goodbyes_due: usize,
     /// Set where it is met; the engine breaks down when that call ends.
     fault: Option<Fault>,
+    /// The first peer that has died.
+    lost_peer: Option<u32>,
+    /// The requests with such peers that a transport or a GPU has yet to let go of.
+    doomed: Vec<(RequestId, u32)>,
     stats: Stats,
     observer: Option<Box<dyn Observer>>,
 }
@@ -123,7 +128,7 @@ impl<A: Copy> Engine<A> {
         config.max_pending = config.max_pending.clamp(1, 1 << 22);
         let limits: Vec<Limits> = transports.iter().map(|it| it.limits()).collect();
         for limits in &limits {
-            config.arena = Staging::<A>::arena_size(config.arena, limits.eager);
+            config.arena = Staging::<A>::small_size(config.arena, limits.eager);
         }
         let budget = Budget::new(config.eager_room, links.len());
         let link =
@@ -161,6 +166,8 @@ impl<A: Copy> Engine<A> {
             finalized_peers: 0,
             goodbyes_due: 0,
             fault: None,
+            lost_peer: None,
+            doomed: Vec::new(),
             stats: Stats::default(),
             observer: None,
         }
@@ -261,7 +268,7 @@ impl<A: Copy> Engine<A> {
             // SAFETY: the engine drops its copier only when nothing uses the staging any more.
             #[allow(unsafe_code)]
             let memory = unsafe { self.copier.as_mut()?.staging(len) };
-            self.staging = Some(Staging::new(self.checked(memory)?, chunk, chunks, arena));
+            self.staging = Some(Staging::new(self.checked(memory)?, arena));
         }
         self.staging.as_mut()
     }

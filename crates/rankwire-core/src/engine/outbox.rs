@@ -72,6 +72,9 @@ impl<A: Copy> Engine<A> {
 
     fn send_frame<B: Pod>(&mut self, peer: u32, header: Header, body: B, payload: &[u8]) -> bool {
         let endpoint = self.endpoints.get(peer);
+        if endpoint.is_lost {
+            return true;
+        }
         let head = Head::new(Header { credit: endpoint.account.owed as u32, ..header }, body);
         match self.transports[endpoint.link].send_packet(peer as usize, head.as_bytes(), payload) {
             Ok(Posted::Taken) => {}
@@ -157,7 +160,7 @@ impl<A: Copy> Engine<A> {
         let request @ Request { buffer, report, .. } = &self.requests[id];
         let span = match request.transfer().payload {
             Payload::InPlace => buffer.contiguous(),
-            Payload::Staged(lease) => Some(lease.span),
+            Payload::Staged(room) => Some(room),
             Payload::WaitingForStaging | Payload::Copying(_) => return false,
         };
         let (envelope, serial, len) =

@@ -105,6 +105,8 @@ impl<A: Copy> Engine<A> {
     pub(super) fn pump(&mut self) -> bool {
         if self.fault.is_some() {
             return false;
+        } else if self.backlog.has_doomed() {
+            self.wind_down();
         }
         while let Some(id) = self.backlog.front(Queue::Unpack)
             && self.land_kept(id)

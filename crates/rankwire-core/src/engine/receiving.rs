@@ -48,13 +48,13 @@ impl<A: Copy> Engine<A> {
             return self.end_unmatched(id, failure);
         }
         let pattern = self.requests[id].pattern;
-        match self.arrivals.claim(pattern) {
-            Some(key) => self.take_claimed(id, key),
-            None if self.can_never_match(pattern) => self.end_unmatched(id, Failure::PeerFinalized),
-            None => {
-                self.requests[id].is_posted = true;
-                self.posted.push(pattern, id);
-            }
+        if let Some(key) = self.arrivals.claim(pattern) {
+            self.take_claimed(id, key);
+        } else if let Some(failure) = self.silence_of(pattern.source) {
+            self.end_unmatched(id, failure);
+        } else {
+            self.requests[id].is_posted = true;
+            self.posted.push(pattern, id);
         }
     }
 
@@ -64,13 +64,9 @@ impl<A: Copy> Engine<A> {
             return Err(failure);
         }
         match self.arrivals.find(pattern) {
-            None if self.can_never_match(pattern) => Err(Failure::PeerFinalized),
+            None => self.silence_of(pattern.source).map_or(Ok(None), Err),
             found => Ok(found),
         }
-    }
-
-    fn can_never_match(&self, pattern: Pattern) -> bool {
-        pattern.source.is_some_and(|source| self.endpoints.has_finalized(source))
     }
 
     /// Takes the message that [`Self::probe`] has just found out of matching.

@@ -105,13 +105,15 @@ impl<A: Copy> Engine<A> {
                 endpoint.prefers_offer(buffer.span(), transport).then_some(Route::Cooperative);
         }
         let is_small = len <= endpoint.limits.eager && !mode.synchronous;
-        let has_no_peer = endpoint.has_finalized;
+
         let mut obstacle = self.obstacle(self.requests.count(RequestKind::Send));
-        obstacle = obstacle.or_else(|| has_no_peer.then_some(Failure::PeerFinalized));
+        obstacle = obstacle.or_else(|| self.silence_of(Some(peer)));
         if obstacle.is_none() && is_small && self.endpoints.get(peer).credit < cost(len) {
             // A rank that only sends has not yet read the credit that came back.
             self.progress();
-            obstacle = self.obstacle(0);
+            obstacle = self
+                .obstacle(0)
+                .or_else(|| self.silence_of(Some(peer)).filter(|it| *it != Failure::PeerFinalized));
         }
 
         self.unfinished += 1;
@@ -168,12 +170,7 @@ impl<A: Copy> Engine<A> {
             && let Some(blocks) = request.buffer.strided()
         {
             let transport = &mut self.transports[self.endpoints.link(peer)];
-            let token = Purpose::Offer(id).token();
-            let offered = match blocks.count {
-                1 => transport.offer(peer as usize, blocks.span, token),
-                _ => transport.offer_strided(peer as usize, blocks, token),
-            };
-            match offered {
+            match transport.offer(peer as usize, blocks, Purpose::Offer(id).token()) {
                 Ok(offer) => {
                     (terms.offer, request.holds) = (offer.0, request.holds + 1);
                     if request.transfer().sender.flags & flag::PAID != 0 {
@@ -213,21 +210,21 @@ impl<A: Copy> Engine<A> {
     pub(super) fn start_packing(&mut self) {
         while let Some(id) = self.backlog.front(Queue::Pack) {
             let from = self.requests[id].buffer.clone();
-            let Some(lease) =
-                self.staging().and_then(|staging| staging.outward.arena.lease(from.len()))
+            let Some(room) =
+                self.staging().and_then(|staging| staging.outward.small.take(from.len()))
             else {
                 return;
             };
             self.backlog.pop(Queue::Pack);
-            self.requests[id].transfer_mut().payload = Payload::Copying(lease);
-            self.copy(&from, lease.span, Direction::IntoStaging, Purpose::Pack(id));
+            self.requests[id].transfer_mut().payload = Payload::Copying(room);
+            self.copy(&from, room, Direction::IntoStaging, Purpose::Pack(id));
         }
     }
 
     pub(super) fn packed(&mut self, id: RequestId, verdict: Result<(), Fault>) {
         let request = &mut self.requests[id];
-        if let Payload::Copying(lease) = request.transfer().payload {
-            request.transfer_mut().payload = Payload::Staged(lease);
+        if let Payload::Copying(room) = request.transfer().payload {
+            request.transfer_mut().payload = Payload::Staged(room);
         }
         if let Err(fault) = verdict {
             request.report.fail(Failure::Fault(fault));
@@ -236,10 +233,10 @@ impl<A: Copy> Engine<A> {
 
     /// Ends a send whose payload has left.
     pub(super) fn payload_left(&mut self, id: RequestId) {
-        if let (Payload::Staged(lease), Some(staging)) =
+        if let (Payload::Staged(room), Some(staging)) =
             (self.requests[id].transfer().payload, &mut self.staging)
         {
-            staging.outward.arena.give_back(lease);
+            staging.outward.small.give_back(room);
         }
         self.let_go(id);
     }

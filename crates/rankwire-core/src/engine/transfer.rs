@@ -1,9 +1,8 @@
 //! The state of a message that takes several steps, at either of its ends.
 
 use super::arrivals::Message;
-use crate::Registration;
-use crate::staging::Lease;
 use crate::wire::{Cts, Terms};
+use crate::{Registration, Span};
 
 /// Where the payload of a small GPU message is.
 #[derive(Clone, Copy, Default)]
@@ -13,8 +12,8 @@ pub(super) enum Payload<A> {
     InPlace,
     WaitingForStaging,
     /// The GPU is copying it to or from staging.
-    Copying(Lease<A>),
-    Staged(Lease<A>),
+    Copying(Span<A>),
+    Staged(Span<A>),
 }
 
 /// What a send has heard from its receiver.
@@ -66,5 +65,20 @@ impl<A> Default for Transfer<A> {
     fn default() -> Self {
         let (registration, cts, fragments_ended, sender, receiver) = Default::default();
         Self { payload: Payload::InPlace, registration, cts, fragments_ended, sender, receiver }
+    }
+}
+
+impl<A> Transfer<A> {
+    /// Whether a receive needs nothing more from its sender.
+    pub(super) fn has_whole_message(&self) -> bool {
+        matches!(self.payload, Payload::Copying(_))
+            || self.receiver.message.as_ref().is_some_and(|it| !matches!(it, Message::Announced(_)))
+    }
+
+    /// Whether a GPU has its payload in hand, or a transport its offer.
+    pub(super) fn is_being_copied(&self) -> bool {
+        matches!(self.payload, Payload::Copying(_))
+            || self.sender.terms.offer != 0
+            || self.receiver.is_accepted
     }
 }

@@ -3,28 +3,34 @@
 //! `state` decides between withdrawal and answer. After an answer all else is in `work`, one word,
 //! so that both ends always come to the same verdict.
 
+use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU64};
-
-use gpu_mem::{HANDLE_LEN, Handle};
-use rankwire_core::Reason;
 
 use super::side::{Shape, Side, Terms};
 use super::why::Why;
-use crate::region::{Apart, Shared, prefetch_for_write};
+use crate::Reason;
 
 /// The most offers that a rank has open.
-pub const SLOTS: usize = 1024;
+pub const MOST_SLOTS: usize = 1024;
 /// The longest offer.
 pub const MAX_LEN: usize = CLAIMED as usize;
+/// The bytes of a [`Handle`].
+pub const HANDLE_LEN: usize = 128;
 
+/// What a GPU's driver needs in order to map another process's allocation.
+pub type Handle = [u8; HANDLE_LEN];
+
+/// One of an offer's two ranks.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum End {
+    /// It made the offer.
     Sender,
+    /// It answers.
     Receiver,
 }
 
 impl End {
+    /// The opposite end.
     pub fn other(self) -> Self {
         if self == Self::Sender { Self::Receiver } else { Self::Sender }
     }
@@ -43,6 +49,8 @@ const CANCELLED: u64 = 1 << 56;
 const RECEIVER_GONE: u64 = 1 << 57;
 /// The receiver's CPU copied it all before it answered.
 const COPIED_AT_ONCE: u64 = 1 << 58;
+/// An end died while it was copying.
+const WRITTEN_OFF: u64 = 1 << 59;
 const WHY_SHIFT: u32 = 60;
 
 const fn of(end: End, flag: u64) -> u64 {
@@ -58,39 +66,41 @@ const fn both(flag: u64) -> u64 {
 pub struct Work(u64);
 
 impl Work {
-    pub fn claimed(self) -> usize {
+    pub(super) fn claimed(self) -> usize {
         (self.0 & CLAIMED) as usize
     }
 
     /// Whether `end` is touching the other's memory.
-    pub fn is_busy(self, end: End) -> bool {
+    pub(super) fn is_busy(self, end: End) -> bool {
         self.0 & of(end, BUSY) != 0
     }
 
-    pub fn is_unable(self, end: End) -> bool {
+    pub(super) fn is_unable(self, end: End) -> bool {
         self.0 & of(end, UNABLE) != 0
     }
 
+    /// Whether `end` still waits for the file descriptor that it has asked for.
     pub fn wants_descriptor(self, end: End) -> bool {
         self.0 & of(end, WANTS_DESCRIPTOR) != 0
     }
 
+    /// Whether the bytes go through the sender's device staging.
     pub fn is_bouncing(self) -> bool {
         self.0 & (both(UNABLE) | MAY_BOUNCE) == both(UNABLE) | MAY_BOUNCE
     }
 
     #[inline]
-    pub fn was_copied_at_once(self) -> bool {
+    pub(super) fn was_copied_at_once(self) -> bool {
         self.0 & COPIED_AT_ONCE != 0
     }
 
-    pub fn is_filled(self) -> bool {
+    pub(super) fn is_filled(self) -> bool {
         self.0 & FILLED != 0
     }
 
     /// Whether the receiver has read the verdict, so that the slot can be used again.
     #[inline]
-    pub fn is_vacated(self) -> bool {
+    pub(super) fn is_vacated(self) -> bool {
         self.0 & RECEIVER_GONE != 0
     }
 
@@ -100,10 +110,10 @@ impl Work {
 
     /// How a transfer of `len` bytes has ended, if it has. This never changes afterwards.
     #[inline]
-    pub fn verdict(self, len: usize) -> Option<Result<(), Reason>> {
+    pub(super) fn verdict(self, len: usize) -> Option<Result<(), Reason>> {
         if self.0 & both(BUSY) != 0 {
             None
-        } else if self.claimed() == len {
+        } else if self.claimed() == len && self.0 & WRITTEN_OFF == 0 {
             Some(Ok(()))
         } else {
             self.is_doomed().then(|| Err(Why::reason_of((self.0 >> WHY_SHIFT) as usize)))
@@ -118,6 +128,8 @@ impl Work {
     }
 }
 
+/// The shared state of one offer.
+#[derive(Default)]
 #[repr(C, align(128))]
 pub struct Slot {
     /// The offer's generation while it is unanswered, else 0.
@@ -128,21 +140,9 @@ pub struct Slot {
     handles: [[AtomicU64; HANDLE_LEN / 8]; 2],
 }
 
-/// A rank's offers.
-#[repr(C)]
-pub struct Table {
-    /// Whether each slot has been answered since its owner last looked. Setting a bit in a word
-    /// would stall the receiver until it had taken the line from the owner, which polls it.
-    pub answered: Apart<[AtomicU8; SLOTS]>,
-    pub slots: [Slot; SLOTS],
-}
-
-// SAFETY: only atomics.
-unsafe impl Shared for Table {}
-
 impl Slot {
     #[inline]
-    pub fn side(&self, end: End) -> Side {
+    pub(super) fn side(&self, end: End) -> Side {
         let words = self.sides[end as usize].each_ref().map(|word| word.load(Relaxed));
         let mut side = Side::from_words(words);
         if side.is(Side::STRIDED) {
@@ -152,40 +152,42 @@ impl Slot {
     }
 
     #[inline]
-    pub fn ready_receiver_side(&self) {
-        prefetch_for_write(&self.sides[End::Receiver as usize]);
+    pub(super) fn receiver_side(&self) -> &[AtomicU64; 6] {
+        &self.sides[End::Receiver as usize]
     }
 
+    /// The handle of an end's buffer, if that is exported.
     pub fn handle(&self, end: End) -> Handle {
         let words = self.handles[end as usize].each_ref().map(|it| it.load(Relaxed).to_ne_bytes());
-        Handle(words.as_flattened().try_into().expect("a handle is whole words"))
+        words.as_flattened().try_into().expect("a handle is whole words")
     }
 
     /// Writes what the next change of `state` or `work` publishes.
     #[inline]
-    pub fn describe(&self, end: End, side: &Side, handle: Option<&Handle>) {
+    pub(super) fn describe(&self, end: End, side: &Side, handle: Option<&Handle>) {
         for (word, value) in self.sides[end as usize].iter().zip(side.to_words()) {
             word.store(value, Relaxed);
         }
         if side.is(Side::STRIDED) {
             self.shapes[end as usize].store(side.shape.to_word(), Relaxed);
         }
-        let Some(handle) = handle else { return };
-        for (word, bytes) in self.handles[end as usize].iter().zip(handle.0.as_chunks().0) {
+        let Some(handle) = handle.filter(|_| side.is(Side::EXPORTED)) else { return };
+        for (word, bytes) in self.handles[end as usize].iter().zip(handle.as_chunks().0) {
             word.store(u64::from_ne_bytes(*bytes), Relaxed);
         }
     }
 
-    pub fn open(&self, generation: u64) {
+    pub(super) fn open(&self, generation: u64) {
         self.work.store(0, Relaxed);
         self.state.store(generation, Release);
     }
 
     /// Wins the right to answer or withdraw. Only one caller does for each generation.
-    pub fn take(&self, generation: u64) -> bool {
+    pub(super) fn take(&self, generation: u64) -> bool {
         generation != 0 && self.state.compare_exchange(generation, 0, AcqRel, Relaxed).is_ok()
     }
 
+    /// How far the offer has got.
     #[inline]
     pub fn work(&self) -> Work {
         Work(self.work.load(Acquire))
@@ -196,7 +198,7 @@ impl Slot {
         let _ = self.work.fetch_update(AcqRel, Acquire, |word| Some(change(Work(word))));
     }
 
-    pub fn agree(&self, terms: Terms) {
+    pub(super) fn agree(&self, terms: Terms) {
         let flags = (u64::from(!terms.sender_can) * of(End::Sender, UNABLE))
             | (u64::from(!terms.receiver_can) * of(End::Receiver, UNABLE))
             | (u64::from(terms.may_bounce) * MAY_BOUNCE);
@@ -206,19 +208,41 @@ impl Slot {
     }
 
     /// Lets no further copy start.
-    pub fn cancel(&self, why: Why) {
+    pub(super) fn cancel(&self, why: Why) {
         self.update(|work| work.with(CANCELLED, why));
     }
 
+    /// The receiver's whole answer to an offer that it will not copy. It gives back what it `claimed`.
+    pub(super) fn refuse(&self, claimed: usize, why: Why) {
+        // Any length but 0 keeps the sender from reading "all bytes copied".
+        self.describe(End::Receiver, &Side { len: 1, ..Side::default() }, None);
+        self.update(|work| {
+            (work.with(CANCELLED | RECEIVER_GONE, why) - claimed as u64) & !of(End::Receiver, BUSY)
+        });
+    }
+
+    /// Ends the claim of an end that has died, and lets no further copy start.
+    pub(super) fn write_off(&self, dead: End) {
+        self.update(|work| {
+            let lost = if work.is_busy(dead) { WRITTEN_OFF } else { 0 };
+            work.with(CANCELLED | lost, Why::Closed) & !of(dead, BUSY)
+        });
+    }
+
+    /// Gives back a claim that was not used.
+    pub(super) fn unclaim(&self, end: End, share: usize) {
+        self.work.fetch_sub(of(end, BUSY) + share as u64, AcqRel);
+    }
+
     /// The receiver's last touch.
-    pub fn vacate(&self) {
+    pub(super) fn vacate(&self) {
         self.work.fetch_or(RECEIVER_GONE, Release);
     }
 
     /// Takes on up to `most` of the `len` bytes. The receiver's claims run from the front and the
     /// sender's from the back, so a count is enough and a claim can be given back.
     #[inline]
-    pub fn claim(&self, end: End, len: usize, most: usize) -> Option<usize> {
+    pub(super) fn claim(&self, end: End, len: usize, most: usize) -> Option<usize> {
         let mut share = 0;
         let claim = |word| {
             share = most.min(len - Work(word).claimed());
@@ -229,39 +253,40 @@ impl Slot {
 
     /// Ends a claim whose bytes have arrived.
     #[inline]
-    pub fn finish(&self, end: End) {
+    pub(super) fn finish(&self, end: End) {
         self.work.fetch_and(!(of(end, BUSY) | FILLED), AcqRel);
     }
 
     /// [`Self::finish`] and [`Self::vacate`] in one, for the receiver.
     #[inline]
-    pub fn finish_and_vacate(&self) {
+    pub(super) fn finish_and_vacate(&self) {
         self.work.fetch_xor(of(End::Receiver, BUSY) | RECEIVER_GONE, AcqRel);
     }
 
     /// As [`Self::finish_and_vacate`], for a whole message that the CPU has copied.
     #[inline]
-    pub fn finish_on_host(&self) {
+    pub(super) fn finish_on_host(&self) {
         self.work.fetch_xor(of(End::Receiver, BUSY) | RECEIVER_GONE | COPIED_AT_ONCE, AcqRel);
     }
 
     /// Gives back a claim of `share` bytes, which may be 0, and makes no more.
-    pub fn give_up(&self, end: End, share: usize, why: Why) {
+    pub(super) fn give_up(&self, end: End, share: usize, why: Why) {
         self.update(|work| {
             let flag = if work.is_bouncing() { CANCELLED } else { of(end, UNABLE) };
             (work.with(flag, why) - share as u64) & !of(end, BUSY)
         });
     }
 
-    pub fn mark_filled(&self) {
+    pub(super) fn mark_filled(&self) {
         self.work.fetch_or(FILLED, AcqRel);
     }
 
+    /// Asks the other end for its allocation's file descriptor.
     pub fn ask_for_descriptor(&self, asker: End) {
         self.work.fetch_or(of(asker, WANTS_DESCRIPTOR), AcqRel);
     }
 
-    pub fn mark_descriptor_sent(&self, asker: End) {
+    pub(super) fn mark_descriptor_sent(&self, asker: End) {
         self.work.fetch_and(!of(asker, WANTS_DESCRIPTOR), AcqRel);
     }
 }

@@ -11,13 +11,13 @@ use std::time::Duration;
 
 use gpu_attr::Attributes;
 use gpu_mem::{Copies, ExitHold, Mapping};
+use rankwire_core::single_copy::Side;
 use rustc_hash::FxHashMap;
 use rustix::thread::futex;
 
 use super::recall;
 use crate::header::{MemberHeader, Unmapping};
 use crate::node::Node;
-use crate::offers::side::Side;
 use crate::region::{Region, View};
 use crate::watch::coarse_now;
 use crate::{Config, lock};

@@ -3,31 +3,28 @@
 use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rankwire_core::{Offer, Token};
-
-use super::slot::{SLOTS, Slot, Table};
-use crate::Span;
-use crate::node::Node;
-use crate::region::{View, prefetch_for_write};
+use super::slot::{MOST_SLOTS, Slot};
+use super::{Node, Table};
+use crate::{Offer, Span, Token};
 
 /// An offer that waits for its answer.
-pub struct Unanswered {
+pub struct Unanswered<A> {
     pub peer: usize,
-    pub span: Span,
+    pub span: Span<A>,
     pub token: Token,
     pub offer: Offer,
 }
 
 /// An offer's slot and generation.
 pub fn split(offer: Offer) -> (usize, u64) {
-    (offer.0 as usize % SLOTS, offer.0 / SLOTS as u64)
+    (offer.0 as usize % MOST_SLOTS, offer.0 / MOST_SLOTS as u64)
 }
 
-pub struct Board {
+pub struct Board<A, T> {
     me: usize,
-    tables: Vec<View<Table>>,
+    tables: Vec<T>,
     /// By slot, as far as slots have been used.
-    unanswered: Vec<Option<Unanswered>>,
+    unanswered: Vec<Option<Unanswered<A>>>,
     /// The slots of those, oldest first.
     waiting: Vec<usize>,
     /// Slots that never had a receiver.
@@ -37,12 +34,11 @@ pub struct Board {
     generation: u64,
 }
 
-impl Board {
-    pub fn new(node: &Node) -> Self {
-        let table = |member| node.segment.view(node.layout.offers(member).start);
+impl<A, T: Table> Board<A, T> {
+    pub fn new(me: usize, tables: Vec<T>) -> Self {
         Self {
-            me: node.me,
-            tables: (0..node.members.len()).map(table).collect(),
+            me,
+            tables,
             unanswered: Vec::new(),
             waiting: Vec::new(),
             free: Vec::new(),
@@ -51,24 +47,31 @@ impl Board {
         }
     }
 
+    /// A slot, by its owner and its index.
     #[inline]
-    pub fn slot(&self, owner: usize, index: usize) -> &Slot {
-        &self.tables[owner].slots[index]
+    pub fn slot(&self, (owner, index): (usize, usize)) -> &Slot {
+        &self.tables[owner].slots()[index]
+    }
+
+    /// The slot that a peer has named, if this end wins the right to answer it.
+    #[inline]
+    pub fn take(&self, (owner, index): (usize, usize), generation: u64) -> Option<&Slot> {
+        self.tables[owner].slots().get(index).filter(|slot| slot.take(generation))
     }
 
     /// A slot for [`Self::post`], unless all are in use.
     #[inline]
     pub fn vacant(&mut self) -> Option<usize> {
-        let slots = &self.tables[self.me].slots;
+        let slots = self.tables[self.me].slots();
         let is_vacated = |&index: &usize| slots[index].work().is_vacated();
         if let Some(index) = self.free.pop() {
             Some(index)
         } else if self.ended.front().is_some_and(is_vacated) {
             if let Some(&next) = self.ended.get(1) {
-                prefetch_for_write(&slots[next]);
+                T::prefetch_for_write(&slots[next]);
             }
             self.ended.pop_front()
-        } else if self.unanswered.len() < SLOTS {
+        } else if self.unanswered.len() < slots.len() {
             self.unanswered.push(None);
             Some(self.unanswered.len() - 1)
         } else {
@@ -76,10 +79,10 @@ impl Board {
         }
     }
 
-    pub fn post(&mut self, index: usize, peer: usize, span: Span, token: Token) -> Offer {
+    pub fn post(&mut self, index: usize, peer: usize, span: Span<A>, token: Token) -> Offer {
         self.generation += 1;
-        let offer = Offer(self.generation * SLOTS as u64 + index as u64);
-        self.slot(self.me, index).open(self.generation);
+        let offer = Offer(self.generation * MOST_SLOTS as u64 + index as u64);
+        self.slot((self.me, index)).open(self.generation);
         self.unanswered[index] = Some(Unanswered { peer, span, token, offer });
         self.waiting.push(index);
         offer
@@ -87,7 +90,7 @@ impl Board {
 
     pub fn withdraw(&mut self, offer: Offer) -> bool {
         let (index, generation) = split(offer);
-        let is_withdrawn = self.slot(self.me, index).take(generation);
+        let is_withdrawn = self.slot((self.me, index)).take(generation);
         if is_withdrawn {
             self.unanswered[index] = None;
             self.waiting.retain(|&other| other != index);
@@ -103,22 +106,25 @@ impl Board {
 
     /// Fetches together the cache lines that an answer writes one after another.
     #[inline]
-    pub fn ready_answer(&self, owner: usize, index: usize) {
-        self.slot(owner, index).ready_receiver_side();
-        prefetch_for_write(&self.tables[owner].answered.0[index]);
+    pub fn ready_answer(&self, place: (usize, usize)) {
+        T::prefetch_for_write(self.slot(place).receiver_side());
+        T::prefetch_for_write(&self.tables[place.0].answered()[place.1]);
     }
 
-    /// Fetches the slots that a burst of offers is likely to use next.
+    /// Fetches the slot that a peer has named and, in a burst, those that it is likely to name next.
     #[inline]
-    pub fn ready_following(&self, owner: usize, index: usize) {
-        for ahead in 1..=2 {
-            prefetch_for_write(self.slot(owner, (index + ahead) % SLOTS));
+    pub fn ready(&self, (owner, index): (usize, usize), is_burst: bool) {
+        let slots = self.tables[owner].slots();
+        for ahead in 0..if is_burst { 3 } else { 1 } {
+            T::prefetch_for_write(&slots[(index + ahead) % slots.len()]);
         }
     }
 
+    /// Tells a slot's owner that it has been answered.
     #[inline]
-    pub fn mark_answered(&self, owner: usize, index: usize) {
-        self.tables[owner].answered.0[index].store(1, Release);
+    pub fn answer(&self, node: &impl Node<A>, (owner, index): (usize, usize)) {
+        self.tables[owner].answered()[index].store(1, Release);
+        node.wake(owner);
     }
 
     /// The offers that wait for an answer.
@@ -127,35 +133,43 @@ impl Board {
         self.waiting.len()
     }
 
-    #[inline]
-    pub fn is_waiting(&self) -> bool {
-        !self.waiting.is_empty()
-    }
-
     pub fn has_answers(&self) -> bool {
-        self.waiting.iter().any(|&index| self.tables[self.me].answered.0[index].load(Acquire) != 0)
+        self.waiting.iter().any(|&index| self.tables[self.me].answered()[index].load(Acquire) != 0)
     }
 
     /// `each` says whether the offer has ended, which retires its slot.
-    pub fn take_answers(&mut self, mut each: impl FnMut(usize, &Slot, Unanswered) -> bool) {
+    pub fn take_answers(&mut self, mut each: impl FnMut(usize, &Slot, Unanswered<A>) -> bool) {
         let table = &self.tables[self.me];
-        let is_answered = |index: usize| table.answered.0[index].load(Acquire) != 0;
+        let is_answered = |index: usize| table.answered()[index].load(Acquire) != 0;
         let mut has_any = false;
         // The misses overlap, and the lines are ours by the time that the slots are reused.
         for &index in self.waiting.iter().filter(|&&index| is_answered(index)) {
-            prefetch_for_write(&table.slots[index]);
+            T::prefetch_for_write(&table.slots()[index]);
             has_any = true;
         }
         if !has_any {
             return;
         }
         for index in self.waiting.extract_if(.., |&mut index| is_answered(index)) {
-            table.answered.0[index].store(0, Relaxed);
+            table.answered()[index].store(0, Relaxed);
             let offer = self.unanswered[index].take().expect("an offer is answered once");
-            if each(index, &table.slots[index], offer) {
+            if each(index, &table.slots()[index], offer) {
                 self.ended.push_back(index);
             }
         }
+    }
+
+    /// Forgets the offers to a lost peer, and gives their tokens. A slot that it took stays unused.
+    pub fn write_off(&mut self, peer: usize) -> Vec<Token> {
+        let own = self.unanswered.iter().flatten().filter(|it| it.peer == peer);
+        let (offers, tokens): (Vec<_>, _) = own.map(|it| (it.offer, it.token)).unzip();
+        for offer in offers {
+            if !self.withdraw(offer) {
+                self.unanswered[split(offer).0] = None;
+                self.waiting.retain(|&index| index != split(offer).0);
+            }
+        }
+        tokens
     }
 
     /// Withdraws what can be, and returns the slot and peer of the rest.

@@ -1,7 +1,9 @@
 //! Why an offer failed, in a form that fits the word that both ends read.
 
-use rankwire_core::Reason;
+use crate::Reason;
 
+/// A cause. [`Why::reason`] words it.
+#[allow(missing_docs, reason = "the words below explain them")]
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Why {
     Declined,
@@ -41,11 +43,12 @@ const REASONS: [&str; 15] = [
 ];
 
 impl Why {
+    /// The cause as users read it.
     pub fn reason(self) -> Reason {
         Self::reason_of(self as usize)
     }
 
-    pub fn reason_of(code: usize) -> Reason {
+    pub(super) fn reason_of(code: usize) -> Reason {
         Reason(REASONS[code])
     }
 }

@@ -2,19 +2,18 @@
 
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use gpu_attr::Attributes;
-use gpu_mem::{Copies, Device, Mapping};
+use gpu_mem::{Copies, Device, Handle, Mapping};
+use rankwire_core::single_copy::{Side, Slot};
 use rustc_hash::FxHashSet;
 
 use super::exports;
 use super::mappings::{Key, Mapped, Mappings};
+use crate::copying::Transfer;
 use crate::descriptors::Label;
 use crate::node::Node;
-use crate::offers::side::Side;
-use crate::offers::slot::{End, Slot, Work};
-use crate::offers::transfer::{Transfer, Wait};
 use crate::region::Region;
 use crate::{Config, Span};
 
@@ -52,52 +51,51 @@ impl Reach {
         }
     }
 
-    /// Does all that may need a wait, so that a claim is never held across one.
+    /// Does all that may need a wait, so that a claim is never held across one. `None` if it must wait.
     pub fn prepare(
         &mut self,
         node: &mut Node,
         slot: &Slot,
-        work: Work,
         transfer: &mut Transfer,
-        now: Instant,
-    ) -> Result<Way, Wait> {
+        may_wait: bool,
+    ) -> Option<Way> {
         let (peer, theirs) = (transfer.peer, transfer.theirs);
         if node.shares_process(peer) {
-            return Ok(Way::InProcess);
+            return Some(Way::InProcess);
         }
         let key = Key::new(peer, &theirs, transfer.span.attributes());
         if let Some(mapped) = self.mappings.find(&key) {
-            return Ok(Way::Cached(mapped));
+            return Some(Way::Cached(mapped));
         }
         if self.refused.contains(&key) {
-            return Ok(Way::Refused);
+            return Some(Way::Refused);
         }
-        if !self.mappings.make_way(&key, &theirs) && transfer.gpu.waited(now) < UNMAPPING_WAIT {
-            return Err(Wait::Time);
+        if !self.mappings.make_way(&key, &theirs) && may_wait {
+            return None;
         }
-        if theirs.is(Side::SHARED) || !slot.handle(transfer.end.other()).needs_fd() {
-            return Ok(Way::ToMap(None));
+        if theirs.is(Side::SHARED) || !Handle(slot.handle(transfer.end.other())).needs_fd() {
+            return Some(Way::ToMap(None));
         }
-        if transfer.gpu.asked_for == Some(theirs.key) {
-            if work.wants_descriptor(transfer.end) {
-                return Err(Wait::Time);
+        if transfer.asked_for == Some(theirs.key) {
+            if slot.work().wants_descriptor(transfer.end) {
+                return None;
             }
-            return Ok(Way::ToMap(self.end_request(node, transfer)));
+            return Some(Way::ToMap(self.end_request(node, transfer)));
         }
         if !self.asked.contains(&(peer, theirs.key)) {
             self.end_request(node, transfer);
             self.asked.push((peer, theirs.key));
-            transfer.gpu.asked_for = Some(theirs.key);
+            transfer.asked_for = Some(theirs.key);
             slot.ask_for_descriptor(transfer.end);
             node.wake(peer);
         }
-        Err(Wait::Time)
+        None
     }
 
     /// The descriptor that the transfer asked for, if it did and one came.
     #[inline]
     pub fn end_request(&mut self, node: &mut Node, transfer: &mut Transfer) -> Option<OwnedFd> {
-        let key = transfer.gpu.asked_for.take()?;
+        let key = transfer.asked_for.take()?;
         self.asked.retain(|&request| request != (transfer.peer, key));
         node.take_descriptor(transfer.peer, Label::Allocation(key))
     }
@@ -163,7 +161,7 @@ impl Reach {
 
 fn map_device(slot: &Slot, transfer: &Transfer, fd: Option<OwnedFd>) -> Result<Mapped, String> {
     let device = Device::of(transfer.span.attributes()).map_err(|fault| fault.to_string())?;
-    let handle = slot.handle(transfer.end.other());
+    let handle = Handle(slot.handle(transfer.end.other()));
     // SAFETY: the peer exported the handle. The mapping is used only for offers that name its
     // allocation by a key that is never reused, so only while the allocation lives.
     let mapping = unsafe { Mapping::open(&device, &handle, fd.as_ref().map(AsFd::as_fd)) };
@@ -184,12 +182,9 @@ fn map_host(
     Ok(Mapped::Host(region, Arc::clone(owner)))
 }
 
-/// Answers the other end's request for the descriptor of `memory`. If none can be sent, the other
-/// end finds none and gives up.
-pub fn send_descriptor(node: &Node, slot: &Slot, peer: usize, asker: End, memory: &Attributes) {
+/// Leaves the descriptor of `memory` with a peer, if it has one.
+pub fn send_descriptor(node: &Node, peer: usize, memory: &Attributes) {
     if let Some(descriptor) = gpu_mem::export(memory).ok().and_then(|export| export.fd) {
         let _ = node.send(peer, Label::Allocation(exports::key(memory)), descriptor.as_fd());
     }
-    slot.mark_descriptor_sent(asker);
-    node.wake(peer);
 }

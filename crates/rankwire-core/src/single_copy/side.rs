@@ -13,7 +13,7 @@ pub struct Shape {
 impl Shape {
     /// `None` if it cannot be told to a peer.
     #[inline]
-    pub fn of(blocks: &Strided) -> Option<Self> {
+    pub(super) fn of<A>(blocks: &Strided<A>) -> Option<Self> {
         if blocks.count <= 1 {
             return Some(Self::default());
         }
@@ -21,7 +21,7 @@ impl Shape {
     }
 
     #[inline]
-    pub fn is_strided(self) -> bool {
+    pub(super) fn is_strided(self) -> bool {
         self.block != 0
     }
 
@@ -38,19 +38,19 @@ impl Shape {
     }
 
     /// The first `len` packed bytes of `span`, which must be able to end there.
-    pub fn over(self, span: Span, len: usize) -> gpu_mem::Strided {
+    pub fn over<A: Copy>(self, span: Span<A>, len: usize) -> Strided<A> {
         let (span, block) = (span.part(0, self.extent(len)), self.block as usize);
         match len.checked_div(block) {
-            Some(count) => gpu_mem::Strided { span, block, stride: self.stride as usize, count },
-            None => gpu_mem::Strided::contiguous(span),
+            Some(count) => Strided { span, block, stride: self.stride as usize, count },
+            None => Strided::contiguous(span),
         }
     }
 
-    pub fn to_word(self) -> u64 {
+    pub(super) fn to_word(self) -> u64 {
         u64::from(self.block) | u64::from(self.stride) << 32
     }
 
-    pub fn from_word(word: u64) -> Self {
+    pub(super) fn from_word(word: u64) -> Self {
         Self { block: word as u32, stride: (word >> 32) as u32 }
     }
 }
@@ -58,12 +58,15 @@ impl Shape {
 /// One end's buffer, as the other end needs to know it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Side {
+    /// Where it starts in its owner's process.
     pub address: usize,
     /// Without gaps.
     pub len: usize,
+    /// Where its bytes lie.
     pub shape: Shape,
-    /// The GPU allocation or shared buffer around it.
+    /// The start of the GPU allocation or shared buffer around it.
     pub base: usize,
+    /// The bytes of that.
     pub size: usize,
     /// Never reused by its process: a GPU allocation's key, or a shared buffer's arena offset.
     pub key: u64,
@@ -71,10 +74,12 @@ pub struct Side {
     pub gpu: u32,
     /// 0 for memory of no GPU backend.
     pub backend: u8,
+    /// Any of the constants below.
     pub traits: u8,
 }
 
 impl Side {
+    /// The CPU cannot touch it.
     pub const DEVICE: u8 = 1;
     /// The slot holds an IPC handle for it.
     pub const EXPORTED: u8 = 2;
@@ -84,25 +89,28 @@ impl Side {
     pub const BOUNCES: u8 = 8;
     /// The kernel has refused this end a copy to or from the peer.
     pub const DENIED: u8 = 16;
+    /// The user has forbidden such copies.
     pub const COPIES_OFF: u8 = 32;
+    /// The user has forbidden mapping GPU memory.
     pub const IPC_OFF: u8 = 64;
     /// The slot holds its shape.
     pub const STRIDED: u8 = 128;
 
+    /// Whether it has any of these traits.
     #[inline]
     pub fn is(&self, any_of: u8) -> bool {
         self.traits & any_of != 0
     }
 
     #[inline]
-    pub fn to_words(self) -> [u64; 6] {
+    pub(super) fn to_words(self) -> [u64; 6] {
         let rest =
             u64::from(self.gpu) | u64::from(self.backend) << 32 | u64::from(self.traits) << 40;
         [self.address as u64, self.len as u64, self.base as u64, self.size as u64, self.key, rest]
     }
 
     #[inline]
-    pub fn from_words([address, len, base, size, key, rest]: [u64; 6]) -> Self {
+    pub(super) fn from_words([address, len, base, size, key, rest]: [u64; 6]) -> Self {
         let [address, len, base, size] = [address, len, base, size].map(|word| word as usize);
         let (gpu, backend, traits) = (rest as u32, (rest >> 32) as u8, (rest >> 40) as u8);
         Self { address, len, base, size, key, gpu, backend, traits, shape: Shape::default() }
@@ -119,10 +127,18 @@ pub struct Terms {
 }
 
 /// Settles the terms, or says why the bytes must go another way.
-pub fn terms(sender: &Side, receiver: &Side, one_process: bool) -> Result<Terms, Why> {
+pub fn terms(
+    sender: &Side,
+    receiver: &Side,
+    one_process: bool,
+    eager: usize,
+) -> Result<Terms, Why> {
     let either = |traits| sender.is(traits) || receiver.is(traits);
     let both = |traits| sender.is(traits) && receiver.is(traits);
     let one_backend = sender.backend == receiver.backend;
+    if receiver.len == 0 {
+        return Err(Why::Declined);
+    }
     if receiver.len > sender.len {
         return Err(Why::TooShort);
     }
@@ -132,7 +148,7 @@ pub fn terms(sender: &Side, receiver: &Side, one_process: bool) -> Result<Terms,
     if either(Side::DEVICE) && either(Side::IPC_OFF) {
         return Err(Why::IpcOff);
     }
-    if sender.is(Side::DEVICE) && !receiver.is(Side::DEVICE) && sender.len <= crate::EAGER {
+    if sender.is(Side::DEVICE) && !receiver.is(Side::DEVICE) && sender.len <= eager {
         return Err(Why::SmallIntoHost);
     }
     let can = |own: &Side, other: &Side| match (either(Side::DEVICE), one_process) {
@@ -167,7 +183,8 @@ mod tests {
     }
 
     fn who(sender: Side, receiver: Side) -> Result<(bool, bool, bool), Why> {
-        terms(&sender, &receiver, false).map(|it| (it.sender_can, it.receiver_can, it.may_bounce))
+        terms(&sender, &receiver, false, 1024)
+            .map(|it| (it.sender_can, it.receiver_can, it.may_bounce))
     }
 
     #[test]

@@ -1,27 +1,17 @@
-//! Copies between two host buffers, both ends at once.
+//! Copies between a host buffer and a peer's: through a mapping, or by the kernel.
 
 use std::ptr::with_exposed_provenance_mut;
 
+use gpu_attr::Attributes;
 use rankwire_core::Mappable;
+use rankwire_core::single_copy::{CpuCopy, End, Side, Why};
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid};
 
-use super::side::Side;
-use super::slot::{End, Slot, Work};
-use super::transfer::{Transfer, Wait};
-use super::why::Why;
-use crate::loans::Loan;
 use crate::mappings::Mappings;
 use crate::node::Node;
 use crate::{Config, Span, streaming};
 
-/// The most bytes in one claim, and about the most in one poll.
-pub const CHUNK: usize = 512 << 10;
-/// The longest messages that a receiver copies alone: any, one that it has mapped, and one that
-/// crosses a message of its own.
-const ALWAYS_AT_ONCE: usize = 8 << 10;
-const MAPPED_AT_ONCE: usize = 32 << 10;
-const EXCHANGED_AT_ONCE: usize = 2 << 20;
 /// So many bytes in hand would only flush the caches, and are copied twice as fast past them.
 const STREAM_FROM: usize = 8 << 20;
 
@@ -62,81 +52,8 @@ impl Host {
         }
     }
 
-    /// Copies one chunk, if there is one and `budget` is not spent. With few transfers in hand,
-    /// it leaves half of each to the peer.
-    pub fn step(
-        &mut self,
-        node: &mut Node,
-        slot: &Slot,
-        work: Work,
-        transfer: &mut Transfer,
-        budget: &mut usize,
-        in_hand: usize,
-    ) -> Wait {
-        let (end, len) = (transfer.end, transfer.len);
-        if work.is_unable(end) || work.claimed() == len {
-            return Wait::Change;
-        }
-        if *budget == 0 {
-            return Wait::Nothing;
-        }
-        let is_whole = in_hand > 2 || work.is_unable(end.other()) || transfer.peer == node.me;
-        let most = if is_whole { len } else { len.div_ceil(2).next_multiple_of(4096) };
-        let Some(share) = slot.claim(end, len, most.min(CHUNK)) else { return Wait::Change };
-        // A staging sender must keep its GPU busy, so it copies only once in a poll.
-        let is_staging = matches!(Loan::of(transfer.token), Some(Loan::Lent { .. }));
-        *budget = if is_staging { 0 } else { budget.saturating_sub(share) };
-        let offset = if end == End::Receiver { transfer.done } else { len - transfer.done - share };
-        let (other, own) = ((transfer.peer, &transfer.theirs), transfer.span.part(offset, share));
-        match self.copy(node, end, own, other, offset, len.saturating_mul(in_hand) >= STREAM_FROM) {
-            Ok(()) => {
-                transfer.done += share;
-                slot.finish(end);
-            }
-            Err(why) => slot.give_up(end, share, why),
-        }
-        node.wake(transfer.peer);
-        Wait::Nothing
-    }
-
-    /// Has the receiver copy a whole message as it answers, and says whether it did. That is faster
-    /// than sharing the work if the message is short, or if the sender has copies of its own to make.
-    /// In a burst, the senders had better help.
-    #[inline]
-    pub fn copy_at_once(
-        &mut self,
-        node: &mut Node,
-        slot: &Slot,
-        into: Span,
-        (peer, theirs): (usize, &Side),
-        (is_exchange, is_burst): (bool, bool),
-    ) -> bool {
-        let most = match (is_exchange, is_burst) {
-            (true, _) => EXCHANGED_AT_ONCE,
-            (false, false) if theirs.is(Side::SHARED) => MAPPED_AT_ONCE,
-            _ => ALWAYS_AT_ONCE,
-        };
-        let len = into.len();
-        if len > most || len != theirs.len || slot.claim(End::Receiver, len, len).is_none() {
-            return false;
-        }
-        let copied = self.copy(node, End::Receiver, into, (peer, theirs), 0, false);
-        copied
-            .map(|()| slot.finish_on_host())
-            .map_err(|why| slot.give_up(End::Receiver, len, why))
-            .is_ok()
-    }
-
-    /// Copies between `own` and as many bytes at `offset` in the peer's buffer.
-    fn copy(
-        &mut self,
-        node: &mut Node,
-        end: End,
-        own: Span,
-        (peer, theirs): (usize, &Side),
-        offset: usize,
-        streams: bool,
-    ) -> Result<(), Why> {
+    pub fn copy(&mut self, node: &mut Node, copy: CpuCopy<'_, Attributes>) -> Result<(), Why> {
+        let CpuCopy { end, own, peer, theirs, offset, in_hand } = copy;
         let (own, len) = (own.address(), own.len());
         if let Some(near) = self.reach(node, peer, theirs) {
             let (to, from) = match end {
@@ -147,7 +64,7 @@ impl Host {
                 (with_exposed_provenance_mut::<u8>(to), with_exposed_provenance_mut(from));
             // SAFETY: both spans are host memory, lent until the verdict, which our claim holds off.
             unsafe {
-                if streams && near.abs_diff(own - offset) >= theirs.len {
+                if in_hand >= STREAM_FROM && near.abs_diff(own - offset) >= theirs.len {
                     streaming::stream(from, to, len);
                 } else {
                     to.copy_from(from, len);
