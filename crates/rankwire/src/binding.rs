@@ -20,19 +20,28 @@ pub fn allow_spare_room(ranks: &Communicator) {
     ranks.context.allows_spare_room.store(true, std::sync::atomic::Ordering::Relaxed);
 }
 
+/// Gives the communicators that are made from the world workers of their own, if every rank may call
+/// from several threads at once. It is a collective of the world.
+pub fn spread_over_workers(world: &Communicator, is_threaded: bool) -> Result<()> {
+    world.spread_over_workers(is_threaded.into())
+}
+
+/// A key's index has its request's place in these bits, and its worker's in five more above them.
+pub const PLACE_BITS: u32 = 24;
+
 /// Names a request, and never a later one in its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
-    /// Its place in the pool.
+    /// Its worker, and its place in that one's pool.
     pub index: u32,
     /// Tells it from the other requests that have had that place.
     pub generation: u32,
 }
 
-/// A rank's lock. No other call of that rank may be made while it is held.
+/// The lock of one of a rank's workers. No other call of that rank may be made while it is held.
 pub struct Locked<'a>(Entered<'a>);
 
-/// A rank's requests, under its lock.
+/// A worker's requests, under its lock.
 #[repr(transparent)]
 pub struct Pool(State);
 
@@ -45,15 +54,20 @@ impl Pool {
 }
 
 impl<'a> Locked<'a> {
-    /// Takes the lock of a communicator's rank, and starts the sends that were held back.
+    /// As [`Self::between_posts`], for the worker that a key's index names, if the rank has it.
     #[inline(always)]
-    pub fn new(ranks: &'a Communicator) -> Self {
-        let mut entered = ranks.context.progress.enter();
-        entered.flush();
-        Self(entered)
+    pub fn of_request(ranks: &'a Communicator, index: u32) -> Option<Self> {
+        Some(Self(ranks.membership.workers.get((index >> PLACE_BITS) as usize)?.enter()))
     }
 
-    /// Takes the lock, and leaves held-back sends to share a system call with those that follow.
+    /// Starts the sends that were held back.
+    #[inline(always)]
+    pub fn flushed(mut self) -> Self {
+        self.0.flush();
+        self
+    }
+
+    /// Takes the lock of a communicator's worker, and leaves held-back sends to share a system call with those that follow.
     #[inline(always)]
     pub fn between_posts(ranks: &'a Communicator) -> Self {
         Self(ranks.context.progress.enter())
@@ -137,20 +151,32 @@ impl Pool {
     /// The request with this key and its owner's word, unless it has been freed.
     #[inline(always)]
     pub fn find(&self, key: Key) -> Option<(RequestId, usize)> {
-        let (id, request) = self.0.worker.engine.requests().at(key.index as usize)?;
+        let (id, request) =
+            self.0.worker.engine.requests().at((key.index ^ self.0.first_key) as usize)?;
         (request.generation() == key.generation).then_some((id, request.owner))
+    }
+
+    /// Whether a key's index is one of this worker's.
+    #[inline(always)]
+    pub fn serves(&self, index: u32) -> bool {
+        (index ^ self.0.first_key) >> PLACE_BITS == 0
     }
 
     /// The key of the request in a place, and its owner's word.
     pub fn at(&self, index: usize) -> Option<(Key, usize)> {
-        self.0.worker.engine.requests().at(index).map(|(id, request)| (self.key(id), request.owner))
+        self.0
+            .worker
+            .engine
+            .requests()
+            .at(index ^ self.0.first_key as usize)
+            .map(|(id, request)| (self.key(id), request.owner))
     }
 
     /// The key of a request.
     #[inline(always)]
     pub fn key(&self, id: RequestId) -> Key {
         Key {
-            index: id.index() as u32,
+            index: id.index() as u32 | self.0.first_key,
             generation: self.0.worker.engine.requests()[id].generation(),
         }
     }
@@ -158,8 +184,10 @@ impl Pool {
     /// The request that a value of the public API waits for, unless it has ended.
     pub fn id_of(&self, request: &mut dyn Pending) -> Option<RequestId> {
         let mut id = None;
-        request.with_request(&mut |_, request_state| {
-            id = request_state.id();
+        request.with_request(&mut |place, request_state| {
+            id = request_state
+                .id()
+                .filter(|_| self.serves((place.0.progress.index as u32) << PLACE_BITS));
             true
         });
         id

@@ -130,8 +130,13 @@ impl Members {
 
 impl Communicator {
     /// A communicator of the same job. Its members have agreed on `id`.
-    pub(crate) fn new(membership: Arc<Membership>, id: u32, rank: usize, members: Members) -> Self {
-        let progress = Arc::clone(&membership.progress);
+    pub(crate) fn new(
+        membership: Arc<Membership>,
+        progress: Arc<Progress>,
+        id: u32,
+        rank: usize,
+        members: Members,
+    ) -> Self {
         let context = Context::new(progress, id, rank, members);
         Self { context: Arc::new(context), membership }
     }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use tracing_subscriber::filter::Targets;
 
+use crate::progress::MOST_WORKERS;
 use crate::{Error, ErrorKind, Result};
 
 /// Whether GPU buffers go to a libfabric provider that takes them.
@@ -40,6 +41,8 @@ pub(crate) struct Settings {
     pub staging_chunk: usize,
     pub staging_chunks: usize,
     pub unexpected_bytes: usize,
+    /// `None` leaves it to the number of cores.
+    pub workers: Option<usize>,
     pub ofi: netmod_ofi::Config,
     pub shm: netmod_shm::Config,
     /// A warning for each variable that looks like ours and is not.
@@ -116,6 +119,16 @@ pub(crate) const TABLE: &[Setting] = &[
         help: "The most memory in which a rank keeps messages whose receives are not yet posted. \
                Its senders share it as they need. The job uses the lowest value of any rank.",
         apply: |it, text| set(&mut it.unexpected_bytes, size(text, 64 << 10..=8 << 30)),
+    },
+    Setting {
+        name: "RANKWIRE_WORKERS",
+        default: "auto",
+        help: "The most engines, each with its own lock, that a rank's threads spread over. `auto`: \
+               one, and one more for each core if it has several. The job uses the lowest of any rank.",
+        apply: |it, text| match text.eq_ignore_ascii_case("auto") {
+            true => set(&mut it.workers, Ok(None)),
+            false => set(&mut it.workers, count(text, 1..=MOST_WORKERS).map(Some)),
+        },
     },
     Setting {
         name: "RANKWIRE_LIBFABRIC",

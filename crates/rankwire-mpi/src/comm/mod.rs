@@ -15,7 +15,7 @@ pub use self::lending::{forget_all, lend};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::attributes::{self, Attributes};
-use crate::environment::is_finalized;
+use crate::environment::{is_concurrent, is_finalized};
 use crate::error::{Error, Result, ensure, fail};
 use crate::handlers::Handler;
 use crate::info::{self, check_hints};
@@ -49,6 +49,7 @@ pub fn predefine(world: Communicator) -> Result {
     rankwire::binding::allow_spare_room(&world);
     let alone = world.split(world.rank(), 0)?;
     let loopback = Mutex::new(alone.duplicate()?);
+    rankwire::binding::spread_over_workers(&world, is_concurrent())?;
     let named = |ranks, handle: Handle, name: &str| Comm {
         handle: handle.into(),
         name: Mutex::new(name.into()),

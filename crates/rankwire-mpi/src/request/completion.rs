@@ -70,9 +70,8 @@ fn any(
 fn all(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>, mode: Mode) -> Result<bool> {
     let (len, mut search) = (args::count(count)?, Search::new(requests, mode));
     if mode != Mode::Wait {
-        search.poll(0..len)?;
         for index in 0..len {
-            if !matches!(search.first_now(index..index + 1)?, Sight::Ended(_) | Sight::Inactive) {
+            if !matches!(search.first(index..index + 1)?, Sight::Ended(_) | Sight::Inactive) {
                 search.give_way();
                 return Ok(false);
             }
@@ -111,8 +110,7 @@ fn some(
     let (total, mut search) = (args::count(count)?, Search::new(requests, mode));
     ended.check()?;
     search.poll(0..total)?;
-    let mut found =
-        if mode == Mode::Wait { search.first(0..total)? } else { search.first_now(0..total)? };
+    let mut found = search.first(0..total)?;
     if found == Sight::Inactive {
         return ended.set(UNDEFINED);
     }

@@ -8,7 +8,7 @@ use std::cell::UnsafeCell;
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::*};
 
-use rankwire::binding::{Key, Locked, Pool, RequestId};
+use rankwire::binding::{Key, Locked, PLACE_BITS, Pool, RequestId};
 
 use super::persistent::Persistent;
 use super::{Origin, Work};
@@ -28,6 +28,8 @@ const SENT: Handle = 1 << 63 | 1 << 29;
 /// Marks the handle of a persistent request.
 const PERSISTENT: Handle = 1 << 30;
 
+/// Leaves room in a handle for as many sends and receives as the engine allows.
+const MOST_REQUESTS: usize = (1 << (PLACE_BITS - 1)) - FIRST_SLOT;
 /// Marks the owner word of a [`Slot`].
 const HAS_ENTRY: usize = 1;
 /// Marks that of a [`Persistent`].
@@ -104,7 +106,8 @@ pub fn handle_in(slot: usize) -> Option<Handle> {
     if let Some(converted) = CONVERTED.get(slot.wrapping_add(FIRST_SLOT) ^ SENT as u32 as usize) {
         return Some(converted.load(Relaxed));
     }
-    let (key, owner) = Locked::new(comm::any()?).pool().at(slot & !PERSISTENT)?;
+    let index = u32::try_from(slot & !PERSISTENT).ok()?;
+    let (key, owner) = Locked::of_request(comm::any()?, index)?.pool().at(index as usize)?;
     (owner != 0).then(|| handle_of(key) | slot & PERSISTENT)
 }
 
@@ -116,13 +119,20 @@ pub fn invalid(handle: Handle) -> Error {
 /// Takes the lock in order to find a request.
 #[inline(always)]
 pub fn lock_for(handle: Handle) -> Result<Locked<'static>> {
-    comm::any().map(Locked::new).ok_or_else(|| invalid(handle))
+    lock_between_posts(handle).map(Locked::flushed)
 }
 
 /// As [`lock_for`], for a call that more posts may follow.
 #[inline(always)]
 pub fn lock_between_posts(handle: Handle) -> Result<Locked<'static>> {
-    comm::any().map(Locked::between_posts).ok_or_else(|| invalid(handle))
+    let index = key_of(handle & !PERSISTENT).index;
+    comm::any().and_then(|ranks| Locked::of_request(ranks, index)).ok_or_else(|| invalid(handle))
+}
+
+/// Whether a handle names a request of this pool's worker.
+#[inline(always)]
+pub fn is_in(pool: &Pool, handle: Handle) -> bool {
+    pool.serves(key_of(handle & !PERSISTENT).index)
 }
 
 #[inline(always)]
@@ -151,9 +161,9 @@ pub fn persistent<'call>(pool: &Pool, handle: Handle) -> Result<&'call Persisten
 }
 
 pub fn insert_persistent(persistent: Box<Persistent>) -> Result<Handle> {
-    let ranks = comm::any().ok_or_else(comm::not_running)?;
-    let owner = Box::into_raw(persistent).expose_provenance() + IS_PERSISTENT;
-    Ok(open(ranks, owner, false) | PERSISTENT)
+    let origin = persistent.comm.clone();
+    let owner = || Box::into_raw(persistent).expose_provenance() + IS_PERSISTENT;
+    Ok(open(&origin, owner, false)? | PERSISTENT)
 }
 
 pub fn remove_persistent(handle: Handle) -> Result<Box<Persistent>> {
@@ -248,20 +258,30 @@ impl Message<'_> {
 
 /// Makes a request. One that `is_open` is pending until [`complete`].
 pub fn insert(entry: Entry, is_open: bool) -> Result<Handle> {
-    let ranks = comm::any().ok_or_else(comm::not_running)?;
-    let slot = Box::into_raw(Box::new(Slot { is_claimed: false.into(), entry: entry.into() }));
-    Ok(open(ranks, slot.expose_provenance() + HAS_ENTRY, is_open))
+    let origin = entry.comm.clone();
+    let slot = Box::new(Slot { is_claimed: false.into(), entry: entry.into() });
+    open(&origin, || Box::into_raw(slot).expose_provenance() + HAS_ENTRY, is_open)
 }
 
-fn open(ranks: &rankwire::Communicator, owner: usize, is_open: bool) -> Handle {
-    let mut locked = Locked::between_posts(ranks);
+/// Makes a request at the worker of a communicator.
+fn open(comm: &Origin, owner: impl FnOnce() -> usize, is_open: bool) -> Result<Handle> {
+    let mut locked = Locked::between_posts(comm.ranks().ok_or_else(comm::not_running)?);
     let (id, pool) = (locked.pool().open(), locked.pool());
-    pool.set_owner(id, owner);
+    if id.index() >= MOST_REQUESTS {
+        // SAFETY: it is ours.
+        unsafe {
+            pool.complete(id);
+            pool.free(id);
+        }
+        drop(locked);
+        return Err(fail!(ERR_OTHER, "{MOST_REQUESTS} requests are the limit; free some first"));
+    }
+    pool.set_owner(id, owner());
     if !is_open {
         // SAFETY: it is ours.
         unsafe { pool.complete(id) };
     }
-    handle_of(pool.key(id))
+    Ok(handle_of(pool.key(id)))
 }
 
 pub fn is_open(handle: Handle) -> bool {
@@ -286,6 +306,7 @@ pub fn complete(handle: Handle) -> Result {
 pub struct Claim {
     slot: *mut Slot,
     id: RequestId,
+    handle: Handle,
 }
 
 impl Claim {
@@ -299,7 +320,7 @@ impl Claim {
             let is_claimed = unsafe { &(*slot).is_claimed };
             if !is_claimed.load(Acquire) {
                 is_claimed.store(true, Relaxed);
-                return Ok(Self { slot, id });
+                return Ok(Self { slot, id, handle });
             }
             drop(locked);
             ensure!(is_concurrent(), ERR_REQUEST, "a request's callback may not use that request");
@@ -310,10 +331,11 @@ impl Claim {
     /// Frees the request, which is not open.
     pub fn remove(self) -> Entry {
         let this = std::mem::ManuallyDrop::new(self);
-        let ranks = comm::any().expect("there is a request");
+        let Ok(mut locked) = lock_between_posts(this.handle) else { unreachable!("it was found") };
         // SAFETY: the request is ours, and with it goes the last way to the slot.
         unsafe {
-            Locked::between_posts(ranks).pool().free(this.id);
+            locked.pool().free(this.id);
+            drop(locked);
             Box::from_raw(this.slot).entry.into_inner()
         }
     }

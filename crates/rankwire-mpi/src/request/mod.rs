@@ -134,6 +134,9 @@ pub fn request_free(request: Ptr<Handle>) -> Result {
 
 pub fn cancel(request: Ptr<Handle>) -> Result {
     let own = request.get()?;
+    if handles::sent(own).is_some() {
+        return Ok(());
+    }
     let handle = persistent::resolve(handles::lock_for(own)?.pool(), request)?.get()?;
     if handles::sent(handle).is_some() || handle == REQUEST_NULL && handles::is_persistent(own) {
         return Ok(());

@@ -10,17 +10,22 @@ use crate::registry::{FIRST_SLOT, Shared};
 pub struct Origin {
     handle: Handle,
     /// `None` for a predefined communicator.
-    _kept: Option<Shared<Comm>>,
+    kept: Option<Shared<Comm>>,
 }
 
 impl From<Handle> for Origin {
     #[inline(always)]
     fn from(handle: Handle) -> Self {
-        Self { handle, _kept: if handle < FIRST_SLOT { None } else { comm::get(handle).ok() } }
+        Self { handle, kept: if handle < FIRST_SLOT { None } else { comm::get(handle).ok() } }
     }
 }
 
 impl Origin {
+    /// A communicator of the worker that its requests belong to.
+    pub fn ranks(&self) -> Option<&rankwire::Communicator> {
+        self.kept.as_ref().map_or_else(|| comm::any(), |comm| Some(&comm.ranks))
+    }
+
     /// Addresses an error to the communicator.
     pub fn blame(&self, error: Error) -> Error {
         error.on(self.handle)

@@ -11,7 +11,7 @@ use crate::args::{Handle, Ptr};
 use crate::error::{Result, ensure};
 
 pub struct Persistent {
-    comm: Origin,
+    pub comm: Origin,
     operation: Box<dyn Operation>,
     current: UnsafeCell<Handle>,
 }

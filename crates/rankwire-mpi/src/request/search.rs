@@ -1,7 +1,7 @@
 //! Finds the requests of an array that have ended, and blocks until there is one.
 
 use std::ops::Range;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rankwire::binding::{Locked, Pool, Standing};
 
@@ -12,6 +12,9 @@ use crate::args::{Handle, Ptr};
 use crate::environment::is_concurrent;
 use crate::error::Result;
 use crate::status::{Outcome, Status};
+
+const NAPS_AFTER: Duration = Duration::from_millis(2);
+const NAP: Duration = Duration::from_micros(50);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Mode {
@@ -31,6 +34,8 @@ pub enum Sight {
     Ended(usize),
     /// Its entry's work has to be asked, outside the lock.
     Ready(usize),
+    /// It belongs to another worker than the one whose lock is held.
+    Elsewhere,
 }
 
 /// The program's array of requests, during one call.
@@ -41,7 +46,14 @@ pub struct Search {
     locked: Option<Locked<'static>>,
     /// Whether a request may have ended behind the last scan's back.
     has_unlocked: bool,
+    /// Whether the requests have turned out to belong to several workers.
+    is_among_workers: bool,
     alone_since: Option<Instant>,
+}
+
+#[inline(always)]
+fn needs_lock(handle: Handle) -> bool {
+    handle != REQUEST_NULL && sent(handle).is_none()
 }
 
 #[inline(always)]
@@ -51,6 +63,9 @@ fn look(
     index: usize,
     since: &mut Option<Instant>,
 ) -> Result<Sight> {
+    if needs_lock(request.get()?) && !handles::is_in(pool, request.get()?) {
+        return Ok(Sight::Elsewhere);
+    }
     let handle = resolve(pool, request)?.get()?;
     if handle == REQUEST_NULL {
         return Ok(Sight::Inactive);
@@ -83,7 +98,9 @@ fn scan(
     let mut best = Sight::Inactive;
     for index in places {
         match (look(pool, requests.at(index), index, since)?, best) {
-            (found @ (Sight::Ended(_) | Sight::Ready(_)), _) => return Ok(found),
+            (found @ (Sight::Ended(_) | Sight::Ready(_) | Sight::Elsewhere), _) => {
+                return Ok(found);
+            }
             (found @ Sight::Pending, _) | (found, Sight::Inactive) => best = found,
             _ => {}
         }
@@ -94,11 +111,21 @@ fn scan(
 impl Search {
     #[inline(always)]
     pub fn new(requests: Ptr<Handle>, mode: Mode) -> Self {
-        Self { requests, mode, locked: None, has_unlocked: false, alone_since: None }
+        Self {
+            requests,
+            mode,
+            locked: None,
+            has_unlocked: false,
+            is_among_workers: false,
+            alone_since: None,
+        }
     }
 
     #[inline(always)]
     fn lock(&mut self, handle: Handle) -> Result<&mut Locked<'static>> {
+        if self.locked.as_mut().is_some_and(|locked| !handles::is_in(locked.pool(), handle)) {
+            (self.locked, self.has_unlocked) = (None, true);
+        }
         match &mut self.locked {
             Some(locked) => Ok(locked),
             vacant => Ok(vacant.insert(handles::lock_for(handle)?)),
@@ -115,29 +142,32 @@ impl Search {
         }
     }
 
-    /// Takes the lock if any of the requests is not null.
+    /// Takes the lock of the first request that has one, and says whether any does.
     #[inline(always)]
-    fn lock_for_any(&mut self, mut places: Range<usize>) -> Result<bool> {
-        while let Some(index) = places.next().filter(|_| self.locked.is_none()) {
-            match self.requests.at(index).get()? {
-                REQUEST_NULL => {}
-                handle => _ = self.lock(handle)?,
+    fn lock_for_any(&mut self, places: Range<usize>) -> Result<bool> {
+        for index in places {
+            let handle = self.requests.at(index).get()?;
+            if needs_lock(handle) {
+                return self.lock(handle).map(|_| true);
             }
         }
-        Ok(self.locked.is_some())
+        Ok(false)
     }
 
     /// Fails if one of the handles is not a request's.
     pub fn check(&mut self, places: Range<usize>) -> Result {
         places.into_iter().try_for_each(|index| match self.at(index)?.get()? {
-            handle if handle == REQUEST_NULL || sent(handle).is_some() => Ok(()),
+            handle if !needs_lock(handle) => Ok(()),
             handle => handles::find(self.lock(handle)?.pool(), handle).map(drop),
         })
     }
 
     /// Makes progress once.
     pub fn poll(&mut self, places: Range<usize>) -> Result {
-        self.lock_for_any(places).map(|_| _ = self.locked.as_mut().map(Locked::poll))
+        if self.lock_for_any(places)? {
+            self.locked.as_mut().map(Locked::poll);
+        }
+        Ok(())
     }
 
     /// The first request that has ended, without progress. It is never `Ready`.
@@ -151,11 +181,58 @@ impl Search {
                     return Ok(Sight::Ended(index));
                 }
                 Sight::Ready(index) => (places.start, is_any_pending) = (index + 1, true),
-                Sight::Inactive | Sight::Stuck(_) if is_any_pending => break,
+                Sight::Inactive | Sight::Stuck(_) if is_any_pending => return Ok(Sight::Pending),
+                Sight::Elsewhere => return self.first_among_workers(places, false),
                 found => return Ok(found),
             }
         }
-        Ok(if is_any_pending { Sight::Pending } else { Sight::Inactive })
+        // What is left is null, or has ended as it was posted.
+        let is_sent =
+            |&index: &usize| self.requests.at(index).get().is_ok_and(|it| it != REQUEST_NULL);
+        let rest = if is_any_pending { Sight::Pending } else { Sight::Inactive };
+        Ok(places.find(is_sent).map_or(rest, Sight::Ended))
+    }
+
+    /// As `first_now`, for requests of several workers. Each of those is polled first if `polls`.
+    #[inline(never)]
+    fn first_among_workers(&mut self, places: Range<usize>, polls: bool) -> Result<Sight> {
+        let mut best = Sight::Inactive;
+        self.is_among_workers = true;
+        for index in places {
+            let handle = self.requests.at(index).get()?;
+            let is_new = |it: &mut Option<Locked<'_>>| {
+                it.as_mut().is_none_or(|it| !handles::is_in(it.pool(), handle))
+            };
+            if polls && needs_lock(handle) && is_new(&mut self.locked) {
+                self.give_way();
+                self.lock(handle)?.poll();
+            }
+            match (self.first_now(index..index + 1)?, best) {
+                (found @ Sight::Ended(_), _) => return Ok(found),
+                (found @ Sight::Pending, _) | (found, Sight::Inactive) => best = found,
+                _ => {}
+            }
+        }
+        Ok(best)
+    }
+
+    /// As `first_after_progress`. No one lock covers these requests, so it polls and naps.
+    #[cold]
+    fn await_among_workers(&mut self, places: Range<usize>) -> Result<Sight> {
+        let start = Instant::now();
+        loop {
+            self.give_way();
+            match self.first_among_workers(places.clone(), true)? {
+                found if self.mode != Mode::Wait => return Ok(found),
+                Sight::Stuck(index) => return self.give_up(index).map(|()| Sight::Ended(index)),
+                Sight::Pending if start.elapsed() > NAPS_AFTER => {
+                    self.give_way();
+                    std::thread::sleep(NAP);
+                }
+                Sight::Pending => {}
+                found => return Ok(found),
+            }
+        }
     }
 
     #[inline(never)]
@@ -178,8 +255,12 @@ impl Search {
     #[inline(never)]
     pub fn first_after_progress(&mut self, places: Range<usize>, mut last: Sight) -> Result<Sight> {
         loop {
-            let mut must_scan = self.locked.is_none() || std::mem::take(&mut self.has_unlocked);
+            if self.is_among_workers {
+                return self.await_among_workers(places);
+            }
+            let was_unlocked = self.locked.is_none();
             self.lock_for_any(places.clone())?;
+            let mut must_scan = was_unlocked | std::mem::take(&mut self.has_unlocked);
             let Self { locked: Some(locked), requests, alone_since, .. } = self else {
                 return Ok(Sight::Inactive);
             };
@@ -203,6 +284,7 @@ impl Search {
                 (!goes_on).then_some(found)
             })?;
             match last {
+                Sight::Elsewhere => self.is_among_workers = true,
                 Sight::Ready(index) if !self.has_work_ended(index)? => {}
                 Sight::Ready(index) => return Ok(Sight::Ended(index)),
                 Sight::Stuck(index) => return self.give_up(index).map(|()| Sight::Ended(index)),
@@ -255,9 +337,7 @@ impl Search {
             request.set(if mode == Mode::Look { handle } else { REQUEST_NULL })?;
             return Ok(Outcome { status, result: Ok(()) });
         }
-        if let Some(locked) = &mut self.locked
-            && let Found::Message(mut message) = handles::find(locked.pool(), handle)?
-        {
+        if let Found::Message(mut message) = handles::find(self.lock(handle)?.pool(), handle)? {
             let outcome = message.outcome();
             if mode != Mode::Look {
                 message.free();

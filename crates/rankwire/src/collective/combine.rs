@@ -97,6 +97,30 @@ impl Operands {
         Self { addresses: vec![0; ranks], partials: Vec::new() }
     }
 
+    /// As [`Self::combine`], as work that can run later and gives the result in memory of its own.
+    ///
+    /// # Safety
+    /// As for that, until the work has run.
+    pub unsafe fn combination(
+        &self,
+        combiner: &Combiner,
+        count: usize,
+        order: Order,
+        from: Range<usize>,
+    ) -> impl FnOnce() -> Result<Vec<Line>> + use<> {
+        let mut operands = Self { addresses: self.addresses.clone(), partials: Vec::new() };
+        let combiner = combiner.clone();
+        move || {
+            let mut result = Line::zeroed(from.len());
+            let address = result.as_mut_ptr().expose_provenance();
+            // SAFETY: passed on, and the result is fresh host memory.
+            unsafe {
+                let to = Span::new(address, from.len(), false, gpu_attr::Attributes::HOST);
+                operands.combine(&combiner, count, order, from, to).map(|()| result)
+            }
+        }
+    }
+
     #[inline(always)]
     pub fn set(&mut self, rank: usize, operand: Span) {
         self.addresses[rank] = operand.address();

@@ -12,7 +12,7 @@ use super::run::Site;
 use super::scratch::Scratch;
 use super::workshop::Batch;
 use crate::buffer::Span;
-use crate::progress::Step;
+use crate::progress::{Errand, Step};
 use crate::{Error, Result};
 
 /// What a schedule works on.
@@ -38,6 +38,8 @@ pub(super) struct Interpreter {
     /// The GPU on which this rank combines, unless it has to stage.
     pub gpu: Option<Device>,
     batch: Option<Batch>,
+    /// A user's function that runs outside the lock.
+    errand: Option<Errand<Result<()>>>,
     /// This rank's answers, and all ranks'.
     pub census: [Census; 2],
 }
@@ -89,7 +91,7 @@ impl Interpreter {
 
     /// How to wait until it is settled.
     pub fn pause<T>(&self) -> Step<T> {
-        if self.batch.is_some() { Step::Polling } else { Step::Waiting }
+        if self.batch.is_some() || self.errand.is_some() { Step::Polling } else { Step::Waiting }
     }
 
     /// Makes the steps of a segment, and finds their working memory.
@@ -155,7 +157,11 @@ impl Interpreter {
             core::Step::Reduce { to, left, right } => {
                 let [to, left, right] = [to, left, right].map(|place| self.span(job, place));
                 let combiner = job.combiner.expect("a reduction has a combiner");
-                if !to.is_device() {
+                if let (Combiner::Function { .. }, Some(errands)) = (combiner, &mut site.errands) {
+                    let combiner = combiner.clone();
+                    self.errand = Some(errands.add(move || combine(&combiner, to, left, right)));
+                    return Ok(());
+                } else if !to.is_device() {
                     return combine(combiner, to, left, right);
                 }
                 site.workshop.lock().reduce(&mut self.batch, combiner, [to, left, right]);
@@ -174,14 +180,16 @@ impl Interpreter {
         }
     }
 
-    /// Whether the GPUs have ended all its copies and kernels.
+    /// Whether all its copies, kernels and functions have ended.
     #[inline]
     pub fn has_gpu_ended(&mut self, site: &mut Site<'_>) -> Result<bool> {
         if let Some(verdict) = self.batch.and_then(|batch| site.workshop.lock().poll(batch)) {
             self.batch = None;
             verdict.map_err(Error::of_fault)?;
         }
-        Ok(self.batch.is_none())
+        let combined = self.errand.take_if(|errand| errand.get().is_some());
+        combined.and_then(|errand| errand.get().cloned()).transpose()?;
+        Ok(self.batch.is_none() && self.errand.is_none())
     }
 
     /// Takes in what has ended, and says whether that was everything.

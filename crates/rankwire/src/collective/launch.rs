@@ -109,7 +109,11 @@ impl Communicator {
         let outcome = context.progress.enter().wait_for(
             || Some(Purpose::Collective(name, context.id)),
             #[inline(always)]
-            |state| run.advance(task, context, workshop, &mut state.worker),
+            |state| {
+                let step = run.advance(task, context, workshop, &mut state.worker);
+                state.take_errands();
+                step
+            },
         );
         run.retire(context);
         outcome

@@ -18,7 +18,7 @@ use super::node::Cursor;
 use super::task::Task;
 use super::workshop::Workshop;
 use crate::communicator::Context;
-use crate::progress::{Engine, Step, Worker};
+use crate::progress::{Engine, Errands, Step, Worker};
 use crate::{Error, Result};
 
 /// A rank that waits looks for a sign that it does so in vain once in this many polls.
@@ -34,6 +34,8 @@ pub(super) struct Site<'a> {
     /// The run's own request, unless a thread is blocked on it.
     pub request: Option<RequestId>,
     pub is_about_to_sleep: bool,
+    /// Takes a user's function, if other threads may want the lock while that runs.
+    pub errands: Option<&'a mut Errands>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -120,7 +122,9 @@ impl Run {
     ) -> Step<Result<()>> {
         let (request, is_about_to_sleep) = (worker.advancing, worker.is_about_to_sleep);
         let (channel, engine) = (worker.cells.rw(context.channel()), &mut worker.engine);
-        let site = &mut Site { context, channel, engine, workshop, request, is_about_to_sleep };
+        let errands = worker.is_shared.then_some(&mut worker.errands);
+        let site =
+            &mut Site { context, channel, engine, workshop, request, is_about_to_sleep, errands };
         let mut has_moved = false;
         if self.phase == Phase::New {
             self.phase = self.take_place(task, site);
@@ -203,8 +207,8 @@ impl Run {
     #[inline(always)]
     fn end_turn(&mut self, site: &mut Site<'_>, has_given_up: bool) {
         if std::mem::take(&mut self.has_turn) {
-            if let Sharing::Now(node) = &site.channel.sharing {
-                node.slots.end(has_given_up);
+            if let Sharing::Now(node) = &mut site.channel.sharing {
+                node.end(has_given_up);
                 in_node::wake_sleepers(node, site.context, site.engine);
             }
             site.channel.end_turn(site.engine);

@@ -64,10 +64,19 @@ impl Card {
 
     /// How many of these ranks of one machine compete for each of this one's CPUs, rounded up.
     pub fn ranks_per_core<'a>(&self, neighbours: impl Iterator<Item = &'a Card>) -> u32 {
-        let [lowest, highest, count] = self.facts.cpus;
+        self.rivals(neighbours).div_ceil(self.facts.cpus[2].max(1))
+    }
+
+    /// This rank's share of its CPUs, rounded down.
+    pub fn cores_per_rank<'a>(&self, neighbours: impl Iterator<Item = &'a Card>) -> usize {
+        (self.facts.cpus[2] / self.rivals(neighbours)) as usize
+    }
+
+    fn rivals<'a>(&self, neighbours: impl Iterator<Item = &'a Card>) -> u32 {
+        let [lowest, highest, _] = self.facts.cpus;
         let rivals =
             neighbours.filter(|it| it.facts.cpus[0] <= highest && it.facts.cpus[1] >= lowest);
-        (rivals.count() as u32).div_ceil(count.max(1)).max(1)
+        (rivals.count() as u32).max(1)
     }
 }
 

@@ -9,7 +9,7 @@ use rankwire_core::Fault;
 
 use super::launcher::Launcher;
 use super::startup;
-use crate::progress::Progress;
+use crate::progress::Workers;
 use crate::settings::Settings;
 use crate::{Communicator, Error, ErrorKind, Result};
 
@@ -38,7 +38,7 @@ pub fn local<R: Send>(size: usize, body: impl Fn(Communicator) -> R + Sync) -> R
         let seat = Seat { meeting: &meeting, rank };
         let launcher = Launcher::Threads { meeting: Arc::clone(&meeting), rank };
         let world = startup::join(launcher, &settings)?;
-        meeting.enrol(&world.context.progress);
+        meeting.enrol(&world.membership.workers);
         // Declared after the communicator, so that a panic is known before the rank leaves.
         let seat = seat;
         let value = body(world.clone());
@@ -95,7 +95,7 @@ struct Attendance {
     /// What the ranks gave in the last full round.
     gathered: Vec<Vec<u8>>,
     failed: Option<usize>,
-    ranks: Vec<Arc<Progress>>,
+    ranks: Vec<Arc<Workers>>,
 }
 
 impl Meeting {
@@ -133,9 +133,9 @@ impl Meeting {
         Ok(attendance.gathered.clone())
     }
 
-    fn enrol(&self, progress: &Arc<Progress>) {
+    fn enrol(&self, workers: &Arc<Workers>) {
         let mut attendance = self.attendance();
-        attendance.ranks.push(Arc::clone(progress));
+        attendance.ranks.push(Arc::clone(workers));
         if let Some(failed) = attendance.failed {
             drop(attendance);
             self.fail(failed);
@@ -146,16 +146,17 @@ impl Meeting {
     fn fail(&self, rank: usize) {
         // A rank that panics in a scope is missed by its peers before it has unwound to here.
         let ranks = self.attendance().ranks.clone();
-        let missed =
-            ranks.iter().find_map(|progress| match progress.enter().worker.engine.fault() {
-                Some(&Fault::PeerLost(lost)) => Some(lost),
+        let missed = ranks.iter().filter_map(|it| it.get(0)).find_map(|first| {
+            match first.enter().worker.failure() {
+                Some(Fault::PeerLost(lost)) => Some(lost),
                 _ => None,
-            });
+            }
+        });
         let mut attendance = self.attendance();
         let first = *attendance.failed.get_or_insert(missed.unwrap_or(rank));
         let ranks = std::mem::take(&mut attendance.ranks);
         drop(attendance);
-        for progress in ranks {
+        for progress in ranks.iter().flat_map(|workers| workers.iter()) {
             progress.enter().worker.engine.abandon(Fault::PeerLost(first));
         }
     }

@@ -6,15 +6,19 @@ mod local;
 mod staging;
 mod startup;
 mod stats;
+mod threads;
+mod wiring;
 
 use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 
-use rankwire_core::Fault;
+use rankwire_core::{Fault, Stats};
 
 use self::launcher::Launcher;
 pub use self::local::local;
-use crate::progress::{Progress, Purpose, Reporter, Step};
+use self::threads::Rota;
+use self::wiring::Wiring;
+use crate::progress::{Purpose, Step, Workers};
 use crate::settings::Settings;
 use crate::topology::ContextIds;
 use crate::{Communicator, Error, Result};
@@ -31,15 +35,15 @@ pub fn init() -> Result<Communicator> {
 
 /// Keeps a rank in its job. Dropping it finalizes.
 pub(crate) struct Membership {
-    pub progress: Arc<Progress>,
+    pub workers: Arc<Workers>,
     pub rank: usize,
     /// For each rank of the job, the lowest rank on its node.
     pub nodes: Vec<u32>,
     pub context_ids: ContextIds,
     /// `None` once the rank has left.
     launcher: Mutex<Option<Launcher>>,
-    reporter: Option<Arc<Reporter>>,
-    prints_stats: bool,
+    wiring: Wiring,
+    rota: Rota,
 }
 
 impl Membership {
@@ -59,46 +63,54 @@ impl Membership {
 
     fn leave(&self, mut launcher: Launcher) -> Result<()> {
         let purpose = || Some(Purpose::Collective("finalize", 0));
-        let mut entered = self.progress.enter();
-        entered.cancel_activities();
-        entered.wait(|state| Step::from((!state.has_activities()).then_some(())));
-        entered.worker.engine.close();
-        let closed = entered.wait_for(purpose, |state| match state.worker.engine.fault() {
-            Some(fault) => Step::Done(Err(Error::of_fault(fault.clone()))),
-            None => state.worker.engine.is_closed().then_some(Ok(())).into(),
+        let workers = || self.workers.iter();
+        workers().for_each(|worker| worker.enter().cancel_activities());
+        for worker in workers() {
+            worker.enter().wait(|state| Step::from((!state.has_activities()).then_some(())));
+        }
+        workers().for_each(|worker| worker.enter().worker.engine.close());
+        let closed = workers().try_for_each(|worker| {
+            worker.enter().wait_for(purpose, |state| match state.worker.failure() {
+                Some(fault) => Step::Done(Err(Error::of_fault(fault))),
+                None => state.worker.engine.is_closed().then_some(Ok(())).into(),
+            })
         });
-        drop(entered);
-        self.progress.dismiss_service();
+        workers().for_each(|worker| worker.dismiss_service());
         // Peers that were never in touch may yet knock or send, and a provider may need this end to
         // poll before a peer sees its last send complete.
         let met = closed.and_then(|()| {
             launcher.barrier_while(|| {
-                let mut entered = self.progress.enter();
-                while entered.poll() {}
-                entered.make_round(purpose());
+                for worker in workers() {
+                    let mut entered = worker.enter();
+                    while entered.poll() {}
+                    entered.make_round(purpose().filter(|_| worker.index == 0));
+                }
             })
         });
-        let stats = self.progress.enter().worker.engine.stats().clone();
-        stats::report(self.rank, &stats, self.prints_stats);
+        let mut stats = Stats::default();
+        workers().for_each(|worker| stats.add(worker.enter().worker.engine.stats()));
+        stats::report(self.rank, &stats, self.wiring.settings.stats);
         met?;
-        self.progress.enter().worker.engine.shut_down();
+        workers().for_each(|worker| worker.enter().worker.engine.shut_down());
         self.flush_trace();
         launcher.finalize()
     }
 
     /// Fails every operation, without waiting for any peer.
     fn abandon(&self, fault: Fault) {
-        let mut entered = self.progress.enter();
-        entered.worker.engine.abandon(fault);
-        // Activities see the fault, and release the streams that they hold.
-        entered.poll();
-        drop(entered);
-        self.progress.dismiss_service();
+        for worker in self.workers.iter() {
+            let mut entered = worker.enter();
+            entered.worker.engine.abandon(fault.clone());
+            // Activities see the fault, and release the streams that they hold.
+            entered.poll();
+            drop(entered);
+            worker.dismiss_service();
+        }
         self.flush_trace();
     }
 
     fn flush_trace(&self) {
-        if let Some(reporter) = &self.reporter {
+        if let Some(reporter) = &self.wiring.reporter {
             reporter.flush();
         }
     }

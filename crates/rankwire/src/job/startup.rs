@@ -1,23 +1,19 @@
-//! Opens the transports that a job needs, and joins them to an engine.
+//! Finds out where the job's ranks are, and starts this one's first worker.
 
 use std::sync::{Arc, Mutex};
 
-use gpu_attr::Attributes;
-use rankwire_core::{Config, Copier, Transport};
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
 
 use super::card::Card;
 use super::launcher::Launcher;
+use super::threads::Rota;
+use super::wiring::{OFI, SHM, Wiring};
 use super::{Membership, warn};
 use crate::communicator::Members;
-use crate::progress::{Engine, Progress, Reporter, Step};
-use crate::settings::{Hmem, Settings, TransportChoice};
+use crate::progress::Reporter;
+use crate::settings::{Settings, TransportChoice};
 use crate::{Communicator, Error, ErrorKind, Result};
-
-/// The transports' places in the engine.
-const SHM: usize = 0;
-const OFI: usize = 1;
 
 pub(super) fn join(launcher: Launcher, settings: &Settings) -> Result<Communicator> {
     let rank = launcher.rank();
@@ -57,98 +53,51 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
     let one_machine = cards.iter().filter(on_machine).count() == size;
     let node = cards.iter().position(on_node).unwrap_or(rank) as u32;
 
-    let neighbours = cards.iter().zip(&links);
-    let neighbours: Vec<_> =
-        neighbours.map(|(card, &link)| (link == SHM).then(|| card.shm_address.clone())).collect();
-    let mut transports: Vec<Box<dyn Transport<Attributes>>> = Vec::new();
-    let mut nodes = vec![0; size];
-    // Unless all ranks share memory, each has a peer that it does not share with.
-    if links.contains(&OFI) {
-        transports.push(connect_ofi(
-            &mut launcher,
-            settings,
-            &links,
-            one_machine,
-            node,
-            &mut nodes,
-        )?);
+    let mut settings = settings.clone();
+    settings.unexpected_bytes =
+        cards.iter().map(|card| card.facts.unexpected_bytes).min().unwrap_or(0) as usize;
+    if let Some(peer) = links.iter().position(|&link| link == OFI) {
+        if settings.transport == TransportChoice::Shm {
+            let text = format!(
+                "RANKWIRE_TRANSPORT is shm, but rank {peer} shares no memory with this one; unset it"
+            );
+            return Err(Error::new(ErrorKind::Setting, text));
+        }
+        (settings.ofi.one_node, settings.ofi.key) =
+            (one_machine, netmod_ofi::Key::new(launcher.secret()?));
     }
-    transports.insert(SHM, Box::new(shm.connect(&neighbours).map_err(Error::of_fault)?));
-
-    let unexpected = cards.iter().map(|card| card.facts.unexpected_bytes).min().unwrap_or(0);
-    let config = Config {
-        chunk: settings.staging_chunk,
-        chunks: settings.staging_chunks,
-        eager_room: unexpected as usize,
-        hmem_allowed: settings.hmem != Hmem::Off,
-        ..Config::default()
-    };
-    let has_neighbours = links.iter().filter(|&&link| link == SHM).count() > 1;
-    let copier: Box<dyn Copier<Attributes>> = match has_neighbours {
-        true => Box::new(super::staging::SharingCopier::default()),
-        false => Box::new(gpu_mem::Copies::new()),
-    };
-    let mut engine = Engine::new(transports, &links, copier, Attributes::HOST, config);
+    let rota = Rota::new(
+        settings.workers,
+        own.cores_per_rank(cards.iter().filter(on_machine)),
+        links.contains(&OFI),
+    );
     let reporter = launcher.take_inquiries().map(Reporter::new);
-    if let Some(reporter) = reporter.as_ref().filter(|_| settings.trace) {
-        engine.observe(reporter.tracer());
-    }
-    let progress = Progress::new(engine, rank, size, ranks_per_core, reporter.clone());
-    await_neighbours(&progress)?;
+    let wiring = Wiring { rank, settings, links, ranks_per_core, reporter };
+
+    // The exchange of libfabric's addresses also tells each rank's node.
+    let ofi = wiring.open_ofi()?;
+    let provider = ofi.as_ref().map(|endpoint| endpoint.provider().name.clone());
+    let far = ofi
+        .as_ref()
+        .map(|it| launcher.all_gather(&[&node.to_le_bytes()[..], &it.address()].concat()));
+    let far = far.transpose()?.unwrap_or_default();
+    let of =
+        |rank: usize| far.get(rank).and_then(|it| it.split_first_chunk()).unwrap_or((&[0; 4], &[]));
+    let address =
+        |rank: usize, link| if link == SHM { &cards[rank].shm_address[..] } else { of(rank).1 };
+    let engine = wiring.connect((shm, ofi), address)?;
+    provider.inspect(|provider| wiring.check_hmem(&engine, provider));
+
+    let workers = Arc::default();
+    let first = wiring.start(&workers, 0, engine)?;
     let membership = Membership {
-        progress,
+        workers,
         rank,
-        nodes,
+        nodes: (0..size).map(|rank| u32::from_le_bytes(*of(rank).0)).collect(),
         context_ids: Default::default(),
         launcher: Mutex::new(Some(launcher)),
-        reporter,
-        prints_stats: settings.stats,
+        wiring,
+        rota,
     };
-    Ok(Communicator::new(Arc::new(membership), 0, rank, Members::First(size)))
-}
-
-/// Opens libfabric. The same exchange tells each rank's node, which it writes to `nodes`.
-fn connect_ofi(
-    launcher: &mut Launcher,
-    settings: &Settings,
-    links: &[usize],
-    one_machine: bool,
-    node: u32,
-    nodes: &mut [u32],
-) -> Result<Box<dyn Transport<Attributes>>> {
-    let (rank, size) = (launcher.rank(), launcher.size());
-    if settings.transport == TransportChoice::Shm {
-        let peer = links.iter().position(|&link| link == OFI).unwrap_or(0);
-        let text = format!(
-            "RANKWIRE_TRANSPORT is shm, but rank {peer} shares no memory with this one; unset it"
-        );
-        return Err(Error::new(ErrorKind::Setting, text));
-    }
-    let key = netmod_ofi::Key::new(launcher.secret()?);
-    let config = netmod_ofi::Config { one_node: one_machine, key, ..settings.ofi.clone() };
-    let endpoint = netmod_ofi::Endpoint::open(rank, size, &config).map_err(Error::of_fault)?;
-    let provider = endpoint.provider().name.clone();
-    let gathered = launcher.all_gather(&[&node.to_le_bytes()[..], &endpoint.address()].concat())?;
-    let mut addresses = Vec::with_capacity(size);
-    for ((bytes, node), &link) in gathered.iter().zip(nodes).zip(links) {
-        let (head, address) = bytes.split_first_chunk().unwrap_or((&[0; 4], &[]));
-        *node = u32::from_le_bytes(*head);
-        addresses.push((link == OFI).then(|| address.to_vec()));
-    }
-    let transport = endpoint.connect(&addresses).map_err(Error::of_fault)?;
-    if settings.hmem == Hmem::On && !transport.limits().hmem && rank == 0 {
-        warn(&format!(
-            "RANKWIRE_HMEM is 1, but provider {provider} takes no GPU memory, so GPU buffers are \
-             staged; `rankwire info` lists the providers"
-        ));
-    }
-    Ok(Box::new(transport))
-}
-
-/// The node's shared memory is handed round in polls, which must not wait for the user's first call.
-fn await_neighbours(progress: &Arc<Progress>) -> Result<()> {
-    progress.enter().wait(|state| match state.worker.engine.fault() {
-        Some(fault) => Step::Done(Err(Error::of_fault(fault.clone()))),
-        None => (!state.worker.engine.needs_progress()).then_some(Ok(())).into(),
-    })
+    Ok(Communicator::new(Arc::new(membership), first, 0, rank, Members::First(size)))
 }

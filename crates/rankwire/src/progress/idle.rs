@@ -46,6 +46,10 @@ impl Patience {
     };
     /// For the service thread, whose core a caller may spin on while its stream waits for us.
     pub const SERVICE: Self = Self { is_wary: true, ..Self::SHARED_CORE };
+
+    pub fn is_service(&self) -> bool {
+        self.is_wary
+    }
 }
 
 /// The time since a thread's last event.
@@ -71,6 +75,12 @@ impl Idle {
             self.judge_yield(Instant::now());
         }
         (self.polls, self.since, self.is_spinning) = (0, None, !self.patience.spin.is_zero());
+    }
+
+    /// Whether this fruitless poll should be followed by one of the rank's other workers.
+    #[inline]
+    pub fn is_due_to_help(&self) -> bool {
+        !self.is_spinning || self.polls.is_multiple_of(8)
     }
 
     #[inline]

@@ -17,23 +17,25 @@ pub(super) enum Listener {
 
 /// What must not be done under the lock.
 #[derive(Default)]
-pub(super) struct Errands {
+pub(super) struct Chores {
     bells: Vec<Arc<Bell>>,
     tasks: Vec<Waker>,
     litter: Vec<Box<dyn Send>>,
+    errands: Vec<Box<dyn FnOnce() + Send>>,
 }
 
 thread_local! {
     /// Emptied lists, kept so that waking a sleeper allocates nothing.
-    static SPARE_ERRANDS: Cell<Option<Box<Errands>>> = const { Cell::new(None) };
+    static SPARE_CHORES: Cell<Option<Box<Chores>>> = const { Cell::new(None) };
 }
 
-impl Errands {
+impl Chores {
     pub fn run(mut self: Box<Self>) {
         self.bells.drain(..).for_each(|bell| bell.ring());
         self.tasks.drain(..).for_each(Waker::wake);
         self.litter.clear();
-        let _ = SPARE_ERRANDS.try_with(|spare| spare.set(Some(self)));
+        self.errands.drain(..).for_each(|errand| errand());
+        let _ = SPARE_CHORES.try_with(|spare| spare.set(Some(self)));
     }
 }
 
@@ -41,7 +43,7 @@ impl Errands {
 pub(super) struct Listeners {
     by_request: FxHashMap<RequestId, Listener>,
     sleepers: Vec<Arc<Bell>>,
-    errands: Option<Box<Errands>>,
+    chores: Option<Box<Chores>>,
     /// Set whenever one of the three above is not empty.
     are_any: bool,
     /// Whether anything has happened that sleepers should look at.
@@ -49,7 +51,7 @@ pub(super) struct Listeners {
 }
 
 impl Listeners {
-    /// Whether a task, a sleeper or an errand may depend on what the lock's holder does.
+    /// Whether a task, a sleeper or a chore may depend on what the lock's holder does.
     #[inline(always)]
     pub fn are_any(&self) -> bool {
         self.are_any
@@ -82,7 +84,7 @@ impl Listeners {
     pub fn tell(&mut self, id: RequestId) -> bool {
         match self.by_request.remove(&id) {
             None => {}
-            Some(Listener::Task(task)) => self.errands().tasks.push(task),
+            Some(Listener::Task(task)) => self.chores().tasks.push(task),
             Some(Listener::Orphan(buffer)) => {
                 self.drop_later(buffer);
                 return true;
@@ -93,31 +95,35 @@ impl Listeners {
 
     /// Drops a value once the lock has been released.
     pub fn drop_later(&mut self, value: Box<dyn Send>) {
-        self.errands().litter.push(value);
+        self.chores().litter.push(value);
     }
 
-    fn errands(&mut self) -> &mut Errands {
+    pub fn run_later(&mut self, errands: &mut super::Errands) {
+        self.chores().errands.append(&mut errands.0);
+    }
+
+    fn chores(&mut self) -> &mut Chores {
         self.are_any = true;
-        let spare = || SPARE_ERRANDS.try_with(Cell::take).ok().flatten().unwrap_or_default();
-        self.errands.get_or_insert_with(spare)
+        let spare = || SPARE_CHORES.try_with(Cell::take).ok().flatten().unwrap_or_default();
+        self.chores.get_or_insert_with(spare)
     }
 
     fn ring_if_disturbed(&mut self) {
         if std::mem::take(&mut self.is_disturbed) && self.has_sleepers() {
             let mut sleepers = std::mem::take(&mut self.sleepers);
-            self.errands().bells.append(&mut sleepers);
+            self.chores().bells.append(&mut sleepers);
             self.sleepers = sleepers;
         }
     }
 
-    pub fn has_errands(&mut self) -> bool {
+    pub fn has_chores(&mut self) -> bool {
         self.ring_if_disturbed();
-        self.errands.is_some()
+        self.chores.is_some()
     }
 
-    pub fn take_errands(&mut self) -> Option<Box<Errands>> {
+    pub fn take_chores(&mut self) -> Option<Box<Chores>> {
         self.ring_if_disturbed();
         self.are_any = !self.by_request.is_empty() || self.has_sleepers();
-        self.errands.take()
+        self.chores.take()
     }
 }

@@ -1,33 +1,39 @@
-//! A lock that costs no atomic instruction while only the thread that made it takes it.
+//! A lock that costs no atomic instruction while one thread alone takes it.
 //!
 //! An atomic exchange waits for all earlier stores, such as those of the last message, to reach the
-//! other core. So the *owner* only sets a flag of its own while the lock is biased to it. Any other
-//! thread first revokes the bias, and has the kernel put a barrier into the owner's program.
+//! other core. So a thread to which the lock is *biased* only sets a flag of its own. Any other
+//! first revokes the bias, and has the kernel put a barrier into that thread's program.
 
 use std::cell::UnsafeCell;
 use std::marker::PhantomData;
 use std::ops::{Deref, DerefMut};
 use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU32, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize, compiler_fence};
 use std::time::Duration;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
-/// A revocation costs some microseconds, so the owner earns the bias by this many turns in a row.
+/// A revocation costs some microseconds, so a thread earns the bias by this many turns in a row.
 const TURNS_FOR_BIAS: u32 = 1024;
 
 static HAS_BARRIERS: LazyLock<bool> =
     LazyLock::new(|| membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok());
 
+/// The most threads that ever get the bias. A thread's mark is a multiple of this.
+const SEATS: usize = 16;
+
 pub(super) struct BiasedLock<T> {
-    owner: usize,
-    /// Changed only by the holder of `is_taken`.
-    is_biased: AtomicBool,
-    /// Written only by the owner, which holds the lock if it sets this and then finds the bias.
-    owner_is_in: AtomicBool,
+    /// The mark of the thread that has the bias plus its seat, or 0. Changed only under `is_taken`.
+    bias: AtomicUsize,
+    /// By seat, and written only by that seat's thread, which holds the lock if it sets its flag and
+    /// then finds the bias.
+    is_in: [AtomicBool; SEATS],
     is_taken: AtomicBool,
-    owner_turns: AtomicU32,
+    /// Under `is_taken`: each seat's thread, and the last taker with its turns in a row.
+    seats: [AtomicUsize; SEATS],
+    last_taker: AtomicUsize,
+    turns: AtomicU32,
     contenders: AtomicU32,
     value: UnsafeCell<T>,
 }
@@ -37,7 +43,7 @@ unsafe impl<T: Send> Sync for BiasedLock<T> {}
 
 /// Differs between live threads, and is cheaper than their id or a thread-local.
 #[inline(always)]
-fn thread_mark() -> usize {
+pub(super) fn thread_mark() -> usize {
     #[cfg(target_arch = "x86_64")]
     {
         let control_block;
@@ -53,22 +59,27 @@ fn thread_mark() -> usize {
 }
 
 impl<T> BiasedLock<T> {
-    /// The calling thread is its owner.
+    /// It starts biased to the calling thread.
     pub fn new(value: T) -> Self {
-        Self {
-            owner: thread_mark(),
-            is_biased: (*HAS_BARRIERS).into(),
-            owner_is_in: false.into(),
-            is_taken: false.into(),
-            owner_turns: 0.into(),
-            contenders: 0.into(),
+        let (is_in, is_taken, seats, last_taker, turns, contenders) = Default::default();
+        let lock = Self {
+            bias: 0.into(),
+            is_in,
+            is_taken,
+            seats,
+            last_taker,
+            turns,
+            contenders,
             value: value.into(),
-        }
+        };
+        lock.take_bias();
+        lock
     }
 
+    /// Whether the calling thread has the bias.
     #[inline(always)]
-    pub fn is_owner(&self) -> bool {
-        thread_mark() == self.owner
+    pub fn is_biased_here(&self) -> bool {
+        (self.bias.load(Relaxed) ^ thread_mark()) < SEATS
     }
 
     /// Whether a thread waits for the lock.
@@ -85,15 +96,18 @@ impl<T> BiasedLock<T> {
     /// Returns the flag whose clearing releases the lock.
     #[inline(always)]
     fn acquire(&self) -> &AtomicBool {
-        // An owner that is in already must wait for itself, as with any lock.
-        if self.is_owner() && !self.owner_is_in.load(Relaxed) {
-            self.owner_is_in.store(true, Relaxed);
+        let bias = self.bias.load(Relaxed);
+        // A thread that is in already must wait for itself, as with any lock.
+        if let Some(is_in) = self.is_in.get(bias ^ thread_mark())
+            && !is_in.load(Relaxed)
+        {
+            is_in.store(true, Relaxed);
             // Pairs with the barrier in `revoke`.
             compiler_fence(SeqCst);
-            if self.is_biased.load(Acquire) && !self.is_taken.load(Acquire) {
-                return &self.owner_is_in;
+            if self.bias.load(Acquire) == bias && !self.is_taken.load(Acquire) {
+                return is_in;
             }
-            self.owner_is_in.store(false, Release);
+            is_in.store(false, Release);
         }
         self.acquire_unbiased()
     }
@@ -104,26 +118,38 @@ impl<T> BiasedLock<T> {
         if !try_take() {
             self.contend_until(try_take);
         }
-        if self.is_biased.load(Relaxed) {
+        if self.bias.load(Relaxed) != 0 {
             self.revoke();
         }
-        let turns = if self.is_owner() { self.owner_turns.load(Relaxed) + 1 } else { 0 };
-        self.owner_turns.store(turns % TURNS_FOR_BIAS, Relaxed);
-        if turns == TURNS_FOR_BIAS && *HAS_BARRIERS {
-            self.is_biased.store(true, Relaxed);
+        let is_again = self.last_taker.load(Relaxed) == thread_mark();
+        let turns = if is_again { self.turns.load(Relaxed) + 1 } else { 0 };
+        self.last_taker.store(thread_mark(), Relaxed);
+        self.turns.store(turns % TURNS_FOR_BIAS, Relaxed);
+        if turns == TURNS_FOR_BIAS {
+            self.take_bias();
         }
         &self.is_taken
     }
 
     #[cold]
+    fn take_bias(&self) {
+        let mark = thread_mark();
+        let seat = self.seats.iter().position(|seat| [0, mark].contains(&seat.load(Relaxed)));
+        if let Some(seat) = seat.filter(|_| *HAS_BARRIERS && mark.is_multiple_of(SEATS)) {
+            self.seats[seat].store(mark, Relaxed);
+            self.bias.store(mark + seat, Relaxed);
+        }
+    }
+
+    #[cold]
     fn revoke(&self) {
-        self.is_biased.store(false, SeqCst);
-        // Afterwards either the owner's flag is seen here, or the owner will see the bias gone.
+        let seat = self.bias.swap(0, SeqCst) % SEATS;
+        // Afterwards either that thread's flag is seen here, or the thread will see the bias gone.
         if let Err(error) = membarrier(MembarrierCommand::PrivateExpedited) {
             eprintln!("rankwire: the kernel now refuses membarrier ({error}); allow that call");
             std::process::abort();
         }
-        self.contend_until(|| !self.owner_is_in.load(Acquire));
+        self.contend_until(|| !self.is_in[seat].load(Acquire));
     }
 
     #[cold]
@@ -146,7 +172,7 @@ impl<T> BiasedLock<T> {
 pub(super) struct Guard<'a, T> {
     lock: &'a BiasedLock<T>,
     held: &'a AtomicBool,
-    /// The owner's flag is the owner's to clear.
+    /// A thread's flag is its own to clear.
     thread: PhantomData<*mut T>,
 }
 
@@ -195,6 +221,19 @@ mod tests {
     use super::*;
 
     #[test]
+    fn the_bias_passes_to_the_thread_that_uses_the_lock() {
+        let lock = BiasedLock::new(0_u32);
+        let take_over = || {
+            (0..=TURNS_FOR_BIAS).for_each(|_| *lock.lock() += 1);
+            assert_eq!(lock.is_biased_here(), *HAS_BARRIERS);
+        };
+        std::thread::scope(|scope| _ = scope.spawn(take_over));
+        assert!(!lock.is_biased_here());
+        take_over();
+        assert_eq!(*lock.lock(), 2 * (TURNS_FOR_BIAS + 1));
+    }
+
+    #[test]
     fn no_update_is_lost_while_the_bias_comes_and_goes() {
         let (lock, is_done) = (BiasedLock::new([0_u64; 2]), AtomicBool::new(false));
         let add = || {
@@ -215,7 +254,7 @@ mod tests {
             while !is_done.load(Relaxed) {
                 add();
                 (own_turns, biased_turns) =
-                    (own_turns + 1, biased_turns + u64::from(lock.is_biased.load(Relaxed)));
+                    (own_turns + 1, biased_turns + u64::from(lock.is_biased_here()));
             }
         });
         assert_eq!(*lock.lock(), [own_turns + 500; 2]);

@@ -14,17 +14,18 @@ mod sleep;
 mod state;
 mod wait;
 mod worker;
+mod workers;
 
 use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Weak};
 
 use qcell::{QCell, QCellOwnerID};
 
 pub(crate) use self::activity::{Activity, Step};
-use self::lock::{BiasedLock, Guard};
+use self::lock::{BiasedLock, Guard, thread_mark};
 pub(crate) use self::reporter::Reporter;
 pub(crate) use self::rounds::Purpose;
 use self::rounds::Rounds;
@@ -32,14 +33,24 @@ use self::service::Service;
 pub use self::state::Standing;
 pub(crate) use self::state::State;
 pub(crate) use self::wait::AbortOnUnwind;
-pub(crate) use self::worker::{Engine, Gate, Worker};
+pub(crate) use self::worker::{Engine, Errand, Errands, Gate, Worker};
+use self::workers::Help;
+pub(crate) use self::workers::{MOST_WORKERS, Workers};
 
-/// One rank's engine, shared by its threads.
+/// One of a rank's workers, and its lock. No two share a cache line.
+#[repr(align(128))]
 pub(crate) struct Progress {
+    /// Its place among the rank's workers.
+    pub index: usize,
+    workers: Weak<Workers>,
+    has_siblings: AtomicBool,
+    /// The mark of the thread that made it.
+    first_thread: usize,
     state: BiasedLock<State>,
     cells: QCellOwnerID,
     /// Counts callers' polls, so that the service thread sees them without the lock.
     polls: AtomicU64,
+    polls_seen_by_siblings: AtomicU64,
     service: Service,
     ranks_per_core: u32,
     /// The polls that a wait makes before it looks at a clock: some microseconds.
@@ -47,9 +58,11 @@ pub(crate) struct Progress {
 }
 
 impl Progress {
-    pub fn new(
+    /// Makes a worker, and adds it to the rank's.
+    pub fn open(
+        workers: &Arc<Workers>,
         engine: Engine,
-        rank: usize,
+        [index, rank]: [usize; 2],
         size: usize,
         ranks_per_core: u32,
         reporter: Option<Arc<Reporter>>,
@@ -61,23 +74,31 @@ impl Progress {
             (_, true) => 16,
             (_, false) => 256,
         };
-        let state = State::new(engine, size, Rounds::new(rank, reporter));
-        Arc::new(Self {
+        let worker = Worker::new(engine, size, Arc::clone(&workers.has_other_callers));
+        let state = State::new(worker, index, Rounds::new([rank, index], reporter));
+        workers.iter().for_each(|other| other.has_siblings.store(true, Relaxed));
+        let opened = Self {
+            index,
+            workers: Arc::downgrade(workers),
+            has_siblings: (index > 0).into(),
+            first_thread: workers.get(0).map_or_else(thread_mark, |first| first.first_thread),
+            polls_seen_by_siblings: AtomicU64::new(0),
             cells: state.worker.cells.id(),
             state: BiasedLock::new(state),
             polls: AtomicU64::new(0),
             service: Service::default(),
             ranks_per_core,
             first_polls,
-        })
+        };
+        Arc::clone(workers.add(Arc::new(opened)))
     }
 
     /// Takes the lock for a call of the user's.
     #[inline(always)]
     pub fn enter(self: &Arc<Self>) -> Entered<'_> {
         let mut entered = self.lock();
-        if !self.state.is_owner() {
-            entered.worker.has_other_callers = true;
+        if thread_mark() != self.first_thread && !entered.worker.is_shared {
+            entered.worker.note_other_caller();
         }
         entered
     }
@@ -113,10 +134,10 @@ impl Progress {
 
 /// Releases the lock, then wakes and frees what became due under it.
 fn release(mut state: Guard<'_, State>) {
-    let errands = state.take_errands();
+    let chores = state.take_chores();
     drop(state);
-    if let Some(errands) = errands {
-        errands.run();
+    if let Some(chores) = chores {
+        chores.run();
     }
 }
 
@@ -148,7 +169,11 @@ impl<'a> Entered<'a> {
     /// `purpose` is that of a test which has no request to show for itself.
     #[inline]
     pub fn give_way(mut self, purpose: Option<Purpose>) {
-        self.count_test(purpose);
+        match self.count_test(purpose) {
+            0 => _ = self.help_others(Help::Neglected),
+            tests if tests % 8 == 0 => _ = self.help_others(Help::Own),
+            _ => {}
+        }
         let must_yield = self.progress.is_crowded() || self.progress.state.is_contended();
         drop(self);
         if must_yield {
@@ -158,9 +183,9 @@ impl<'a> Entered<'a> {
 
     /// Runs `pause` without the lock.
     fn unlocked(&mut self, pause: impl FnOnce()) {
-        let errands = self.take_errands();
+        let chores = self.take_chores();
         self.state.unlocked(|| {
-            errands.into_iter().for_each(|errands| errands.run());
+            chores.into_iter().for_each(|chores| chores.run());
             pause();
         });
     }

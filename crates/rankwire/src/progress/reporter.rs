@@ -1,7 +1,7 @@
 //! The rank's line to `rankwire run`, for hang reports and the trace.
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::UNIX_EPOCH;
+use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use rankwire_core::{Observer, Report, RequestId, RequestKind};
 use rankwire_pmi::{Event, Inquiries, Snapshot, Stage};
@@ -9,16 +9,28 @@ use rustc_hash::FxHashMap;
 
 /// The most events that a rank keeps before it hands them over.
 const BATCH: usize = 1024;
+/// How long an answer waits for workers that have not told their part. Busy ones never do.
+const GATHERING: Duration = Duration::from_millis(350);
+
+/// The launcher's inquiry, while the rank's workers answer it.
+#[derive(Default)]
+struct Inquiry {
+    /// A bit for each worker that is open, and for each that has answered.
+    open: u64,
+    answered: u64,
+    asked: Option<(Instant, Snapshot)>,
+}
 
 /// It has a lock of its own, so that a rank can abort while another thread has the engine's.
 pub(crate) struct Reporter {
     inquiries: Inquiries,
     events: Mutex<Vec<Event>>,
+    inquiry: Mutex<Inquiry>,
 }
 
 impl Reporter {
     pub fn new(inquiries: Inquiries) -> Arc<Self> {
-        Arc::new(Self { inquiries, events: Mutex::default() })
+        Arc::new(Self { inquiries, events: Mutex::default(), inquiry: Mutex::default() })
     }
 
     /// An observer whose events go to the launcher.
@@ -33,10 +45,26 @@ impl Reporter {
         events.clear();
     }
 
-    /// Answers the launcher, if it has asked.
-    pub(super) fn answer(&self, snapshot: impl FnOnce() -> Snapshot) {
-        if self.inquiries.is_asked().unwrap_or(false) {
-            self.inquiries.answer(&snapshot());
+    pub(super) fn expect_worker(&self, worker: usize) {
+        self.inquiry.lock().unwrap_or_else(PoisonError::into_inner).open |= 1 << worker;
+    }
+
+    /// Gives a worker's part of the answer, if the launcher has asked.
+    pub(super) fn answer(&self, worker: usize, snapshot: impl FnOnce() -> Snapshot) {
+        let inquiry = &mut *self.inquiry.lock().unwrap_or_else(PoisonError::into_inner);
+        if inquiry.asked.is_none() && self.inquiries.is_asked().unwrap_or(false) {
+            (inquiry.asked, inquiry.answered) = (Some((Instant::now(), Snapshot::default())), 0);
+        }
+        let Some((since, all)) = &mut inquiry.asked else { return };
+        if inquiry.answered & 1 << worker == 0 {
+            let Snapshot { waits, unmatched } = snapshot();
+            all.waits.extend(waits);
+            all.unmatched.extend(unmatched);
+            inquiry.answered |= 1 << worker;
+        }
+        if inquiry.answered == inquiry.open || since.elapsed() > GATHERING {
+            self.inquiries.answer(all);
+            inquiry.asked = None;
         }
     }
 

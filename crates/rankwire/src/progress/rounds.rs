@@ -11,6 +11,7 @@ use super::{Engine, Reporter, State};
 
 const INTERVAL: Duration = Duration::from_millis(100);
 const TESTS_PER_LOOK: u32 = 64;
+const TESTS_PER_HELP: u32 = 1024;
 
 /// What a call waits for, where the engine's requests do not tell.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -22,6 +23,7 @@ pub(crate) enum Purpose {
 
 pub(super) struct Rounds {
     rank: u32,
+    worker: usize,
     due: Instant,
     /// Counts fruitless tests.
     tests: u32,
@@ -31,20 +33,22 @@ pub(super) struct Rounds {
 }
 
 impl Rounds {
-    pub fn new(rank: usize, reporter: Option<Arc<Reporter>>) -> Self {
+    pub fn new([rank, worker]: [usize; 2], reporter: Option<Arc<Reporter>>) -> Self {
         let due = Instant::now() + INTERVAL;
-        Self { rank: rank as u32, due, tests: 0, reporter, purposes: Vec::new() }
+        reporter.iter().for_each(|reporter| reporter.expect_worker(worker));
+        Self { rank: rank as u32, worker, due, tests: 0, reporter, purposes: Vec::new() }
     }
 }
 
 impl State {
-    /// Counts a fruitless test, since a loop of those waits too.
+    /// Counts a fruitless test, since a loop of those waits too. The count that it gives wraps.
     #[inline]
-    pub(super) fn count_test(&mut self, purpose: Option<Purpose>) {
-        self.rounds.tests = self.rounds.tests.wrapping_add(1);
+    pub(super) fn count_test(&mut self, purpose: Option<Purpose>) -> u32 {
+        self.rounds.tests = (self.rounds.tests + 1) % TESTS_PER_HELP;
         if self.rounds.tests.is_multiple_of(TESTS_PER_LOOK) {
             self.make_round(purpose);
         }
+        self.rounds.tests
     }
 
     /// Makes a round if one is due, and says whether it did.
@@ -66,7 +70,7 @@ impl State {
         self.listeners.is_disturbed |= self.worker.engine.flush();
         if let Some(reporter) = &self.rounds.reporter {
             reporter.flush();
-            reporter.answer(|| snapshot(&self.worker.engine, &purposes));
+            reporter.answer(self.rounds.worker, || snapshot(&self.worker.engine, &purposes));
         }
         // A round visits every pending receive, and with millions must leave time for the work.
         self.rounds.due = now + INTERVAL.max(10 * now.elapsed());

@@ -8,7 +8,7 @@ use std::time::Duration;
 use rankwire_core::Sleep;
 use rustix::event::{EventfdFlags, eventfd};
 
-use super::{Entered, Purpose};
+use super::{Entered, Help, Purpose};
 
 /// How a sleeper learns that it has something to do.
 #[derive(Clone, Copy)]
@@ -99,7 +99,13 @@ impl Entered<'_> {
     }
 
     fn sleep_on(&mut self, descriptors: &mut Vec<i32>, idle: Duration, must_poll: bool) {
-        let answer = self.worker.engine.arm(descriptors);
+        let endings = self.worker.engine.endings();
+        let elsewhere = self.help_others(Help::BeforeSleep(descriptors));
+        // Another thread may have ended what this one waits for, while the lock was released.
+        if elsewhere == Some(Sleep::NotNow) || self.worker.engine.endings() != endings {
+            return;
+        }
+        let answer = self.worker.engine.arm(descriptors).or(elsewhere);
         if answer == Some(Sleep::NotNow) {
             return self.unlocked(std::thread::yield_now);
         }

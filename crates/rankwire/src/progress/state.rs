@@ -6,8 +6,8 @@ use std::time::Instant;
 use rankwire_core::{Failure, RequestId, RequestKind};
 
 use super::activity::{Activities, Advance};
-use super::listeners::{Errands, Listener, Listeners};
-use super::{Activity, Engine, Rounds, Worker};
+use super::listeners::{Chores, Listener, Listeners};
+use super::{Activity, Rounds, Worker};
 use crate::communicator::Context;
 use crate::p2p::{Call, error_of};
 use crate::request::abort_on_panic;
@@ -36,12 +36,15 @@ pub(crate) struct State {
     /// Whether the service thread will look for work without being summoned.
     pub(super) is_served: bool,
     pub(super) rounds: Rounds,
+    /// The index of a binding's key for the first request of this worker.
+    pub first_key: u32,
 }
 
 impl State {
-    pub(super) fn new(engine: Engine, size: usize, rounds: Rounds) -> Self {
+    pub(super) fn new(worker: Worker, index: usize, rounds: Rounds) -> Self {
         let (activities, listeners) = Default::default();
-        Self { worker: Worker::new(engine, size), activities, listeners, is_served: false, rounds }
+        let first_key = (index as u32) << crate::binding::PLACE_BITS;
+        Self { worker, first_key, activities, listeners, is_served: false, rounds }
     }
 
     /// Takes an activity's first step, and keeps it going.
@@ -211,13 +214,23 @@ impl State {
     }
 
     fn advance(&mut self, id: RequestId) -> (bool, bool) {
-        match self.activities.advance(id, &mut self.worker) {
+        let advance = self.activities.advance(id, &mut self.worker);
+        self.take_errands();
+        match advance {
             Advance::Idle { must_poll } => return (false, must_poll),
             Advance::Moved => {}
             Advance::Ended(activity) => self.listeners.drop_later(activity),
         }
         (self.worker.has_moved, self.listeners.is_disturbed) = (true, true);
         (true, false)
+    }
+
+    /// Has the next release of the lock run the worker's errands.
+    #[inline(always)]
+    pub fn take_errands(&mut self) {
+        if !self.worker.errands.0.is_empty() {
+            self.listeners.run_later(&mut self.worker.errands);
+        }
     }
 
     fn notify(&mut self) {
@@ -237,15 +250,15 @@ impl State {
     }
 
     #[inline(always)]
-    pub(super) fn has_errands(&mut self) -> bool {
+    pub(super) fn has_chores(&mut self) -> bool {
         self.listeners.are_any() && {
             self.notify();
-            self.listeners.has_errands()
+            self.listeners.has_chores()
         }
     }
 
-    pub(super) fn take_errands(&mut self) -> Option<Box<Errands>> {
+    pub(super) fn take_chores(&mut self) -> Option<Box<Chores>> {
         self.notify();
-        self.listeners.take_errands()
+        self.listeners.take_chores()
     }
 }

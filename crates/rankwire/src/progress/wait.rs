@@ -2,10 +2,10 @@
 
 use std::thread;
 
-use rankwire_core::RequestId;
+use rankwire_core::{RequestId, Sleep};
 
 use super::idle::{Idle, Patience, Pause};
-use super::{Entered, Purpose, State, Step};
+use super::{Entered, Help, Purpose, State, Step};
 
 /// Unwinding out of a wait would end the borrow of a buffer that is still in use.
 pub(crate) struct AbortOnUnwind;
@@ -85,7 +85,10 @@ impl Entered<'_> {
     ) {
         let (guard, mut idle) = (AbortOnUnwind, Idle::new(patience));
         loop {
-            let moved = poll(self);
+            let mut moved = poll(self);
+            if !moved && !patience.is_service() && idle.is_due_to_help() {
+                moved = self.help_others(Help::Own) == Some(Sleep::NotNow);
+            }
             let mut last = self.look(step);
             let mut pause = match last {
                 Step::Done(()) => break,
@@ -133,7 +136,7 @@ impl Entered<'_> {
     fn pause(&mut self, pause: Pause, must_poll: bool, purpose: &dyn Fn() -> Option<Purpose>) {
         match pause {
             Pause::None if self.progress.state.is_contended() => self.unlocked(thread::yield_now),
-            Pause::None if self.has_errands() => self.unlocked(|| {}),
+            Pause::None if self.has_chores() => self.unlocked(|| {}),
             Pause::None => {}
             Pause::Yield => self.unlocked(thread::yield_now),
             Pause::Sleep(idle) => self.sleep(idle, must_poll, purpose()),

@@ -1,5 +1,8 @@
 //! Where requests are posted: the engine, and the GPU work that buffers wait for.
 
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
@@ -32,6 +35,25 @@ impl Gate for gpu_mem::Fence {
     }
 }
 
+/// Work that may take long, such as a user's reduction. It runs once the lock has been released.
+#[derive(Default)]
+pub(crate) struct Errands(pub(super) Vec<Box<dyn FnOnce() + Send>>);
+
+/// The result of such work, once it has run.
+pub(crate) type Errand<T> = Arc<OnceLock<T>>;
+
+impl Errands {
+    pub fn add<T: Send + Sync + 'static>(
+        &mut self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Errand<T> {
+        let errand = Errand::default();
+        let result = Arc::clone(&errand);
+        self.0.push(Box::new(move || _ = result.set(work())));
+        errand
+    }
+}
+
 pub(crate) struct Worker {
     pub engine: Engine,
     /// Opens the values that [`Progress::guard`](super::Progress::guard) has put under the lock.
@@ -42,8 +64,10 @@ pub(crate) struct Worker {
     pub is_about_to_sleep: bool,
     /// An activity has moved since a wait last cleared this.
     pub(super) has_moved: bool,
-    /// Whether any thread but the rank's first has made a call.
-    pub(super) has_other_callers: bool,
+    /// Whether any thread but the rank's first has made a call here, and at any worker.
+    pub is_shared: bool,
+    has_other_callers: Arc<AtomicBool>,
+    pub errands: Errands,
     /// Each with the generation of its request, which may be freed first.
     gates: FxHashMap<RequestId, (u32, Box<dyn Gate>)>,
     last_tick: Instant,
@@ -53,14 +77,16 @@ pub(crate) struct Worker {
 }
 
 impl Worker {
-    pub(super) fn new(engine: Engine, size: usize) -> Self {
+    pub(super) fn new(engine: Engine, size: usize, has_other_callers: Arc<AtomicBool>) -> Self {
         Self {
             engine,
             cells: QCellOwner::new(),
             advancing: None,
             is_about_to_sleep: false,
             has_moved: false,
-            has_other_callers: false,
+            is_shared: false,
+            has_other_callers,
+            errands: Errands::default(),
             gates: FxHashMap::default(),
             last_tick: Instant::now(),
             polls_since_tick: 0,
@@ -181,6 +207,18 @@ impl Worker {
         }
     }
 
+    #[cold]
+    pub(super) fn note_other_caller(&mut self) {
+        self.is_shared = true;
+        self.has_other_callers.store(true, Relaxed);
+    }
+
+    /// Why the job cannot end in order: this engine has stopped, or a peer has died.
+    pub fn failure(&self) -> Option<Fault> {
+        let lost = self.engine.lost_peer().map(|peer| Fault::PeerLost(peer as usize));
+        lost.or_else(|| self.engine.fault().cloned())
+    }
+
     /// Whether all other ranks have finalized.
     #[inline(always)]
     pub fn is_alone(&self) -> bool {
@@ -190,6 +228,7 @@ impl Worker {
     /// Whether no second thread has ever called, though one has been given some time to. `since`
     /// is the wait's to keep.
     pub fn has_one_caller(&self, since: &mut Option<Instant>) -> bool {
-        !self.has_other_callers && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE_ALONE
+        !self.has_other_callers.load(Relaxed)
+            && since.get_or_insert_with(Instant::now).elapsed() > PATIENCE_ALONE
     }
 }

@@ -9,6 +9,7 @@ use super::Group;
 use super::ids::{FOUNDERS_ID, accept_id};
 use crate::collective::{InPlace, Op};
 use crate::communicator::Members;
+use crate::progress::Progress;
 use crate::{Communicator, Error, ErrorKind, Result};
 
 /// A rank's offer of an id, a digest of its arguments, and that digest's complement.
@@ -27,7 +28,8 @@ pub(crate) fn decide(call: &str, most: Ballot) -> Result<u32> {
 impl Communicator {
     /// The same ranks in the same order, with a message space of their own.
     pub fn duplicate(&self) -> Result<Self> {
-        Ok(self.twin(self.agree_on_id("duplicate", ())?))
+        let id = self.agree_on_id("duplicate", ())?;
+        Ok(self.twin_at(self.worker_of_child()?, id))
     }
 
     /// Makes a communicator of the ranks that give the same `color`, ordered by `key` and then by
@@ -47,7 +49,8 @@ impl Communicator {
         let mut ranks: Vec<usize> = (0..self.size()).filter(is_with_us).collect();
         ranks.sort_by_key(|&rank| all[rank][2] as i64);
         let in_job = ranks.into_iter().map(|rank| self.context.members.in_job(rank));
-        Ok(self.joined(id, Members::listed(in_job.collect::<Result<_>>()?)))
+        let members = Members::listed(in_job.collect::<Result<_>>()?);
+        Ok(self.joined_at(self.worker_of_child()?, id, members))
     }
 
     /// Makes a communicator of the ranks on this rank's node, in their order here.
@@ -105,7 +108,7 @@ impl Communicator {
     }
 
     /// A new id, once the ranks have found that they all have the same `terms`.
-    pub(super) fn agree_on_id(&self, call: &str, terms: impl std::hash::Hash) -> Result<u32> {
+    pub(crate) fn agree_on_id(&self, call: &str, terms: impl std::hash::Hash) -> Result<u32> {
         let mut most = self.ballot(call, terms);
         self.allreduce(InPlace, &mut most, Op::Max).map_err(|error| error.during(call))?;
         decide(call, most)
@@ -118,17 +121,25 @@ impl Communicator {
 
     /// The same ranks under another id.
     pub(super) fn twin(&self, id: u32) -> Self {
-        self.derived(id, self.rank(), self.context.members.clone())
+        self.twin_at(Arc::clone(&self.context.progress), id)
+    }
+
+    pub(crate) fn twin_at(&self, worker: Arc<Progress>, id: u32) -> Self {
+        self.derived(worker, id, self.rank(), self.context.members.clone())
     }
 
     /// The communicator of these members, if this rank is one.
     pub(super) fn joined(&self, id: u32, members: Members) -> Option<Self> {
-        let rank = members.position(self.membership.rank as u32)?;
-        Some(self.derived(id, rank as usize, members))
+        self.joined_at(Arc::clone(&self.context.progress), id, members)
     }
 
-    fn derived(&self, id: u32, rank: usize, members: Members) -> Self {
-        let derived = Self::new(Arc::clone(&self.membership), id, rank, members);
+    fn joined_at(&self, worker: Arc<Progress>, id: u32, members: Members) -> Option<Self> {
+        let rank = members.position(self.membership.rank as u32)?;
+        Some(self.derived(worker, id, rank as usize, members))
+    }
+
+    fn derived(&self, worker: Arc<Progress>, id: u32, rank: usize, members: Members) -> Self {
+        let derived = Self::new(Arc::clone(&self.membership), worker, id, rank, members);
         if self.context.allows_spare_room() {
             crate::binding::allow_spare_room(&derived);
         }

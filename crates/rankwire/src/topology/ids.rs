@@ -1,12 +1,13 @@
 //! The ids that keep communicators' messages apart, and the state that goes with each.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 
 use spin::mutex::SpinMutex;
 
 use crate::collective::{Channel, Workshop};
+use crate::progress::MOST_WORKERS;
 use crate::{Communicator, Error, ErrorKind, Result};
 
 /// Carries the messages by which a group founds a communicator without the other ranks.
@@ -19,7 +20,8 @@ pub(crate) const FOUNDERS_ID: u32 = u32::MAX - 1;
 #[derive(Default)]
 pub(crate) struct ContextIds {
     given_out: AtomicU64,
-    workshop: Arc<SpinMutex<Workshop>>,
+    /// By worker.
+    workshops: [OnceLock<Arc<SpinMutex<Workshop>>>; MOST_WORKERS],
 }
 
 impl Communicator {
@@ -34,7 +36,7 @@ impl Communicator {
 
     #[inline]
     pub(crate) fn workshop(&self) -> &Arc<SpinMutex<Workshop>> {
-        &self.membership.context_ids.workshop
+        self.membership.context_ids.workshops[self.context.progress.index].get_or_init(Arc::default)
     }
 
     /// An id out of this rank's share if it is its turn to give one, and otherwise 0. The members

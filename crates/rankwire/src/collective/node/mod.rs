@@ -16,7 +16,9 @@ use self::slots::{Form, Post, Room};
 pub(super) use self::slots::{MAX_RANKS, SharedSlots};
 use super::combine::Operands;
 use super::reducer::Combiner;
+use super::scratch::Line;
 use crate::buffer::Span;
+use crate::progress::{Errand, Errands};
 use crate::{Error, Result};
 
 /// Longer data would run out of steps.
@@ -31,7 +33,7 @@ pub(super) enum Halt {
     ForPost(usize),
     /// This rank has yet to read what is in the room that the next post needs.
     ForRoom(usize),
-    /// A GPU has yet to copy out of the slots.
+    /// A GPU has yet to copy out of the slots, or a user's function to combine what is there.
     ForGpu,
     /// It could go on.
     Paused,
@@ -61,6 +63,9 @@ pub(super) trait Outside {
     /// Whether all such copies have ended.
     fn have_copies_ended(&mut self) -> Result<bool>;
     fn receive(&mut self, from: usize, to: Span) -> Result<()>;
+    /// Takes work that should not run under the lock, if any other thread may want that.
+    fn errands(&mut self) -> Option<&mut Errands>;
+
     /// Answers the senders of those receives.
     fn start_messages(&mut self);
     /// Describes a buffer that all other ranks can map. `is_exposed` remembers that they may.
@@ -106,14 +111,32 @@ pub(super) struct Node {
     /// By rank: the length of the block that it is streaming.
     totals: Vec<usize>,
     operands: Operands,
+    /// What a user's function makes of them, outside the lock.
+    combined: Option<Errand<Result<Vec<Line>>>>,
     mapped: Vec<Mapped>,
     is_exposed: bool,
 }
 
 impl Node {
+    /// Ends a call's turn.
+    #[inline(always)]
+    pub fn end(&mut self, has_given_up: bool) {
+        if has_given_up {
+            self.combined = None;
+        }
+        self.slots.end(has_given_up);
+    }
+
     pub fn new(slots: SharedSlots, size: usize) -> Box<Self> {
         let (totals, mapped) = (vec![0; size], (0..size).map(|_| Mapped::default()).collect());
-        Box::new(Self { slots, totals, operands: Operands::new(size), mapped, is_exposed: false })
+        Box::new(Self {
+            slots,
+            totals,
+            operands: Operands::new(size),
+            combined: None,
+            mapped,
+            is_exposed: false,
+        })
     }
 }
 

@@ -7,7 +7,7 @@ use std::ops::Range;
 use rankwire_core::collective::{Order, Reduction, SMALL_REDUCTION, Share};
 
 use super::slots::{Form, MAX_POST, Post};
-use super::{Flow, Halt, MAX_LEN, Part, Stage, clipped, fetch_start, fill, fragment_len};
+use super::{Flow, Halt, MAX_LEN, Node, Part, Stage, clipped, fetch_start, fill, fragment_len};
 use crate::buffer::Span;
 use crate::collective::reducer::Combiner;
 
@@ -118,6 +118,7 @@ impl Part<'_> {
                 // In place, a block of the result may overlap its operand.
                 let is_moved = self.in_place && from.start != 0;
                 let own = if is_moved { self.read(self.rank)?.bytes() } else { own };
+                self.await_function(count, order, own, from.clone())?;
                 self.combine(count, order, own, from.clone(), self.output.part(to, from.len()))?;
             }
             if count == self.size {
@@ -176,6 +177,26 @@ impl Part<'_> {
         })
     }
 
+    /// Has a user's function work out what [`Self::combine`] will be asked for, outside the lock.
+    #[inline(always)]
+    fn await_function(
+        &mut self,
+        count: usize,
+        order: Order,
+        own: Span,
+        from: Range<usize>,
+    ) -> Flow {
+        let Some(combiner @ Combiner::Function { .. }) = self.combiner else { return Ok(()) };
+        let Node { operands, combined, .. } = &mut *self.node;
+        let Some(errands) = self.outside.errands() else { return Ok(()) };
+        let errand = combined.get_or_insert_with(|| {
+            operands.set(self.rank, own);
+            // SAFETY: as in `combine`, and the step is not passed until the work has run.
+            errands.add(unsafe { operands.combination(combiner, count, order, from) })
+        });
+        errand.get().map(drop).ok_or(Halt::ForGpu)
+    }
+
     /// Combines a range of the gathered operands and of this rank's into `to`.
     #[inline(always)]
     fn combine(
@@ -187,6 +208,12 @@ impl Part<'_> {
         to: Span,
     ) -> Flow {
         let combiner = self.combiner.expect("a reduction has a combiner");
+        if let Some(errand) = self.node.combined.take() {
+            let result = errand.get().expect("it has been awaited").as_ref();
+            let lines = result.map_err(|error| Halt::Failed(error.clone()))?;
+            to.write(&bytemuck::cast_slice(lines)[..to.len()]);
+            return Ok(());
+        }
         self.node.operands.set(self.rank, own);
         // SAFETY: the first `count` have been set in this step, and stay until it is passed. `to` is
         // this rank's operand or apart from all.
@@ -285,6 +312,7 @@ impl Part<'_> {
         if len == 0 {
             return Ok(());
         }
+        self.await_function(size, Order::Reduction, own, 0..len)?;
         let kept = kept.map(|offset| self.output.part(offset, len));
         if let Some(to) = kept.filter(|_| !is_read) {
             return self.combine(size, Order::Reduction, own, 0..len, to);

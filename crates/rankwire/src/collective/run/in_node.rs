@@ -12,7 +12,7 @@ use crate::collective::messages::{dissent, receive_failed, wrong_length};
 use crate::collective::node::{Halt, Node, Outside, Part, SharedSlots};
 use crate::collective::task::Task;
 use crate::communicator::Context;
-use crate::progress::{Engine, Step};
+use crate::progress::{Engine, Errands, Step};
 use crate::{Error, Result};
 
 /// About a microsecond.
@@ -55,6 +55,10 @@ impl Outside for Helper<'_, '_> {
         let (tag, has_room) = (Tag::of(self.sequence, &self.task.call), self.task.call.has_room);
         let (interpreter, site) = self.parts();
         interpreter.messages.receive(site, from, tag, to, has_room)
+    }
+
+    fn errands(&mut self) -> Option<&mut Errands> {
+        self.site.errands.as_deref_mut()
     }
 
     fn start_messages(&mut self) {

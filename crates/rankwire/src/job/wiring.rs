@@ -1,0 +1,111 @@
+//! Opens one worker's transports, and joins them to an engine.
+
+use std::sync::Arc;
+
+use gpu_attr::Attributes;
+use rankwire_core::{Config, Copier, Transport};
+
+use super::warn;
+use crate::progress::{Engine, Progress, Reporter, Step, Workers};
+use crate::settings::{Hmem, Settings};
+use crate::{Error, Result};
+
+/// The transports' places in the engine.
+pub(super) const SHM: usize = 0;
+pub(super) const OFI: usize = 1;
+
+/// What start-up has found out, and each of the rank's workers is made from.
+pub(super) struct Wiring {
+    pub rank: usize,
+    /// With the job's key among libfabric's.
+    pub settings: Settings,
+    /// The transport that serves each rank.
+    pub links: Vec<usize>,
+    pub ranks_per_core: u32,
+    pub reporter: Option<Arc<Reporter>>,
+}
+
+impl Wiring {
+    pub fn open_shm(&self) -> Result<netmod_shm::Endpoint> {
+        let (rank, size) = (self.rank, self.links.len());
+        netmod_shm::Endpoint::open(rank, size, &self.settings.shm).map_err(Error::of_fault)
+    }
+
+    /// `None` if all ranks share memory. Otherwise each has a peer that it does not share with.
+    pub fn open_ofi(&self) -> Result<Option<netmod_ofi::Endpoint>> {
+        let open = || netmod_ofi::Endpoint::open(self.rank, self.links.len(), &self.settings.ofi);
+        self.links.contains(&OFI).then(open).transpose().map_err(Error::of_fault)
+    }
+
+    /// Makes an engine, without waiting for any peer. `address` gives a rank's on a transport.
+    pub fn connect<'a>(
+        &self,
+        (shm, ofi): (netmod_shm::Endpoint, Option<netmod_ofi::Endpoint>),
+        address: impl Fn(usize, usize) -> &'a [u8],
+    ) -> Result<Engine> {
+        let Self { settings, links, .. } = self;
+        let served_by = |wanted: usize| -> Vec<_> {
+            let served = links.iter().enumerate();
+            served
+                .map(|(rank, &link)| (link == wanted).then(|| address(rank, link).to_vec()))
+                .collect()
+        };
+        let mut transports: Vec<Box<dyn Transport<Attributes>>> = Vec::new();
+        if let Some(endpoint) = ofi {
+            transports.push(Box::new(endpoint.connect(&served_by(OFI)).map_err(Error::of_fault)?));
+        }
+        transports.insert(SHM, Box::new(shm.connect(&served_by(SHM)).map_err(Error::of_fault)?));
+        let config = Config {
+            chunk: settings.staging_chunk,
+            chunks: settings.staging_chunks,
+            eager_room: settings.unexpected_bytes,
+            hmem_allowed: settings.hmem != Hmem::Off,
+            ..Config::default()
+        };
+        let has_neighbours = links.iter().filter(|&&link| link == SHM).count() > 1;
+        let copier: Box<dyn Copier<Attributes>> = match has_neighbours {
+            true => Box::new(super::staging::SharingCopier::default()),
+            false => Box::new(gpu_mem::Copies::new()),
+        };
+        let mut engine = Engine::new(transports, links, copier, Attributes::HOST, config);
+        if let Some(reporter) = self.reporter.as_ref().filter(|_| settings.trace) {
+            engine.observe(reporter.tracer());
+        }
+        Ok(engine)
+    }
+
+    /// Says once for the job that the provider does not do what `RANKWIRE_HMEM` asks for.
+    pub fn check_hmem(&self, engine: &Engine, provider: &str) {
+        let far = self.links.iter().position(|&link| link == OFI).unwrap_or(0);
+        if self.settings.hmem == Hmem::On && self.rank == 0 && !engine.limits_for(far as u32).hmem {
+            warn(&format!(
+                "RANKWIRE_HMEM is 1, but provider {provider} takes no GPU memory, so GPU buffers are \
+                 staged; `rankwire info` lists the providers"
+            ));
+        }
+    }
+
+    /// Makes an engine the rank's worker of this index.
+    pub fn start(
+        &self,
+        workers: &Arc<Workers>,
+        index: usize,
+        engine: Engine,
+    ) -> Result<Arc<Progress>> {
+        let (size, reporter) = (self.links.len(), self.reporter.clone());
+        let progress = Progress::open(
+            workers,
+            engine,
+            [index, self.rank],
+            size,
+            self.ranks_per_core,
+            reporter,
+        );
+        // The node's shared memory is handed round in polls, which must not wait for a user's call.
+        progress.enter().wait(|state| match state.worker.failure() {
+            Some(fault) => Step::Done(Err(Error::of_fault(fault))),
+            None => (!state.worker.engine.needs_progress()).then_some(Ok(())).into(),
+        })?;
+        Ok(progress)
+    }
+}
