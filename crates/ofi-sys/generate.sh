@@ -10,6 +10,7 @@ cat >"$work/wrapper.h" <<'HEADER'
 #include <rdma/fabric.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_errno.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 #include <rdma/providers/fi_prov.h>
 #if FI_MAJOR_VERSION != 1 || FI_MINOR_VERSION != 17
@@ -25,12 +26,12 @@ HEADER
         --generate types,vars --no-layout-tests --no-doc-comments --disable-header-comment \
         --size_t-is-usize --with-derive-default --no-derive-debug --no-prepend-enum-name \
         --no-rustfmt-bindings \
-        --allowlist-type 'fi_(provider|info|context2|ops_(cm|tagged)|ep_attr|cq_.*entry|hmem_iface)' \
+        --allowlist-type 'fi_(provider|info|context2|ops_(cm|rma|tagged)|ep_attr|cq_.*entry|hmem_iface)' \
         --allowlist-type 'fid_(fabric|domain|ep|cq|av|mr)|fi_(mr_mode|wait_obj)' \
         --allowlist-var 'FI_.*' \
         --blocklist-type 'fi_(datatype|op|collective_op)' \
-        --blocklist-type 'fi_ops_(atomic|collective|rma|cntr|eq|av_set|poll|wait)' \
-        --raw-line 'pub enum fi_ops_atomic {} pub enum fi_ops_collective {} pub enum fi_ops_rma {}' \
+        --blocklist-type 'fi_ops_(atomic|collective|cntr|eq|av_set|poll|wait)' \
+        --raw-line 'pub enum fi_ops_atomic {} pub enum fi_ops_collective {}' \
         --raw-line 'pub enum fi_ops_cntr {} pub enum fi_ops_eq {} pub enum fi_ops_av_set {}' \
         --raw-line 'pub enum fi_ops_poll {} pub enum fi_ops_wait {}' \
         --raw-line 'pub type fi_datatype = c_uint; pub type fi_op = c_uint;' \

@@ -4,7 +4,7 @@ use ofi_sys::{FI_HMEM_SYSTEM, fi_addr_t};
 use rankwire_core::Fault;
 
 use crate::choice::{self, Candidate};
-use crate::fabric::{Arena, Descriptor, Fabric, RegionRequest};
+use crate::fabric::{Arena, Descriptor, Fabric, Info, RegionRequest};
 use crate::fragments::Fragments;
 use crate::inbox::Inbox;
 use crate::link::{Link, Peer};
@@ -99,13 +99,17 @@ impl Endpoint {
 
 fn open_candidate(candidate: Candidate, size: usize, hmem: bool) -> Result<Fabric, Fault> {
     let operations = Fragments::FIRST_OPERATION + Fragments::OPERATIONS;
+    let open = |info: Info| {
+        let with_rma = info.with_rma().and_then(|it| Fabric::open(it, size, operations).ok());
+        with_rma.map_or_else(|| Fabric::open(info, size, operations), Ok)
+    };
     if let Some(info) = candidate.with_hmem.filter(|_| hmem) {
-        match Fabric::open(info, size, operations) {
+        match open(info) {
             Ok(fabric) => return Ok(fabric),
             Err(fault) => tracing::info!("trying again without HMEM: {fault}"),
         }
     }
-    Fabric::open(candidate.plain, size, operations)
+    open(candidate.plain)
 }
 
 fn register(fabric: &mut Fabric, arena: &Arena) -> Result<Descriptor, Fault> {
@@ -113,8 +117,14 @@ fn register(fabric: &mut Fabric, arena: &Arena) -> Result<Descriptor, Fault> {
         return Ok(Descriptor::NONE);
     }
     let (address, len) = (arena.address(), arena.len());
-    let request =
-        RegionRequest { address, len, writable: true, interface: FI_HMEM_SYSTEM, device: 0 };
+    let request = RegionRequest {
+        address,
+        len,
+        writable: true,
+        is_exposed: false,
+        interface: FI_HMEM_SYSTEM,
+        device: 0,
+    };
     fabric.register(request).map(|region| region.descriptor).map_err(|code| {
         let what = format!("register {len} bytes of packet buffers (is ulimit -l lower?)");
         fabric.fault(&what, code)

@@ -1,7 +1,7 @@
 //! Moves bulk fragments as tagged messages, with the lane as the tag.
 
 use gpu_attr::Attributes;
-use rankwire_core::{Fault, Fragment, Posted, Sink, Token};
+use rankwire_core::{Fault, Fragment, Posted, Remote, Sink, Token};
 use slab::Slab;
 
 use crate::fabric::{Buffer, Descriptor};
@@ -45,11 +45,13 @@ impl Fragments {
         self.was_receive_refused
     }
 
+    /// With `access`, the fragment is written to a peer's window, or read from it.
     pub fn send(
         &mut self,
         link: &mut Link,
         fragment: &Fragment<Attributes>,
         descriptor: Descriptor,
+        access: Option<(Remote, bool)>,
     ) -> Result<Posted, Fault> {
         link.peer(fragment.peer)?;
         if !self.send_places.admits(fragment.peer) {
@@ -58,7 +60,14 @@ impl Fragments {
         let operation = Self::FIRST_OPERATION + self.pending.vacant_key();
         let buffer = buffer(link, fragment, descriptor);
         // SAFETY: the operation is vacant, and the span is lent until its fragment is reported done.
-        let sent = unsafe { link.send(operation, buffer, fragment.peer, Some(fragment.lane)) }?;
+        let sent = unsafe {
+            match access {
+                None => link.send(operation, buffer, fragment.peer, Some(fragment.lane)),
+                Some((remote, writes)) => {
+                    link.access(operation, buffer, (fragment.peer, remote), writes)
+                }
+            }
+        }?;
         let Some(sent) = sent else { return Ok(Posted::Busy) };
         self.pending.insert((fragment.token, Direction::Send(sent)));
         self.send_places.take(fragment.peer);

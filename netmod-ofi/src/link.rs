@@ -9,7 +9,7 @@
 use std::ffi::c_int;
 
 use ofi_sys::fi_addr_t;
-use rankwire_core::{Fault, Posted};
+use rankwire_core::{Fault, Posted, Remote};
 
 use crate::Key;
 use crate::fabric::{Arena, Buffer, Descriptor, Fabric};
@@ -143,6 +143,25 @@ impl Link {
         }
         let proves = if confirmed { self.peer(rank)?.sent } else { 0 };
         Ok(Some(Sent { peer: rank, proves }))
+    }
+
+    /// Posts a write or a read; `None` if the provider is busy.
+    ///
+    /// # Safety
+    /// As for [`Fabric::access`].
+    pub unsafe fn access(
+        &mut self,
+        operation: usize,
+        buffer: Buffer,
+        (rank, remote): (usize, Remote),
+        writes: bool,
+    ) -> Result<Option<Sent>, Fault> {
+        let to = self.peer(rank)?.address;
+        // SAFETY: as the caller promises.
+        let outcome = unsafe { self.fabric.access(operation, buffer, (to, remote), writes) };
+        let posted = outcome
+            .map_err(|code| self.fabric.fault(&format!("reach the window of rank {rank}"), code))?;
+        Ok((posted == Posted::Taken).then_some(Sent { peer: rank, proves: 0 }))
     }
 
     /// Notes that a send has completed.

@@ -4,9 +4,12 @@ use std::ffi::c_int;
 use std::ops::Range;
 
 use gpu_attr::{Attributes, Backend, MemoryKind};
-use ofi_sys::{FI_ENOMEM, FI_ENOSPC, FI_ENOSYS, FI_HMEM_CUDA, FI_HMEM_SYSTEM, FI_HMEM_ZE};
-use rankwire_core::{Fault, Fragment, Reason, Registration, Span};
-use rustc_hash::FxHashSet;
+use ofi_sys::{
+    FI_ENOMEM, FI_ENOSPC, FI_ENOSYS, FI_HMEM_CUDA, FI_HMEM_SYSTEM, FI_HMEM_ZE, FI_MR_VIRT_ADDR,
+    fi_hmem_iface,
+};
+use rankwire_core::{Exposure, Fault, Fragment, Reason, Registration, Remote, Span};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Config;
 use crate::cache::{Cache, Key};
@@ -37,6 +40,9 @@ pub(crate) struct Registry {
     refused: FxHashSet<Option<Key>>,
     refused_kinds: Vec<MemoryKind>,
     cuda: Cuda,
+    /// The windows' memory, by the names that they were given.
+    exposed: FxHashMap<u64, Registered>,
+    exposures: u64,
     /// Those of the CUDA registrations that have not been released.
     contexts: LiveContexts,
 }
@@ -49,6 +55,8 @@ impl Registry {
             refused: FxHashSet::default(),
             refused_kinds: Vec::new(),
             cuda: Cuda::default(),
+            exposed: FxHashMap::default(),
+            exposures: 0,
             contexts: LiveContexts::default(),
         }
     }
@@ -133,19 +141,12 @@ impl Registry {
         self.cache.forget(&range);
         self.close_retired(fabric);
 
-        let (interface, context) = match attributes.backend() {
-            _ if !span.is_device() => (FI_HMEM_SYSTEM, None),
-            Some(Backend::LevelZero) => (FI_HMEM_ZE, None),
-            Some(Backend::Cuda) => match self.cuda.prepare(attributes, span.address()) {
-                Ok(context) => (FI_HMEM_CUDA, Some(context)),
-                Err(cause) => return Err(self.refuse(fabric, &span, key, &cause)),
-            },
-            _ => return Err(KIND_REFUSED),
-        };
+        let (interface, context) = self.interface_for(fabric, &span, key)?;
         let request = RegionRequest {
             address: range.start,
             len: range.len(),
             writable: writable || kept_as.is_some(),
+            is_exposed: false,
             interface,
             device: attributes.device().filter(|_| span.is_device()).unwrap_or(0),
         };
@@ -160,6 +161,60 @@ impl Registry {
         let handle = self.cache.insert(Registered { region, context }, range, kept_as);
         self.close_retired(fabric);
         Ok(handle)
+    }
+
+    fn interface_for(
+        &mut self,
+        fabric: &Fabric,
+        span: &Span<Attributes>,
+        key: Option<Key>,
+    ) -> Result<(fi_hmem_iface, Option<Context>), Reason> {
+        match span.attributes().backend() {
+            _ if !span.is_device() => Ok((FI_HMEM_SYSTEM, None)),
+            Some(Backend::LevelZero) => Ok((FI_HMEM_ZE, None)),
+            Some(Backend::Cuda) => match self.cuda.prepare(span.attributes(), span.address()) {
+                Ok(context) => Ok((FI_HMEM_CUDA, Some(context))),
+                Err(cause) => Err(self.refuse(fabric, span, key, &cause)),
+            },
+            _ => Err(KIND_REFUSED),
+        }
+    }
+
+    /// Registers exactly a window's memory for peers, apart from the cache.
+    pub fn expose(&mut self, fabric: &mut Fabric, span: Span<Attributes>) -> Option<Exposure> {
+        (fabric.serves_rma() && (self.hmem || !span.is_device())).then_some(())?;
+        let (interface, context) = self.interface_for(fabric, &span, None).ok()?;
+        let (address, device) =
+            (span.address(), span.attributes().device().filter(|_| span.is_device()).unwrap_or(0));
+        let request = RegionRequest {
+            address,
+            len: span.len(),
+            writable: true,
+            is_exposed: true,
+            interface,
+            device,
+        };
+        let _entered = context.and_then(Context::enter);
+        let region = fabric
+            .register(request)
+            .map_err(|code| self.refuse_for_code(fabric, &span, None, code))
+            .ok()?;
+        context.into_iter().for_each(|context| self.contexts.add_use(context));
+        self.exposures += 1;
+        self.exposed.insert(self.exposures, Registered { region, context });
+        let address =
+            if fabric.offering.mr_mode & FI_MR_VIRT_ADDR != 0 { address as u64 } else { 0 };
+        Some(Exposure { remote: Remote { key: region.key, address }, name: self.exposures })
+    }
+
+    pub fn conceal(&mut self, fabric: &mut Fabric, exposure: Exposure) {
+        let Some(Registered { region, context }) = self.exposed.remove(&exposure.name) else {
+            return;
+        };
+        let _entered = context.and_then(Context::enter);
+        // SAFETY: its descriptor was given to no operation.
+        unsafe { fabric.deregister(region) };
+        context.into_iter().for_each(|context| self.contexts.end_use(context));
     }
 
     fn close_retired(&mut self, fabric: &mut Fabric) {

@@ -2,7 +2,8 @@
 
 use gpu_attr::Attributes;
 use rankwire_core::{
-    Fault, Fragment, Limits, MAX_HEAD, Posted, Reason, Registration, Sink, Sleep, Span, Transport,
+    Exposure, Fault, Fragment, Limits, MAX_HEAD, Posted, Reason, Registration, Remote, Sink, Sleep,
+    Span, Transport,
 };
 
 use crate::fabric::{Completion, Failure, Offering};
@@ -20,6 +21,9 @@ const MAX_FRAGMENT: usize = 1 << 30;
 const TCP_FRAGMENT: usize = 1 << 20;
 /// Lets a GPU fill or empty one fragment of a 1 MiB message while the kernel copies another.
 const STAGED_TCP_FRAGMENT: usize = 320 << 10;
+
+/// Shorter puts and gets share a message, where each of the provider's would cost a system call.
+const TCP_ACCESS_FROM: usize = 8 << 10;
 
 /// The libfabric transport of one rank.
 pub struct OfiTransport {
@@ -48,6 +52,11 @@ impl OfiTransport {
             one_node: false,
             offer_from: usize::MAX,
             mapped_offer_from: usize::MAX,
+            access_from: match (offering.rma, offering.is_tcp()) {
+                (false, _) => usize::MAX,
+                (true, true) => TCP_ACCESS_FROM,
+                (true, false) => 1,
+            },
             coalesces: true,
         };
         // Buffers are used in turn, so fewer are warmer; over plain TCP the rest waits in sockets.
@@ -132,7 +141,25 @@ impl Transport<Attributes> for OfiTransport {
         let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
         // On a single connection, packets that were left behind would wait for the whole fragment.
         self.outbox.flush_peer(&mut self.link, fragment.peer)?;
-        self.fragments.send(&mut self.link, &fragment, descriptor)
+        self.fragments.send(&mut self.link, &fragment, descriptor, None)
+    }
+
+    fn expose(&mut self, span: Span<Attributes>) -> Option<Exposure> {
+        self.registry.expose(&mut self.link.fabric, span)
+    }
+
+    fn conceal(&mut self, exposure: Exposure) {
+        self.registry.conceal(&mut self.link.fabric, exposure);
+    }
+
+    fn access(
+        &mut self,
+        fragment: Fragment<Attributes>,
+        remote: Remote,
+        writes: bool,
+    ) -> Result<Posted, Fault> {
+        let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
+        self.fragments.send(&mut self.link, &fragment, descriptor, Some((remote, writes)))
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {

@@ -6,11 +6,11 @@
 
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError, RwLock};
 
-use rankwire_core::Fault;
+use rankwire_core::{Attached, Fault, Mappable};
 use rustix::fs::FallocateFlags;
 
 use crate::region::{self, Region};
@@ -98,6 +98,22 @@ impl SharedBuffer {
     /// Whether a range lies in one of this process's shared buffers.
     pub fn holds(address: usize, len: usize) -> bool {
         locate(address, len).is_some()
+    }
+
+    /// The number of the descriptor of this process's shared buffers, once it has had any.
+    pub fn file() -> Option<i32> {
+        arena_file().map(|file| file.as_raw_fd())
+    }
+
+    /// Maps a part of another process's shared buffers through that descriptor, for a rank that no
+    /// transport connects to it.
+    pub fn open(process: u32, file: i32, memory: &Mappable) -> Option<Attached> {
+        let path = format!("/proc/{process}/fd/{file}");
+        let file = std::fs::File::options().read(true).write(true).open(path).ok()?;
+        let region = Region::map(file.as_fd(), memory.key, memory.size).ok()?;
+        let address =
+            region.at(memory.address - memory.base, memory.len).as_ptr().expose_provenance();
+        Some(Attached { address, mapping: Some(Arc::new(region)) })
     }
 
     /// Allocates `len` bytes, which may be 0, and backs them all now.

@@ -250,6 +250,7 @@ impl Transport<Attributes> for ShmTransport {
             one_node: true,
             offer_from: OFFER_FROM,
             mapped_offer_from: MAPPED_OFFER_FROM,
+            access_from: usize::MAX,
             coalesces: false,
         }
     }

@@ -15,6 +15,7 @@ mod matcher;
 mod plan;
 mod report;
 mod request;
+pub mod rma;
 mod route;
 pub mod single_copy;
 mod slots;
@@ -40,7 +41,7 @@ pub use span::Span;
 pub use staging::StagingPool;
 pub use stats::{Stats, Tally, Traffic};
 pub use transport::{
-    Attached, Fragment, LANE_BITS, Limits, MAX_HEAD, Mappable, Offer, Posted, Registration,
-    SharedMemory, Sink, Sleep, Token, Transport,
+    Attached, Exposure, Fragment, LANE_BITS, Limits, MAX_HEAD, Mappable, Offer, Posted,
+    Registration, Remote, SharedMemory, Sink, Sleep, Token, Transport,
 };
 pub use wire::WIRE_VERSION;

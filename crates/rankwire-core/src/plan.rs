@@ -127,6 +127,7 @@ mod tests {
             one_node,
             offer_from: 8192,
             mapped_offer_from: 8192,
+            access_from: usize::MAX,
             coalesces: false,
         }
     }

@@ -81,6 +81,8 @@ pub struct Limits {
     pub offer_from: usize,
     /// The same for memory that [peers can map](Transport::locate). It is no larger.
     pub mapped_offer_from: usize,
+    /// The fewest bytes for which a put or a get is better made by [`Transport::access`].
+    pub access_from: usize,
     /// Whether packets wait for [`Transport::flush`], to share a system call.
     pub coalesces: bool,
 }
@@ -98,6 +100,25 @@ pub struct Fragment<A> {
     pub registration: Registration,
     /// Comes back in [`Sink::fragment_done`].
     pub token: Token,
+}
+
+/// Where an origin finds bytes that a peer has [exposed](Transport::expose).
+#[derive(Clone, Copy, Debug, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub struct Remote {
+    /// Names the memory, and is the right to reach it.
+    pub key: u64,
+    /// The number that the transport gives the first of those bytes.
+    pub address: u64,
+}
+
+/// Memory that peers can write and read by [`Transport::access`].
+#[derive(Clone, Copy, Debug)]
+pub struct Exposure {
+    /// What they need for that.
+    pub remote: Remote,
+    /// The transport's name for it.
+    pub name: u64,
 }
 
 /// Takes a transport's events.
@@ -231,6 +252,25 @@ pub trait Transport<A>: Send {
 
     /// Turns a peer's offer down, unless it was withdrawn.
     fn decline(&mut self, _peer: usize, _offer: Offer) {}
+
+    /// Lets peers write and read a non-empty span, if the provider can do that on its own.
+    fn expose(&mut self, _span: Span<A>) -> Option<Exposure> {
+        None
+    }
+
+    /// Undoes [`Self::expose`], once no peer uses the memory.
+    fn conceal(&mut self, _exposure: Exposure) {}
+
+    /// Copies a fragment's span to a peer's exposed memory, or from it. It has no lane, and ends
+    /// when the bytes are where they belong.
+    fn access(
+        &mut self,
+        _fragment: Fragment<A>,
+        _remote: Remote,
+        _writes: bool,
+    ) -> Result<Posted, Fault> {
+        Ok(Posted::Busy)
+    }
 
     /// Describes a host span, if peers can map it and so read it with no system call.
     fn locate(&mut self, _span: &Span<A>) -> Option<Mappable> {

@@ -56,7 +56,7 @@ pub fn export(function: &Function) -> String {
         let (rust_type, argument) = crossing(parameter, &local);
         declared.push(format!("{local}: {rust_type}"));
         passed.push(argument);
-        if parameter.base == "Comm" && rust_type == "Handle" {
+        if matches!(parameter.base, "Comm" | "Win") && rust_type == "Handle" {
             comm.get_or_insert(local);
         }
     }

@@ -1,4 +1,4 @@
-//! Attributes that the program caches on communicators and datatypes, and their names.
+//! Attributes that the program caches on communicators, datatypes and windows, and their names.
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicI32, Ordering::Relaxed};
@@ -8,7 +8,7 @@ use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{self, Result, fail, returned};
 use crate::registry::{FIRST_SLOT, lock};
-use crate::{comm, datatype};
+use crate::{comm, datatype, window};
 
 type CopyFn = unsafe extern "C" fn(Handle, i32, Ptr<u8>, Ptr<u8>, *mut Ptr<u8>, *mut i32) -> i32;
 type DeleteFn = unsafe extern "C" fn(Handle, i32, Ptr<u8>, Ptr<u8>) -> i32;
@@ -17,6 +17,7 @@ type DeleteFn = unsafe extern "C" fn(Handle, i32, Ptr<u8>, Ptr<u8>) -> i32;
 enum Owner {
     Comm,
     Datatype,
+    Window,
 }
 
 /// It stays valid, even if it has been freed, while an attribute has it.
@@ -176,6 +177,48 @@ pub fn type_get_attr(datatype: Handle, id: i32, out: Ptr<u8>, flag: Ptr<i32>) ->
 
 pub fn type_delete_attr(datatype: Handle, id: i32) -> Result {
     delete(&datatype::get(datatype)?.attributes, datatype, key(Owner::Datatype, id)?)
+}
+
+pub fn win_create_keyval(copy: Ptr<u8>, delete: Ptr<u8>, new: Ptr<i32>, state: Ptr<u8>) -> Result {
+    create(Owner::Window, copy, delete, new, state)
+}
+
+pub fn win_free_keyval(id: Ptr<i32>) -> Result {
+    free(Owner::Window, id)
+}
+
+pub fn win_set_attr(window: Handle, id: i32, value: Ptr<u8>) -> Result {
+    set(&window::get(window)?.attributes, window, key(Owner::Window, id)?, value)
+}
+
+pub fn win_get_attr(window: Handle, id: i32, out: Ptr<u8>, flag: Ptr<i32>) -> Result {
+    static MODEL: i32 = WIN_UNIFIED;
+    let window = window::get(window)?;
+    let address = match id {
+        WIN_BASE => window.base,
+        WIN_SIZE => (&raw const window.size).expose_provenance(),
+        WIN_DISP_UNIT => (&raw const window.unit).expose_provenance(),
+        WIN_CREATE_FLAVOR => (&raw const window.flavor).expose_provenance(),
+        WIN_MODEL => (&raw const MODEL).expose_provenance(),
+        _ => return get(&window.attributes, key(Owner::Window, id)?, out, flag),
+    };
+    flag.set(1).and(out.cast().set(address))
+}
+
+pub fn win_delete_attr(window: Handle, id: i32) -> Result {
+    delete(&window::get(window)?.attributes, window, key(Owner::Window, id)?)
+}
+
+pub fn win_set_name(window: Handle, name: Ptr<u8>) -> Result {
+    *lock(&window::get(window)?.name) = name.text()?;
+    Ok(())
+}
+
+pub fn win_get_name(window: Handle, name: Ptr<u8>, len: Ptr<i32>) -> Result {
+    if window == WIN_NULL {
+        return len.set(name.set_text(b"MPI_WIN_NULL", MAX_OBJECT_NAME)?);
+    }
+    len.set(name.set_text(&lock(&window::get(window)?.name), MAX_OBJECT_NAME)?)
 }
 
 pub fn comm_set_name(comm: Handle, name: Ptr<u8>) -> Result {

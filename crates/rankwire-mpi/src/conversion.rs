@@ -2,7 +2,7 @@
 
 use crate::args::Handle;
 use crate::registry::slot_of;
-use crate::{comm, datatype, handlers, info, op, p2p, request};
+use crate::{comm, datatype, handlers, info, op, p2p, request, window};
 
 pub fn to_int(handle: Handle) -> i32 {
     request::handles::sent_to_int(handle).unwrap_or(handle as i32)
@@ -20,6 +20,7 @@ pub fn from_int(kind: &str, integer: i32) -> Handle {
         "Message" => p2p::probe::MESSAGES.handle_in(slot),
         "Op" => op::OPS.handle_in(slot),
         "Request" => request::handles::handle_in(slot),
+        "Win" => window::WINDOWS.handle_in(slot),
         _ => None,
     };
     made.unwrap_or(unstamped)

@@ -86,6 +86,8 @@ impl From<rankwire::Error> for Error {
             ErrorKind::Truncated => ERR_TRUNCATE,
             ErrorKind::Mismatch => ERR_NOT_SAME,
             ErrorKind::PeerFailed => ERR_PROC_ABORTED,
+            ErrorKind::OutsideWindow => ERR_RMA_RANGE,
+            ErrorKind::WrongEpoch => ERR_RMA_SYNC,
             ErrorKind::Unsupported => ERR_UNSUPPORTED_OPERATION,
             _ => ERR_OTHER,
         };

@@ -11,7 +11,7 @@ pub type Info = Vec<(Vec<u8>, Vec<u8>)>;
 
 pub static INFOS: Registry<Info> = Registry::new("info object", ERR_INFO, INFO_NULL);
 
-fn get(handle: Handle) -> Result<Info> {
+pub fn get(handle: Handle) -> Result<Info> {
     if handle == INFO_ENV { Ok(environment()) } else { INFOS.get(handle) }
 }
 

@@ -24,6 +24,7 @@ mod p2p;
 mod registry;
 mod request;
 mod status;
+mod window;
 
 /// The standard's constants, without their prefix. Some are of use only to C.
 #[allow(dead_code)]

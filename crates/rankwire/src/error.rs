@@ -41,6 +41,10 @@ pub enum ErrorKind {
     Launcher,
     /// A `RANKWIRE_` variable has a bad value.
     Setting,
+    /// A one-sided operation names bytes that its target does not expose.
+    OutsideWindow,
+    /// A call on a window does not fit the epoch that this rank is in.
+    WrongEpoch,
 }
 
 /// A failed call. Its text names the cause and the cure.

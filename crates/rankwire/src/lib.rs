@@ -51,6 +51,7 @@ mod settings;
 mod status;
 pub mod stream;
 pub mod topology;
+pub mod window;
 
 pub use gpu_attr::{Backend, MemoryKind};
 pub use rankwire_core::Route;

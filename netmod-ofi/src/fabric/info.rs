@@ -9,7 +9,6 @@ use rankwire_core::{Fault, LANE_BITS};
 /// Every operation has a context and a vector of its own, and none carries remote data.
 const MODES: u64 = FI_CONTEXT | FI_CONTEXT2 | FI_ASYNC_IOV | FI_RX_CQ_DATA;
 
-/// The bits about keys and remote addresses cost nothing, since we do no RMA.
 const MR_MODES: i32 = FI_MR_LOCAL
     | FI_MR_RAW
     | FI_MR_VIRT_ADDR
@@ -18,6 +17,9 @@ const MR_MODES: i32 = FI_MR_LOCAL
     | FI_MR_RMA_EVENT
     | FI_MR_ENDPOINT
     | FI_MR_HMEM;
+
+/// Those that windows do not follow. A provider that needs them is used without RMA.
+const UNFOLLOWED_IN_RMA: i32 = FI_MR_RAW | FI_MR_RMA_EVENT;
 
 /// What one provider offers on one domain.
 #[derive(Clone, Debug, Default)]
@@ -29,6 +31,7 @@ pub(crate) struct Offering {
     pub address_format: u32,
     pub protocol: (u32, u32),
     pub hmem: bool,
+    pub rma: bool,
     pub mr_mode: i32,
     /// The low bits of a tag that are matched.
     pub tag_bits: u32,
@@ -83,7 +86,22 @@ pub(crate) struct Info {
 impl Info {
     /// All that can carry this transport, in libfabric's order.
     pub fn list(library: Library, hmem: bool) -> Result<Vec<Self>, Fault> {
-        let hints = hints(library, hmem)?;
+        Self::list_for(library, hints(library, hmem, false)?)
+    }
+
+    /// The same provider with RMA, if it has that and is otherwise no different.
+    pub fn with_rma(&self) -> Option<Self> {
+        let (library, own) = (self.library(), &self.offering);
+        let terms = |it: &Offering| {
+            (it.provider.clone(), it.domain.clone(), it.address_format, it.protocol, it.hmem)
+        };
+        let all = Self::list_for(library, hints(library, own.hmem, true).ok()?).ok()?;
+        all.into_iter().find(|it| {
+            it.offering.rma && terms(&it.offering) == terms(own) && it.offering.fabric == own.fabric
+        })
+    }
+
+    fn list_for(library: Library, hints: Tree) -> Result<Vec<Self>, Fault> {
         let mut found = null_mut();
         // SAFETY: the hints are a whole tree, and node and service may be null.
         let code = keeping_signal_handlers(|| unsafe {
@@ -120,12 +138,12 @@ impl Info {
     }
 }
 
-fn hints(library: Library, hmem: bool) -> Result<Tree, Fault> {
+fn hints(library: Library, hmem: bool, rma: bool) -> Result<Tree, Fault> {
     // SAFETY: null asks for an empty tree, in which every attribute struct is present.
     unsafe {
         let tree = Tree::copy(library, null())?;
         let hints = &mut *tree.root.as_ptr();
-        hints.caps = FI_MSG | FI_TAGGED | if hmem { FI_HMEM } else { 0 };
+        hints.caps = FI_MSG | FI_TAGGED | (u64::from(hmem) * FI_HMEM) | (u64::from(rma) * FI_RMA);
         hints.mode = MODES;
         (*hints.ep_attr).type_ = FI_EP_RDM;
         (*hints.tx_attr).msg_order = FI_ORDER_SAS;
@@ -134,7 +152,7 @@ fn hints(library: Library, hmem: bool) -> Result<Tree, Fault> {
         domain.threading = FI_THREAD_DOMAIN;
         domain.data_progress = FI_PROGRESS_MANUAL;
         domain.resource_mgmt = FI_RM_ENABLED;
-        domain.mr_mode = MR_MODES;
+        domain.mr_mode = if rma { MR_MODES & !UNFOLLOWED_IN_RMA } else { MR_MODES };
         Ok(tree)
     }
 }
@@ -162,6 +180,10 @@ unsafe fn offering(info: &fi_info) -> Option<Offering> {
             address_format: info.addr_format,
             protocol: (endpoint.protocol, endpoint.protocol_version),
             hmem: info.caps & FI_HMEM != 0,
+            // A short key could be guessed by any stranger who reaches the port.
+            rma: info.caps & FI_RMA != 0
+                && domain.mr_key_size <= 8
+                && (domain.mr_key_size == 8 || domain.mr_mode & FI_MR_PROV_KEY != 0),
             mr_mode: domain.mr_mode,
             tag_bits,
             inject_size: send.inject_size,

@@ -1,6 +1,7 @@
 //! Opens and closes an endpoint, the objects around it, and memory regions.
 
 use std::ffi::c_int;
+use std::hash::{BuildHasher, RandomState};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
 use ofi_sys::*;
@@ -37,6 +38,7 @@ unsafe impl Send for Fabric {}
 pub(crate) struct Region {
     index: usize,
     pub descriptor: Descriptor,
+    pub key: u64,
 }
 
 /// Memory to be registered.
@@ -45,6 +47,8 @@ pub(crate) struct RegionRequest {
     pub address: usize,
     pub len: usize,
     pub writable: bool,
+    /// Whether peers may write and read it.
+    pub is_exposed: bool,
     pub interface: fi_hmem_iface,
     pub device: u32,
 }
@@ -165,15 +169,26 @@ impl Fabric {
         self.offering.mr_mode & FI_MR_LOCAL != 0
     }
 
+    /// Whether peers' puts and gets go on well here with no caller polling. A TCP provider moves them
+    /// in polls that report nothing, so only a descriptor can say that those are needed.
+    pub fn serves_rma(&self) -> bool {
+        self.offering.rma && (self.wait_descriptor.is_some() || !self.offering.is_tcp())
+    }
+
     /// Registers memory, or gives the provider's positive error code.
     pub fn register(&mut self, request: RegionRequest) -> Result<Region, c_int> {
         let range =
             iovec { iov_base: with_exposed_provenance_mut(request.address), iov_len: request.len };
+        let local = FI_SEND | if request.writable { FI_RECV } else { 0 };
+        let as_origin = FI_WRITE | if request.writable { FI_READ } else { 0 };
+        let as_target = if request.is_exposed { FI_REMOTE_READ | FI_REMOTE_WRITE } else { 0 };
+        // Over TCP, the key is all that keeps a stranger out of a window.
+        let secret = request.is_exposed.then(|| RandomState::new().hash_one(self.next_key) >> 1);
         let mut wanted = fi_mr_attr {
             mr_iov: &range,
             iov_count: 1,
-            access: FI_SEND | if request.writable { FI_RECV } else { 0 },
-            requested_key: self.next_key,
+            access: local | if self.offering.rma { as_origin | as_target } else { 0 },
+            requested_key: secret.unwrap_or(self.next_key),
             iface: request.interface,
             ..Default::default()
         };
@@ -198,7 +213,7 @@ impl Fabric {
                 return Err(code.saturating_abs());
             }
             let descriptor = Descriptor((*region).mem_desc.expose_provenance());
-            Ok(Region { index: self.regions.insert(region), descriptor })
+            Ok(Region { index: self.regions.insert(region), descriptor, key: (*region).key })
         }
     }
 

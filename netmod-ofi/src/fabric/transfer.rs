@@ -5,7 +5,7 @@ use std::mem::MaybeUninit;
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
 use ofi_sys::*;
-use rankwire_core::Posted;
+use rankwire_core::{Posted, Remote};
 
 use super::{Fabric, call};
 
@@ -48,6 +48,7 @@ pub(crate) struct Failure {
 struct Scratch {
     context: fi_context2,
     vector: iovec,
+    remote: fi_rma_iov,
     descriptor: usize,
 }
 
@@ -138,6 +139,44 @@ impl Fabric {
                 call!((*endpoint).tagged, send(endpoint, start, len, descriptor, to, tag, context))
             } else {
                 call!((*endpoint).msg, send(endpoint, start, len, descriptor, to, context))
+            }
+        })
+    }
+
+    /// Posts a write to a peer's memory, or a read. Either completes once the bytes are in place.
+    ///
+    /// # Safety
+    /// As for [`Self::send`] or [`Self::receive`], and the provider has RMA.
+    pub unsafe fn access(
+        &mut self,
+        operation: usize,
+        buffer: Buffer,
+        (addr, remote): (fi_addr_t, Remote),
+        writes: bool,
+    ) -> Result<Posted, c_int> {
+        let (endpoint, scratch) = (self.endpoint, self.operations.scratch(operation));
+        // SAFETY: the endpoint is open, the scratch space is free, and the buffer is lent.
+        posted(unsafe {
+            (*scratch).vector = iovec { iov_base: buffer.pointers().0, iov_len: buffer.len };
+            (*scratch).remote =
+                fi_rma_iov { addr: remote.address, len: buffer.len, key: remote.key };
+            (*scratch).descriptor = buffer.descriptor.0;
+            let message = fi_msg_rma {
+                msg_iov: &raw const (*scratch).vector,
+                desc: (&raw mut (*scratch).descriptor).cast(),
+                iov_count: 1,
+                addr,
+                rma_iov: &raw const (*scratch).remote,
+                rma_iov_count: 1,
+                context: scratch.cast(),
+                data: 0,
+            };
+            match writes {
+                true => call!(
+                    (*endpoint).rma,
+                    writemsg(endpoint, &message, FI_COMPLETION | FI_DELIVERY_COMPLETE)
+                ),
+                false => call!((*endpoint).rma, readmsg(endpoint, &message, FI_COMPLETION)),
             }
         })
     }

@@ -34,6 +34,8 @@ pub struct Port {
     pub is_woken: bool,
     /// The peers whose deaths it has reported.
     pub lost: Vec<usize>,
+    /// Puts and gets under way, each with the memory that it goes to and comes from.
+    pub accesses: Vec<(Fragment<RegionId>, Span, Span)>,
     pub events: Vec<Event>,
     pub registrations: BTreeMap<u64, (Span, bool)>,
     pub was_busy: bool,
@@ -47,6 +49,7 @@ impl Port {
         let is_idle = self.inbox.is_empty()
             && self.crossing.is_empty()
             && !self.is_woken
+            && self.accesses.is_empty()
             && self.events.is_empty();
         !is_idle || self.was_busy || self.fault.is_some()
     }
@@ -62,6 +65,8 @@ pub struct Fabric {
     pub tables: Vec<Table>,
     /// Which rank of a pair makes its next GPU copy.
     pub turns: BTreeMap<[usize; 2], usize>,
+    /// The windows that the network reaches, by key.
+    pub exposed: BTreeMap<u64, Span>,
     pub last_name: u64,
     /// The sender and first byte of each packet delivered since the model last looked.
     pub arrivals: Vec<(usize, u8)>,
@@ -79,6 +84,7 @@ impl Shared {
             rng,
             memory: Memory::default(),
             turns: BTreeMap::new(),
+            exposed: BTreeMap::new(),
             last_name: 0,
             arrivals: Vec::new(),
         })))
@@ -145,6 +151,13 @@ impl Fabric {
         self.flush(rank, link);
         (self.ports[rank][link].was_busy, self.ports[rank][link].is_woken) = (false, false);
         self.cross_fragments(rank, link)?;
+        let mut accesses = std::mem::take(&mut self.ports[rank][link].accesses);
+        for (fragment, to, from) in self.due(&mut accesses) {
+            self.memory.copy(to, from);
+            self.ports[rank][link].events.push(Event::Fragment(fragment, 0));
+        }
+        self.ports[rank][link].accesses = accesses;
+
         let mut waiting = std::mem::take(&mut self.ports[rank][link].events);
         let mut events = self.due(&mut waiting);
         let mut inbox = std::mem::take(&mut self.ports[rank][link].inbox);

@@ -11,7 +11,7 @@ use rankwire_core::{
 use crate::buffers::UserBuffer;
 use crate::copier::SimulatedCopier;
 use crate::fabric::Shared;
-use crate::memory::RegionId;
+use crate::memory::{RegionId, UNTRACKED};
 use crate::model::Model;
 use crate::transport::SimulatedTransport;
 use crate::{Setup, Wish};
@@ -62,7 +62,7 @@ impl Job {
                 Box::new(SimulatedTransport::new(fabric.clone(), rank, link))
             };
             let links: Vec<_> = (0..setup.ranks).map(|peer| setup.link(rank, peer)).collect();
-            let (transports, host) = (vec![transport(0), transport(1)], RegionId(usize::MAX));
+            let (transports, host) = (vec![transport(0), transport(1)], UNTRACKED);
             let copier = Box::new(SimulatedCopier::new(fabric.clone()));
             let engine = Engine::new(transports, &links, copier, host, setup.config);
             let (model, pending, unwatched, claimed) = Default::default();

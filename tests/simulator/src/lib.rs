@@ -15,6 +15,7 @@ mod setup;
 mod shapes;
 mod transport;
 mod verdicts;
+mod window;
 mod workload;
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};

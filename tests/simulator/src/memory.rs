@@ -35,9 +35,22 @@ pub struct Region {
     pub history: History,
 }
 
-#[derive(Default)]
+/// Stands for the host memory that an engine's user allocates for itself.
+pub const UNTRACKED: RegionId = RegionId(usize::MAX);
+
 pub struct Memory {
     regions: Vec<Region>,
+    untracked: Region,
+}
+
+impl Default for Memory {
+    fn default() -> Self {
+        let (span, history) = (Span::empty(UNTRACKED), History::default());
+        Self {
+            regions: Vec::new(),
+            untracked: Region { span, backing: None, is_lent: true, is_staging: false, history },
+        }
+    }
 }
 
 impl Memory {
@@ -61,7 +74,7 @@ impl Memory {
     }
 
     pub fn region(&mut self, span: Span) -> &mut Region {
-        &mut self.regions[span.attributes().0]
+        self.regions.get_mut(span.attributes().0).unwrap_or(&mut self.untracked)
     }
 
     /// The region of a span that an engine is using.
@@ -73,6 +86,10 @@ impl Memory {
 
     /// The span that a peer has described.
     pub fn find(&self, region: RegionId, address: usize, len: usize) -> Span {
+        if region == UNTRACKED {
+            // SAFETY: its owner has lent it, and said where it lies.
+            return unsafe { Span::new(address, len, false, region) };
+        }
         let whole = self.regions[region.0].span;
         whole.part(address - whole.address(), len)
     }
@@ -83,6 +100,9 @@ impl Memory {
 
     /// The bytes behind a span, unless it is hollow.
     pub fn backing(&self, span: Span) -> Option<Span> {
+        if *span.attributes() == UNTRACKED {
+            return Some(span);
+        }
         let (_, backing) = self.regions[span.attributes().0].backing.as_ref()?;
         Some(backing.part(self.offset(span), span.len()))
     }

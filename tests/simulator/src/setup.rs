@@ -53,6 +53,7 @@ impl Setup {
             one_node: false,
             offer_from: usize::MAX,
             mapped_offer_from: usize::MAX,
+            access_from: 100,
             coalesces: false,
         };
         Self {

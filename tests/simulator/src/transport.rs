@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use rankwire_core::single_copy::{SingleCopy, Tuning, Wait};
 use rankwire_core::{
-    Fault, Fragment, LANE_BITS, Limits, MAX_HEAD, Offer, Posted, Reason, Registration, Sink, Sleep,
-    Token, Transport,
+    Exposure, Fault, Fragment, LANE_BITS, Limits, MAX_HEAD, Offer, Posted, Reason, Registration,
+    Remote, Sink, Sleep, Token, Transport,
 };
 
 use crate::EAGER;
@@ -186,6 +186,32 @@ impl Transport<RegionId> for SimulatedTransport {
         let offer = self.with_offers(|offers, node| offers.offer(node, member, blocks, token))?;
         self.offered.insert(token.0, blocks.span);
         Ok(offer)
+    }
+
+    fn expose(&mut self, span: Span) -> Option<Exposure> {
+        let fabric = &mut *self.fabric.get();
+        let is_reached = self.link == 0 && (fabric.setup.network.hmem || !span.is_device());
+        let key = (is_reached && fabric.rng.bool()).then(|| fabric.new_name())?;
+        fabric.exposed.insert(key, span);
+        Some(Exposure { remote: Remote { key, address: 0 }, name: key })
+    }
+
+    fn access(
+        &mut self,
+        fragment: Fragment<RegionId>,
+        remote: Remote,
+        writes: bool,
+    ) -> Result<Posted, Fault> {
+        let (fabric, own) = (&mut *self.fabric.get(), fragment.span);
+        fabric.check_fragment(self.rank, self.link, &fragment, !writes);
+        assert!(own.len() <= fabric.setup.network.bulk);
+        if self.is_busy(fabric, fragment.peer, false) {
+            return Ok(Posted::Busy);
+        }
+        let theirs = fabric.exposed[&remote.key].part(remote.address as usize, own.len());
+        let (to, from) = if writes { (theirs, own) } else { (own, theirs) };
+        self.port(fabric).accesses.push((fragment, to, from));
+        Ok(Posted::Taken)
     }
 
     fn withdraw(&mut self, offer: Offer) -> bool {

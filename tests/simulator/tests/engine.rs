@@ -266,3 +266,12 @@ fn shutting_down_early_ends_what_is_pending() {
     job.collect(0);
     assert_eq!(job.report(sent).unwrap().failure.as_deref(), Some(&Failure::Finalized));
 }
+
+#[test]
+fn one_sided_operations_follow_the_model() {
+    for_seeds(150, |seed| {
+        let mut setup = Setup { gpu_failure: 0.0, ..Setup::random(seed, 3) };
+        setup.config.max_pending = 1 << 22;
+        Job::new(seed, setup).use_window(6);
+    });
+}

@@ -16,8 +16,10 @@ impl<A: Copy> Sink for Engine<A> {
     }
 
     fn fragment_done(&mut self, token: Token, len: usize) {
-        if let Purpose::Fragment(fragment) = Purpose::of(token) {
-            self.fragment_crossed(fragment, len);
+        match Purpose::of(token) {
+            Purpose::Fragment(fragment) => self.fragment_crossed(fragment, len),
+            Purpose::Access(id) => self.let_go(id),
+            _ => {}
         }
     }
 
@@ -208,6 +210,7 @@ impl<A: Copy> Engine<A> {
             }
             None => {
                 self.arrivals.push(envelope, message);
+                self.note_caller(envelope);
                 if self.arrivals.count() > self.config.max_unexpected {
                     self.overflow(envelope);
                 }

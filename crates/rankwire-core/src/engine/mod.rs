@@ -3,6 +3,7 @@
 //! Frames to a peer leave through one queue in the order they were posted, so a small host message
 //! cannot overtake a GPU message that is still being packed.
 
+mod access;
 mod arrivals;
 mod backlog;
 mod closing;
@@ -21,6 +22,7 @@ mod outbox;
 mod progress;
 mod receiving;
 mod sending;
+mod serving;
 mod token;
 mod transfer;
 
@@ -38,6 +40,7 @@ pub use self::inventory::Holdings;
 pub use self::observer::Observer;
 pub use self::receiving::Claimed;
 pub use self::sending::{SendMode, Started};
+use self::serving::Served;
 use self::token::Purpose;
 pub(crate) use self::transfer::Transfer;
 use crate::credit::Budget;
@@ -70,6 +73,7 @@ pub struct Engine<A> {
     endings: u32,
     watched: Vec<RequestId>,
     resumed: Vec<RequestId>,
+    served: Vec<Served>,
     /// Posts take the fast path while fewer of their kind are pending. 0 closes it.
     fast_path_limit: usize,
 
@@ -144,6 +148,7 @@ impl<A: Copy> Engine<A> {
             endings: 0,
             watched: Vec::new(),
             resumed: Vec::new(),
+            served: Vec::new(),
             fast_path_limit: config.max_pending,
             endpoints: Endpoints::new(links, limits, budget.share()),
             budget,
@@ -189,6 +194,12 @@ impl<A: Copy> Engine<A> {
             self.ungate_receive(id)
         }
         self.flush();
+    }
+
+    /// The attributes of plain host memory.
+    #[inline]
+    pub fn host(&self) -> A {
+        *self.nowhere.attributes()
     }
 
     /// What has been moved so far.

@@ -9,6 +9,7 @@ pub(super) enum Purpose {
     Unpack(RequestId),
     Offer(RequestId),
     Accept(RequestId),
+    Access(RequestId),
     Fragment(u32),
     Group(u32),
 }
@@ -23,6 +24,7 @@ impl Purpose {
             Self::Accept(id) => (3, id.0),
             Self::Fragment(key) => (4, key),
             Self::Group(key) => (5, key),
+            Self::Access(id) => (6, id.0),
         };
         Token(kind << 32 | u64::from(key))
     }
@@ -37,6 +39,7 @@ impl Purpose {
             3 => Self::Accept(RequestId(key)),
             4 => Self::Fragment(key),
             5 => Self::Group(key),
+            6 => Self::Access(RequestId(key)),
             _ => unreachable!("the token is not the engine's"),
         }
     }

@@ -57,7 +57,7 @@ pub(super) struct Receiver {
     pub credit: usize,
     /// It is in the backlog, which will look at it again.
     pub is_queued: bool,
-    /// The transport is moving its offer, and will give a verdict.
+    /// The transport is moving its bytes, and will tell of the end.
     pub is_accepted: bool,
 }
 

@@ -2,6 +2,7 @@
 //!
 //! A layout is a tree of blocks, repeats and lists, made as flat as it can be when it is built.
 
+mod encoding;
 mod list;
 mod overlap;
 mod runs;

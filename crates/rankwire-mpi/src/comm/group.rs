@@ -9,7 +9,7 @@ use crate::registry::Registry;
 
 pub static GROUPS: Registry<Group> = Registry::new("group", ERR_GROUP, GROUP_NULL);
 
-pub(super) fn get(handle: Handle) -> Result<Group> {
+pub fn get(handle: Handle) -> Result<Group> {
     match handle {
         GROUP_EMPTY => Ok(super::get(COMM_SELF)?.ranks.group().include([])?),
         _ => GROUPS.get(handle),

@@ -177,6 +177,15 @@ pub fn dense(buffer: Ptr<u8>, count: i64, datatype: Handle) -> Option<Bytes> {
     Some(Bytes::at(start, len))
 }
 
+/// Copies one basic element out of the program's memory, of any kind.
+#[inline]
+pub fn read_basic(from: Ptr<u8>, to: &mut [u8]) -> Result {
+    ensure!(from.address() as i64 >= LOWEST_ADDRESS, ERR_BUFFER, "the buffer is null");
+    let copy: CopyFn =
+        if is_on_gpu(from.address(), to.len())? { copy_anywhere } else { copy_on_host };
+    copy(from.address(), to.as_mut_ptr().expose_provenance(), to.len())
+}
+
 pub struct Spread {
     pub buffer: LaidOut<RawBuffer>,
     is_device: bool,

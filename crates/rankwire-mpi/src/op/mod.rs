@@ -6,12 +6,13 @@ mod long_double;
 mod user;
 
 use rankwire::collective::{Number, Op, Reducer};
+use rankwire::window::raw::{Rule, Update, update_by};
 
 use self::user::UserOp;
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::datatype::{self, predefined, predefined::Class};
-use crate::error::{Result, fail};
+use crate::error::{Result, ensure, fail};
 use crate::memory::Region;
 use crate::registry::Registry;
 
@@ -116,6 +117,49 @@ fn any_reducer(op: Handle, datatype: Handle) -> Result<Reducer<u8>> {
     let (function, size, commutes) = on_host(op, datatype)?;
     let reducer = Reducer::from_slices(size as usize, function);
     Ok(if commutes { reducer.commutative() } else { reducer })
+}
+
+/// An operation's number for a window holds the operation's handle, and its element's above that.
+const OP_BITS: u32 = 8;
+
+pub fn check_for_windows(op: Handle) -> Result {
+    let is_allowed = is_predefined(op) || matches!(op, REPLACE | NO_OP);
+    ensure!(is_allowed, ERR_OP, "an accumulate takes only a predefined operation");
+    Ok(())
+}
+
+/// What an accumulate does to a window's items of a datatype.
+#[inline(always)]
+pub fn update(op: Handle, datatype: Handle) -> Result<Update> {
+    native(op, datatype).and_then(update_by).map_or_else(|| any_update(op, datatype), Ok)
+}
+
+#[inline(never)]
+fn any_update(op: Handle, datatype: Handle) -> Result<Update> {
+    check_for_windows(op)?;
+    let made_of = datatype::get(datatype)?.made_of;
+    // Copying needs no arithmetic, and other MPIs allow it on any type.
+    let element = made_of.or(matches!(op, REPLACE | NO_OP).then_some(BYTE));
+    let element = element.ok_or_else(|| {
+        fail!(ERR_TYPE, "an accumulate's datatype must be made of one predefined type")
+    })?;
+    let rule = match op {
+        REPLACE => Rule::Replace,
+        NO_OP => Rule::Keep,
+        _ => match native(op, element).and_then(update_by) {
+            Some(update) => update.rule,
+            None => {
+                on_host(op, element).map(|_| Rule::Combine((element << OP_BITS | op) as u32))?
+            }
+        },
+    };
+    Ok(Update { rule, element: datatype::get(element)?.size as u16 })
+}
+
+/// The operation that [`update`] has given this number.
+pub fn numbered(number: u32) -> Option<Reducer<u8>> {
+    let (op, element) = (number as Handle % (1 << OP_BITS), number as Handle >> OP_BITS);
+    is_predefined(op).then(|| any_reducer(op, element).ok())?
 }
 
 pub fn reduce_local(

@@ -26,6 +26,11 @@ impl Origin {
         self.kept.as_ref().map_or_else(|| comm::any(), |comm| Some(&comm.ranks))
     }
 
+    /// The same communicator, with errors going to a window's handler.
+    pub fn on_behalf_of(&self, window: Handle) -> Self {
+        Self { handle: window, kept: self.kept.clone() }
+    }
+
     /// Addresses an error to the communicator.
     pub fn blame(&self, error: Error) -> Error {
         error.on(self.handle)

@@ -37,9 +37,9 @@ int main(void) {
     CHECK(class_of(MPI_Wait(&stale, &status)) == MPI_ERR_REQUEST);
 
     char text[MPI_MAX_ERROR_STRING];
-    int code = MPI_Win_fence(0, MPI_WIN_NULL);
+    int code = MPI_Close_port("none");
     MPI_Error_string(code, text, &len);
-    CHECK(class_of(code) == MPI_ERR_UNSUPPORTED_OPERATION && strstr(text, "MPI_Win_fence"));
+    CHECK(class_of(code) == MPI_ERR_UNSUPPORTED_OPERATION && strstr(text, "MPI_Close_port"));
     CHECK(MPI_T_cvar_get_num(&len) != MPI_SUCCESS && len == 0);
     return MPI_Finalize();
 }

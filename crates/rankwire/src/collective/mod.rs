@@ -29,6 +29,7 @@ mod calls;
 mod census;
 mod channel;
 mod combine;
+mod in_place;
 mod interpreter;
 mod launch;
 mod messages;
@@ -41,6 +42,7 @@ mod task;
 mod workshop;
 
 pub(crate) use self::channel::Channel;
+pub(crate) use self::in_place::{Kernel, Operator};
 pub use self::launch::{InPlace, Input, Output};
 pub(crate) use self::persistent::MessageSpace;
 pub use self::persistent::PersistentCollective;

@@ -53,6 +53,11 @@ fn error_of(error: LayoutError) -> Error {
 }
 
 impl Layout {
+    /// Its bytes, from an origin `offset` bytes into a window.
+    pub(crate) fn at(&self, offset: isize) -> Result<Bytes> {
+        self.0.bytes.shifted(offset).map_err(error_of)
+    }
+
     fn new(bytes: Result<Bytes, LayoutError>, extent: isize) -> Result<Self> {
         Ok(Self(Arc::new(Shape { bytes: bytes.map_err(error_of)?, extent })))
     }

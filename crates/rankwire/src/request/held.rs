@@ -33,8 +33,17 @@ impl<B> Held<B> {
         }
     }
 
+    /// The buffers, for a look that leaves their loan alone.
+    pub fn peek(&self) -> &B {
+        // SAFETY: `new` filled it.
+        match unsafe { self.0.assume_init_ref() } {
+            Owner::Movable(buffer) => buffer,
+            Owner::Boxed(buffer) => buffer,
+        }
+    }
+
     #[inline]
-    pub(super) fn into_inner(self) -> B {
+    pub(crate) fn into_inner(self) -> B {
         // SAFETY: `new` filled it, and it is not dropped as well.
         match unsafe { ManuallyDrop::new(self).0.assume_init_read() } {
             Owner::Movable(buffer) => buffer,

@@ -51,6 +51,11 @@ impl<B: Send + 'static> Request<B> {
         Self { held: Some(held), context: context.cloned(), request_state }
     }
 
+    /// A request that has ended as it was posted.
+    pub(crate) fn ended(held: Held<B>, status: Status) -> Self {
+        Self::new(held, None, RequestState::Ended(Ok(status)))
+    }
+
     /// A request that could not be posted.
     pub(crate) fn failed(held: Held<B>, error: Error) -> Self {
         Self { held: Some(held), context: None, request_state: RequestState::Ended(Err(error)) }

@@ -120,7 +120,7 @@ impl Communicator {
     }
 
     /// The same ranks under another id.
-    pub(super) fn twin(&self, id: u32) -> Self {
+    pub(crate) fn twin(&self, id: u32) -> Self {
         self.twin_at(Arc::clone(&self.context.progress), id)
     }
 

@@ -75,7 +75,7 @@ impl Group {
     }
 
     /// The job's rank of each member.
-    pub(super) fn in_job(&self) -> impl Iterator<Item = u32> {
+    pub(crate) fn in_job(&self) -> impl Iterator<Item = u32> {
         (0..self.size()).filter_map(|rank| self.members.in_job(rank).ok())
     }
 
