@@ -17,7 +17,9 @@ COLUMNS = ["test", "bytes", "unit", "contender", "role", "median", "rounds"]
 YARDSTICK_TESTS = ["latency", "rate", "bandwidth", "strided", "allreduce"]
 BENCH_TESTS = ["copy", "match"]
 """Only `rankwire bench` has these."""
-TEST_ORDER = YARDSTICK_TESTS + BENCH_TESTS
+ONE_SIDED_TESTS = ["put", "get", "accumulate", "fetch_and_op"]
+"""Only the programs in C have these."""
+TEST_ORDER = YARDSTICK_TESTS + BENCH_TESTS + ONE_SIDED_TESTS
 
 
 class Role(Enum):

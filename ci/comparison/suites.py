@@ -10,7 +10,7 @@ from pathlib import Path
 
 from . import CompareError
 from .peers import Mpi, Peers, version
-from .results import BENCH_TESTS, LIMIT, OURS, TEST_ORDER, Role
+from .results import BENCH_TESTS, LIMIT, ONE_SIDED_TESTS, OURS, YARDSTICK_TESTS, Role
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,8 @@ class Suite:
     not_in_mean: tuple[str, ...] = ()
     """Tests in which the peers are so slow that they would swamp the other rows."""
     ranks: int = 2
+    tests: tuple[str, ...] = (*YARDSTICK_TESTS, *BENCH_TESTS)
+    """What runs in a GPU suite."""
 
     @property
     def needs_gpu(self) -> bool:
@@ -39,6 +41,9 @@ SUITES = {
     "host-16": Suite("Host memory, 16 ranks on one node", ("host", "host"), ranks=16),
     "host-tcp": Suite("Host memory over tcp", ("host", "host"), True),
     "device": Suite("CUDA device memory, one node", ("device", "device"), not_in_mean=STRIDED),
+    "device-rma": Suite(
+        "Windows in CUDA device memory, one node", ("device", "device"), tests=(*ONE_SIDED_TESTS,)
+    ),
     "mixed": Suite(
         "A device buffer and a host buffer, one node", ("device", "host"), not_in_mean=STRIDED
     ),
@@ -99,13 +104,15 @@ def yardstick_contenders(
     name: str, ours: Path | None, peers: Peers, wanted: list[str] | None
 ) -> list[Contender]:
     """Everybody in the GPU suite `name`, ourselves first. conda-forge's MPICH has no CUDA."""
-    suite, wanted = SUITES[name], wanted or TEST_ORDER
-    if unknown := [test for test in wanted if test not in TEST_ORDER]:
-        raise CompareError(f"--tests: {name} has no `{unknown[0]}`, only {', '.join(TEST_ORDER)}")
+    suite = SUITES[name]
+    wanted = wanted or list(suite.tests)
+    if unknown := [test for test in wanted if test not in suite.tests]:
+        raise CompareError(f"--tests: {name} has no `{unknown[0]}`, only {', '.join(suite.tests)}")
+    is_one_sided = wanted[0] in ONE_SIDED_TESTS
     libfabric = peers.prefix("libfabric") if suite.tcp else None
     tests = ",".join(test for test in wanted if test not in [*suite.not_run, *BENCH_TESTS])
     extras = [test for test in wanted if test in BENCH_TESTS]
-    entrants = _variants(suite, ours, libfabric, tests, extras) if ours else []
+    entrants = _variants(suite, ours, libfabric, tests, extras) if ours and not is_one_sided else []
     if not tests:
         return entrants
     job = [[memory, tests] for memory in suite.memories]
@@ -117,7 +124,7 @@ def yardstick_contenders(
             entrants.append(replace(on_host, name="ours, host", role=Role.VARIANT))
     if openmpi := peers.mpi("openmpi", "yardstick"):
         entrants += _openmpi(suite, openmpi, job)
-    if bare := peers.bare:
+    if not is_one_sided and (bare := peers.bare):
         # Starting CUDA takes longer than the measuring, and a GPU's figures hardly vary.
         entrants.append(Contender(LIMIT, Role.LIMIT, [str(bare), name, tests], runs_once=True))
     return entrants

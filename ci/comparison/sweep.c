@@ -1,5 +1,5 @@
-/* Times every point-to-point pattern and collective on host memory, under any MPI and on two ranks
- * or more. Build it with `mpicc -O3 -pthread`; `sweep --help` lists the options.
+/* Times every point-to-point pattern, one-sided operation and collective on host memory, under any
+ * MPI and on two ranks or more. Build it with `mpicc -O3 -pthread`; `sweep --help` lists the options.
  *
  * Prints the yardstick's CSV, with a variant after its test's name, as in `bcast/touched`. A value
  * is the median of a few rounds, each timed by its slowest rank. A size is that of one message, or
@@ -38,6 +38,9 @@ typedef struct {
   int *counts, *pair_counts, *offsets, *byte_offsets;
   MPI_Datatype *types, strided;
   MPI_Request persistent[4];
+  /* For one-sided tests, in which `in` is the window's memory. */
+  MPI_Win exposed;
+  bool uses_alloc_mem;
 } Row;
 
 static char row_name[64] = "start";
@@ -260,6 +263,72 @@ static void anysource(Row *row) {
   }
 }
 
+/* One step of each one-sided test */
+
+#define AT(rank, index) rank, (MPI_Aint)(index) * row->count, row->count, MPI_FLOAT
+
+static void put_block(Row *row, int index) {
+  MPI_Put(OUT(index), AT(row->partner, index), row->exposed);
+}
+
+static void get_block(Row *row, int index) {
+  MPI_Get(OUT(index), AT(row->partner, index), row->exposed);
+}
+
+static void add_block(Row *row, int index) {
+  MPI_Accumulate(OUT(index), AT(row->partner, index), MPI_SUM, row->exposed);
+}
+
+static void meet_partner(Row *row) {
+  MPI_Win_sync(row->exposed);
+  MPI_Sendrecv(row->out, 0, MPI_FLOAT, row->partner, TAG, row->in, 0, MPI_FLOAT, WITH(row->partner),
+               MPI_STATUS_IGNORE);
+  MPI_Win_sync(row->exposed);
+}
+
+/* The even rank of a pair operates on some blocks and flushes. The odd one takes no part. */
+static void passive(Row *row, void (*operate)(Row *, int), int blocks) {
+  bool is_origin = row->rank % 2 == 0, is_source = is_origin != (operate == get_block);
+  float *own = is_origin ? row->out : row->in;
+  if (row->touches) {
+    memset(own, 0, sizeof(float) * row->count * blocks);
+    for (int i = 0; is_source && i < blocks; i++) produce(row, block(row, own, i), row->count, i);
+    meet_partner(row);
+  }
+  for (int i = 0; is_origin && i < blocks; i++) operate(row, i);
+  if (is_origin) MPI_Win_flush(row->partner, row->exposed);
+  if (!row->touches) return;
+  meet_partner(row);
+  for (int i = 0; !is_source && i < blocks; i++)
+    consume(row, block(row, own, i), row->count, i, row->partner);
+}
+
+static void put(Row *row) { passive(row, put_block, 1); }
+static void get(Row *row) { passive(row, get_block, 1); }
+static void accumulate(Row *row) { passive(row, add_block, 1); }
+static void put_stream(Row *row) { passive(row, put_block, row->window); }
+static void get_stream(Row *row) { passive(row, get_block, row->window); }
+
+static long fetch_and_add_one(Row *row) {
+  long one = 1, old;
+  MPI_Fetch_and_op(&one, &old, MPI_LONG, row->partner, 0, MPI_SUM, row->exposed);
+  MPI_Win_flush(row->partner, row->exposed);
+  return old;
+}
+
+static void fetch_and_op(Row *row) {
+  if (row->rank % 2) return;
+  long old = fetch_and_add_one(row);
+  require(!row->touches || fetch_and_add_one(row) == old + 1, "wrong count");
+}
+
+static void put_fence(Row *row) {
+  write_message(row, 0);
+  MPI_Put(OUT(0), AT(row->right, 0), row->exposed);
+  MPI_Win_fence(0, row->exposed);
+  read_message(row, 0, row->left);
+}
+
 /* One step of each collective */
 
 #define EITHER(blocking, nonblocking, ...)           \
@@ -404,6 +473,7 @@ enum {
   COLLECTIVE = 32, /* It also has a nonblocking form, whose name starts with `i`. */
   RATE = 64,       /* All pairs' messages in a second are reported, for 8 bytes. */
   THREADS = 128,
+  ONE_SIDED = 256, /* Its window is created over memory from malloc, or else allocated. */
 };
 
 typedef struct {
@@ -428,6 +498,13 @@ static const Test TESTS[] = {
     {"waitany", waitany, PAIRS | WINDOWED},
     {"processes", stream, PAIRS | WINDOWED | RATE},
     {"threads", stream, PAIRS | WINDOWED | RATE | THREADS},
+    {"put", put, PAIRS | ONE_SIDED},
+    {"get", get, PAIRS | ONE_SIDED},
+    {"accumulate", accumulate, PAIRS | ONE_SIDED},
+    {"fetch_and_op", fetch_and_op, PAIRS | ONE_SIDED},
+    {"put_stream", put_stream, PAIRS | ONE_SIDED | WINDOWED},
+    {"get_stream", get_stream, PAIRS | ONE_SIDED | WINDOWED},
+    {"put_fence", put_fence, ONE_SIDED},
     {"barrier", barrier, COLLECTIVE},
     {"bcast", bcast, COLLECTIVE},
     {"reduce", reduce, COLLECTIVE},
@@ -464,9 +541,9 @@ static const Variant VARIANTS[] = {
 
 static const char USAGE[] =
     "usage: mpiexec -n RANKS sweep [OPTION VALUE]...\n"
-    "  --tests     names or patterns, such as pingpong,i*gather*, or the groups p2p, blocking and\n"
-    "              nonblocking (default: all). `threads` runs only when named in full, since it\n"
-    "              puts the whole run under MPI_THREAD_MULTIPLE.\n"
+    "  --tests     names or patterns, such as pingpong,i*gather*, or the groups p2p, rma,\n"
+    "              blocking and nonblocking (default: all). `threads` runs only when named in\n"
+    "              full, since it puts the whole run under MPI_THREAD_MULTIPLE.\n"
     "  --sizes     bytes, such as 8,100,4K-1M; a range has each power of two and 1.5 times it\n"
     "              (default: 8-4M)\n"
     "  --variants  of plain, touched, alloc, alloc-touched and derived (default: plain at every\n"
@@ -502,7 +579,7 @@ static bool item_selects(const char *item, const Test *test, bool is_nonblocking
   if (test->traits & THREADS) return !is_nonblocking && item_matches(item, test->name, false);
   if (is_nonblocking && !(test->traits & COLLECTIVE)) return false;
   const char *group = is_nonblocking ? "nonblocking" : "blocking";
-  if (!(test->traits & COLLECTIVE)) group = "p2p";
+  if (!(test->traits & COLLECTIVE)) group = test->traits & ONE_SIDED ? "rma" : "p2p";
   char name[64];
   snprintf(name, sizeof name, "%s%s", is_nonblocking ? "i" : "", test->name);
   return item_matches(item, name, true) || item_matches(item, group, false);
@@ -689,7 +766,19 @@ static void make_blocks(Row *row) {
   }
 }
 
+static void expose(const Test *test, Row *row) {
+  MPI_Aint bytes = sizeof(float) * row->count * (test->traits & WINDOWED ? row->window : 1);
+  if (row->uses_alloc_mem)
+    MPI_Win_allocate(bytes, sizeof(float), MPI_INFO_NULL, row->comm, &row->in, &row->exposed);
+  else MPI_Win_create(row->in, bytes, sizeof(float), MPI_INFO_NULL, row->comm, &row->exposed);
+  memset(row->in, 0x3f, bytes);
+  MPI_Barrier(row->comm);
+  if (test->step == put_fence) MPI_Win_fence(0, row->exposed);
+  else MPI_Win_lock_all(0, row->exposed);
+}
+
 static double measure_processes(const Test *test, Row *row) {
+  if (test->traits & ONE_SIDED) expose(test, row);
   if (test->traits & ALL_BLOCKS) make_blocks(row);
   if (test->step == persistent) make_persistent(row);
   if (test->step == strided) {
@@ -700,6 +789,8 @@ static double measure_processes(const Test *test, Row *row) {
   double seconds = seconds_per_step(test, row);
   if (test->step == strided) MPI_Type_free(&row->strided);
   for (int i = 0; test->step == persistent && i < 4; i++) MPI_Request_free(row->persistent + i);
+  if (test->traits & ONE_SIDED && test->step != put_fence) MPI_Win_unlock_all(row->exposed);
+  if (test->traits & ONE_SIDED) MPI_Win_free(&row->exposed);
   free(row->counts), free(row->types);
   return seconds;
 }
@@ -761,6 +852,7 @@ static void measure(const Test *test, bool is_nonblocking, const Variant *varian
   Row row = row_on(variant->is_derived ? reversed : MPI_COMM_WORLD, pair[0], pair[1], bytes);
   if (!fits(test, &row)) return;
   row.touches = variant->touches, row.is_nonblocking = is_nonblocking;
+  row.uses_alloc_mem = variant->uses_alloc_mem;
   /* So that what one row leaves in a buffer does not pass the next one's check. */
   row.step = ++rows * 101, row.root = rows % row.ranks;
   snprintf(row_name, sizeof row_name, "%s%s%s%s,host,%d", is_nonblocking ? "i" : "", test->name,
@@ -787,6 +879,12 @@ static void sweep(const Test *test, bool is_nonblocking) {
     if (test->step == barrier) {
       if (!variant->touches && !variant->uses_alloc_mem && wants_variant(variant, 0))
         measure(test, is_nonblocking, variant, 0);
+    } else if (test->traits & ONE_SIDED) {
+      /* Both kinds of window are common, so both run at every size. */
+      if (variant->touches || variant->is_derived || !wants_variant(variant, 0)) continue;
+      if (test->step == fetch_and_op) measure(test, false, variant, sizeof(long));
+      for (int i = 0; test->step != fetch_and_op && i < options.size_count; i++)
+        measure(test, false, variant, options.sizes[i]);
     } else if (!(test->traits & RATE)) {
       for (int i = 0; i < options.size_count; i++)
         if (wants_variant(variant, i)) measure(test, is_nonblocking, variant, options.sizes[i]);

@@ -5,6 +5,7 @@ mod cholesky;
 mod heat;
 mod relay;
 mod rig;
+mod table;
 
 use std::process::ExitCode;
 
@@ -29,6 +30,7 @@ fn main() -> ExitCode {
         ("relay", relay::TRIALS),
         ("cholesky", cholesky::TRIALS),
         ("cg", cg::TRIALS),
+        ("table", table::TRIALS),
     ];
     let has_cuda = Device::count(Backend::Cuda) > 0;
     let mut trials = Vec::new();

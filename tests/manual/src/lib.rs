@@ -32,4 +32,5 @@ pages! {
     streams: "docs/streams.md",
     testing: "docs/testing.md",
     troubleshooting: "docs/troubleshooting.md",
+    windows: "docs/windows.md",
 }

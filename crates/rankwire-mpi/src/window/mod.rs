@@ -228,7 +228,7 @@ pub fn win_shared_query(
     let ((len, its_unit), address) = (raw.extent(rank)?, raw.address(rank)?);
     size.set(address.map_or(0, |_| len as i64))?;
     unit.set(its_unit as i64)?;
-    base.cast().set(address.unwrap_or(0))
+    base.cast().set(address.filter(|_| len > 0).unwrap_or(0))
 }
 
 pub fn win_attach(handle: Handle, base: Ptr<u8>, size: i64) -> Result {

@@ -298,9 +298,12 @@ pub fn compare_and_swap(
     window: Handle,
 ) -> Result {
     let window = super::get(window)?;
-    let size =
-        predefined::basic(datatype).map(|(_, size)| size as usize).filter(|&size| size <= 16);
-    let size = size.ok_or_else(|| fail!(ERR_TYPE, "a compare-and-swap takes a basic datatype"))?;
+    use predefined::Class::{Bytes as Untyped, Logical, Signed, Unsigned};
+    let Some((Signed | Unsigned | Logical | Untyped, size @ ..=16)) = predefined::basic(datatype)
+    else {
+        return Err(fail!(ERR_TYPE, "a compare-and-swap takes an integer, a logical or a byte"));
+    };
+    let size = size as usize;
     let Some((rank, place)) = window.resolve((rank, displacement, 1, datatype))? else {
         return Ok(());
     };

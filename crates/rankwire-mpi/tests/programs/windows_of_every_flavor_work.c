@@ -23,7 +23,9 @@ static void make(int flavor) {
     if (flavor == 0) MPI_Win_create(own, bytes, 1, MPI_INFO_NULL, WORLD, &window);
     if (flavor == 1) {
         MPI_Win_create_dynamic(MPI_INFO_NULL, WORLD, &window);
-        MPI_Win_attach(window, own, bytes);
+        /* In two pieces that touch, so that operations span both. */
+        MPI_Win_attach(window, own, bytes / 2);
+        MPI_Win_attach(window, own + LEN / 2, bytes / 2);
         MPI_Get_address(own, &start);
     }
     if (flavor == 2) MPI_Win_allocate(bytes, 1, MPI_INFO_NULL, WORLD, &own, &window);
@@ -103,9 +105,10 @@ static void mistakes_reach_the_handler_and_touch_nothing(void) {
     CHECK(class_of(MPI_Win_free(&window)) == MPI_ERR_RMA_SYNC);
     int code = MPI_Put(two, 2, MPI_LONG, next, at(next, LEN - 1), 2, MPI_LONG, window);
     CHECK(class_of(code ? code : MPI_Win_flush(next, window)) == MPI_ERR_RMA_RANGE);
+    CHECK(class_of(MPI_Compare_and_swap(two, two, two + 1, MPI_DOUBLE, next, at(next, 0), window)) == MPI_ERR_TYPE);
     MPI_Win_unlock(next, window);
     MPI_Barrier(WORLD);
-    CHECK(errors == 5 && own[LEN - 1] == last);
+    CHECK(errors == 6 && own[LEN - 1] == last);
 }
 
 static void attributes_describe_it(int flavor) {

@@ -112,10 +112,13 @@ impl Own {
         if let Some(bytes) = around(touched.start).and_then(|it| place.within(it, it.address())) {
             return Some(bytes);
         }
-        // The blocks of a layout may lie in several pieces of host memory.
+        // The bytes may lie in several pieces of host memory, and one block in some that touch.
         let holds = |block: std::ops::Range<usize>| {
-            around(block.start)
-                .is_some_and(|it| !it.is_device() && block.end <= it.address() + it.len())
+            let end_of_piece = |&start: &usize| {
+                let piece = around(start).filter(|it| !it.is_device())?;
+                Some(piece.address() + piece.len()).filter(|&end| end > start)
+            };
+            std::iter::successors(Some(block.start), end_of_piece).any(|end| end >= block.end)
         };
         // SAFETY: every byte that the place picks is attached host memory, and no other is used.
         let hull = unsafe { Span::new(touched.start, touched.len(), false, Attributes::HOST) };
