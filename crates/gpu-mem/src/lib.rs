@@ -27,4 +27,4 @@ pub use exit::ExitHold;
 pub use ipc::{Export, HANDLE_LEN, Handle, Mapping, Refusal, export};
 pub use reduction::{Element, Operation};
 pub use stream::{Flag, Relay, Stream, trim_relays};
-pub use strided::Strided;
+pub use strided::{Rect, Strided};

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use gpu_attr::Backend;
 use rankwire_core::Fault;
 
-use crate::{Device, cuda, level_zero};
+use crate::{Device, Rect, cuda, level_zero};
 
 /// A flag that is set once, by a stream or by the CPU. It must outlive the commands that name it.
 ///
@@ -60,21 +60,17 @@ pub trait Commands: Send + Sync {
     /// As for [`Self::signal`].
     unsafe fn wait(&self, flag: &dyn Flag) -> Result<(), Fault>;
 
-    /// Queues copies of `(to, from, len)`, which may run in any order among themselves.
+    /// Queues copies, which may run in any order among themselves.
     ///
     /// # Safety
     /// The stream can reach the ranges, which stay allocated until it has run the copies.
-    unsafe fn copy(&self, copies: &[(usize, usize, usize)]) -> Result<(), Fault>;
+    unsafe fn copy(&self, copies: &[Rect]) -> Result<(), Fault>;
 
     /// Queues any number of copies, and then the setting of a flag.
     ///
     /// # Safety
     /// As for [`Self::copy`] and [`Self::signal`], and this value lives as long as the flag must.
-    unsafe fn copy_and_signal(
-        &self,
-        copies: &[(usize, usize, usize)],
-        flag: &dyn Flag,
-    ) -> Result<(), Fault> {
+    unsafe fn copy_and_signal(&self, copies: &[Rect], flag: &dyn Flag) -> Result<(), Fault> {
         // SAFETY: the caller's promise.
         unsafe { one_by_one(self, copies, flag) }
     }
@@ -90,7 +86,7 @@ pub trait Commands: Send + Sync {
 /// As for [`Commands::copy_and_signal`].
 pub(crate) unsafe fn one_by_one(
     stream: &(impl Commands + ?Sized),
-    copies: &[(usize, usize, usize)],
+    copies: &[Rect],
     flag: &dyn Flag,
 ) -> Result<(), Fault> {
     // SAFETY: the caller's promise.

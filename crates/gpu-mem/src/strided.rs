@@ -59,7 +59,8 @@ impl Cursor {
 
 /// A copy of `height > 0` rows of `width > 0` bytes. Pitches are at least the width.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Rect {
+#[allow(missing_docs, reason = "the type explains its fields")]
+pub struct Rect {
     pub to: usize,
     pub from: usize,
     pub to_pitch: usize,
@@ -69,23 +70,32 @@ pub(crate) struct Rect {
 }
 
 impl Rect {
+    /// The copy between two shapes of the same blocks.
+    pub fn between(to: Strided, from: Strided) -> Self {
+        let line = Self::line(to.span.address(), from.span.address(), to.block);
+        match to.count {
+            1 => line,
+            height => Self { to_pitch: to.stride, from_pitch: from.stride, height, ..line },
+        }
+    }
+
     #[inline]
-    pub fn line(to: usize, from: usize, len: usize) -> Self {
+    pub(crate) fn line(to: usize, from: usize, len: usize) -> Self {
         Self { to, from, to_pitch: len, from_pitch: len, width: len, height: 1 }
     }
 
     #[inline]
-    pub fn len(&self) -> usize {
+    pub(crate) fn len(&self) -> usize {
         self.width * self.height
     }
 
     #[inline]
-    pub fn row(&self, row: usize) -> Self {
+    pub(crate) fn row(&self, row: usize) -> Self {
         Self::line(self.to + row * self.to_pitch, self.from + row * self.from_pitch, self.width)
     }
 
     #[inline]
-    pub fn rows(self) -> impl Iterator<Item = Self> {
+    pub(crate) fn rows(self) -> impl Iterator<Item = Self> {
         (0..self.height).map(move |row| self.row(row))
     }
 }

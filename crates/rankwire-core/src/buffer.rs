@@ -205,9 +205,19 @@ impl<A: Copy> Buffer<A> {
         }
     }
 
+    /// Fills `packed`, which is as long. Panics on device memory.
+    #[inline]
+    pub fn pack_into(&self, packed: Span<A>) {
+        match self.contiguous() {
+            Some(span) => packed.copy_from(span),
+            None if packed.is_empty() => {}
+            None => packed.fill(|bytes| self.pack(0, bytes)),
+        }
+    }
+
     /// Cuts this buffer and `packed`, which is as long, into pairs of like shapes for a GPU.
     /// Blocks that go downwards or overlap come one by one.
-    pub(crate) fn pair_with(&self, packed: Span<A>, mut each: impl FnMut(Strided<A>, Strided<A>)) {
+    pub fn pair_with(&self, packed: Span<A>, mut each: impl FnMut(Strided<A>, Strided<A>)) {
         let Some(Spread { layout, window }) = self.spread.as_deref() else {
             return each(Strided::contiguous(self.span), Strided::contiguous(packed));
         };

@@ -9,6 +9,7 @@ pub use rankwire_core::RequestId;
 use rankwire_core::Started;
 pub use rankwire_core::collective::Ranges;
 
+pub use crate::collective::neighbours::{NeighbourBlocks, PlannedExchange};
 use crate::p2p::{Call, NONBLOCKING, synchronous};
 pub use crate::progress::Standing;
 use crate::progress::{Entered, State, Step};

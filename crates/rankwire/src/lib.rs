@@ -44,6 +44,7 @@ pub mod info;
 mod job;
 pub mod layout;
 mod p2p;
+pub mod partitioned;
 pub mod pool;
 mod progress;
 mod request;

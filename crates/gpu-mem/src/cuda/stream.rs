@@ -10,11 +10,13 @@ use rankwire_core::Fault;
 
 use super::api::{Api, Current, Status, api};
 use super::context::Stream;
+use super::memcpy::Memcpy;
+use super::method::{Method, Way};
 use super::stream_kernel::StreamKernel;
 use super::stream_pages::Block;
 pub(crate) use super::stream_pages::trim;
 use crate::stream::{Commands, one_by_one, own};
-use crate::{Device, Flag, Relay};
+use crate::{Device, Flag, Rect, Relay};
 
 /// Looks up a function that only streams and pools need.
 ///
@@ -159,19 +161,14 @@ impl Commands for CudaStream {
         unsafe { wait(self.handle, own::<Word>(flag).on_device, 1, AT_LEAST) }.check("queue a wait")
     }
 
-    unsafe fn copy(&self, copies: &[(usize, usize, usize)]) -> Result<(), Fault> {
+    unsafe fn copy(&self, copies: &[Rect]) -> Result<(), Fault> {
         let (api, _current) = self.enter()?;
-        copies.iter().try_for_each(|&(to, from, len)| {
-            // SAFETY: the caller lends the ranges.
-            unsafe { api.copy(to, from, len, self.handle) }.check("queue a copy")
-        })
+        // SAFETY: the caller lends the ranges. This way has the driver find out what each is.
+        unsafe { Memcpy::queue((api, self.handle), Way::Foreign, Method::Each, copies, &mut 0) }
+            .map_err(|status| status.fault("queue a copy"))
     }
 
-    unsafe fn copy_and_signal(
-        &self,
-        copies: &[(usize, usize, usize)],
-        flag: &dyn Flag,
-    ) -> Result<(), Fault> {
+    unsafe fn copy_and_signal(&self, copies: &[Rect], flag: &dyn Flag) -> Result<(), Fault> {
         if StreamKernel::suits(copies)
             && let Some(kernel) = self.kernel.get_or_init(|| StreamKernel::new(self.context))
         {

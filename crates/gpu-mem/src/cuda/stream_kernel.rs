@@ -20,11 +20,11 @@ pub(super) struct StreamKernel {
 }
 
 impl StreamKernel {
-    /// Whether a launch is better than the driver's copies of `(to, from, len)`.
-    pub fn suits(copies: &[(usize, usize, usize)]) -> bool {
+    /// Whether a launch is better than the driver's copies.
+    pub fn suits(copies: &[Rect]) -> bool {
         (2..=MANY_RUNS).contains(&copies.len())
-            && copies.iter().all(|&(.., len)| len > 0)
-            && copies.iter().map(|&(.., len)| len).sum::<usize>() <= MOST_BYTES
+            && copies.iter().all(|run| run.len() > 0)
+            && copies.iter().map(Rect::len).sum::<usize>() <= MOST_BYTES
     }
 
     pub fn new(context: usize) -> Option<Self> {
@@ -42,14 +42,15 @@ impl StreamKernel {
         &self,
         _current: &Current,
         stream: usize,
-        copies: &[(usize, usize, usize)],
+        copies: &[Rect],
         flag: usize,
     ) -> Option<()> {
         let kernel = self.context.kernels.copy.get()?;
-        let line = |&(to, from, len): &(usize, usize, usize)| {
-            (self.reaches(to, len) && self.reaches(from, len)).then(|| Rect::line(to, from, len))
+        let is_reached = |run: &Rect| {
+            let reaches = |start, pitch| self.reaches(start, (run.height - 1) * pitch + run.width);
+            reaches(run.to, run.to_pitch) && reaches(run.from, run.from_pitch)
         };
-        let mut runs: Vec<_> = copies.iter().map(line).collect::<Option<_>>()?;
+        let mut runs = copies.iter().all(is_reached).then(|| copies.to_vec())?;
         let signal = Signal { flag, value: 1, counter: self.counter };
         // SAFETY: the context is current and reaches the runs, which are short and fit one launch.
         unsafe { kernel.launch((self.context.api, stream), &mut runs, None, signal, &mut 0) }.ok()

@@ -13,7 +13,7 @@ use rankwire_core::Fault;
 
 use super::{check, fault};
 use crate::stream::{Commands, own};
-use crate::{Allocation, Device, Flag, Relay};
+use crate::{Allocation, Device, Flag, Rect, Relay};
 
 struct Event {
     ze: &'static Loader,
@@ -202,11 +202,11 @@ impl Commands for ZeStream {
         unsafe { self.barrier(0, own::<Event>(flag).handle) }
     }
 
-    unsafe fn copy(&self, copies: &[(usize, usize, usize)]) -> Result<(), Fault> {
+    unsafe fn copy(&self, copies: &[Rect]) -> Result<(), Fault> {
         let (append, list) = (self.ze.zeCommandListAppendMemoryCopy, raw(self.list));
         self.between_barriers(|| {
-            copies.iter().try_for_each(|&(to, from, len)| {
-                let from = raw::<c_void>(from);
+            copies.iter().copied().flat_map(Rect::rows).try_for_each(|row| {
+                let (to, from, len) = (row.to, raw::<c_void>(row.from), row.width);
                 // SAFETY: we are alone, and the caller lends the ranges.
                 let code = unsafe { append(list, raw(to), from, len, null_mut(), 0, null_mut()) };
                 check("zeCommandListAppendMemoryCopy", code)

@@ -5,6 +5,7 @@
 
 mod call;
 mod exchange;
+mod neighbours;
 mod ranges;
 mod reduction;
 mod rooted;
@@ -13,6 +14,7 @@ mod tag;
 mod topology;
 
 pub use call::{Blocks, Call, Collective, Placement, Reduction, SMALL_REDUCTION, Share};
+pub use neighbours::{Bundle, Edge, Edges, bundle};
 pub use ranges::Ranges;
 pub use reduction::Order;
 pub use rooted::FEW_RANKS;

@@ -1,6 +1,7 @@
 //! Checks the arguments of collectives, in all their forms.
 
 mod launch;
+pub mod neighbours;
 
 use rankwire::collective::Reducer;
 

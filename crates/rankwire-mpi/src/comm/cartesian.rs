@@ -65,10 +65,6 @@ pub fn cart_sub(comm: Handle, keep: Ptr<i32>, new: Ptr<Handle>) -> Result {
     publish(Some(get(comm)?.child_grid(grid.subgrid(&keep)?)), new)
 }
 
-pub fn topo_test(comm: Handle, kind: Ptr<i32>) -> Result {
-    kind.set(if get(comm)?.grid.is_some() { CART } else { UNDEFINED })
-}
-
 pub fn cartdim_get(comm: Handle, count: Ptr<i32>) -> Result {
     count.set(grid(comm)?.axes().len() as i32)
 }

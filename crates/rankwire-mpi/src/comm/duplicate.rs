@@ -17,9 +17,10 @@ use crate::status::Outcome;
 impl Comm {
     /// A child with this one's topology.
     fn twin(&self, ranks: Communicator) -> Result<Self> {
-        Ok(match &self.grid {
-            Some(grid) => self.child_grid(grid.with_communicator(ranks)?),
-            None => self.child(ranks),
+        Ok(match (&self.grid, &self.topology) {
+            (Some(grid), _) => self.child_grid(grid.with_communicator(ranks)?),
+            (None, Some(topology)) => self.child_graph(topology.with_communicator(ranks)?),
+            (None, None) => self.child(ranks),
         })
     }
 }

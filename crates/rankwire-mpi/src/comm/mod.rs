@@ -2,6 +2,7 @@
 
 pub mod cartesian;
 pub mod duplicate;
+pub mod graph;
 pub mod group;
 mod lending;
 
@@ -29,6 +30,7 @@ pub struct Comm {
     /// The requests that point to it and do not count among its owners. Changed under the rank's lock.
     messages: AtomicUsize,
     grid: Option<Grid>,
+    topology: Option<graph::Topology>,
     pub handler: Mutex<Handler>,
     pub name: Mutex<Vec<u8>>,
     pub attributes: Attributes,
@@ -108,7 +110,17 @@ impl Comm {
     fn new(ranks: Communicator, handler: Handler) -> Self {
         let ((name, attributes, attachment), (handle, messages)) = Default::default();
         let handler = Mutex::new(handler);
-        Self { ranks, handle, messages, grid: None, handler, name, attributes, attachment }
+        Self {
+            ranks,
+            handle,
+            messages,
+            grid: None,
+            topology: None,
+            handler,
+            name,
+            attributes,
+            attachment,
+        }
     }
 
     pub fn handle(&self) -> Handle {
@@ -135,7 +147,7 @@ impl Comm {
 
     fn child_grid(&self, grid: Grid) -> Self {
         let child = self.child(Communicator::clone(&grid));
-        Self { grid: Some(grid), ..child }
+        Self { topology: Some(graph::Topology::of_grid(&grid)), grid: Some(grid), ..child }
     }
 }
 

@@ -64,6 +64,18 @@ impl Region {
         self.len
     }
 
+    /// One of so many equal parts, each of whole items.
+    pub fn part(&self, index: usize, parts: usize) -> Self {
+        let (count, len) = (self.count / parts as i64, self.len / parts);
+        let offset = (index as i64 * count).wrapping_mul(self.datatype.extent);
+        Self {
+            origin: self.origin.wrapping_add(offset),
+            count,
+            len,
+            datatype: self.datatype.clone(),
+        }
+    }
+
     /// Where it lies, if it is one run of bytes.
     #[inline(always)]
     pub fn dense(&self) -> Option<Bytes> {
@@ -281,21 +293,32 @@ impl Bytes {
 
 /// Takes packed bytes, once they have arrived, to the regions that they are for.
 #[derive(Default)]
-pub struct Delivery(Option<Box<(Bytes, Vec<Region>)>>);
+pub struct Delivery(Option<Box<[(Region, Bytes)]>>);
 
 impl Delivery {
+    /// For regions whose messages lie one after the other.
     pub fn new(packed: Bytes, regions: Vec<Region>) -> Self {
-        Self(Some(Box::new((packed, regions))))
+        let mut offset = 0;
+        let with_bytes = |region: Region| {
+            offset += region.len;
+            let bytes = packed.part(offset - region.len, region.len);
+            (region, bytes)
+        };
+        Self::of_each(regions.into_iter().map(with_bytes).collect())
+    }
+
+    pub fn of_each(regions: Vec<(Region, Bytes)>) -> Self {
+        Self((!regions.is_empty()).then(|| regions.into()))
     }
 
     /// Delivers the first `len` bytes, once.
     #[inline]
-    pub fn finish(&mut self, len: usize) -> Result {
+    pub fn finish(&mut self, mut len: usize) -> Result {
         let Some(pending) = self.0.take() else { return Ok(()) };
-        let (packed, mut offset) = (pending.0.part(0, len), 0);
-        pending.1.iter().try_for_each(|region| {
-            offset += region.len;
-            region.write(&packed.part(offset - region.len, region.len))
+        pending.iter().try_for_each(|(region, bytes)| {
+            let arrived = bytes.part(0, len);
+            len -= arrived.len;
+            region.write(&arrived)
         })
     }
 }

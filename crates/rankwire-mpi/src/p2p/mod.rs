@@ -1,6 +1,7 @@
 //! Sends and receives, in all modes and forms.
 
 pub mod buffered;
+pub mod partitioned;
 pub mod probe;
 
 use rankwire::binding::Locked;
@@ -29,7 +30,7 @@ fn pattern(comm: &Comm, source: i32, tag: i32) -> Result<Option<(Source, Tag)>> 
 
 /// `None` for `MPI_PROC_NULL`.
 #[inline(always)]
-fn destination(comm: &Comm, rank: i32) -> Result<Option<usize>> {
+pub fn destination(comm: &Comm, rank: i32) -> Result<Option<usize>> {
     if rank == PROC_NULL { Ok(None) } else { comm.member(rank, ERR_RANK).map(Some) }
 }
 

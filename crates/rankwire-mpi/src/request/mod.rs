@@ -14,11 +14,12 @@ use rankwire::binding::Standing;
 
 use self::handles::{Claim, Entry, Found};
 pub use self::origin::Origin;
-pub use self::persistent::{start, startall};
+pub use self::persistent::{start, startall, with_partitioned};
 pub use self::work::{Task, Work};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::Result;
+use crate::p2p::partitioned::Partitioned;
 use crate::registry::lock;
 use crate::status::{Outcome, Status};
 
@@ -41,6 +42,10 @@ pub trait Operation: Send + 'static {
 
     fn run(&self) -> Result<Outcome> {
         Ok(self.start()?.finish())
+    }
+
+    fn as_partitioned(&self) -> Option<&Partitioned> {
+        None
     }
 }
 

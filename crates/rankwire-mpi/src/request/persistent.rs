@@ -8,7 +8,8 @@ use rankwire::binding::Pool;
 use super::{Operation, Origin, handles};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, fail};
+use crate::p2p::partitioned::Partitioned;
 
 pub struct Persistent {
     comm: Origin,
@@ -51,4 +52,15 @@ pub fn start(request: Ptr<Handle>) -> Result {
 
 pub fn startall(count: i32, requests: Ptr<Handle>) -> Result {
     (0..crate::args::count(count)?).try_for_each(|index| start(requests.at(index)))
+}
+
+/// Lends a partitioned request to one call. Other threads may test it or wait for it meanwhile.
+pub fn with_partitioned(handle: Handle, call: impl FnOnce(&Partitioned) -> Result) -> Result {
+    let refusal = || fail!(ERR_REQUEST, "{handle:#x} is not a partitioned request");
+    if !handles::is_persistent(handle) {
+        return Err(refusal());
+    }
+    let Persistent { comm, operation, .. } =
+        handles::persistent(handles::lock_between_posts(handle)?.pool(), handle)?;
+    operation.as_partitioned().ok_or_else(refusal).and_then(call).map_err(|error| comm.blame(error))
 }

@@ -220,7 +220,7 @@ impl<T: Pod> Borrow for GpuBuffer<T> {
 
 impl<T: Pod> BorrowMut for GpuBuffer<T> {
     fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>> {
-        self.borrow_on(stream)
+        Self::borrow_on(self, stream)
     }
 }
 

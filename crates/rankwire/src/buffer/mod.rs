@@ -22,6 +22,8 @@ use crate::progress::Gate;
 use crate::{Error, ErrorKind, Result, Stream};
 
 pub(crate) type Span = rankwire_core::Span<Attributes>;
+/// A span, or the bytes of one that a layout picks.
+pub(crate) type Picked = rankwire_core::Buffer<Attributes>;
 
 /// Memory that can be sent, of any kind.
 ///
@@ -47,7 +49,7 @@ pub trait BufferMut: Buffer + LendMut {}
 
 /// A buffer's memory, classified. Whoever posts it keeps the buffer until the work has ended.
 pub(crate) struct Loan {
-    pub buffer: rankwire_core::Buffer<Attributes>,
+    pub buffer: Picked,
     /// GPU work that still uses the memory.
     pub gate: Option<Box<dyn Gate>>,
 }
@@ -162,8 +164,8 @@ impl Loan {
 
     pub(crate) fn without_gaps(self) -> Result<Self> {
         if self.buffer.has_layout() {
-            let text = "only plain sends and receives take a buffer with gaps; send it to this \
-                        rank into a contiguous buffer, and use that";
+            let text = "a layout cannot be applied to a buffer that has gaps itself; pass the \
+                        whole buffer, and build one layout from both";
             return Err(Error::new(ErrorKind::Unsupported, text));
         }
         Ok(self)

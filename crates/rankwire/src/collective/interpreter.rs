@@ -11,9 +11,9 @@ use super::reducer::Combiner;
 use super::run::Site;
 use super::scratch::Scratch;
 use super::workshop::Batch;
+use crate::Result;
 use crate::buffer::Span;
 use crate::progress::Step;
-use crate::{Error, Result};
 
 /// What a schedule works on.
 #[derive(Clone, Copy)]
@@ -177,9 +177,8 @@ impl Interpreter {
     /// Whether the GPUs have ended all its copies and kernels.
     #[inline]
     pub fn has_gpu_ended(&mut self, site: &mut Site<'_>) -> Result<bool> {
-        if let Some(verdict) = self.batch.and_then(|batch| site.workshop.lock().poll(batch)) {
-            self.batch = None;
-            verdict.map_err(Error::of_fault)?;
+        if self.batch.is_some() {
+            site.workshop.lock().settle(&mut self.batch).transpose()?;
         }
         Ok(self.batch.is_none())
     }

@@ -56,7 +56,7 @@ impl<B: Buffer> sealed::Read for B {
 
     #[inline(always)]
     fn read(&self) -> Result<Option<Loan>> {
-        self.lend().map(Some)
+        self.lend_spread().map(Some)
     }
 }
 
@@ -65,7 +65,7 @@ impl<B: BufferMut> sealed::Write for B {
 
     #[inline(always)]
     fn write(&mut self) -> Result<Option<Loan>> {
-        self.lend_mut().map(Some)
+        self.lend_spread_mut().map(Some)
     }
 }
 

@@ -124,7 +124,7 @@ pub(super) fn find_notice(
 }
 
 #[cold]
-pub(super) fn wrong_length(peer: usize, came: usize, due: usize) -> Error {
+pub(crate) fn wrong_length(peer: usize, came: usize, due: usize) -> Error {
     mismatch(format!("rank {peer} sent {came} bytes where {due} were due"))
 }
 

@@ -16,6 +16,7 @@
 //!   the same time each use a communicator of their own. A [`PersistentCollective`] keeps that order
 //!   only when it is made.
 //! - Each rank may use any kind of memory, for its input and its output alike.
+//! - A buffer with gaps, such as a [`LaidOut`](crate::layout::LaidOut), stands for its message.
 //! - Counts and ranges are in elements. The blocks of an output must not overlap, and what lies
 //!   between them is left alone.
 //! - In a reduction, [`InPlace`] as the input means that the output holds it.
@@ -32,6 +33,7 @@ mod combine;
 mod interpreter;
 mod launch;
 mod messages;
+pub(crate) mod neighbours;
 mod node;
 mod persistent;
 mod reducer;
@@ -42,6 +44,7 @@ mod workshop;
 
 pub(crate) use self::channel::Channel;
 pub use self::launch::{InPlace, Input, Output};
+pub use self::neighbours::NeighbourExchange;
 pub(crate) use self::persistent::MessageSpace;
 pub use self::persistent::PersistentCollective;
 pub use self::reducer::{Number, Op, Reducer};

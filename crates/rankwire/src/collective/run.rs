@@ -5,6 +5,7 @@
 
 mod by_messages;
 mod in_node;
+mod packing;
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use rankwire_core::RequestId;
 use rankwire_core::collective::{Sequence, Tag};
 use spin::mutex::SpinMutex;
 
+use self::packing::Packing;
 use super::channel::{Channel, Sharing, Sweeper};
 use super::interpreter::Interpreter;
 use super::node::Cursor;
@@ -40,6 +42,8 @@ pub(super) struct Site<'a> {
 enum Phase {
     /// It has no place among the communicator's calls yet.
     New,
+    /// Its buffers with gaps are copied into scratch memory, where it then works.
+    Packing,
     /// It waits for its turn, or for a persistent collective's id.
     Queued,
     /// The ranks learn that the first of them has made the shared memory.
@@ -79,6 +83,7 @@ pub(super) struct Run {
     idle_polls: u32,
     cursor: Cursor,
     interpreter: Option<Box<Interpreter>>,
+    packing: Option<Box<Packing>>,
     /// Set from the start in a call with bad arguments, which runs to keep its place and tell others.
     error: Option<Error>,
     given_up: Option<Sequence>,
@@ -97,6 +102,7 @@ impl Run {
             idle_polls: 0,
             cursor: Cursor::default(),
             interpreter: None,
+            packing: None,
             error,
             given_up: None,
         }
@@ -128,7 +134,7 @@ impl Run {
         loop {
             let next = match self.phase {
                 Phase::Shared => self.work_in_node(task, site),
-                Phase::Ended => return Step::Done(self.end(site)),
+                Phase::Ended if self.packing.is_none() => return Step::Done(self.end(site)),
                 _ => self.advance_phase(task, site),
             };
             match next {
@@ -152,17 +158,21 @@ impl Run {
             node.slots.begin(self.number, self.signature);
             self.has_turn = true;
             let is_plain = self.error.is_none() && task.input.is_plain() && task.output.is_plain();
-            return if is_plain { Phase::Shared } else { Phase::Turn };
+            if is_plain {
+                return Phase::Shared;
+            }
+            return if task.has_gaps() { Phase::Packing } else { Phase::Turn };
         }
         if let Some(request) = site.request.filter(|_| site.channel.takes_turns(self.number)) {
             site.channel.enqueue(self.number, request);
         }
-        Phase::Queued
+        if task.has_gaps() { Phase::Packing } else { Phase::Queued }
     }
 
     #[inline(never)]
     fn advance_phase(&mut self, task: &mut Task, site: &mut Site<'_>) -> Next {
         match self.phase {
+            Phase::Packing => Ok(self.pack(task, site)),
             Phase::Queued => self.await_turn(task, site),
             Phase::Sharing | Phase::Mapping => self.set_up_sharing(site),
             Phase::Turn => self.start_turn(task, site),
@@ -173,7 +183,8 @@ impl Run {
             Phase::Scheduled => self.follow_schedule(task, site),
             Phase::Settling => self.settle(task, site, Phase::Ended),
             Phase::GivingUp => Ok(self.wind_down(site)),
-            Phase::New | Phase::Shared | Phase::Ended => unreachable!("`advance` takes these"),
+            Phase::Ended => Ok(self.unpack(site)),
+            Phase::New | Phase::Shared => unreachable!("`advance` takes these"),
         }
     }
 

@@ -62,6 +62,11 @@ impl Task {
         self.input.gate.is_some() | self.output.gate.is_some()
     }
 
+    #[inline(always)]
+    pub(super) fn has_gaps(&self) -> bool {
+        self.input.buffer.has_layout() | self.output.buffer.has_layout()
+    }
+
     /// Whether no GPU work uses the buffers any more. A gate that has opened is dropped.
     pub(super) fn are_gates_open(&mut self) -> Result<bool> {
         let mut fault = None;
@@ -203,7 +208,8 @@ impl Arguments<'_> {
         }
         let [input, output] = self.task.areas();
         let overlap_end = (input.address() + input.len()).min(output.address() + output.len());
-        if input.address().max(output.address()) < overlap_end {
+        // Buffers with gaps may interleave, and are packed apart.
+        if input.address().max(output.address()) < overlap_end && !self.task.has_gaps() {
             return Err(Error::invalid("the input and the output overlap; pass `InPlace` instead"));
         }
         let reduction = combiner.reduction(share, len);
@@ -221,12 +227,12 @@ impl Arguments<'_> {
     /// The bytes of the contribution, wherever it is.
     #[inline(always)]
     fn input_len(&self) -> usize {
-        if self.has_input { self.task.input.span().len() } else { self.output_len() }
+        if self.has_input { self.task.input.len() } else { self.output_len() }
     }
 
     #[inline(always)]
     fn output_len(&self) -> usize {
-        self.task.output.span().len()
+        self.task.output.len()
     }
 
     #[inline(always)]
@@ -298,20 +304,25 @@ impl Arguments<'_> {
 
 /// One of a call's two buffers.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Side {
+pub(super) enum Side {
     Input,
     Output,
 }
 
 impl Side {
-    fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         if self == Self::Input { "input" } else { "output" }
     }
 }
 
-/// Checks a range for each of `size` ranks in a buffer of `count` elements.
+/// Checks a range for each of `size` ranks, or neighbours, in a buffer of `count` elements.
 #[inline(never)]
-fn check_blocks(side: Side, ranges: &[Range<usize>], size: usize, count: usize) -> Result<()> {
+pub(super) fn check_blocks(
+    side: Side,
+    ranges: &[Range<usize>],
+    size: usize,
+    count: usize,
+) -> Result<()> {
     let (buffer, refuse) = (side.name(), |text| Err(Error::invalid(text)));
     if ranges.len() != size {
         let given = ranges.len();

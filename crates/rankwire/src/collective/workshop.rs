@@ -9,8 +9,8 @@ use slab::Slab;
 
 use super::reducer::Combiner;
 use super::scratch::{Scratch, ScratchStore};
-use crate::Result;
-use crate::buffer::Span;
+use crate::buffer::{Picked, Span};
+use crate::{Error, Result};
 
 /// The most communicators of a rank whose collectives have shared memory at once.
 const MOST_SHARING: usize = 32;
@@ -47,6 +47,11 @@ impl Workshop {
         self.store.pinned(&mut self.copies, len)
     }
 
+    /// Host memory for packed copies, which is pinned if a GPU makes some of them.
+    pub(super) fn host(&mut self, len: usize, is_for_gpu: bool) -> Result<Scratch> {
+        if is_for_gpu { self.pinned(len) } else { self.store.heap(len) }
+    }
+
     /// The GPU that can combine in these buffers where they lie, if there is one.
     pub(super) fn gpu_for(&mut self, combiner: &Combiner, buffers: [Span; 2]) -> Option<Device> {
         let Combiner::BuiltIn(element, _) = combiner else { return None };
@@ -68,6 +73,39 @@ impl Workshop {
         self.copies.copy(to, from, token);
     }
 
+    /// Copies a buffer into host memory as long: now, or by a GPU as part of the batch.
+    pub(super) fn pack(&mut self, batch: &mut Option<Batch>, from: &Picked, to: Span) {
+        match from.contiguous() {
+            _ if to.is_empty() => {}
+            _ if !from.is_device() => from.pack_into(to),
+            Some(from) => self.copy(batch, to, from),
+            None => from.pair_with(to, |from, to| {
+                let token = self.count(batch);
+                self.copies.copy_strided(to, from, token);
+            }),
+        }
+    }
+
+    /// The reverse of [`Self::pack`].
+    pub(super) fn unpack(&mut self, batch: &mut Option<Batch>, to: &Picked, from: Span) {
+        match to.contiguous() {
+            _ if from.is_empty() => {}
+            _ if !to.is_device() => to.unpack(0, from.bytes()),
+            Some(to) => self.copy(batch, to, from),
+            None => to.pair_with(from, |to, from| {
+                let token = self.count(batch);
+                self.copies.copy_strided(to, from, token);
+            }),
+        }
+    }
+
+    /// Starts what was queued, and gives the verdict if the batch has ended or there is none.
+    pub(super) fn settle(&mut self, batch: &mut Option<Batch>) -> Option<Result<()>> {
+        let verdict = batch.map_or(Some(Ok(())), |batch| self.poll(batch))?;
+        *batch = None;
+        Some(verdict.map_err(Error::of_fault))
+    }
+
     /// Only for a combiner and memory that [`Self::gpu_for`] has found a GPU for.
     pub(super) fn reduce(
         &mut self,
@@ -83,7 +121,7 @@ impl Workshop {
     }
 
     /// Starts what was queued, and gives the batch's verdict if it has ended. Its name is then void.
-    pub(super) fn poll(&mut self, Batch(key): Batch) -> Option<Result<(), Fault>> {
+    fn poll(&mut self, Batch(key): Batch) -> Option<Result<(), Fault>> {
         self.copies.flush();
         self.copies.poll(&mut self.ended);
         for (token, verdict) in self.ended.drain(..) {

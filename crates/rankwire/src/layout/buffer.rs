@@ -4,7 +4,8 @@ use rankwire_core::Layout as Bytes;
 
 use super::{Layout, error_of};
 use crate::buffer::{Lend, LendMut, Loan};
-use crate::{Buffer, BufferMut, Result};
+use crate::stream::{Borrow, BorrowMut, Region, StreamBuffer, StreamBufferMut};
+use crate::{Buffer, BufferMut, Result, Stream};
 
 /// The bytes of a buffer that a layout picks. The buffer may be owned or borrowed.
 ///
@@ -28,6 +29,11 @@ impl<B: Buffer> LaidOut<B> {
 }
 
 impl Loan {
+    /// Keeps only the bytes that a layout picks.
+    pub(crate) fn part(self, layout: &Layout) -> Result<Self> {
+        self.narrowed(0, &layout.0.bytes)
+    }
+
     /// Keeps only the bytes that a layout picks, from an origin so many bytes in.
     pub(super) fn narrowed(self, origin: isize, layout: &Bytes) -> Result<Self> {
         let buffer =
@@ -50,7 +56,7 @@ impl<B: Buffer> Lend for LaidOut<B> {
     }
 
     fn lend_spread(&self) -> Result<Loan> {
-        self.buffer.lend()?.narrowed(0, &self.layout.0.bytes)
+        self.buffer.lend()?.part(&self.layout)
     }
 }
 
@@ -61,6 +67,24 @@ impl<B: BufferMut> LendMut for LaidOut<B> {
 
     fn lend_spread_mut(&mut self) -> Result<Loan> {
         self.layout.check_writable()?;
-        self.buffer.lend_mut()?.narrowed(0, &self.layout.0.bytes)
+        self.buffer.lend_mut()?.part(&self.layout)
+    }
+}
+
+impl<B: StreamBuffer> StreamBuffer for LaidOut<B> {}
+impl<B: StreamBufferMut> StreamBufferMut for LaidOut<B> {}
+
+impl<B: StreamBuffer> Borrow for LaidOut<B> {
+    fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>> {
+        let whole = self.buffer.borrow_on(stream)?;
+        Ok(Region { buffer: whole.pick(&self.layout)?, guard: whole.guard })
+    }
+}
+
+impl<B: StreamBufferMut> BorrowMut for LaidOut<B> {
+    fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>> {
+        self.layout.check_writable()?;
+        let whole = self.buffer.borrow_mut_on(stream)?;
+        Ok(Region { buffer: whole.pick(&self.layout)?, guard: whole.guard })
     }
 }

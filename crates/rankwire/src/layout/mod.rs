@@ -14,8 +14,8 @@
 //! ```
 //!
 //! [`split`] puts several layouts of one buffer in flight at once, and
-//! [`Persistent`](crate::Persistent) does so step after step. Layouts are for point-to-point calls:
-//! collectives and stream-ordered calls refuse one that has gaps.
+//! [`Persistent`](crate::Persistent) does so step after step. Collectives and stream-ordered
+//! calls take layouts too.
 
 mod buffer;
 #[cfg(feature = "ndarray-0_17")]

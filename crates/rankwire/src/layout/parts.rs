@@ -2,20 +2,21 @@
 
 use std::fmt;
 use std::marker::PhantomData;
+use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use bytemuck::Pod;
 use rankwire_core::Fault;
 
 use super::Layout;
-use crate::buffer::{Lend, LendMut, Loan, Span};
+use crate::buffer::{Lend, LendMut, Loan, Picked};
 use crate::progress::Gate;
 use crate::{Buffer, BufferMut, Error, Result};
 
 /// One loan of a whole buffer, from which many messages take their parts.
 #[derive(Clone)]
 pub(crate) struct SharedLoan {
-    span: Span,
+    buffer: Picked,
     gate: Option<SharedGate>,
 }
 
@@ -31,18 +32,30 @@ impl Gate for SharedGate {
 impl SharedLoan {
     pub fn new(whole: Loan) -> Self {
         Self {
-            span: *whole.span(),
+            buffer: whole.buffer,
             gate: whole.gate.map(|gate| SharedGate(Arc::new(Mutex::new(gate)))),
         }
     }
 
     /// The caller sees to it that a part that is written overlaps no other in flight.
     pub fn part(&self, layout: &Layout) -> Result<Loan> {
+        self.lend(self.buffer.clone()).without_gaps()?.part(layout)
+    }
+
+    /// As [`Self::part`], for a range of its packed bytes. Panics if it has fewer.
+    pub fn range(&self, range: Range<usize>) -> Loan {
+        if range.is_empty() {
+            return Loan::nothing();
+        }
+        self.lend(self.buffer.part(range.start, range.len()))
+    }
+
+    fn lend(&self, buffer: Picked) -> Loan {
         let mut gate = self.gate.clone();
         // A closed gate costs the message a further frame. An error comes again when it is polled.
         gate.take_if(|gate| gate.is_open() == Ok(true));
         let gate = gate.map(|gate| Box::new(gate) as Box<dyn Gate>);
-        Loan { buffer: self.span.into(), gate }.narrowed(0, &layout.0.bytes)
+        Loan { buffer, gate }
     }
 }
 

@@ -1,6 +1,7 @@
 //! Point-to-point calls: blocking, and as requests that own their buffers.
 
 mod call;
+mod handshake;
 mod persistent;
 mod post;
 mod probe;
@@ -9,6 +10,7 @@ mod scope;
 mod values;
 
 pub(crate) use self::call::{Call, error_of};
+pub(crate) use self::handshake::{Handshake, Terms, park_until};
 pub use self::persistent::Persistent;
 pub(crate) use self::post::{BLOCKING, NONBLOCKING, synchronous};
 pub use self::probe::{Message, Probed};

@@ -116,6 +116,14 @@ impl<B: BufferMut> Persistent<B> {
         self.buffer
     }
 
+    /// Its communicator, its buffer, and each message with whether it is a receive.
+    pub(crate) fn parts(
+        &mut self,
+    ) -> (&Arc<Context>, &mut B, impl Iterator<Item = (Call, bool, &Layout)>) {
+        let messages = self.messages.iter().map(|it| (it.call, it.is_receive, &it.layout));
+        (&self.context, &mut self.buffer, messages)
+    }
+
     fn round(&mut self) -> Result<Round> {
         let whole = SharedLoan::new(self.buffer.lend_mut()?);
         let lend = |message: &Message| {

@@ -6,9 +6,10 @@ use super::messages::{Message, Messages};
 use super::passage::{Access, Passage};
 use super::{Group, Queued, Region, Stream, StreamBuffer, StreamBufferMut, keeper};
 use crate::buffer::Loan;
+use crate::communicator::Context;
 use crate::progress::Activity;
 use crate::request::Held;
-use crate::{Buffer, BufferMut, Communicator, Error, Result, Source, Tag};
+use crate::{Buffer, BufferMut, Communicator, Error, Persistent, Result, Source, Tag};
 
 /// A communicator whose calls queue on a stream and return at once. See [the module](super).
 ///
@@ -52,8 +53,37 @@ impl OnStream<'_> {
     pub fn group<'a>(&'a self, list: impl FnOnce(&mut Group<'a>)) -> Result<Queued> {
         self.prepare()?;
         let context = &self.world.context;
-        let (messages, regions): (Vec<_>, Vec<_>) =
-            Group::collect(context, &self.stream, list)?.into_iter().unzip();
+        self.start_together(context, Group::collect(context, &self.stream, list)?)
+    }
+
+    /// Queues one step of a [`Persistent`], such as a halo exchange, as a [`group`](Self::group).
+    ///
+    /// As in a group, a message may be shorter than its receive.
+    pub fn step<B: StreamBufferMut>(&self, messages: &mut Persistent<B>) -> Result<Queued> {
+        self.prepare()?;
+        let (context, buffer, listed) = messages.parts();
+        if !Arc::ptr_eq(context, &self.world.context) {
+            let text = "the messages were listed on another communicator; call `on` on that one";
+            return Err(Error::invalid(text));
+        }
+        let mut whole = buffer.borrow_mut_on(&self.stream)?;
+        let members = listed.map(|(call, is_receive, layout)| {
+            let buffer = call.explain(context, whole.pick(layout))?;
+            Ok((Message::of(context, call, is_receive)?, Region { buffer, guard: None }))
+        });
+        let mut members = members.collect::<Result<Vec<_>>>()?;
+        if let Some((_, first)) = members.first_mut() {
+            first.guard = whole.guard.take();
+        }
+        self.start_together(context, members)
+    }
+
+    fn start_together(
+        &self,
+        context: &Arc<Context>,
+        members: Vec<(Message, Region<'_>)>,
+    ) -> Result<Queued> {
+        let (messages, regions): (Vec<_>, Vec<_>) = members.into_iter().unzip();
         let regions = regions.into_iter().zip(messages.iter().map(Message::access)).collect();
         self.run(regions, |passage| {
             let loans = (0..).map(|place| passage.loan(place));
@@ -71,7 +101,7 @@ impl OnStream<'_> {
         tag: u32,
     ) -> Queued<B> {
         let message = Message::send(&self.world.context, to, tag);
-        self.start_owned(Held::new(buffer, B::IS_INLINE), message, |buffer| buffer.lend())
+        self.start_owned(Held::new(buffer, B::IS_INLINE), message, |buffer| buffer.lend_spread())
     }
 
     /// Receives into any buffer, which it treats as [`send_owned`](Self::send_owned) does.
@@ -82,7 +112,7 @@ impl OnStream<'_> {
         tag: impl Into<Tag>,
     ) -> Queued<B> {
         let message = Message::receive(&self.world.context, from.into(), tag.into());
-        self.start_owned(Held::new(buffer, B::IS_INLINE), message, B::lend_mut)
+        self.start_owned(Held::new(buffer, B::IS_INLINE), message, B::lend_spread_mut)
     }
 
     /// Comes before anything is borrowed, which could spoil a capture.
@@ -141,15 +171,18 @@ impl OnStream<'_> {
         let span = *loan.span();
         if !span.is_device() {
             let passage = Passage::new(&self.stream, [], true)?;
-            // SAFETY: the span is the loan's, and the CPU can access it. Calling pinned memory plain
-            // keeps transports from asking the driver about it.
-            let loan =
-                unsafe { Loan::known(span.address(), span.len(), gpu_attr::Attributes::HOST) };
+            if !loan.buffer.has_layout() {
+                // SAFETY: the span is the loan's, and the CPU can access it. Calling pinned memory
+                // plain keeps transports from asking the driver about it.
+                loan =
+                    unsafe { Loan::known(span.address(), span.len(), gpu_attr::Attributes::HOST) };
+            }
             return Ok((Arc::clone(&passage), passage.gated(loan)));
         }
         // SAFETY: the caller holds the buffer until the stream has passed.
         let region =
             unsafe { Region::new(&self.stream, span.address(), span.len(), span.attributes()) }?;
+        let region = Region { buffer: loan.buffer, ..region };
         let passage = Passage::new(&self.stream, [(&region, access)], false)?;
         Ok((Arc::clone(&passage), passage.loan(0)))
     }

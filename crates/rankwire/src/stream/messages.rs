@@ -28,13 +28,19 @@ pub(super) struct Message {
 
 impl Message {
     pub fn send(context: &Context, to: usize, tag: u32) -> Result<Self> {
-        let call = Call::send(to, tag);
-        Ok(Self { call, address: Address::To(call.envelope(context)?) })
+        Self::of(context, Call::send(to, tag), false)
     }
 
     pub fn receive(context: &Context, from: Source, tag: Tag) -> Result<Self> {
-        let call = Call::receive(from, tag);
-        Ok(Self { call, address: Address::From(call.pattern(context)?) })
+        Self::of(context, Call::receive(from, tag), true)
+    }
+
+    pub fn of(context: &Context, call: Call, is_receive: bool) -> Result<Self> {
+        let address = match is_receive {
+            true => Address::From(call.pattern(context)?),
+            false => Address::To(call.envelope(context)?),
+        };
+        Ok(Self { call, address })
     }
 
     fn is_receive(&self) -> bool {

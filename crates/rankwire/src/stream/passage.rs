@@ -1,6 +1,6 @@
 //! One stream call, as its stream sees it.
 //!
-//! The stream copies every region into a relay, sets `arrived`, waits for `released`, copies the
+//! The stream packs every region into a relay, sets `arrived`, waits for `released`, copies the
 //! written regions back and sets `passed`. Written regions are copied out too, so that a short,
 //! failed or cancelled receive leaves the rest of its buffer as it was.
 //!
@@ -12,11 +12,11 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 
 use gpu_attr::Attributes;
-use gpu_mem::Flag;
+use gpu_mem::{Flag, Rect};
 use rankwire_core::Fault;
 
 use super::{Region, Stream, keeper};
-use crate::buffer::Loan;
+use crate::buffer::{Loan, Picked};
 use crate::progress::Gate;
 use crate::{Error, Result};
 
@@ -63,7 +63,7 @@ pub(super) enum Access {
 
 /// A region's place in the relay.
 struct Part {
-    address: usize,
+    buffer: Picked,
     /// Where the stream copies it to.
     saved: usize,
     /// Where it is lent, and copied back from. Another place than `saved` is lent at once.
@@ -103,12 +103,13 @@ impl Passage {
         must_wait: bool,
     ) -> Result<Arc<Self>> {
         let (mut parts, mut end) = (Vec::new(), 0);
-        for (&Region { address, len, .. }, access) in regions {
+        for (region, access) in regions {
+            let (buffer, len) = (region.buffer.clone(), region.buffer.len());
             let (saved, room) = (end, len.next_multiple_of(64));
             let is_early = access == Access::Receive && len <= LONGEST_EARLY;
             let lent = if is_early { saved + room } else { saved };
             let (is_written, filled) = (access != Access::Read, AtomicUsize::new(0));
-            parts.push(Part { address, saved, lent, len, is_written, filled });
+            parts.push(Part { buffer, saved, lent, len, is_written, filled });
             end = lent + room;
         }
         let make = || {
@@ -175,10 +176,17 @@ impl Passage {
     /// The regions are still borrowed, and the keeper has the passage.
     pub(super) unsafe fn queue(&self, stream: &Stream) {
         let (commands, start) = (stream.commands(), self.relay_start());
-        let parts = || self.parts.iter().filter(|part| part.len > 0);
-        let out: Vec<_> = parts().map(|it| (start + it.saved, it.address, it.len)).collect();
-        let back = parts().filter(|part| part.is_written);
-        let back: Vec<_> = back.map(|it| (it.address, start + it.lent, it.len)).collect();
+        let (mut out, mut back) = (Vec::new(), Vec::new());
+        for Part { buffer, saved, lent, len, is_written, .. } in &self.parts {
+            // SAFETY: the part's places lie in the relay, and only their addresses are used.
+            let place = |at| *unsafe { Loan::known(start + at, *len, Attributes::HOST) }.span();
+            if *len > 0 {
+                buffer.pair_with(place(saved), |own, packed| out.push(Rect::between(packed, own)));
+            }
+            if *len > 0 && *is_written {
+                buffer.pair_with(place(lent), |own, packed| back.push(Rect::between(own, packed)));
+            }
+        }
         // SAFETY: the regions last as they promise, and the keeper has the rest until `passed`.
         unsafe {
             let queued = commands

@@ -3,10 +3,13 @@
 use gpu_attr::{Attributes, Backend};
 
 use super::Stream;
+use crate::buffer::{Loan, Picked};
+use crate::layout::Layout;
 use crate::{Buffer, BufferMut, Error, Result};
 
 /// GPU memory whose later use and free wait for a stream, so that a stream call can borrow it for
-/// no longer than the call: a [`GpuBuffer`](crate::GpuBuffer), `cudarc`'s slices, and their views.
+/// no longer than the call: a [`GpuBuffer`](crate::GpuBuffer), `cudarc`'s slices, their views,
+/// and a [`LaidOut`](crate::layout::LaidOut) of any of those.
 ///
 /// Other buffers are given by ownership, to [`send_owned`](super::OnStream::send_owned):
 ///
@@ -27,8 +30,7 @@ impl<T> Guard for T {}
 
 /// GPU memory that stays allocated until the stream has run what is queued while this lives.
 pub(crate) struct Region<'a> {
-    pub address: usize,
-    pub len: usize,
+    pub buffer: Picked,
     pub guard: Option<Box<dyn Guard + 'a>>,
 }
 
@@ -52,8 +54,11 @@ impl Region<'_> {
         memory: &Attributes,
     ) -> Result<Self> {
         let (kind, backend) = (memory.kind(), stream.backend());
+        // SAFETY: the caller's promise. Only the stream's copies use the range.
+        let whole = unsafe { Loan::known(address, len, *memory) };
+        let region = Self { buffer: whole.buffer, guard: None };
         let text = if len == 0 {
-            return Ok(Self { address, len, guard: None });
+            return Ok(region);
         } else if !memory.is_device() {
             format!("a stream call cannot borrow {kind} memory; use `send_owned` or `recv_owned`")
         } else if memory.backend() != Some(backend) {
@@ -61,8 +66,36 @@ impl Region<'_> {
         } else if backend != Backend::Cuda && memory.context() != stream.commands().handles().0 {
             "the buffer and the stream have different contexts; use a stream of its device".into()
         } else {
-            return Ok(Self { address, len, guard: None });
+            return Ok(region);
         };
         Err(Error::invalid(text))
+    }
+
+    /// The bytes that a layout picks of a region without gaps.
+    pub(crate) fn pick(&self, layout: &Layout) -> Result<Picked> {
+        let whole = Loan { buffer: self.buffer.clone(), gate: None };
+        whole.without_gaps()?.part(layout).map(|part| part.buffer)
+    }
+}
+
+impl<B: StreamBuffer> StreamBuffer for &B {}
+impl<B: StreamBuffer> StreamBuffer for &mut B {}
+impl<B: StreamBufferMut> StreamBufferMut for &mut B {}
+
+impl<B: StreamBuffer> Borrow for &B {
+    fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>> {
+        (**self).borrow_on(stream)
+    }
+}
+
+impl<B: StreamBuffer> Borrow for &mut B {
+    fn borrow_on<'a>(&'a self, stream: &'a Stream) -> Result<Region<'a>> {
+        (**self).borrow_on(stream)
+    }
+}
+
+impl<B: StreamBufferMut> BorrowMut for &mut B {
+    fn borrow_mut_on<'a>(&'a mut self, stream: &'a Stream) -> Result<Region<'a>> {
+        (**self).borrow_mut_on(stream)
     }
 }

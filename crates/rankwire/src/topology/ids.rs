@@ -57,7 +57,7 @@ impl Communicator {
 
 /// The id that was offered, if messages can carry it.
 pub(super) fn accept_id(offered: u64) -> Result<u32> {
-    u32::try_from(offered).ok().filter(|&id| id < FOUNDERS_ID).ok_or_else(|| {
+    u32::try_from(offered).ok().filter(|&id| id < super::FIRST_RESERVED).ok_or_else(|| {
         let text = "the job has made about 2^31 communicators, which is the limit; reuse them";
         Error::new(ErrorKind::Limit, text)
     })
@@ -70,7 +70,7 @@ mod tests {
     #[test]
     fn running_out_of_ids_is_an_error_on_every_rank() {
         let last_rounds = |world: Communicator| {
-            world.membership.context_ids.given_out.store((1 << 30) - 4, Relaxed);
+            world.membership.context_ids.given_out.store((1 << 30) - (1 << 20) - 4, Relaxed);
             let made = std::iter::from_fn(|| world.duplicate().ok()).take(10).count();
             assert!((1..10).contains(&made), "{made} communicators");
             for error in [world.duplicate().unwrap_err(), world.split(0, 0).unwrap_err()] {

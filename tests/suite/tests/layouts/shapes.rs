@@ -109,6 +109,7 @@ pub fn refusals(world: &Communicator) {
     invalid(halo.add_send(&columns[0], 0, 0).unwrap_err(), "shares bytes");
     invalid(halo.add_recv(&columns[0], 0, 0).unwrap_err(), "shares bytes");
 
-    let error = world.broadcast(&mut LaidOut::new(&mut grid, &columns[0]), 0).unwrap_err();
+    let nested = LaidOut::new(LaidOut::new(&grid, &columns[0]), &cell);
+    let error = world.send(&nested, 0, 0).unwrap_err();
     assert_eq!(error.kind(), ErrorKind::Unsupported);
 }

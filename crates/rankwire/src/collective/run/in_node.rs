@@ -160,7 +160,7 @@ impl Run {
             .take()
             .into_iter()
             .for_each(|unsuited| workshop.store.give_back(unsuited));
-        let scratch = if is_on_gpu { workshop.pinned(len) } else { workshop.store.heap(len) }?;
+        let scratch = workshop.host(len, is_on_gpu)?;
         let span = interpreter.scratch.insert(scratch).span.part(0, len);
         self.is_staged = true;
         Ok(span)
