@@ -3,6 +3,7 @@
 mod costs;
 mod machine;
 mod moving;
+mod neighbours;
 mod reducing;
 
 use rankwire_core::collective::Topology;

@@ -15,6 +15,8 @@ use crate::info::check_hints;
 pub struct Topology {
     graph: Graph,
     kind: Kind,
+    /// Whether both ends list each edge. Programs make other graphs, only to query them.
+    is_paired: bool,
 }
 
 #[derive(Clone)]
@@ -30,16 +32,15 @@ struct Whole {
     /// Where each rank's neighbours end in `edges`.
     ends: Vec<i32>,
     edges: Vec<i32>,
-    is_symmetric: bool,
 }
 
 impl Topology {
     pub(super) fn of_grid(grid: &Grid) -> Self {
-        Self { graph: grid.as_graph(), kind: Kind::Grid }
+        Self { graph: grid.as_graph(), kind: Kind::Grid, is_paired: true }
     }
 
     pub(super) fn with_communicator(&self, ranks: Communicator) -> Result<Self> {
-        Ok(Self { graph: self.graph.with_communicator(ranks)?, kind: self.kind.clone() })
+        Ok(Self { graph: self.graph.with_communicator(ranks)?, kind: self.kind.clone(), ..*self })
     }
 }
 
@@ -51,18 +52,13 @@ impl Comm {
 
     /// The graph of its neighbour collectives.
     pub fn neighbours(&self) -> Result<&Graph> {
-        let Some(Topology { graph, kind }) = &self.topology else {
+        let Some(Topology { graph, is_paired, .. }) = &self.topology else {
             return Err(fail!(
                 ERR_TOPOLOGY,
                 "the communicator has no topology; make a grid or a graph"
             ));
         };
-        let is_symmetric = !matches!(kind, Kind::Whole(whole) if !whole.is_symmetric);
-        ensure!(
-            is_symmetric,
-            ERR_TOPOLOGY,
-            "the graph has one-way edges; make a distributed graph"
-        );
+        ensure!(*is_paired, ERR_TOPOLOGY, "the graph has an edge that only one of its ends lists");
         Ok(graph)
     }
 
@@ -103,15 +99,17 @@ impl Whole {
         if let Some(stray) = edges.iter().find(|node| !(0..nodes).contains(node)) {
             return Err(fail!(ERR_RANK, "an edge leads to node {stray}, in a graph of {nodes}"));
         }
-        let whole = Self { ends, edges, is_symmetric: false };
+        Ok(Self { ends, edges })
+    }
+
+    fn is_symmetric(&self) -> bool {
         let sorted = |pair: fn(i32, i32) -> (i32, i32)| {
-            let of = |node| whole.neighbours(node as usize).iter().map(move |&to| pair(node, to));
-            let mut pairs: Vec<_> = (0..nodes).flat_map(of).collect();
+            let of = |node| self.neighbours(node as usize).iter().map(move |&to| pair(node, to));
+            let mut pairs: Vec<_> = (0..self.ends.len() as i32).flat_map(of).collect();
             pairs.sort_unstable();
             pairs
         };
-        let is_symmetric = sorted(|from, to| (from, to)) == sorted(|from, to| (to, from));
-        Ok(Self { is_symmetric, ..whole })
+        sorted(|from, to| (from, to)) == sorted(|from, to| (to, from))
     }
 
     fn neighbours(&self, node: usize) -> &[i32] {
@@ -142,7 +140,11 @@ pub fn graph_create(
         let own: Vec<_> =
             whole.neighbours(ranks.rank()).iter().map(|&it| Some(it as usize)).collect();
         let graph = Graph::unchecked(ranks, own.clone(), own);
-        comm.child_graph(Topology { graph, kind: Kind::Whole(whole) })
+        comm.child_graph(Topology {
+            graph,
+            is_paired: whole.is_symmetric(),
+            kind: Kind::Whole(whole),
+        })
     });
     publish(child, new)
 }
@@ -233,9 +235,9 @@ pub fn dist_graph_create_adjacent(
         }
         _ => None,
     };
-    let graph = Graph::unchecked(comm.ranks.duplicate()?, sources, destinations).agreed()?;
-    let kind = Kind::Distributed(weights.map(Arc::new));
-    publish(Some(comm.child_graph(Topology { graph, kind })), new)
+    let graph = Graph::unchecked(comm.ranks.duplicate()?, sources, destinations);
+    let (kind, is_paired) = (Kind::Distributed(weights.map(Arc::new)), graph.are_edges_paired()?);
+    publish(Some(comm.child_graph(Topology { graph, kind, is_paired })), new)
 }
 
 pub fn dist_graph_create(
@@ -265,12 +267,12 @@ pub fn dist_graph_create(
         comm.ranks.graph_of_weighted_edges(&ends.map(edge).collect::<Result<Vec<_>>>()?)?;
     let own = own.map(|weights| weights.into_iter().map(|weight| weight as i32).collect());
     let kind = Kind::Distributed(given.map(|_| Arc::new(own)));
-    publish(Some(comm.child_graph(Topology { graph, kind })), new)
+    publish(Some(comm.child_graph(Topology { graph, kind, is_paired: true })), new)
 }
 
 fn distributed(comm: &Comm) -> Result<(&Graph, Option<&[Vec<i32>; 2]>)> {
     match &comm.topology {
-        Some(Topology { graph, kind: Kind::Distributed(weights) }) => {
+        Some(Topology { graph, kind: Kind::Distributed(weights), .. }) => {
             Ok((graph, weights.as_deref()))
         }
         _ => Err(fail!(ERR_TOPOLOGY, "the communicator is not a distributed graph")),

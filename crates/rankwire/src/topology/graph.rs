@@ -38,7 +38,14 @@ impl Communicator {
     pub fn graph(&self, sources: &[usize], destinations: &[usize]) -> Result<Graph> {
         let [sources, destinations] =
             [sources, destinations].map(|ranks| ranks.iter().copied().map(Some).collect());
-        Graph::unchecked(self.duplicate()?, sources, destinations).agreed()
+        let graph = Graph::unchecked(self.duplicate()?, sources, destinations);
+        let text = "graph: the ranks disagree on an edge; list it among the destinations of one \
+                    end and the sources of the other, equally often";
+        if graph.are_edges_paired()? {
+            Ok(graph)
+        } else {
+            Err(Error::new(ErrorKind::Mismatch, text))
+        }
     }
 
     /// Makes a graph of all ranks' edges, each from a source to a destination. Any rank may give
@@ -57,7 +64,7 @@ impl Communicator {
     ) -> Result<(Graph, [Vec<usize>; 2])> {
         let ranks = self.duplicate()?;
         let checked = ranks.all_are_members(edges.iter().flat_map(|&[from, to, _]| [from, to]));
-        ranks.agree_on_edges(checked, 0)?;
+        ranks.sum_if_all_are_sound(checked, 0)?;
         // Each end is told: the rank, whether it sends, its neighbour and the weight.
         let ends =
             |&[from, to, weight]: &[usize; 3]| [[to, 0, from, weight], [from, 1, to, weight]];
@@ -78,22 +85,14 @@ impl Communicator {
         ranks.try_for_each(|rank| self.context.members.in_job(rank).map(drop))
     }
 
-    /// Fails on all ranks if the check has on one, or if their balances do not add up to 0.
-    fn agree_on_edges(&self, checked: Result<()>, balance: u64) -> Result<()> {
-        let mut sums = [checked.is_err().into(), balance];
+    /// The sum of the ranks' numbers. Fails on all ranks if the check has on one.
+    fn sum_if_all_are_sound(&self, checked: Result<()>, number: u64) -> Result<u64> {
+        let mut sums = [checked.is_err().into(), number];
         let summed = self.allreduce(InPlace, &mut sums, Op::Sum);
         checked.and(summed).map_err(|error| error.during("graph"))?;
-        let text = match sums {
-            [0, 0] => return Ok(()),
-            [0, _] => {
-                "graph: the ranks disagree on an edge; list it among the destinations of one end \
-                 and the sources of the other, equally often"
-            }
-            _ => {
-                "graph: another rank has named a rank that is missing, and its own error says which"
-            }
-        };
-        Err(Error::new(ErrorKind::Mismatch, text))
+        let text =
+            "graph: another rank has named a rank that is missing, and its own error says which";
+        if sums[0] == 0 { Ok(sums[1]) } else { Err(Error::new(ErrorKind::Mismatch, text)) }
     }
 }
 
@@ -130,9 +129,9 @@ impl Graph {
         Self { communicator, edges: Arc::new(Edges { sources, destinations, is_grid: false }) }
     }
 
-    /// Checks, as a collective, that both ends list each edge.
+    /// Finds, as a collective, whether both ends list each edge.
     #[doc(hidden)]
-    pub fn agreed(self) -> Result<Self> {
+    pub fn are_edges_paired(&self) -> Result<bool> {
         // The hasher must not be linear, or edges that swap their ends would cancel.
         let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
         let (rank, edges) = (self.rank(), &self.edges);
@@ -140,8 +139,7 @@ impl Graph {
         let due = edges.incoming().map(|edge| hasher.hash_one((edge.peer, rank)).wrapping_neg());
         let checked =
             self.all_are_members(edges.outgoing().chain(edges.incoming()).map(|it| it.peer));
-        self.agree_on_edges(checked, sent.chain(due).fold(0, u64::wrapping_add))?;
-        Ok(self)
+        Ok(self.sum_if_all_are_sound(checked, sent.chain(due).fold(0, u64::wrapping_add))? == 0)
     }
 
     /// The same graph on another communicator in which this rank has the same place among as many,

@@ -3,7 +3,9 @@
 mod arithmetic;
 mod communicators;
 mod disagreement;
+mod gaps;
 mod model;
+mod neighbours;
 mod repeats;
 mod requests;
 mod rig;
@@ -101,6 +103,8 @@ fn main() -> std::process::ExitCode {
     }
     cases.extend(communicators::cases());
     cases.extend(disagreement::cases());
+    cases.extend(gaps::cases());
+    cases.extend(neighbours::cases());
     cases.extend(requests::cases());
     rankwire_suite::main(cases)
 }

@@ -44,6 +44,10 @@ impl<T: Pod + Debug> Data<T> {
         self.buffer.part_of(..)
     }
 
+    pub fn write(&self, elements: &[T]) {
+        self.buffer.write(0, elements);
+    }
+
     pub fn read(&self) -> Vec<T> {
         self.buffer.read(..)
     }

@@ -1,8 +1,10 @@
-//! Tests of layouts on launched ranks.
+//! Tests of layouts and of partitioned messages on launched ranks.
 
 mod exchanges;
 mod foreign;
+mod partitioned;
 mod shapes;
+mod streams;
 
 use rankwire_suite::{BACKENDS, Case, Setup};
 
@@ -20,6 +22,8 @@ fn main() -> std::process::ExitCode {
         }
         cases.push(Case::on_gpu(backend, "halos_cross_step_after_step", 3, exchanges::halos));
     }
+    cases.extend(partitioned::cases());
+    cases.extend(BACKENDS.map(|it| Case::on_gpu(it, "stream_calls_take_gaps", 2, streams::gaps)));
     let name = "many_tiny_blocks_take_a_handful_of_copies";
     let handful = Case::on_gpu(rankwire::Backend::LevelZero, name, 2, shapes::handful);
     cases.push(handful.over(Setup::Tcp));

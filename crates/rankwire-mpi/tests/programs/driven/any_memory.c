@@ -182,6 +182,40 @@ static void collectives(int n) {
     MPI_Type_free(&gaps);
 }
 
+/* Two partitions arrive in one item with gaps. */
+static void partitioned(int n) {
+    MPI_Datatype gaps = blocks(n, 8);
+    MPI_Request requests[2];
+    MPI_Precv_init(in, 1, 1, gaps, previous, 0, WORLD, MPI_INFO_NULL, requests);
+    MPI_Psend_init(out, 2, n / 2, MPI_INT, next, 0, WORLD, MPI_INFO_NULL, requests + 1);
+    MPI_Type_free(&gaps);
+    for (int round = 0; round < 2; round++) {
+        prepare(2 * n), MPI_Startall(2, requests);
+        MPI_Pready(1, requests[1]), MPI_Pready(0, requests[1]);
+        MPI_Waitall(2, requests, MPI_STATUSES_IGNORE);
+        EXPECT(2 * n, is_gap(i) ? GAP : value(previous, packed(i)));
+    }
+    MPI_Request_free(requests), MPI_Request_free(requests + 1);
+}
+
+/* Four faces of a ring that is one rank thick, each received with gaps. */
+static void neighbours(int n) {
+    int lens[] = {size, 1}, periods[] = {1, 1}, sources[] = {previous, next, rank, rank};
+    MPI_Datatype gaps = blocks(n, 8), face;
+    MPI_Comm ring;
+    MPI_Request request;
+    MPI_Cart_create(WORLD, 2, lens, periods, 0, &ring);
+    MPI_Type_create_resized(gaps, 0, 2 * n * sizeof(int), &face), MPI_Type_commit(&face);
+    MPI_Neighbor_alltoall_init(out, n, MPI_INT, in, 1, face, ring, MPI_INFO_NULL, &request);
+    for (int round = 0; round < 3; round++) {
+        prepare(8 * n);
+        if (round) MPI_Start(&request), MPI_Wait(&request, MPI_STATUS_IGNORE);
+        else MPI_Neighbor_alltoall(out, n, MPI_INT, in, 1, face, ring);
+        EXPECT(8 * n, is_gap(i) ? GAP : value(sources[i / (2 * n)], (i / (2 * n) ^ 1) * n + packed(i) % n));
+    }
+    MPI_Request_free(&request), MPI_Comm_free(&ring), MPI_Type_free(&gaps), MPI_Type_free(&face);
+}
+
 /* Through the large-count calls. Every int differs, and one byte follows the last. */
 static void large(enum Kind kind) {
     const MPI_Count ints = (MPI_Count)1 << 30, bytes = 4 * ints + 1;
@@ -227,6 +261,7 @@ int main(int argc, char **argv) {
         if (!rank) printf("%s to %s\n", NAMES[pair / kinds], NAMES[pair % kinds]), fflush(stdout);
         addresses();
         for (int i = 0; i < 3; i++) messages(counts[i]), collectives(counts[i]);
+        for (int i = 0; i < 3; i++) partitioned(counts[i]), neighbours(counts[i]);
     }
     MPI_Finalize();
     if (!rank) printf("test result: ok. %d passed; 0 failed; 0 ignored\n", kinds * kinds);
