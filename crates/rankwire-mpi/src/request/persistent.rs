@@ -12,7 +12,7 @@ use crate::error::{Result, ensure, fail};
 use crate::p2p::partitioned::Partitioned;
 
 pub struct Persistent {
-    comm: Origin,
+    pub comm: Origin,
     operation: Box<dyn Operation>,
     current: UnsafeCell<Handle>,
 }
