@@ -274,6 +274,7 @@ impl Pool {
     pub unsafe fn take_success(&mut self, ranks: &Communicator, id: RequestId) -> Option<Status> {
         let request = &self.0.worker.engine.requests()[id];
         (request.has_ended() && request.report().failure.is_none()).then_some(())?;
+        (!self.0.is_activity(id)).then_some(())?;
         let status = Call::outcome(&ranks.context, request).ok();
         self.0.worker.engine.free(id);
         status

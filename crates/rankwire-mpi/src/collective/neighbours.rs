@@ -1,13 +1,15 @@
 //! Checks the arguments of neighbour collectives, in all their forms.
 
-use rankwire::binding::{NeighbourBlocks, PlannedExchange};
+use rankwire::binding::{Locked, NeighbourBlocks, PlannedExchange};
 
 use super::Side::{self, Even, Single, Typed, Varying};
 use crate::args::{Handle, Integers, Ptr};
-use crate::comm;
+use crate::comm::{self, Comm};
 use crate::error::Result;
 use crate::memory::{Blocks, Bytes, Delivery, Region};
-use crate::request::{self, Form, Work};
+use crate::registry::Shared;
+use crate::request::handles::publish_message;
+use crate::request::{self, Form, Operation, Origin, Work};
 
 impl Side {
     /// Visits the region of each neighbour, which is `None` where there is no rank.
@@ -49,16 +51,43 @@ impl Staged {
 
 /// Readies one start. Gives the memory that must be kept for it, and what follows its end.
 fn stage([sent, received]: &[Staged; 2]) -> Result<(Vec<Bytes>, Delivery)> {
+    if sent.0.is_empty() && received.0.is_empty() {
+        return Ok(Default::default());
+    }
     // What a short message does not fill must come back as it was.
     sent.read().and(received.read())?;
     let kept = sent.0.iter().chain(&received.0).map(|(_, bytes)| bytes.clone()).collect();
     Ok((kept, Delivery::of_each(received.0.clone())))
 }
 
+struct Persistent {
+    comm: Shared<Comm>,
+    planned: PlannedExchange,
+    staged: [Staged; 2],
+}
+
+impl Operation for Persistent {
+    fn start(&self) -> Result<Work> {
+        let (kept, delivery) = stage(&self.staged)?;
+        // SAFETY: a persistent request is started only while it is inactive.
+        Ok(Work::running(unsafe { self.planned.start(kept) }, None, delivery))
+    }
+
+    /// With nothing to do at its end, it needs no more than a message's handle.
+    fn publish(&self, origin: &Origin, request: Ptr<Handle>) -> Result {
+        if self.staged.iter().any(|side| !side.0.is_empty()) {
+            return request::publish(origin.clone(), self.start()?, request);
+        }
+        // SAFETY: as above.
+        let id = unsafe { self.planned.post() };
+        publish_message((Locked::between_posts(&self.comm.ranks), id), &self.comm, request)
+    }
+}
+
 fn perform(name: &'static str, handle: Handle, input: Side, output: Side, form: Form) -> Result {
     let comm = comm::lend(handle)?;
     let graph = comm.neighbours()?;
-    let (mut blocks, mut staged) = (NeighbourBlocks::default(), <[Staged; 2]>::default());
+    let (mut blocks, mut staged) = (NeighbourBlocks::new(graph), <[Staged; 2]>::default());
     for (side, given, peers) in [(0, input, graph.destinations()), (1, output, graph.sources())] {
         given.for_each(peers, |region| {
             macro_rules! add {
@@ -94,11 +123,7 @@ fn perform(name: &'static str, handle: Handle, input: Side, output: Side, form: 
         Form::Persistent(request) => {
             request.check()?;
             let planned = PlannedExchange::new(graph, Ok(blocks))?;
-            form.perform(handle, move || {
-                let (kept, delivery) = stage(&staged)?;
-                // SAFETY: a persistent request is started only while it is inactive.
-                Ok(Work::running(unsafe { planned.start(kept) }, None, delivery))
-            })
+            form.perform(handle, Persistent { comm: comm::get(handle)?, planned, staged })
         }
     }
 }

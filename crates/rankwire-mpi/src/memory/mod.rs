@@ -65,6 +65,7 @@ impl Region {
     }
 
     /// One of so many equal parts, each of whole items.
+    #[inline]
     pub fn part(&self, index: usize, parts: usize) -> Self {
         let (count, len) = (self.count / parts as i64, self.len / parts);
         let offset = (index as i64 * count).wrapping_mul(self.datatype.extent);

@@ -58,6 +58,20 @@ static void grid(void) {
     CHECK(class_of(MPI_Neighbor_allgather(MPI_IN_PLACE, 1, MPI_INT, &count, 0, MPI_INT, comm)) == MPI_ERR_BUFFER);
 }
 
+/* A persistent request outlives its communicator, and tells each start's error there. */
+static void disagreement(void) {
+    MPI_Comm ring;
+    MPI_Request request;
+    int out = 0, in[4], flag = 0, code;
+    MPI_Cart_create(WORLD, 1, &size, (int[]){1}, 0, &ring);
+    MPI_Neighbor_allgather_init(&out, 1, MPI_INT, in, 2, MPI_INT, ring, MPI_INFO_NULL, &request);
+    MPI_Comm_free(&ring);
+    CHECK(!MPI_Start(&request) && class_of(MPI_Wait(&request, MPI_STATUS_IGNORE)) == MPI_ERR_NOT_SAME);
+    MPI_Start(&request);
+    do code = MPI_Test(&request, &flag, MPI_STATUS_IGNORE); while (!flag);
+    CHECK(class_of(code) == MPI_ERR_NOT_SAME && !MPI_Request_free(&request));
+}
+
 /* The first two ranks share two edges. */
 static void whole(void) {
     MPI_Comm comm;
@@ -101,6 +115,6 @@ int main(void) {
     start(MPI_THREAD_SINGLE);
     MPI_Comm_set_errhandler(WORLD, MPI_ERRORS_RETURN);
     CHECK(class_of(MPI_Neighbor_allgather(&rank, 1, MPI_INT, &next, 0, MPI_INT, WORLD)) == MPI_ERR_TOPOLOGY);
-    grid(), whole(), distributed(0), distributed(1);
+    grid(), disagreement(), whole(), distributed(0), distributed(1);
     return MPI_Finalize();
 }

@@ -55,11 +55,18 @@ impl State {
         id
     }
 
+    /// Whether a request stands for an activity, which keeps the outcome.
+    #[inline(always)]
+    pub fn is_activity(&self, id: RequestId) -> bool {
+        self.worker.engine.requests()[id].kind() == RequestKind::Other
+            && self.activities.contains(id)
+    }
+
     /// How far a request has got. An activity is first given a step.
     #[inline(always)]
     pub fn standing(&mut self, id: RequestId) -> Standing {
         let request = &self.worker.engine.requests()[id];
-        if request.kind() == RequestKind::Other && self.activities.contains(id) {
+        if self.is_activity(id) {
             return self.standing_of_activity(id);
         }
         match request.has_ended().then(|| request.report().failure.as_deref()) {

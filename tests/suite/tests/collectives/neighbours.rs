@@ -23,8 +23,10 @@ pub fn cases() -> Vec<Case> {
     cases.extend([
         Case::new(name(4), 4, on_host).over(Setup::TwoNodes),
         Case::new("neighbours_that_disagree_fail_and_go_on", 2, disagreement),
-        Case::new("neighbour_exchanges_match_by_their_making", 2, matching),
+        Case::new("neighbours_match_exchanges_by_their_making", 2, matching),
     ]);
+    let batch = "neighbours_faces_leave_and_enter_a_gpu_in_one_copy_each_way";
+    cases.push(Case::on_gpu(rankwire::Backend::LevelZero, batch, 2, one_batch));
     for backend in BACKENDS {
         cases.push(Case::on_gpu(backend, name(3), 3, on_any));
         for setup in [Setup::SharedMemory, Setup::Tcp, Setup::with_hmem(backend)] {
@@ -133,6 +135,21 @@ fn check(rig: &Rig<'_>, graph: &Graph, answers: &[usize]) {
 
 fn bytes(range: Range<usize>) -> [Layout; 1] {
     [Layout::of::<u8>().indexed([range]).unwrap()]
+}
+
+fn one_batch(world: &Communicator, gpu: &Gpu) {
+    let axes = [Axis::periodic(2), Axis::periodic(1), Axis::periodic(1)];
+    let graph = world.grid(&axes).unwrap().unwrap().as_graph();
+    let faces: Vec<_> = (0..12).flat_map(|face| bytes(face * 512..(face + 1) * 512)).collect();
+    let buffer = gpu.device().alloc::<u8>(12 * 512).unwrap();
+    let mut halo = graph.neighbour_exchange(buffer, &faces[..6], &faces[6..]).unwrap();
+    halo.buffer_mut().write(0, &[world.rank() as u8 + 1; 6 * 512]).unwrap();
+    let before = ze_test_driver::counters().copy_calls;
+    halo.run().unwrap();
+    assert_eq!(ze_test_driver::counters().copy_calls - before, 2);
+    let (own, other) = (world.rank() as u8 + 1, 2 - world.rank() as u8);
+    let due = [vec![own; 6 * 512], vec![other; 2 * 512], vec![own; 4 * 512]].concat();
+    assert_eq!(halo.buffer().to_vec().unwrap(), due);
 }
 
 fn disagreement(world: &Communicator) {

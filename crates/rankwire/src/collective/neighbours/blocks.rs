@@ -9,7 +9,6 @@ use crate::topology::Graph;
 use crate::{Buffer, BufferMut, Error, Result};
 
 /// A block to send for each destination, and one to receive for each source.
-#[derive(Default)]
 pub struct NeighbourBlocks {
     pub(super) sent: Vec<Loan>,
     pub(super) received: Vec<Loan>,
@@ -97,10 +96,17 @@ impl NeighbourBlocks {
         Self { sent, received }
     }
 
+    /// No blocks yet, and room for those of a graph.
+    pub fn new(graph: &Graph) -> Self {
+        let [sent, received] = Self::counts(graph).map(Vec::with_capacity);
+        Self { sent, received }
+    }
+
     /// Adds the block for the next destination.
     ///
     /// # Safety
     /// Its memory stays, unchanged, whenever an exchange of these blocks is under way.
+    #[inline]
     pub unsafe fn send(&mut self, block: &impl Buffer) -> Result<()> {
         block.lend_spread().map(|loan| self.sent.push(loan))
     }
@@ -109,6 +115,7 @@ impl NeighbourBlocks {
     ///
     /// # Safety
     /// Its memory stays, and nothing else uses it, whenever an exchange of these blocks is under way.
+    #[inline]
     pub unsafe fn receive(&mut self, block: &mut impl BufferMut) -> Result<()> {
         block.lend_spread_mut().map(|loan| self.received.push(loan))
     }

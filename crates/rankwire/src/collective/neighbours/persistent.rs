@@ -9,7 +9,7 @@ use std::hash::BuildHasher;
 use std::sync::Arc;
 
 use rankwire_core::collective::Edge;
-use rankwire_core::{Envelope, Pattern};
+use rankwire_core::{Envelope, Pattern, RequestId};
 use rustc_hash::FxBuildHasher;
 use spin::mutex::SpinMutex;
 
@@ -171,6 +171,15 @@ impl PlannedExchange {
     pub unsafe fn start<B: Send>(&self, owner: B) -> Request<B> {
         let round = Box::new(Round(Arc::clone(&self.matched)));
         Request::start(Held::new(owner, false), &self.graph.context, round)
+    }
+
+    /// Starts one run as a bare request in the pool of the graph's worker, for the caller to free.
+    ///
+    /// # Safety
+    /// The last run has ended.
+    #[inline]
+    pub unsafe fn post(&self) -> RequestId {
+        self.graph.context.progress.enter().start(Box::new(Round(Arc::clone(&self.matched))))
     }
 }
 

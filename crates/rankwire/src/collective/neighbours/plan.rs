@@ -53,6 +53,7 @@ pub(super) struct Plan {
 /// The edges that need messages, outgoing and incoming.
 type Remote = [Vec<Edge>; 2];
 
+#[inline]
 fn transfer(context: &Context, rank: usize, loan: Loan) -> Result<Transfer> {
     let peer = context.members.in_job(rank)?;
     let envelope = Envelope { communicator: NEIGHBOURS_ID, peer, tag: context.id };
@@ -73,8 +74,11 @@ impl Plan {
         let mut plan = Self::default();
         let [outgoing, incoming] = plan.take_loops(context.rank, edges, &blocks);
         let each = |edges: Vec<Edge>, blocks: &mut [Loan]| {
-            let alone = |it: Edge| transfer(context, it.peer, take(&mut blocks[it.block]));
-            edges.into_iter().map(alone).collect::<Result<_>>()
+            let mut transfers = Vec::with_capacity(edges.len());
+            for Edge { block, peer } in edges {
+                transfers.push(transfer(context, peer, take(&mut blocks[block]))?);
+            }
+            Result::<_>::Ok(transfers)
         };
         plan.outward.transfers = each(outgoing, &mut blocks.sent)?;
         plan.inward.transfers = each(incoming, &mut blocks.received)?;
@@ -136,6 +140,7 @@ impl Plan {
                     if to.len() == from.len()
                         && (to.is_plain() && is_free(from) || from.is_plain() && is_free(to)) =>
                 {
+                    self.loops.reserve(blocks.sent.len() - self.loops.len());
                     self.loops.push((to.buffer.clone(), from.buffer.clone()));
                 }
                 _ => {
