@@ -25,7 +25,7 @@ pub fn cases() -> Vec<Case> {
         Case::new("neighbours_that_disagree_fail_and_go_on", 2, disagreement),
         Case::new("neighbours_match_exchanges_by_their_making", 2, matching),
     ]);
-    let batch = "neighbours_faces_leave_and_enter_a_gpu_in_one_copy_each_way";
+    let batch = "neighbours_faces_leave_and_enter_a_gpu_in_one_batch_each_way";
     cases.push(Case::on_gpu(rankwire::Backend::LevelZero, batch, 2, one_batch));
     for backend in BACKENDS {
         cases.push(Case::on_gpu(backend, name(3), 3, on_any));
@@ -144,9 +144,9 @@ fn one_batch(world: &Communicator, gpu: &Gpu) {
     let buffer = gpu.device().alloc::<u8>(12 * 512).unwrap();
     let mut halo = graph.neighbour_exchange(buffer, &faces[..6], &faces[6..]).unwrap();
     halo.buffer_mut().write(0, &[world.rank() as u8 + 1; 6 * 512]).unwrap();
-    let before = ze_test_driver::counters().copy_calls;
+    let before = ze_test_driver::counters().submissions;
     halo.run().unwrap();
-    assert_eq!(ze_test_driver::counters().copy_calls - before, 2);
+    assert_eq!(ze_test_driver::counters().submissions - before, 2);
     let (own, other) = (world.rank() as u8 + 1, 2 - world.rank() as u8);
     let due = [vec![own; 6 * 512], vec![other; 2 * 512], vec![own; 4 * 512]].concat();
     assert_eq!(halo.buffer().to_vec().unwrap(), due);

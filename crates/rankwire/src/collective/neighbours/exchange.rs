@@ -85,7 +85,7 @@ impl Exchange {
     /// After an error the messages are empty, so that the neighbours fail too.
     fn send(&mut self, worker: &mut Worker) {
         let outward = &mut self.plan.outward;
-        outward.bundled.iter().for_each(|(block, place)| block.pack_into(*place));
+        outward.on_cpu.iter().for_each(|(block, place)| block.pack_into(*place));
         for Transfer { rank, envelope, loan } in &mut outward.transfers {
             let loan = if self.error.is_some() { &mut Loan::nothing() } else { loan };
             if let Started::Request(id) = worker.send(*envelope, loan, NONBLOCKING) {
@@ -143,7 +143,7 @@ impl Exchange {
 
     fn unpack(&mut self) {
         let inward = &self.plan.inward;
-        inward.bundled.iter().for_each(|(block, place)| block.unpack(0, place.bytes()));
+        inward.on_cpu.iter().for_each(|(block, place)| block.unpack(0, place.bytes()));
         if !inward.on_gpu.is_empty() {
             let mut workshop = self.workshop.lock();
             for (block, copy) in &inward.on_gpu {

@@ -36,8 +36,8 @@ pub(super) type Copies = Vec<(Picked, Span)>;
 pub(super) struct Half {
     /// Between a GPU and host memory.
     pub on_gpu: Copies,
-    /// Between host memory and a message of several blocks.
-    pub bundled: Copies,
+    /// Between host memory and a message of several blocks, or the packed source of a loop.
+    pub on_cpu: Copies,
     pub transfers: Vec<Transfer>,
 }
 
@@ -64,8 +64,10 @@ fn take(loan: &mut Loan) -> Loan {
     std::mem::replace(loan, Loan::nothing())
 }
 
-fn is_packed(block: &Loan) -> bool {
-    block.buffer.is_device() && (1..=LONGEST_PACKED).contains(&block.len())
+/// The CPU copies a loop only if one end has no gaps, so a block that `starts_loop` loses its own.
+fn is_packed(block: &Loan, starts_loop: bool) -> bool {
+    (block.buffer.is_device() || starts_loop && block.buffer.has_layout())
+        && (1..=LONGEST_PACKED).contains(&block.len())
 }
 
 impl Plan {
@@ -102,20 +104,22 @@ impl Plan {
             [bundle(outgoing.into_iter(), sent, most), bundle(incoming.into_iter(), received, most)]
         };
         let all: Remote = [edges.outgoing().collect(), edges.incoming().collect()];
-        let packed =
-            [(&all[0], &blocks.sent), (&all[1], &blocks.received)].map(|(edges, blocks)| {
-                let used = edges.iter().map(|edge| edge.block);
-                let mut packed: Vec<_> = used.filter(|&it| is_packed(&blocks[it])).collect();
+        let packed = [(&all[0], &blocks.sent, true), (&all[1], &blocks.received, false)].map(
+            |(edges, blocks, is_sent)| {
+                let starts_loop = |edge: &Edge| is_sent && edge.peer == context.rank;
+                let short = edges.iter().filter(|it| is_packed(&blocks[it.block], starts_loop(it)));
+                let mut packed: Vec<_> = short.map(|edge| edge.block).collect();
                 // Blocks that lie side by side then take one copy.
                 packed.sort_unstable_by_key(|&it| blocks[it].span().address());
                 packed
-            });
+            },
+        );
         let packed_len = |side: usize| packed[side].iter().map(|&it| lens[side][it]).sum::<usize>();
-        let on_gpu = packed_len(0) + packed_len(1);
+        let is_for_gpu = blocks.sent.iter().chain(&blocks.received).any(|it| is_packed(it, false));
         let joined = cut(all, &lens).into_iter().flatten().filter(|it| it.blocks.len() > 1);
-        let len = on_gpu + joined.map(|bundle| bundle.len).sum::<usize>();
+        let len = packed_len(0) + packed_len(1) + joined.map(|bundle| bundle.len).sum::<usize>();
 
-        let scratch = (len > 0).then(|| allocate(len, on_gpu > 0)).transpose()?;
+        let scratch = (len > 0).then(|| allocate(len, is_for_gpu)).transpose()?;
         let mut room = Room(scratch.as_ref().map_or(*Loan::nothing().span(), |it| it.span));
         let mut plan = Self { scratch, ..Self::default() };
         plan.outward.pack(&packed[0], &mut blocks.sent, &mut room);
@@ -170,7 +174,9 @@ impl Half {
     fn pack(&mut self, packed: &[usize], blocks: &mut [Loan], room: &mut Room) {
         for &block in packed {
             let copy = room.take(blocks[block].len());
-            self.on_gpu.push((std::mem::replace(&mut blocks[block].buffer, copy.into()), copy));
+            let block = std::mem::replace(&mut blocks[block].buffer, copy.into());
+            let copies = if block.is_device() { &mut self.on_gpu } else { &mut self.on_cpu };
+            copies.push((block, copy));
         }
     }
 
@@ -189,7 +195,7 @@ impl Half {
                 let mut rest = Room(message);
                 for block in members.into_iter().map(|block| take(&mut blocks[block]).buffer) {
                     let place = rest.take(block.len());
-                    self.bundled.push((block, place));
+                    self.on_cpu.push((block, place));
                 }
                 Loan { buffer: message.into(), gate: None }
             };
