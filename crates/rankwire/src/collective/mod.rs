@@ -30,6 +30,7 @@ mod calls;
 mod census;
 mod channel;
 mod combine;
+mod in_place;
 mod interpreter;
 mod launch;
 mod messages;
@@ -43,6 +44,7 @@ mod task;
 mod workshop;
 
 pub(crate) use self::channel::Channel;
+pub(crate) use self::in_place::{Kernel, Operator};
 pub use self::launch::{InPlace, Input, Output};
 pub use self::neighbours::NeighbourExchange;
 pub(crate) use self::persistent::MessageSpace;
