@@ -9,6 +9,7 @@ pub use rankwire_core::RequestId;
 use rankwire_core::Started;
 pub use rankwire_core::collective::Ranges;
 
+pub use crate::collective::neighbours::{NeighbourBlocks, PlannedExchange};
 use crate::p2p::{Call, NONBLOCKING, synchronous};
 pub use crate::progress::Standing;
 use crate::progress::{Entered, State, Step};
@@ -273,6 +274,7 @@ impl Pool {
     pub unsafe fn take_success(&mut self, ranks: &Communicator, id: RequestId) -> Option<Status> {
         let request = &self.0.worker.engine.requests()[id];
         (request.has_ended() && request.report().failure.is_none()).then_some(())?;
+        (!self.0.is_activity(id)).then_some(())?;
         let status = Call::outcome(&ranks.context, request).ok();
         self.0.worker.engine.free(id);
         status
