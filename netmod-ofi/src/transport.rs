@@ -57,6 +57,7 @@ impl OfiTransport {
                 (true, true) => TCP_ACCESS_FROM,
                 (true, false) => 1,
             },
+            access_below: usize::MAX,
             coalesces: true,
         };
         // Buffers are used in turn, so fewer are warmer; over plain TCP the rest waits in sockets.

@@ -58,6 +58,11 @@ impl Fragments {
         self.receiving.insert(lane, (from, Transfer { lane, buffer, token, done: 0, note: None }));
     }
 
+    /// Has the next poll report a fragment that was copied at once.
+    pub fn note_ended(&mut self, token: Token, len: usize) {
+        self.sent.push((token, len));
+    }
+
     /// Ends the receives from a lost member, except those whose offer has yet to get its verdict.
     pub fn write_off(&mut self, lost: usize) {
         let waits = |_: &_, (from, it): &mut (usize, Transfer)| *from == lost && it.note.is_none();

@@ -1,13 +1,15 @@
 //! Joins rings, fragments and offers into a [`Transport`].
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_attr::Attributes;
+use rankwire_core::single_copy::End;
 use rankwire_core::single_copy::Wait;
 use rankwire_core::{
     Attached, Fault, Fragment, Limits, MAX_HEAD, Mappable, Offer, Posted, Reason, Registration,
-    SharedMemory, Sink, Sleep, Token, Transport,
+    Remote, SharedMemory, Sink, Sleep, Token, Transport,
 };
 
 use crate::copying::{self, Copiers, Offers};
@@ -23,6 +25,8 @@ use crate::{Buffer, Config, EAGER, IpcCounts, Span, Strided, shared_memory};
 /// sender has just written its buffer.
 const OFFER_FROM: usize = EAGER + 1;
 const MAPPED_OFFER_FROM: usize = 8 << 10;
+/// For these sizes a put or a get by the kernel beats one that the target carries out.
+const ACCESS: Range<usize> = (4 << 10) + 1..96 << 10;
 /// How often a rank that only polls looks for lost peers.
 const CHORES_EVERY: Duration = Duration::from_millis(20);
 const PLAIN_POLLS: u32 = 15;
@@ -250,7 +254,8 @@ impl Transport<Attributes> for ShmTransport {
             one_node: true,
             offer_from: OFFER_FROM,
             mapped_offer_from: MAPPED_OFFER_FROM,
-            access_from: usize::MAX,
+            access_from: ACCESS.start,
+            access_below: ACCESS.end,
             coalesces: false,
         }
     }
@@ -338,6 +343,25 @@ impl Transport<Attributes> for ShmTransport {
         self.plain_polls = 0;
         self.node.watch(member);
         self.offers.offer(&mut self.copiers.on(&mut self.node), member, blocks, token)
+    }
+
+    fn access(
+        &mut self,
+        Fragment { peer, span, token, .. }: Fragment<Attributes>,
+        remote: Remote,
+        writes: bool,
+    ) -> Result<Posted, Fault> {
+        require_host(&span)?;
+        let (member, end) = (self.member(peer)?, if writes { End::Sender } else { End::Receiver });
+        self.node.watch(member);
+        self.do_chores_if_due();
+        let theirs = remote.address as usize;
+        if self.copiers.host.copy_by_kernel(&mut self.node, member, end, &span, theirs).is_err() {
+            return Ok(Posted::Busy);
+        }
+        self.plain_polls = 0;
+        self.fragments.note_ended(token, span.len());
+        Ok(Posted::Taken)
     }
 
     fn locate(&mut self, span: &Span) -> Option<Mappable> {

@@ -128,6 +128,7 @@ mod tests {
             offer_from: 8192,
             mapped_offer_from: 8192,
             access_from: usize::MAX,
+            access_below: usize::MAX,
             coalesces: false,
         }
     }

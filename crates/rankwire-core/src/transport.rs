@@ -83,6 +83,8 @@ pub struct Limits {
     pub mapped_offer_from: usize,
     /// The fewest bytes for which a put or a get is better made by [`Transport::access`].
     pub access_from: usize,
+    /// From this many on, messages are better again, since both ends then copy.
+    pub access_below: usize,
     /// Whether packets wait for [`Transport::flush`], to share a system call.
     pub coalesces: bool,
 }
@@ -262,7 +264,7 @@ pub trait Transport<A>: Send {
     fn conceal(&mut self, _exposure: Exposure) {}
 
     /// Copies a fragment's span to a peer's exposed memory, or from it. It has no lane, and ends
-    /// when the bytes are where they belong.
+    /// when the bytes are where they belong. Within a node all host memory is exposed, by its address.
     fn access(
         &mut self,
         _fragment: Fragment<A>,

@@ -54,6 +54,7 @@ impl Setup {
             offer_from: usize::MAX,
             mapped_offer_from: usize::MAX,
             access_from: 100,
+            access_below: usize::MAX,
             coalesces: false,
         };
         Self {

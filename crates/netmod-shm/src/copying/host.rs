@@ -53,8 +53,8 @@ impl Host {
     }
 
     pub fn copy(&mut self, node: &mut Node, copy: CpuCopy<'_, Attributes>) -> Result<(), Why> {
-        let CpuCopy { end, own, peer, theirs, offset, in_hand } = copy;
-        let (own, len) = (own.address(), own.len());
+        let CpuCopy { end, own: span, peer, theirs, offset, in_hand } = copy;
+        let (own, len) = (span.address(), span.len());
         if let Some(near) = self.reach(node, peer, theirs) {
             let (to, from) = match end {
                 End::Sender => (near + offset, own),
@@ -72,7 +72,22 @@ impl Host {
             }
             return Ok(());
         }
-        if !self.is_on || theirs.is(Side::COPIES_OFF) {
+        if theirs.is(Side::COPIES_OFF) {
+            return Err(Why::CopiesOff);
+        }
+        self.copy_by_kernel(node, peer, end, &span, theirs.address + offset)
+    }
+
+    /// Copies between a host span of this `end` and as many bytes that a peer has lent at `theirs`.
+    pub fn copy_by_kernel(
+        &mut self,
+        node: &mut Node,
+        peer: usize,
+        end: End,
+        own: &Span,
+        theirs: usize,
+    ) -> Result<(), Why> {
+        if !self.is_on {
             return Err(Why::CopiesOff);
         }
         if self.is_denied[peer] {
@@ -83,8 +98,8 @@ impl Host {
             return Err(Why::Closed);
         }
         let pid = node.members[peer].address.pid;
-        // SAFETY: as above, with the peer's span in the peer's process.
-        match unsafe { copy_across(end, pid, own, theirs.address + offset, len) } {
+        // SAFETY: both ranges are lent, and the receiver's for writing.
+        match unsafe { copy_across(end, pid, own.address(), theirs, own.len()) } {
             Ok(()) => Ok(()),
             Err(Errno::SRCH) => Err(Why::Closed),
             Err(Errno::FAULT | Errno::NOMEM) => Err(Why::KernelCannotReach),

@@ -15,6 +15,8 @@ const BATCH: usize = 8 << 10;
 /// A long accumulate is cut into parts of about this size, which bounds the target's scratch memory.
 const PART_ON_HOST: usize = 256 << 10;
 const PART_ON_GPU: usize = 32 << 20;
+/// A lone operation is accessed from this fraction of the usual size.
+const LONE_ACCESS_SHARE: usize = 8;
 /// With this many messages to one target under way, the caller should wait.
 const MOST_PENDING: usize = 1024;
 
@@ -23,9 +25,9 @@ const MOST_PENDING: usize = 1024;
 pub struct Peer {
     /// Its rank in the job.
     pub rank: u32,
-    /// Whether its window is device memory.
+    /// Whether its window may be device memory.
     pub is_on_gpu: bool,
-    /// Where its window starts, if the provider reaches that.
+    /// Where its window starts, if the transport reaches that with no help from the target.
     pub remote: Option<Remote>,
 }
 
@@ -105,9 +107,13 @@ impl Origin {
         let to = Envelope { communicator: self.communicator, peer, tag: tag::DATA };
         let link = self.link(peer);
         let remote = remote.filter(|_| {
+            let limits = engine.limits_for(peer);
+            // Records pay off in batches, so a lone operation leaves them sooner.
+            let is_alone = limits.one_node && link.records.is_empty() && link.messages.is_empty();
+            let least = limits.access_from / if is_alone { LONE_ACCESS_SHARE } else { 1 };
             link.ended >= link.locked_at
                 && place.layout.is_none()
-                && place.len >= engine.limits_for(peer).access_from
+                && (least..limits.access_below).contains(&place.len)
         });
         match operation {
             Operation::Put(own) | Operation::Get(own) if remote.is_some() && !own.has_layout() => {
@@ -118,6 +124,8 @@ impl Origin {
             Operation::Get(to) => link.ask(engine, peer, (Verb::Get, place), None, Some(to)),
             Operation::Accumulate(update, operand, old) => {
                 let verb = Verb::Accumulate(update, old.is_some());
+                // On a GPU, the old elements may leave before the new ones are stored.
+                link.is_unconfirmed |= is_on_gpu || old.is_none();
                 let most = if is_on_gpu { PART_ON_GPU } else { PART_ON_HOST };
                 let step = most.next_multiple_of(update.element.into());
                 if place.len <= step {
@@ -264,8 +272,7 @@ impl Link {
             self.records.resize(start + inline.len(), 0);
             inline.pack(0, &mut self.records[start..]);
         }
-        // On a GPU, the old elements may leave before the new ones are stored.
-        self.is_unconfirmed |= verb != Verb::Get;
+        self.is_unconfirmed |= verb == Verb::Put;
         if let Some(to) = answer {
             self.messages.receive(engine, (peer, tag::ANSWER), to, Due::Bytes(place.len));
         }

@@ -206,6 +206,14 @@ pub struct Spread {
 
 type CopyFn = fn(usize, usize, usize) -> Result;
 
+/// Whether the CPU can use `len` bytes of a buffer.
+#[inline(always)]
+pub fn is_on_host(buffer: Ptr<u8>, len: usize) -> bool {
+    buffer.address() as i64 >= LOWEST_ADDRESS
+        && (gpu_attr::has_no_driver() || is_on_gpu(buffer.address(), len).is_ok_and(|it| !it))
+}
+
+#[inline(never)]
 fn is_on_gpu(start: usize, len: usize) -> Result<bool> {
     let attributes = gpu_attr::query(std::ptr::with_exposed_provenance(start), len);
     Ok(attributes.map_err(rankwire::Error::from)?.is_device())

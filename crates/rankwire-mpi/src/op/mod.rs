@@ -134,6 +134,16 @@ pub fn update(op: Handle, datatype: Handle) -> Result<Update> {
     native(op, datatype).and_then(update_by).map_or_else(|| any_update(op, datatype), Ok)
 }
 
+/// Its rule, if that is rankwire's own and the datatype is basic.
+#[inline(always)]
+pub fn built_in_rule(op: Handle, datatype: Handle) -> Option<Rule> {
+    match op {
+        REPLACE => Some(Rule::Replace),
+        NO_OP => Some(Rule::Keep),
+        _ => native(op, datatype).and_then(update_by).map(|update| update.rule),
+    }
+}
+
 #[inline(never)]
 fn any_update(op: Handle, datatype: Handle) -> Result<Update> {
     check_for_windows(op)?;
@@ -143,15 +153,9 @@ fn any_update(op: Handle, datatype: Handle) -> Result<Update> {
     let element = element.ok_or_else(|| {
         fail!(ERR_TYPE, "an accumulate's datatype must be made of one predefined type")
     })?;
-    let rule = match op {
-        REPLACE => Rule::Replace,
-        NO_OP => Rule::Keep,
-        _ => match native(op, element).and_then(update_by) {
-            Some(update) => update.rule,
-            None => {
-                on_host(op, element).map(|_| Rule::Combine((element << OP_BITS | op) as u32))?
-            }
-        },
+    let rule = match built_in_rule(op, element) {
+        Some(rule) => rule,
+        None => on_host(op, element).map(|_| Rule::Combine((element << OP_BITS | op) as u32))?,
     };
     Ok(Update { rule, element: datatype::get(element)?.size as u16 })
 }

@@ -2,7 +2,7 @@
 
 use rankwire::RawBuffer;
 use rankwire::layout::LaidOut;
-use rankwire::window::raw::{Place, Rule, Update, laid_out};
+use rankwire::window::raw::{Place, Rule, Run, Update, laid_out};
 
 use super::Win;
 use crate::abi::*;
@@ -41,6 +41,16 @@ impl Win {
             None => place_of(offset, count, datatype)?,
         };
         Ok(Some((rank as usize, place)))
+    }
+
+    /// The bytes of a target, if they are mapped and the buffer is like items in host memory.
+    #[inline(always)]
+    fn run(&self, (buffer, count, datatype): Items, remote: Remote) -> Option<(Run<'_>, usize)> {
+        let (_, size) = predefined::basic(datatype)?;
+        let len = usize::try_from(count).ok()?.checked_mul(size as usize)?;
+        let run = self.raw.run(remote.0 as usize, usize::try_from(remote.1).ok()?, len)?;
+        ((count, datatype) == (remote.2, remote.3) && memory::is_on_host(buffer, len))
+            .then_some((run, len))
     }
 
     /// Gives the program a request for the operations so far at a rank.
@@ -149,8 +159,17 @@ pub fn put(
     window: Handle,
 ) -> Result {
     let window = super::get(window)?;
-    let Some((rank, place)) = window.resolve((rank, displacement, target_count, target_type))?
-    else {
+    let (items, remote) =
+        ((buffer, count, datatype), (rank, displacement, target_count, target_type));
+    let Some((run, _)) = window.run(items, remote) else { return put_any(window, items, remote) };
+    // SAFETY: the program lends that much host memory.
+    unsafe { run.put(buffer.address()) };
+    Ok(())
+}
+
+#[inline(never)]
+fn put_any(window: &Win, (buffer, count, datatype): Items, remote: Remote) -> Result {
+    let Some((rank, place)) = window.resolve(remote)? else {
         return Ok(());
     };
     let Some(bytes) = memory::dense(buffer, count, datatype) else {
@@ -173,8 +192,17 @@ pub fn get(
     window: Handle,
 ) -> Result {
     let window = super::get(window)?;
-    let Some((rank, place)) = window.resolve((rank, displacement, target_count, target_type))?
-    else {
+    let (items, remote) =
+        ((buffer, count, datatype), (rank, displacement, target_count, target_type));
+    let Some((run, _)) = window.run(items, remote) else { return get_any(window, items, remote) };
+    // SAFETY: the program lends that much host memory.
+    unsafe { run.get(buffer.address()) };
+    Ok(())
+}
+
+#[inline(never)]
+fn get_any(window: &Win, (buffer, count, datatype): Items, remote: Remote) -> Result {
+    let Some((rank, place)) = window.resolve(remote)? else {
         return Ok(());
     };
     let Some(bytes) = memory::dense(buffer, count, datatype) else {
@@ -194,6 +222,27 @@ fn update(
 ) -> Result {
     let window = super::get(window)?;
     ensure!(op != NO_OP || old.is_some(), ERR_OP, "MPI_NO_OP is only for calls that fetch");
+    if let Some((run, len)) = window.run(old.unwrap_or(operand), remote)
+        && (op == NO_OP || old.is_none() || window.run(operand, remote).is_some())
+        && let Some(rule) = op::built_in_rule(op, remote.3)
+    {
+        let operand = (operand.0.address(), if op == NO_OP { 0 } else { len });
+        // SAFETY: the program lends that much host memory.
+        if unsafe { run.update(rule, operand, old.map(|it| it.0.address())) } {
+            return Ok(());
+        }
+    }
+    update_any(window, operand, old, remote, op)
+}
+
+#[inline(never)]
+fn update_any(
+    window: &Win,
+    operand: Items,
+    old: Option<Items>,
+    remote: Remote,
+    op: Handle,
+) -> Result {
     let Some((rank, place)) = window.resolve(remote)? else { return op::check_for_windows(op) };
     let update = match place.len {
         0 => Update { rule: Rule::Replace, element: 1 },
@@ -232,6 +281,7 @@ fn update_with_gaps(
     from.finish(window, rank, false).and(to.map_or(Ok(()), |to| to.finish(window, rank, true)))
 }
 
+#[inline(always)]
 pub fn accumulate(
     buffer: Ptr<u8>,
     count: i64,
@@ -270,6 +320,7 @@ pub fn get_accumulate(
     update(window, (buffer, count, datatype), Some((old, old_count, old_type)), remote, op)
 }
 
+#[inline(always)]
 pub fn fetch_and_op(
     operand: Ptr<u8>,
     old: Ptr<u8>,

@@ -13,9 +13,9 @@ use crate::collective::Operator;
 const EXCLUSIVE: u32 = 1 << 31;
 /// Accumulates take turns only if their elements start in the same stripes of the window.
 const STRIPES: usize = 8;
-const STRIPE: usize = 1 << 10;
+const STRIPE: usize = 8 << 10;
 /// About the most bytes that are updated in one turn.
-const TILE: usize = 64 << 10;
+pub(super) const TILE: usize = 64 << 10;
 
 #[derive(Default)]
 #[repr(align(128))]
@@ -55,7 +55,7 @@ impl Control {
     }
 
     /// Updates the host memory of a place, atomically for each element. The operand and `old` are
-    /// host memory of the lengths that the update asks for, apart from it.
+    /// host memory of the lengths that the update asks for, apart from it and from each other.
     #[inline(always)]
     pub fn update(
         &self,
@@ -66,12 +66,24 @@ impl Control {
     ) {
         match memory.contiguous() {
             Some(memory) if place.len <= TILE && place.layout.is_none() => {
-                self.in_stripes(place.offset, place.len, || {
-                    change(memory, update.rule, operator, operand, old)
-                });
+                self.update_tile((place.offset, memory), (update.rule, operator), operand, old);
             }
             _ => self.update_in_tiles((place, memory), (update, operator), operand, old),
         }
+    }
+
+    /// As [`Self::update`], for one run of at most a [`TILE`] at `offset` in the window.
+    #[inline(always)]
+    pub fn update_tile(
+        &self,
+        (offset, memory): (usize, Span),
+        (rule, operator): (Rule, Option<&Operator>),
+        operand: Span,
+        old: Option<Span>,
+    ) {
+        self.each_stripe(offset, memory.len(), take);
+        change(memory, rule, operator, operand, old);
+        self.each_stripe(offset, memory.len(), release);
     }
 
     #[inline(never)]
@@ -87,7 +99,8 @@ impl Control {
             let len = step.min(place.len - offset);
             let operand = operand.part(update.operand_len(offset), update.operand_len(len));
             let old = old.map(|old| old.part(offset, len));
-            self.in_stripes(0, STRIPES * STRIPE, || match memory.contiguous() {
+            self.each_stripe(0, STRIPES * STRIPE, take);
+            match memory.contiguous() {
                 Some(memory) => {
                     change(memory.part(offset, len), update.rule, operator, operand, old)
                 }
@@ -102,27 +115,26 @@ impl Control {
                         memory.unpack(offset, &packed);
                     }
                 }
-            });
+            }
+            self.each_stripe(0, STRIPES * STRIPE, release);
         }
     }
 
-    /// Runs `work` with the stripes of a range of the window locked. It must not unwind.
+    /// Visits the stripes of a range of the window, in one order wherever the range starts.
     #[inline(always)]
-    fn in_stripes(&self, offset: usize, len: usize, work: impl FnOnce()) {
-        let (first, count) = (offset / STRIPE, (offset % STRIPE + len).div_ceil(STRIPE));
-        if count <= 1 {
-            let stripe = &self.stripes[first % STRIPES].0;
-            take(stripe);
-            work();
-            return stripe.store(false, Release);
+    fn each_stripe(&self, offset: usize, len: usize, visit: impl Fn(&AtomicBool)) {
+        let (first, end) = (offset / STRIPE, offset % STRIPE + len);
+        if end <= STRIPE {
+            return visit(&self.stripes[first % STRIPES].0);
         }
-        // They are taken in one order, wherever the range starts.
-        let is_in_range = |&index: &usize| index.wrapping_sub(first) % STRIPES < count;
-        let stripes = || (0..STRIPES).filter(is_in_range).map(|index| &self.stripes[index].0);
-        stripes().for_each(take);
-        work();
-        stripes().for_each(|stripe| stripe.store(false, Release));
+        let is_in_range = |&index: &usize| index.wrapping_sub(first) % STRIPES * STRIPE < end;
+        (0..STRIPES).filter(is_in_range).for_each(|index| visit(&self.stripes[index].0));
     }
+}
+
+#[inline(always)]
+fn release(stripe: &AtomicBool) {
+    stripe.store(false, Release);
 }
 
 #[inline(always)]
@@ -144,11 +156,7 @@ fn take(stripe: &AtomicBool) {
 
 #[inline(always)]
 fn change(memory: Span, rule: Rule, operator: Option<&Operator>, operand: Span, old: Option<Span>) {
-    // Programs pass one variable both as a swap's operand and for its result.
-    let mut before = [0_u8; 32];
-    let held = old.zip(before.get_mut(..memory.len()));
-    let held = held.map(|(old, before)| (old, (before.copy_from_slice(memory.bytes()), before).1));
-    if let (Some(old), None) = (old, &held) {
+    if let Some(old) = old {
         old.copy_from(memory);
     }
     match (rule, operator) {
@@ -159,8 +167,5 @@ fn change(memory: Span, rule: Rule, operator: Option<&Operator>, operand: Span, 
         // Only a user's function can fail, and an accumulate takes none.
         (Rule::Combine(_), Some(operator)) => _ = operator.apply(memory, operand),
         _ => {}
-    }
-    if let Some((old, before)) = held {
-        old.write(before);
     }
 }

@@ -105,19 +105,24 @@ impl Epochs {
         self.check_no_locks().and(self.check_not_posted()).and_then(|()| self.leave_fence())
     }
 
-    /// Fails unless an operation on a part may start now.
+    /// Whether an operation on a part may start now.
     #[inline(always)]
-    pub fn admit(&self, part: &Part) -> Result<()> {
+    pub fn admits(&self, part: &Part) -> bool {
         match self.everywhere.load(Relaxed) {
-            access::NONE | access::STARTED if part.access.load(Relaxed) == access::NONE => Err(
-                wrong_epoch("no epoch is open at that rank; call a fence, lock it, or start one"),
-            ),
+            access::NONE | access::STARTED => part.access.load(Relaxed) != access::NONE,
             access::FENCED => {
                 self.everywhere.store(access::FENCED_AND_USED, Relaxed);
-                Ok(())
+                true
             }
-            _ => Ok(()),
+            _ => true,
         }
+    }
+
+    /// Fails unless it may.
+    #[inline(always)]
+    pub fn admit(&self, part: &Part) -> Result<()> {
+        let text = "no epoch is open at that rank; call a fence, lock it, or start one";
+        if self.admits(part) { Ok(()) } else { Err(wrong_epoch(text)) }
     }
 
     /// Asks for the shared lock of a part at its first use since all were locked.

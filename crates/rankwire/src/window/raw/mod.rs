@@ -4,6 +4,7 @@
 
 mod epochs;
 mod operations;
+mod run;
 mod setup;
 
 use std::sync::Arc;
@@ -16,6 +17,7 @@ use rankwire_core::{Exposure, Remote, RequestId};
 
 use self::epochs::Epochs;
 pub use self::operations::{laid_out, update_by};
+pub use self::run::Run;
 pub use self::setup::Memory;
 pub use super::exposed::Operations;
 use super::exposed::{ControlMemory, Own};
@@ -41,6 +43,8 @@ struct Part {
     unit: usize,
     is_device: bool,
     remote: Option<Remote>,
+    /// Whether a provider's puts and gets there may be under way when their calls have returned.
+    is_accessed_later: bool,
     /// This rank's epoch there, in the terms of [`epochs`].
     access: AtomicU8,
 }

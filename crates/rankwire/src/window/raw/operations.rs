@@ -3,6 +3,7 @@
 use gpu_attr::Attributes;
 use rankwire_core::rma::{Operation, Origin, Peer, Place, Rule, Update, tag};
 
+use super::run::are_apart;
 use super::{Mapped, Part, RawWindow};
 use crate::buffer::{Loan, Span};
 use crate::collective::{Operator, Reducer};
@@ -40,11 +41,13 @@ impl RawWindow {
         rank: usize,
         place: &Place,
     ) -> Result<()> {
-        self.operate(
-            rank,
-            place,
-            Operation::Put(&self.ranks.once_idle(from.lend_spread()?)?.buffer),
-        )
+        let from = from.lend_spread()?;
+        if let Some((run, from)) = self.run_of(rank, place).zip(from.host_run(place.len)) {
+            // SAFETY: the loan is that long.
+            unsafe { run.put(from) };
+            return Ok(());
+        }
+        self.operate(rank, place, Operation::Put(&self.ranks.once_idle(from)?.buffer))
     }
 
     /// Starts to copy from such a place.
@@ -55,11 +58,13 @@ impl RawWindow {
         rank: usize,
         place: &Place,
     ) -> Result<()> {
-        self.operate(
-            rank,
-            place,
-            Operation::Get(&self.ranks.once_idle(to.lend_spread_mut()?)?.buffer),
-        )
+        let to = to.lend_spread_mut()?;
+        if let Some((run, to)) = self.run_of(rank, place).zip(to.host_run(place.len)) {
+            // SAFETY: the loan is that long.
+            unsafe { run.get(to) };
+            return Ok(());
+        }
+        self.operate(rank, place, Operation::Get(&self.ranks.once_idle(to)?.buffer))
     }
 
     /// Starts to update such a place, and to give what it held to `old`.
@@ -72,8 +77,19 @@ impl RawWindow {
         rank: usize,
         place: &Place,
     ) -> Result<()> {
-        let operand = self.ranks.once_idle(operand.lend_spread()?)?;
-        let old = old.map(|old| self.ranks.once_idle(old.lend_spread_mut()?)).transpose()?;
+        let operand = operand.lend_spread()?;
+        let old = old.map(|old| old.lend_spread_mut()).transpose()?;
+        let operand_len = update.operand_len(place.len);
+        if let Some((run, from)) = self.run_of(rank, place).zip(operand.host_run(operand_len))
+            && let to @ (None | Some(Some(_))) = old.as_ref().map(|old| old.host_run(place.len))
+            && is_whole(update, place.len)
+            // SAFETY: the loans are that long.
+            && unsafe { run.update(update.rule, (from, operand_len), to.flatten()) }
+        {
+            return Ok(());
+        }
+        let operand = self.ranks.once_idle(operand)?;
+        let old = old.map(|old| self.ranks.once_idle(old)).transpose()?;
         let old = old.as_ref().map(|loan| &loan.buffer);
         self.operate(rank, place, Operation::Accumulate(update, &operand.buffer, old))
     }
@@ -108,7 +124,7 @@ impl RawWindow {
 
     /// Waits for the provider's puts and gets at a rank, which a record would overtake.
     pub(super) fn await_provider(&self, rank: usize, part: &Part) -> Result<()> {
-        part.remote.map_or(Ok(()), |_| self.await_buffers(rank))
+        if part.is_accessed_later { self.await_buffers(rank) } else { Ok(()) }
     }
 
     /// [`Self::await_buffers`] as a request.
@@ -129,7 +145,7 @@ impl RawWindow {
     }
 
     /// An error means that nothing has started.
-    #[inline(always)]
+    #[inline(never)]
     fn operate(
         &self,
         rank: usize,
@@ -172,7 +188,11 @@ impl RawWindow {
         let start = || {
             origin.start(
                 engine,
-                Peer { rank: peer, is_on_gpu: part.is_device, remote: part.remote },
+                Peer {
+                    rank: peer,
+                    is_on_gpu: part.is_device || part.len == usize::MAX,
+                    remote: part.remote,
+                },
                 place,
                 operation,
             )
@@ -239,13 +259,11 @@ impl RawWindow {
         let unknown = || Error::invalid("the operation is not defined on these elements");
         let operator = self.own.operator(update).ok_or_else(unknown)?;
         let (how, memory) = ((update, operator.as_ref()), bytes.1.span());
-        // A rank may name its own window as a buffer.
-        let is_plain = |it: &Bytes| {
-            let is_apart = it.span().address() >= memory.address() + memory.len()
-                || memory.address() >= it.span().address() + it.span().len();
-            !it.has_layout() && !it.is_device() && is_apart
-        };
-        if is_plain(operand) && old.is_none_or(is_plain) {
+        let is_plain = |it: &Bytes| !it.has_layout() && !it.is_device();
+        if is_plain(operand)
+            && old.is_none_or(is_plain)
+            && are_apart(memory, operand.span(), old.map(Bytes::span))
+        {
             mapped.control.update(bytes, how, *operand.span(), old.map(|it| *it.span()));
             return Ok(());
         }
@@ -275,6 +293,12 @@ impl RawWindow {
 }
 
 #[inline(always)]
+fn is_whole(Update { rule, element }: Update, len: usize) -> bool {
+    len == element.into()
+        || rule != Rule::CompareAndSwap && len.checked_rem(element.into()) == Some(0)
+}
+
+#[inline(always)]
 fn check_lengths(place: &Place, operation: Operation<'_, Attributes>) -> Result<()> {
     #[cold]
     fn differ(len: usize, due: usize) -> Error {
@@ -286,13 +310,10 @@ fn check_lengths(place: &Place, operation: Operation<'_, Attributes>) -> Result<
     match operation {
         Operation::Put(buffer) | Operation::Get(buffer) => same(buffer, place.len),
         Operation::Accumulate(update, operand, old) => {
-            let element = usize::from(update.element);
-            let is_whole = place.len == element
-                || update.rule != Rule::CompareAndSwap && place.len.checked_rem(element) == Some(0);
-            if !is_whole {
+            if !is_whole(update, place.len) {
                 return Err(Error::invalid(format!(
-                    "{} bytes are not whole elements of {element} bytes",
-                    place.len
+                    "{} bytes are not whole elements of {} bytes",
+                    place.len, update.element
                 )));
             }
             same(operand, update.operand_len(place.len))?;

@@ -289,13 +289,16 @@ fn reach(ranks: &Communicator, rank: usize, card: &Card) -> Part {
         }
     });
     let is_far = !ranks.context.progress.enter().worker.engine.limits_for(peer).one_node;
-    let remote = (card.is_exposed != 0 && is_far).then_some(card.remote);
+    let by_provider = (card.is_exposed != 0 && is_far).then_some(card.remote);
+    let by_kernel = Remote { key: 0, address: card.places[0].address as u64 };
+    let remote = by_provider.or((is_near && !is_far).then_some(by_kernel));
     Part {
         mapped,
         len: card.len,
         unit: card.unit,
         is_device: card.is_device != 0,
         remote,
+        is_accessed_later: by_provider.is_some(),
         access: 0.into(),
     }
 }

@@ -1,0 +1,121 @@
+//! The fast path of an operation: between host memory and one run of a mapped part.
+
+use gpu_attr::Attributes;
+use rankwire_core::rma::{Place, Rule};
+
+use super::RawWindow;
+use crate::buffer::{Loan, Span};
+use crate::collective::Operator;
+use crate::window::control::{Control, TILE};
+
+/// Bytes of a mapped part that the open epoch lets this rank touch.
+///
+/// It holds only addresses, so that a small operation stays in registers.
+#[derive(Clone, Copy)]
+pub struct Run<'a> {
+    control: &'a Control,
+    offset: usize,
+    address: usize,
+    len: usize,
+}
+
+impl RawWindow {
+    /// The `len` bytes at a rank, so many of its units into its part. `None` unless they are mapped
+    /// and may be touched now; an operation then says why not, or takes another way.
+    #[inline(always)]
+    pub fn run(&self, rank: usize, units: usize, len: usize) -> Option<Run<'_>> {
+        self.run_at(rank, units.checked_mul(self.parts.get(rank)?.unit)?, len)
+    }
+
+    #[inline(always)]
+    fn run_at(&self, rank: usize, offset: usize, len: usize) -> Option<Run<'_>> {
+        let part = self.parts.get(rank)?;
+        let mapped = part.mapped.as_ref()?;
+        (offset.checked_add(len)? <= mapped.memory.len() && self.epochs.admits(part)).then(|| Run {
+            control: &mapped.control,
+            offset,
+            address: mapped.memory.address() + offset,
+            len,
+        })
+    }
+
+    /// The same for a place.
+    #[inline(always)]
+    pub(super) fn run_of(&self, rank: usize, place: &Place) -> Option<Run<'_>> {
+        place.layout.is_none().then(|| self.run_at(rank, place.offset, place.len))?
+    }
+}
+
+impl Loan {
+    /// Where it lies, if it is `len` bytes of host memory that have no gaps and are free now.
+    #[inline(always)]
+    pub(super) fn host_run(&self, len: usize) -> Option<usize> {
+        let is_plain = self.gate.is_none() && !self.buffer.has_layout() && !self.buffer.is_device();
+        (is_plain && self.buffer.span().len() == len).then(|| self.buffer.span().address())
+    }
+}
+
+/// Each address is that of host memory which is lent for the call, as long as the operation asks.
+#[allow(clippy::missing_safety_doc, reason = "it is said once, here")]
+impl Run<'_> {
+    /// Copies into the window.
+    #[inline(always)]
+    pub unsafe fn put(self, from: usize) {
+        // SAFETY: passed on, and the window keeps its part mapped.
+        unsafe { host(self.address, self.len).copy_from(host(from, self.len)) }
+    }
+
+    /// Copies out of the window.
+    #[inline(always)]
+    pub unsafe fn get(self, to: usize) {
+        // SAFETY: as in `put`.
+        unsafe { host(to, self.len).copy_from(host(self.address, self.len)) }
+    }
+
+    /// Updates whole elements, and gives what they held to `old`. Returns false, with nothing done,
+    /// if they are many, if the rule is not built in, or if any two of the ranges overlap.
+    #[inline(always)]
+    #[must_use]
+    pub unsafe fn update(
+        self,
+        rule: Rule,
+        (operand, operand_len): (usize, usize),
+        old: Option<usize>,
+    ) -> bool {
+        // SAFETY: as in `put`.
+        let (memory, operand, old) = unsafe {
+            let old = old.map(|old| host(old, self.len));
+            (host(self.address, self.len), host(operand, operand_len), old)
+        };
+        if self.len > TILE || !are_apart(&memory, &operand, old.as_ref()) {
+            return false;
+        }
+        let operator = match rule {
+            Rule::Combine(number) => match Operator::numbered(number) {
+                None => return false,
+                operator => operator,
+            },
+            _ => None,
+        };
+        self.control.update_tile((self.offset, memory), (rule, operator.as_ref()), operand, old);
+        true
+    }
+}
+
+/// Programs name their own window as a buffer, or one variable as both operand and result.
+#[inline(always)]
+pub(super) fn are_apart(memory: &Span, operand: &Span, old: Option<&Span>) -> bool {
+    let apart = |one: &Span, other: &Span| {
+        one.address() >= other.address() + other.len()
+            || other.address() >= one.address() + one.len()
+    };
+    apart(memory, operand) && old.is_none_or(|old| apart(old, memory) && apart(old, operand))
+}
+
+/// # Safety
+/// The range is host memory that stays lent while the span is used.
+#[inline(always)]
+unsafe fn host(address: usize, len: usize) -> Span {
+    // SAFETY: passed on.
+    unsafe { Span::new(address, len, false, Attributes::HOST) }
+}
