@@ -121,7 +121,7 @@ impl Workshop {
     }
 
     /// Starts what was queued, and gives the batch's verdict if it has ended. Its name is then void.
-    fn poll(&mut self, Batch(key): Batch) -> Option<Result<(), Fault>> {
+    pub(super) fn poll(&mut self, Batch(key): Batch) -> Option<Result<(), Fault>> {
         self.copies.flush();
         self.copies.poll(&mut self.ended);
         for (token, verdict) in self.ended.drain(..) {
