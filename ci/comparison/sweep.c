@@ -18,7 +18,7 @@
 #define LENGTH(array) (int)(sizeof(array) / sizeof *(array))
 
 enum { FEWEST_ROUNDS = 3, MOST_ROUNDS = 5, MOST_SIZES = 256, TAG = 1 };
-enum { WINDOW = 64, WINDOW_BYTES = 4 << 20, STRIDED_FLOATS = 16 };
+enum { WINDOW = 64, WINDOW_BYTES = 4 << 20, STRIDED_FLOATS = 16, FACES = 6 };
 /* A rate has one row where other tests have dozens, so it can take this many times as long. */
 enum { RATE_TIME = 25 };
 
@@ -38,6 +38,8 @@ typedef struct {
   int *counts, *pair_counts, *offsets, *byte_offsets;
   MPI_Datatype *types, strided;
   MPI_Request persistent[4];
+  /* For the exchanges of faces. */
+  int sources[FACES], destinations[FACES];
   /* For one-sided tests, in which `in` is the window's memory. */
   MPI_Win exposed;
   bool uses_alloc_mem;
@@ -202,6 +204,46 @@ static void persistent(Row *row) {
   MPI_Startall(4, row->persistent);
   wait_all(4, row->persistent);
   read_message(row, 0, row->left), read_message(row, 1, row->right);
+}
+
+/* Every face goes to another rank, and the communicator becomes the graph of these edges. */
+static void make_faces(Row *row) {
+  int weights[FACES];
+  for (int i = 0; i < FACES; i++) {
+    int distance = 1 + i % (row->ranks - 1);
+    row->destinations[i] = (row->rank + distance) % row->ranks, weights[i] = 1;
+    row->sources[i] = (row->rank + row->ranks - distance) % row->ranks;
+  }
+  MPI_Dist_graph_create_adjacent(row->comm, FACES, row->sources, weights, FACES, row->destinations,
+                                 weights, MPI_INFO_NULL, 0, &row->comm);
+  MPI_Neighbor_alltoall_init(OUT(0), IN(0), row->comm, MPI_INFO_NULL, row->persistent);
+}
+
+/* All faces have one label, since libraries pair several edges between two ranks differently. */
+static void write_faces(Row *row) {
+  for (int i = 0; i < FACES; i++) produce(row, block(row, row->out, i), row->count, 0);
+}
+
+static void read_faces(Row *row) {
+  for (int i = 0; i < FACES; i++)
+    consume(row, block(row, row->in, i), row->count, 0, row->sources[i]);
+}
+
+static void faces(Row *row) {
+  MPI_Request requests[2 * FACES];
+  write_faces(row);
+  for (int i = 0; i < FACES; i++) MPI_Irecv(IN(i), WITH(row->sources[i]), requests + i);
+  for (int i = 0; i < FACES; i++)
+    MPI_Isend(OUT(i), WITH(row->destinations[i]), requests + FACES + i);
+  wait_all(2 * FACES, requests);
+  read_faces(row);
+}
+
+static void faces_persistent(Row *row) {
+  write_faces(row);
+  MPI_Start(row->persistent);
+  MPI_Wait(row->persistent, MPI_STATUS_IGNORE);
+  read_faces(row);
 }
 
 static void post_receives(Row *row, MPI_Request *requests) {
@@ -474,6 +516,7 @@ enum {
   RATE = 64,       /* All pairs' messages in a second are reported, for 8 bytes. */
   THREADS = 128,
   ONE_SIDED = 256, /* Its window is created over memory from malloc, or else allocated. */
+  NEIGHBOURS = 512, /* A buffer holds a block for each face. */
 };
 
 typedef struct {
@@ -492,6 +535,8 @@ static const Test TESTS[] = {
     {"sendrecv", sendrecv, 0},
     {"exchange", exchange, TWO_BLOCKS},
     {"persistent", persistent, TWO_BLOCKS},
+    {"faces", faces, NEIGHBOURS},
+    {"faces_persistent", faces_persistent, NEIGHBOURS},
     {"anysource", anysource, 0},
     {"stream", stream, PAIRS | WINDOWED},
     {"bistream", bistream, PAIRS | WINDOWED},
@@ -781,6 +826,7 @@ static double measure_processes(const Test *test, Row *row) {
   if (test->traits & ONE_SIDED) expose(test, row);
   if (test->traits & ALL_BLOCKS) make_blocks(row);
   if (test->step == persistent) make_persistent(row);
+  if (test->traits & NEIGHBOURS) make_faces(row);
   if (test->step == strided) {
     MPI_Type_vector(row->count / STRIDED_FLOATS, STRIDED_FLOATS, 2 * STRIDED_FLOATS, MPI_FLOAT,
                     &row->strided);
@@ -791,6 +837,7 @@ static double measure_processes(const Test *test, Row *row) {
   for (int i = 0; test->step == persistent && i < 4; i++) MPI_Request_free(row->persistent + i);
   if (test->traits & ONE_SIDED && test->step != put_fence) MPI_Win_unlock_all(row->exposed);
   if (test->traits & ONE_SIDED) MPI_Win_free(&row->exposed);
+  if (test->traits & NEIGHBOURS) MPI_Request_free(row->persistent), MPI_Comm_free(&row->comm);
   free(row->counts), free(row->types);
   return seconds;
 }
@@ -833,6 +880,7 @@ static double measure_threads(const Test *test, Row *all) {
 static bool fits(const Test *test, const Row *row) {
   long blocks = test->traits & ALL_BLOCKS ? row->ranks
                 : test->traits & WINDOWED ? row->window
+                : test->traits & NEIGHBOURS ? FACES
                 : test->traits & TWO_BLOCKS ? 2 : 1;
   if (test->step == strided && (row->count % STRIDED_FLOATS || row->count == STRIDED_FLOATS))
     return false;

@@ -26,7 +26,7 @@ use crate::{Buffer, Config, EAGER, IpcCounts, Span, Strided, shared_memory};
 const OFFER_FROM: usize = EAGER + 1;
 const MAPPED_OFFER_FROM: usize = 8 << 10;
 /// For these sizes a put or a get by the kernel beats one that the target carries out.
-const ACCESS: Range<usize> = (4 << 10) + 1..96 << 10;
+const ACCESS: Range<usize> = (4 << 10) + 1..160 << 10;
 /// How often a rank that only polls looks for lost peers.
 const CHORES_EVERY: Duration = Duration::from_millis(20);
 const PLAIN_POLLS: u32 = 15;

@@ -1,12 +1,13 @@
 //! Reduction operations: the predefined ones, and the program's.
 
+use std::sync::OnceLock;
 mod arithmetic;
 #[cfg(target_arch = "x86_64")]
 mod long_double;
 mod user;
 
 use rankwire::collective::{Number, Op, Reducer};
-use rankwire::window::raw::{Rule, Update, update_by};
+use rankwire::window::raw::{Change, Rule, Update, update_by};
 
 use self::user::UserOp;
 use crate::abi::*;
@@ -134,9 +135,16 @@ pub fn update(op: Handle, datatype: Handle) -> Result<Update> {
     native(op, datatype).and_then(update_by).map_or_else(|| any_update(op, datatype), Ok)
 }
 
-/// Its rule, if that is rankwire's own and the datatype is basic.
+/// What a predefined operation does to a basic datatype in a mapped window, if that is built in.
 #[inline(always)]
-pub fn built_in_rule(op: Handle, datatype: Handle) -> Option<Rule> {
+pub fn change(op: Handle, datatype: Handle) -> Option<Change> {
+    static KNOWN: [[OnceLock<Option<Change>>; 256]; 32] =
+        [const { [const { OnceLock::new() }; 256] }; 32];
+    let known = KNOWN.get(op.wrapping_sub(OP_NULL))?.get(datatype.wrapping_sub(DATATYPE_NULL))?;
+    *known.get_or_init(move || built_in_rule(op, datatype).and_then(Change::of))
+}
+
+fn built_in_rule(op: Handle, datatype: Handle) -> Option<Rule> {
     match op {
         REPLACE => Some(Rule::Replace),
         NO_OP => Some(Rule::Keep),

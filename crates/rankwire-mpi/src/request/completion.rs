@@ -4,9 +4,9 @@ use super::search::{Mode, Search, Sight};
 use crate::abi::*;
 use crate::args::{self, Handle, Ptr};
 use crate::error::{Error, Result};
-use crate::status::{Outcome, Status};
+use crate::status::{Outcome, Status, status_set_error};
 
-/// Writes the statuses of several requests. If any has failed, each tells its own error.
+/// Writes the statuses of several requests. Each tells its own error, or its success.
 struct Statuses {
     array: Ptr<Status>,
     failures: Vec<(usize, Error)>,
@@ -22,15 +22,18 @@ impl Statuses {
 
     #[inline(always)]
     fn finish(self, len: usize) -> Result {
-        if self.failures.is_empty() { Ok(()) } else { self.tell_failures(len) }
+        // Programs read the field after a success too, since MPICH and Open MPI set it.
+        if !self.array.is_null() {
+            (0..len).try_for_each(|place| status_set_error(self.array.at(place), SUCCESS))?;
+        }
+        if self.failures.is_empty() { Ok(()) } else { self.tell_failures() }
     }
 
     #[cold]
-    fn tell_failures(self, len: usize) -> Result {
+    fn tell_failures(self) -> Result {
         let Some((_, first)) = self.failures.first() else { return Ok(()) };
         if !self.array.is_null() {
-            let set = |place, code| crate::status::status_set_error(self.array.at(place), code);
-            (0..len).try_for_each(|place| set(place, SUCCESS))?;
+            let set = |place, code| status_set_error(self.array.at(place), code);
             self.failures
                 .iter()
                 .try_for_each(|(place, error)| set(*place, error.code("a request")))?;

@@ -45,12 +45,11 @@ impl Win {
 
     /// The bytes of a target, if they are mapped and the buffer is like items in host memory.
     #[inline(always)]
-    fn run(&self, (buffer, count, datatype): Items, remote: Remote) -> Option<(Run<'_>, usize)> {
-        let (_, size) = predefined::basic(datatype)?;
-        let len = usize::try_from(count).ok()?.checked_mul(size as usize)?;
+    fn run(&self, items: Items, remote: Remote) -> Option<(Run<'_>, usize)> {
+        let (_, size) = predefined::basic(remote.3)?;
+        let len = usize::try_from(remote.2).ok()?.checked_mul(size as usize)?;
         let run = self.raw.run(remote.0 as usize, usize::try_from(remote.1).ok()?, len)?;
-        ((count, datatype) == (remote.2, remote.3) && memory::is_on_host(buffer, len))
-            .then_some((run, len))
+        is_like(items, remote, len).then_some((run, len))
     }
 
     /// Gives the program a request for the operations so far at a rank.
@@ -64,6 +63,12 @@ impl Win {
         let window = self.handle.load(std::sync::atomic::Ordering::Relaxed);
         request::publish(self.parent.on_behalf_of(window), work, request)
     }
+}
+
+/// Whether a buffer is the target's `len` bytes of items, in host memory.
+#[inline(always)]
+fn is_like((buffer, count, datatype): Items, remote: Remote, len: usize) -> bool {
+    (count, datatype) == (remote.2, remote.3) && memory::is_on_host(buffer, len)
 }
 
 #[inline(never)]
@@ -223,14 +228,12 @@ fn update(
     let window = super::get(window)?;
     ensure!(op != NO_OP || old.is_some(), ERR_OP, "MPI_NO_OP is only for calls that fetch");
     if let Some((run, len)) = window.run(old.unwrap_or(operand), remote)
-        && (op == NO_OP || old.is_none() || window.run(operand, remote).is_some())
-        && let Some(rule) = op::built_in_rule(op, remote.3)
-    {
-        let operand = (operand.0.address(), if op == NO_OP { 0 } else { len });
+        && (op == NO_OP || old.is_none() || is_like(operand, remote, len))
+        && let Some(change) = op::change(op, remote.3)
         // SAFETY: the program lends that much host memory.
-        if unsafe { run.update(rule, operand, old.map(|it| it.0.address())) } {
-            return Ok(());
-        }
+        && unsafe { run.update(change, operand.0.address(), old.map(|it| it.0.address())) }
+    {
+        return Ok(());
     }
     update_any(window, operand, old, remote, op)
 }

@@ -18,7 +18,7 @@ const FETCH_AHEAD: usize = 1024;
 /// # Safety
 /// All three ranges are host memory, of any alignment. `to` is writable, and is either the same
 /// range as an operand or apart from it.
-pub(super) type Kernel = unsafe fn(to: *mut u8, left: *const u8, right: *const u8, len: usize);
+pub type Kernel = unsafe fn(to: *mut u8, left: *const u8, right: *const u8, len: usize);
 
 /// A way to combine elements of type `T`.
 trait Rule<T: Pod> {

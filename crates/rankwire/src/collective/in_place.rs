@@ -7,7 +7,7 @@ use super::combine::combine;
 use super::reducer::Combiner;
 use super::scratch::Scratch;
 use super::workshop::Batch;
-use super::{Reducer, Workshop};
+use super::{HostKernel, Reducer, Workshop};
 use crate::Result;
 use crate::buffer::Span;
 
@@ -47,6 +47,13 @@ impl Operator {
         let (element, operation) =
             (*ELEMENTS.get(number as usize / 16)?, *OPERATIONS.get(number as usize % 16)?);
         element.supports(operation).then_some(Self(Combiner::BuiltIn(element, operation)))
+    }
+
+    /// Its loop over host memory, if it is built in.
+    #[inline]
+    pub fn on_host(&self) -> Option<HostKernel> {
+        let Combiner::BuiltIn(element, operation) = self.0 else { return None };
+        super::arithmetic::kernel(element, operation)
     }
 
     /// Combines host memory that was lent for writing with an operand of its length, apart from it.

@@ -43,6 +43,7 @@ mod scratch;
 mod task;
 mod workshop;
 
+pub(crate) use self::arithmetic::Kernel as HostKernel;
 pub(crate) use self::channel::Channel;
 pub(crate) use self::in_place::{Kernel, Operator};
 pub use self::launch::{InPlace, Input, Output};

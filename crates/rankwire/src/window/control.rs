@@ -66,24 +66,19 @@ impl Control {
     ) {
         match memory.contiguous() {
             Some(memory) if place.len <= TILE && place.layout.is_none() => {
-                self.update_tile((place.offset, memory), (update.rule, operator), operand, old);
+                let work = || change(memory, update.rule, operator, operand, old);
+                self.alone_in(place.offset, place.len, work);
             }
             _ => self.update_in_tiles((place, memory), (update, operator), operand, old),
         }
     }
 
-    /// As [`Self::update`], for one run of at most a [`TILE`] at `offset` in the window.
+    /// Runs `work` while no other update touches a range of the window. It must not unwind.
     #[inline(always)]
-    pub fn update_tile(
-        &self,
-        (offset, memory): (usize, Span),
-        (rule, operator): (Rule, Option<&Operator>),
-        operand: Span,
-        old: Option<Span>,
-    ) {
-        self.each_stripe(offset, memory.len(), take);
-        change(memory, rule, operator, operand, old);
-        self.each_stripe(offset, memory.len(), release);
+    pub fn alone_in(&self, offset: usize, len: usize, work: impl FnOnce()) {
+        self.each_stripe(offset, len, take);
+        work();
+        self.each_stripe(offset, len, release);
     }
 
     #[inline(never)]
@@ -99,8 +94,7 @@ impl Control {
             let len = step.min(place.len - offset);
             let operand = operand.part(update.operand_len(offset), update.operand_len(len));
             let old = old.map(|old| old.part(offset, len));
-            self.each_stripe(0, STRIPES * STRIPE, take);
-            match memory.contiguous() {
+            self.alone_in(0, STRIPES * STRIPE, || match memory.contiguous() {
                 Some(memory) => {
                     change(memory.part(offset, len), update.rule, operator, operand, old)
                 }
@@ -115,8 +109,7 @@ impl Control {
                         memory.unpack(offset, &packed);
                     }
                 }
-            }
-            self.each_stripe(0, STRIPES * STRIPE, release);
+            });
         }
     }
 

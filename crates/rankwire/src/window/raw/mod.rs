@@ -17,7 +17,7 @@ use rankwire_core::{Exposure, Remote, RequestId};
 
 use self::epochs::Epochs;
 pub use self::operations::{laid_out, update_by};
-pub use self::run::Run;
+pub use self::run::{Change, Run};
 pub use self::setup::Memory;
 pub use super::exposed::Operations;
 use super::exposed::{ControlMemory, Own};

@@ -3,7 +3,7 @@
 use gpu_attr::Attributes;
 use rankwire_core::rma::{Operation, Origin, Peer, Place, Rule, Update, tag};
 
-use super::run::are_apart;
+use super::run::{Change, are_apart};
 use super::{Mapped, Part, RawWindow};
 use crate::buffer::{Loan, Span};
 use crate::collective::{Operator, Reducer};
@@ -83,8 +83,9 @@ impl RawWindow {
         if let Some((run, from)) = self.run_of(rank, place).zip(operand.host_run(operand_len))
             && let to @ (None | Some(Some(_))) = old.as_ref().map(|old| old.host_run(place.len))
             && is_whole(update, place.len)
+            && let Some(change) = Change::of(update.rule)
             // SAFETY: the loans are that long.
-            && unsafe { run.update(update.rule, (from, operand_len), to.flatten()) }
+            && unsafe { run.update(change, from, to.flatten()) }
         {
             return Ok(());
         }

@@ -5,7 +5,7 @@ use rankwire_core::rma::{Place, Rule};
 
 use super::RawWindow;
 use crate::buffer::{Loan, Span};
-use crate::collective::Operator;
+use crate::collective::{HostKernel, Operator};
 use crate::window::control::{Control, TILE};
 
 /// Bytes of a mapped part that the open epoch lets this rank touch.
@@ -72,33 +72,57 @@ impl Run<'_> {
         unsafe { host(to, self.len).copy_from(host(self.address, self.len)) }
     }
 
-    /// Updates whole elements, and gives what they held to `old`. Returns false, with nothing done,
-    /// if they are many, if the rule is not built in, or if any two of the ranges overlap.
+    /// Updates whole elements with an operand of their length, and gives what they held to `old`.
+    /// Returns false, with nothing done, if they are many or any two of the ranges overlap.
     #[inline(always)]
     #[must_use]
-    pub unsafe fn update(
-        self,
-        rule: Rule,
-        (operand, operand_len): (usize, usize),
-        old: Option<usize>,
-    ) -> bool {
-        // SAFETY: as in `put`.
+    pub unsafe fn update(self, Change(change): Change, operand: usize, old: Option<usize>) -> bool {
+        let Self { control, offset, address, len } = self;
+        // SAFETY: as in `put`. Elements that are kept have no operand.
         let (memory, operand, old) = unsafe {
-            let old = old.map(|old| host(old, self.len));
-            (host(self.address, self.len), host(operand, operand_len), old)
+            let operand = host(operand, if change.is_some() { len } else { 0 });
+            (host(address, len), operand, old.map(|old| host(old, len)))
         };
-        if self.len > TILE || !are_apart(&memory, &operand, old.as_ref()) {
+        if len > TILE || !are_apart(&memory, &operand, old.as_ref()) {
             return false;
         }
-        let operator = match rule {
-            Rule::Combine(number) => match Operator::numbered(number) {
-                None => return false,
-                operator => operator,
+        let [to, from] = [address, operand.address()].map(std::ptr::with_exposed_provenance_mut);
+        control.alone_in(
+            offset,
+            len,
+            #[inline(always)]
+            || {
+                if let Some(old) = old {
+                    old.write(memory.bytes());
+                }
+                if let Some(change) = change {
+                    // SAFETY: both ranges are host memory of that length, and lie apart.
+                    unsafe { change(to, to, from, len) }
+                }
             },
-            _ => None,
-        };
-        self.control.update_tile((self.offset, memory), (rule, operator.as_ref()), operand, old);
+        );
         true
+    }
+}
+
+/// A rule that is ready to run on host memory.
+#[derive(Clone, Copy)]
+pub struct Change(Option<HostKernel>);
+
+impl Change {
+    /// `None` for a compare-and-swap, and for an operation that is not built in.
+    #[inline]
+    pub fn of(rule: Rule) -> Option<Self> {
+        unsafe fn replace(to: *mut u8, _old: *const u8, new: *const u8, len: usize) {
+            // SAFETY: a kernel's ranges are that long, and `update` has found these apart.
+            unsafe { to.copy_from_nonoverlapping(new, len) }
+        }
+        Some(Self(match rule {
+            Rule::Keep => None,
+            Rule::Replace => Some(replace),
+            Rule::Combine(number) => Some(Operator::numbered(number)?.on_host()?),
+            Rule::CompareAndSwap => return None,
+        }))
     }
 }
 
