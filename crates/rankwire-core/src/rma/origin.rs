@@ -125,7 +125,7 @@ impl Origin {
             Operation::Accumulate(update, operand, old) => {
                 let verb = Verb::Accumulate(update, old.is_some());
                 // On a GPU, the old elements may leave before the new ones are stored.
-                link.is_unconfirmed |= is_on_gpu || old.is_none();
+                link.is_unconfirmed |= is_on_gpu;
                 let most = if is_on_gpu { PART_ON_GPU } else { PART_ON_HOST };
                 let step = most.next_multiple_of(update.element.into());
                 if place.len <= step {
@@ -272,7 +272,8 @@ impl Link {
             self.records.resize(start + inline.len(), 0);
             inline.pack(0, &mut self.records[start..]);
         }
-        self.is_unconfirmed |= verb == Verb::Put;
+        // An answer confirms an operation that has no other message.
+        self.is_unconfirmed |= answer.is_none() || apart.is_some();
         if let Some(to) = answer {
             self.messages.receive(engine, (peer, tag::ANSWER), to, Due::Bytes(place.len));
         }

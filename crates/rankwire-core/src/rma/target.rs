@@ -275,10 +275,11 @@ impl<A: Copy> Client<A> {
         if record.inline.is_none() {
             self.messages.receive(engine, (self.peer, tag::DATA), &nothing, ());
         }
-        if matches!(record.verb, Verb::Get | Verb::Accumulate(_, true)) {
+        let is_answered = matches!(record.verb, Verb::Get | Verb::Accumulate(_, true));
+        if is_answered {
             self.messages.send(engine, (self.peer, tag::ANSWER), &nothing, ());
         }
-        if record.verb != Verb::Get {
+        if !is_answered || record.inline.is_none() {
             // The verdict waits for the message that is thrown away, which ends as too long.
             self.verdict = verdict::OUTSIDE;
         }

@@ -57,10 +57,11 @@ fn on_cpu<A: Copy>(
     let is_done = operand.is_some_and(|operand| {
         turn.window.update(place, memory, update, operand, fetches.then_some(&mut old))
     });
-    if !is_done {
-        client.fail(verdict::FAILED);
+    if !is_done && fetches {
         // Too long an answer tells the origin of the failure.
         old.push(0);
+    } else if !is_done {
+        client.fail(verdict::FAILED);
     }
     if fetches {
         client.messages.send_bytes(turn.engine, (client.peer, tag::ANSWER), &mut old, ());
