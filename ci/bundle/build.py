@@ -132,7 +132,7 @@ def _pack(source: Path, destination: Path) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         stripped = Path(scratch, "stripped")
         run_step(["strip", "-o", str(stripped), str(source)])
-        destination.write_bytes(lzma.compress(stripped.read_bytes(), preset=1))
+        destination.write_bytes(lzma.compress(stripped.read_bytes(), preset=4))
 
 
 def _make(folder: Path, names: list[str]) -> None:

@@ -849,6 +849,8 @@ static double measure_threads(const Test *test, Row *all) {
   MPI_Allgather(&own, sizeof own, MPI_BYTE, cores, sizeof own, MPI_BYTE, all->comm);
   MPI_Comm pair;
   MPI_Comm_split(all->comm, all->rank < 2 ? 0 : MPI_UNDEFINED, 0, &pair);
+  MPI_Comm *comms = allocate(all->ranks / 2 * sizeof(MPI_Comm));
+  for (int i = 0; i < all->ranks / 2; i++) MPI_Comm_dup(all->comm, comms + i);
   double seconds = 0;
   if (all->rank < 2) {
     int bytes = all->count * sizeof(float), floats = 2 * all->window * all->count;
@@ -856,24 +858,22 @@ static double measure_threads(const Test *test, Row *all) {
     workers = aligned_alloc(_Alignof(Worker), worker_count * sizeof(Worker));
     require(workers, "out of memory");
     for (int i = 0; i < worker_count; i++) {
-      MPI_Comm comm;
-      MPI_Comm_dup(pair, &comm);
       /* Half of it is a gap, so that no two threads share a cache line. */
       float *buffer = memset(allocate(floats * sizeof(float)), 0, floats * sizeof(float));
-      workers[i].row = row_on(comm, buffer, buffer, bytes);
+      workers[i].row = row_on(comms[i], buffer, buffer, bytes);
       workers[i].cores = cores[2 * i + all->rank];
     }
     Row row = row_on(pair, NULL, NULL, bytes);
     seconds = seconds_per_step(test, &row);
-    for (int i = 0; i < worker_count; i++)
-      MPI_Comm_free(&workers[i].row.comm), free(workers[i].row.in);
+    for (int i = 0; i < worker_count; i++) free(workers[i].row.in);
     free(workers);
     MPI_Comm_free(&pair);
   }
   MPI_Request request;
   MPI_Ibarrier(all->comm, &request);
   for (int done = 0; !done; usleep(5000)) MPI_Test(&request, &done, MPI_STATUS_IGNORE);
-  free(cores);
+  for (int i = 0; i < all->ranks / 2; i++) MPI_Comm_free(comms + i);
+  free(comms), free(cores);
   return seconds;
 }
 

@@ -258,7 +258,10 @@ impl Job {
     fn take(&mut self, step: Step, rank: usize, ranks: &mut [Rank], models: &mut [Model]) {
         let (to, lock) = ranks[rank].epoch;
         let remote = ranks[to].remote.filter(|_| self.setup.link(rank, to) == 0);
-        let peer = Peer { rank: to as u32, is_on_gpu: ranks[to].window.memory.is_device(), remote };
+        let (memory, is_near) = (ranks[to].window.memory, self.setup.link(rank, to) != 0);
+        let mapped =
+            (is_near && memory.is_device() && self.rng.bool()).then_some((memory, rank as u32));
+        let peer = Peer { rank: to as u32, is_on_gpu: memory.is_device(), remote, mapped };
         let (place, indexes) =
             self.random_place(if matches!(step, Step::Count) { ranks.len() } else { rank });
         let bytes: Vec<u8> = indexes.iter().map(|_| self.rng.u8(..)).collect();
@@ -310,7 +313,11 @@ impl Job {
                     Operation::Accumulate(ADD, from, Some(into)),
                 ];
                 let beyond = Place::run(model.len() + 1 - place.len, place.len);
-                start(Peer { remote: None, ..peer }, &beyond, operations[place.len % 3]);
+                start(
+                    Peer { remote: None, mapped: None, ..peer },
+                    &beyond,
+                    operations[place.len % 3],
+                );
                 it.must_fail = true;
             }
             Step::Lock(target, lock) => {

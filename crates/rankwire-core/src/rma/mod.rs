@@ -1,7 +1,8 @@
-//! One-sided operations on memory that the origin has not mapped.
+//! One-sided operations on memory that the origin's CPU cannot touch.
 //!
-//! A put or a get of one run goes to the provider, if that reaches the window. All else goes by
-//! messages, which work on every transport and every kind of memory.
+//! A put or a get is a copy by the origin's GPU if that has mapped the window. Otherwise one of a
+//! single run goes to the transport, if that reaches the window. All else goes by messages, which
+//! work on every transport and every kind of memory.
 //!
 //! An [`Origin`] gathers small operations into one message of *records*, and a [`Target`] carries
 //! them out in that order. Large data travels in a message of its own, straight to or from the
@@ -26,8 +27,10 @@ pub mod tag {
     pub(super) const ANSWER: u32 = 2;
     /// From a target to itself, between its window and scratch memory.
     pub(super) const COPY: u32 = 3;
+    /// From an origin to itself, to or from a window that it has mapped.
+    pub(super) const MAPPED: u32 = 4;
     /// The first that is free.
-    pub const FREE: u32 = 4;
+    pub const FREE: u32 = 5;
 }
 
 /// Some bytes of a window.

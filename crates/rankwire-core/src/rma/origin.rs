@@ -21,14 +21,16 @@ const LONE_ACCESS_SHARE: usize = 8;
 const MOST_PENDING: usize = 1024;
 
 /// The target of an operation.
-#[derive(Clone, Copy, Debug)]
-pub struct Peer {
+#[derive(Clone, Copy)]
+pub struct Peer<A> {
     /// Its rank in the job.
     pub rank: u32,
     /// Whether its window may be device memory.
     pub is_on_gpu: bool,
     /// Where its window starts, if the transport reaches that with no help from the target.
     pub remote: Option<Remote>,
+    /// Its window's device memory, if this rank has mapped that, with this rank's own number.
+    pub mapped: Option<(Span<A>, u32)>,
 }
 
 /// What a message is for.
@@ -100,7 +102,7 @@ impl Origin {
     pub fn start<A: Copy>(
         &mut self,
         engine: &mut Engine<A>,
-        Peer { rank: peer, is_on_gpu, remote }: Peer,
+        Peer { rank: peer, is_on_gpu, remote, mapped }: Peer<A>,
         place: &Place,
         operation: Operation<'_, A>,
     ) -> Option<Ticket> {
@@ -115,14 +117,23 @@ impl Origin {
                 && place.layout.is_none()
                 && (least..limits.access_below).contains(&place.len)
         });
-        match operation {
-            Operation::Put(own) | Operation::Get(own) if remote.is_some() && !own.has_layout() => {
+        let mapped = mapped
+            .filter(|_| link.ended >= link.locked_at)
+            .and_then(|(window, own)| Some((place.within(window, 0)?, own)));
+        match (operation, &mapped) {
+            (Operation::Put(from), Some((to, own))) => link.copy(engine, *own, to, from),
+            (Operation::Get(to), Some((from, own))) => link.copy(engine, *own, to, from),
+            (Operation::Put(own) | Operation::Get(own), _)
+                if remote.is_some() && !own.has_layout() =>
+            {
                 let writes = matches!(operation, Operation::Put(_));
                 link.access(engine, to, (place, remote.unwrap_or_default()), own.memory(), writes);
             }
-            Operation::Put(from) => link.ask(engine, peer, (Verb::Put, place), Some(from), None),
-            Operation::Get(to) => link.ask(engine, peer, (Verb::Get, place), None, Some(to)),
-            Operation::Accumulate(update, operand, old) => {
+            (Operation::Put(from), _) => {
+                link.ask(engine, peer, (Verb::Put, place), Some(from), None)
+            }
+            (Operation::Get(to), _) => link.ask(engine, peer, (Verb::Get, place), None, Some(to)),
+            (Operation::Accumulate(update, operand, old), _) => {
                 let verb = Verb::Accumulate(update, old.is_some());
                 // On a GPU, the old elements may leave before the new ones are stored.
                 link.is_unconfirmed |= is_on_gpu;
@@ -154,7 +165,7 @@ impl Origin {
     }
 
     /// Has the target count a signal once the earlier operations have taken effect. If it has a
-    /// `remote`, the caller first waits for [`Self::flush_local`], and so it does before an unlock.
+    /// `remote` or is `mapped`, the caller first waits for [`Self::flush_local`], and so it does before an unlock.
     pub fn signal<A: Copy>(&mut self, engine: &mut Engine<A>, peer: u32) {
         let link = self.link(peer);
         link.note(Verb::Signal);
@@ -249,6 +260,18 @@ impl Link {
             };
             self.messages.track(engine, id, Due::End);
         }
+    }
+
+    /// Has this rank's GPU make a copy, as a message to the rank itself.
+    fn copy<A: Copy>(
+        &mut self,
+        engine: &mut Engine<A>,
+        own: u32,
+        to: &Buffer<A>,
+        from: &Buffer<A>,
+    ) {
+        self.messages.receive(engine, (own, tag::MAPPED), to, Due::End);
+        self.messages.send(engine, (own, tag::MAPPED), from, Due::End);
     }
 
     fn note(&mut self, verb: Verb) {

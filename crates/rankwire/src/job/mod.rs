@@ -47,6 +47,11 @@ pub(crate) struct Membership {
 }
 
 impl Membership {
+    /// Whether the user lets ranks map each other's GPU memory.
+    pub fn allows_ipc(&self) -> bool {
+        self.wiring.settings.shm.ipc
+    }
+
     pub fn finalize(&self) -> Result<()> {
         let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(launcher) = launcher.take() else { return Ok(()) };

@@ -43,7 +43,9 @@ struct Part {
     unit: usize,
     is_device: bool,
     remote: Option<Remote>,
-    /// Whether a provider's puts and gets there may be under way when their calls have returned.
+    /// Its device memory in this process, and what keeps it there.
+    on_gpu: Option<(Span, Option<gpu_mem::Mapping>)>,
+    /// Whether a provider's or a GPU's puts and gets there may outlast their calls.
     is_accessed_later: bool,
     /// This rank's epoch there, in the terms of [`epochs`].
     access: AtomicU8,

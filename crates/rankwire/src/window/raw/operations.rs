@@ -123,7 +123,7 @@ impl RawWindow {
         }
     }
 
-    /// Waits for the provider's puts and gets at a rank, which a record would overtake.
+    /// Waits for the provider's or the GPU's puts and gets at a rank, which a record would overtake.
     pub(super) fn await_provider(&self, rank: usize, part: &Part) -> Result<()> {
         if part.is_accessed_later { self.await_buffers(rank) } else { Ok(()) }
     }
@@ -186,6 +186,7 @@ impl RawWindow {
         let Worker { engine, cells, .. } = &mut entered.worker;
         let origin = cells.rw(&self.origin);
         self.epochs.lock_late(origin, peer, part);
+        let mapped = part.on_gpu.as_ref().map(|it| (it.0, self.ranks.membership.rank as u32));
         let start = || {
             origin.start(
                 engine,
@@ -193,6 +194,7 @@ impl RawWindow {
                     rank: peer,
                     is_on_gpu: part.is_device || part.len == usize::MAX,
                     remote: part.remote,
+                    mapped,
                 },
                 place,
                 operation,

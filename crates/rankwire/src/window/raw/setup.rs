@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 use gpu_attr::Attributes;
+use gpu_mem::{Device, HANDLE_LEN, Handle, Mapping};
 use rankwire_core::rma::Origin;
 use rankwire_core::{Attached, Exposure, Mappable, Remote};
 
@@ -43,6 +44,10 @@ struct Card {
     /// Whether the provider reaches the memory, and how.
     is_exposed: usize,
     remote: Remote,
+    /// Of device memory that the node's other ranks can map: how far into its allocation it starts.
+    in_allocation: usize,
+    is_exported: usize,
+    handle: [[u8; 8]; HANDLE_LEN / 8],
 }
 
 impl RawWindow {
@@ -95,8 +100,11 @@ impl RawWindow {
                 format!("window: rank {rank} has no memory to give, and its own error says why");
             return Err(Error::new(ErrorKind::Mismatch, text));
         }
-        let mut parts: Vec<_> =
-            cards.iter().enumerate().map(|(rank, card)| reach(&ranks, rank, card)).collect();
+        let mut parts: Vec<_> = cards
+            .iter()
+            .enumerate()
+            .map(|(rank, card)| reach(&ranks, memory, rank, card))
+            .collect();
         let mut needs_server: Vec<u8> =
             parts.iter().map(|part| part.mapped.is_none().into()).collect();
         let sends_messages = needs_server.contains(&1);
@@ -214,6 +222,12 @@ fn describe(ranks: &Communicator, memory: Option<Span>, must_map: bool) -> (Cont
     let Some(memory) = memory else { return (ControlMemory::new(false), card) };
     (card.len, card.is_device) = (memory.len(), memory.is_device().into());
     if memory.is_device() {
+        let may_map = ranks.membership.allows_ipc() && !memory.is_empty();
+        let export = may_map.then(|| gpu_mem::export(memory.attributes()).ok()).flatten();
+        if let Some(export) = export.filter(|it| it.fd.is_none()) {
+            card.in_allocation = memory.address() - memory.attributes().base();
+            (card.is_exported, card.handle) = (1, bytemuck::cast(export.handle.0));
+        }
         return (ControlMemory::new(false), card);
     }
     let is_shared =
@@ -256,8 +270,21 @@ fn share_out(parts: &mut [Part], cards: &[Card]) {
     }
 }
 
-/// Maps a rank's memory if that can be done.
-fn reach(ranks: &Communicator, rank: usize, card: &Card) -> Part {
+/// Maps a peer's device memory for the GPU that holds this rank's `own`.
+fn map_on_gpu(own: Span, card: &Card) -> Option<(Span, Option<Mapping>)> {
+    let device = Device::of(own.attributes()).ok().filter(|_| card.is_exported != 0)?;
+    // SAFETY: the peer exported it, and keeps it until the window is freed. The span is inside it.
+    unsafe {
+        let mapping = Mapping::open(&device, &Handle(bytemuck::cast(card.handle)), None)
+            .inspect_err(|refusal| tracing::info!("cannot map a peer's window: {refusal}"))
+            .ok()?;
+        let start = mapping.address() + card.in_allocation;
+        Some((Span::new(start, card.len, true, *mapping.attributes()), Some(mapping)))
+    }
+}
+
+/// Maps a rank's memory if that can be done. `own` is this rank's.
+fn reach(ranks: &Communicator, own: Option<Span>, rank: usize, card: &Card) -> Part {
     let (peer, nodes) = (ranks.context.members.find(rank).unwrap_or(0), &ranks.membership.nodes);
     let is_near = card.process != 0 && nodes[peer as usize] == nodes[ranks.membership.rank];
     let attach = |place: &Mappable| {
@@ -292,13 +319,18 @@ fn reach(ranks: &Communicator, rank: usize, card: &Card) -> Part {
     let by_provider = (card.is_exposed != 0 && is_far).then_some(card.remote);
     let by_kernel = Remote { key: 0, address: card.places[0].address as u64 };
     let remote = by_provider.or((is_near && !is_far).then_some(by_kernel));
+    let on_gpu = own.filter(Span::is_device).and_then(|own| match rank == ranks.rank() {
+        true => Some((own, None)),
+        false => (!is_far && ranks.membership.allows_ipc()).then(|| map_on_gpu(own, card))?,
+    });
     Part {
         mapped,
         len: card.len,
         unit: card.unit,
         is_device: card.is_device != 0,
         remote,
-        is_accessed_later: by_provider.is_some(),
+        is_accessed_later: by_provider.is_some() || on_gpu.is_some(),
+        on_gpu,
         access: 0.into(),
     }
 }
