@@ -15,7 +15,7 @@ from .measure import isolation, measure
 from .peers import PACKAGES, Peers, run_step
 from .publish import publish
 from .results import Results, Role
-from .suites import SUITES, Contender, Suite, select, sweep_contenders, yardstick_contenders
+from .suites import SUITES, Contender, Suite, select, solver_contenders, sweep_contenders, yardstick_contenders
 
 ROOT = Path(__file__).resolve().parents[2]
 DESCRIPTION = """Compares rankwire with MPICH and Open MPI: on host memory with
@@ -24,7 +24,7 @@ ci/comparison/sweep.c, and on a GPU with ci/comparison/yardstick.c.
 With neither, does both."""
 SWEEP_FLAGS = {
     "--sizes": "such as 8,100,4K-1M (default: 8-4M)",
-    "--variants": "of plain,touched,alloc,alloc-touched,derived",
+    "--variants": "of plain,touched,alloc,alloc-touched,derived; or the solver's memories",
     "--row-ms": "milliseconds for a row (default: 4)",
     "--buffer": "rows that need more bytes on a rank are left out (default: 16M)",
 }
@@ -107,7 +107,7 @@ def _suites(options: argparse.Namespace, gpu: str | None) -> dict[str, Suite]:
 
 
 def _report(suite: Suite, results: Results, each_row: bool) -> str:
-    if suite.needs_gpu:
+    if not suite.has_bands:
         parts = [tables.compact(results, suite.reference)]
         return "\n".join([*parts, tables.summary(results, suite.not_in_mean)])
     parts = [tables.as_text(bands.table(results))] if results.ratios() else []
@@ -127,7 +127,9 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
     given = vars(options)
     flags = [word for flag in SWEEP_FLAGS if given[flag] for word in (flag, given[flag])]
     lineups = {
-        name: yardstick_contenders(name, ours, peers, options.tests)
+        name: solver_contenders(suite, ours, peers, options.tests, given["--variants"])
+        if suite.is_solver
+        else yardstick_contenders(name, ours, peers, options.tests)
         if suite.needs_gpu
         else sweep_contenders(suite, ours, peers, options.tests, flags)
         for name, suite in suites.items()
@@ -144,7 +146,7 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
         if not entrants:
             raise CompareError(f"these options leave nobody to run in the suite {name}")
         facts = _facts(ours, entrants, options.rounds, gpu if suite.needs_gpu else None)
-        if not suite.needs_gpu:
+        if suite.has_bands:
             facts |= {"ranks": str(suite.ranks)} | ({"options": " ".join(flags)} if flags else {})
         timeout = options.timeout or (90 if suite.needs_gpu else 300)
         results, failed = measure(entrants, options.rounds, prefix, timeout)

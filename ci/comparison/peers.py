@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import CompareError
 
-C_FLAGS = {"yardstick": ["-O2"], "sweep": ["-O3", "-pthread"]}
+C_FLAGS = {"yardstick": ["-O2"], "solver": ["-O2"], "sweep": ["-O3", "-pthread"]}
 BARE = Path(__file__).with_name("bare.c")
 DIST = Path(__file__).resolve().parents[1] / "dist"
 PACKAGES = {
@@ -22,7 +22,7 @@ WITNESS = {"mpich": "bin/mpiexec", "openmpi": "bin/mpirun", "libfabric": "lib/li
 
 @dataclass(frozen=True)
 class Mpi:
-    """An MPI installation and the yardstick or the sweep, built for it."""
+    """An MPI installation and one of the timing programs, built for it."""
 
     prefix: Path
     program: Path

@@ -89,11 +89,12 @@ def draw(suite: Suite, results: Results) -> str:
         name: PEER_COLOURS[index % len(PEER_COLOURS)]
         for index, name in enumerate(results.named(Role.PEER))
     }
-    tests = ["latency", "bandwidth"] if suite.needs_gpu else ["pingpong", "stream", "allreduce"]
+    tests = ["pingpong", "stream", "allreduce"] if suite.has_bands else ["latency", "bandwidth"]
+    tests = ["halo/device", "faces/device", "bcast/device"] if suite.is_solver else tests
     parts = []
     for index, test in enumerate(tests):
         parts += _curves(results, test, 60 + 360 * index, colours)
-    if suite.needs_gpu:
+    if not suite.has_bands:
         parts += _ratio_bars(results, 860, WIDTH - 45)
     for index, (name, colour) in enumerate(colours.items()):
         x, y = 60 + index * 180, HEIGHT - 18
@@ -102,7 +103,7 @@ def draw(suite: Suite, results: Results) -> str:
 
 
 def _dots(suite: Suite, results: Results) -> list[float]:
-    if suite.needs_gpu:
+    if not suite.has_bands:
         return list(results.ratios(suite.not_in_mean).values())
     return list(bands.cells(results).values())
 

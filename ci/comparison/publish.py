@@ -32,7 +32,7 @@ def publish(names: list[str], folder: Path, page_path: Path) -> None:
     link = Path(os.path.relpath(folder, page_path.parent))
     for name in names:
         suite, results = SUITES[name], Results.read(folder / f"{name}.csv")
-        if suite.needs_gpu:
+        if not suite.has_bands:
             table = tables.markdown(results, suite.reference)
             summary = tables.summary(results, suite.not_in_mean)
         else:

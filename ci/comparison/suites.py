@@ -15,7 +15,7 @@ from .results import BENCH_TESTS, LIMIT, ONE_SIDED_TESTS, OURS, YARDSTICK_TESTS,
 
 @dataclass(frozen=True)
 class Suite:
-    """One table of the docs: of the sweep on host memory, or of the yardstick on a GPU."""
+    """One table of the docs: of the sweep on host memory, or of a program on a GPU."""
 
     title: str
     memories: tuple[str, str]
@@ -28,7 +28,14 @@ class Suite:
     """Tests in which the peers are so slow that they would swamp the other rows."""
     ranks: int = 2
     tests: tuple[str, ...] = (*YARDSTICK_TESTS, *BENCH_TESTS)
-    """What runs in a GPU suite."""
+    """What the yardstick runs."""
+    is_solver: bool = False
+    """Whether `solver.c` runs in place of the yardstick."""
+
+    @property
+    def has_bands(self) -> bool:
+        """Whether its rows are so many that tables show their means."""
+        return self.is_solver or not self.needs_gpu
 
     @property
     def needs_gpu(self) -> bool:
@@ -40,6 +47,15 @@ SUITES = {
     "host": Suite("Host memory, one node", ("host", "host")),
     "host-16": Suite("Host memory, 16 ranks on one node", ("host", "host"), ranks=16),
     "host-tcp": Suite("Host memory over tcp", ("host", "host"), True),
+    **{
+        f"solver-{ranks}": Suite(
+            f"A solver's steps, {ranks} ranks on one GPU",
+            ("device", "device"),
+            ranks=ranks,
+            is_solver=True,
+        )
+        for ranks in (2, 4, 8)
+    },
     "device": Suite("CUDA device memory, one node", ("device", "device"), not_in_mean=STRIDED),
     "device-rma": Suite(
         "Windows in CUDA device memory, one node", ("device", "device"), tests=(*ONE_SIDED_TESTS,)
@@ -53,6 +69,7 @@ SUITES = {
     ),
 }
 LIBFABRIC_TCP = {"FI_PROVIDER": "tcp", "FI_TCP_IFACE": "lo"}
+SOLVER_MEMORIES = "device,managed,pool,virtual"
 SWEEP_NAMES = {"latency": "pingpong", "bandwidth": "stream", "rate": "processes"}
 """What the sweep calls the yardstick's tests."""
 
@@ -100,6 +117,22 @@ def sweep_contenders(
             entrants += _openmpi(suite, openmpi, job)
     if ours:
         entrants += _variants(suite, ours, libfabric, "", [n for n in names if n in BENCH_TESTS])
+    return entrants
+
+
+def solver_contenders(
+    suite: Suite, ours: Path | None, peers: Peers, wanted: list[str] | None, memories: str | None
+) -> list[Contender]:
+    """Everybody in a solver's suite, ourselves first. The limit is its kernels with no calls."""
+    arguments = [memories or SOLVER_MEMORIES, ",".join(wanted or ["all"])]
+    job, entrants = [arguments] * suite.ranks, []
+    if ours:
+        mpi = peers.build(OURS, ours, "solver")
+        alone = _ours(suite, mpi, None, [[*arguments, "kernels"]] * suite.ranks)
+        entrants.append(_ours(suite, mpi, None, job))
+        entrants.append(replace(alone, name=LIMIT, role=Role.LIMIT, runs_once=True))
+    if openmpi := peers.mpi("openmpi", "solver"):
+        entrants += _openmpi(suite, openmpi, job)
     return entrants
 
 

@@ -26,6 +26,8 @@ pub struct MemberHeader {
     pub waiting_for_room: [AtomicU64; MAX_MEMBERS / 64],
     /// A bit for each higher member that made its pair's last copy on a GPU that they share.
     pub higher_has_turn: [AtomicU64; MAX_MEMBERS / 64],
+    /// Counts its copies that have waited for a turn at a GPU that it shares.
+    pub turns_waited: Apart<AtomicU32>,
     pub unmapping: Apart<Unmapping>,
 }
 

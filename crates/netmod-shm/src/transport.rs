@@ -340,6 +340,9 @@ impl Transport<Attributes> for ShmTransport {
 
     fn offer(&mut self, peer: usize, blocks: Strided, token: Token) -> Result<Offer, Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
+        if blocks.span.is_device() {
+            self.copiers.gpu.contention.admit(&self.node, member, &blocks)?;
+        }
         self.plain_polls = 0;
         self.node.watch(member);
         self.offers.offer(&mut self.copiers.on(&mut self.node), member, blocks, token)

@@ -80,6 +80,18 @@ impl Device {
         GpuBuffer::new(self, kind, len)
     }
 
+    /// Lets the node's other ranks map what is allocated in stream order from now on, such as a
+    /// `CudaSlice`. Such memory is then sent as fast as that of [`alloc`](Self::alloc).
+    ///
+    /// It makes a new pool the device's current one, for the whole process. CUDA never shrinks such
+    /// a pool. On Level Zero it does nothing.
+    pub fn share_current_pool(&self) -> Result<()> {
+        match self.backend() {
+            Backend::Cuda => gpu_mem::share_current_pool(self.0.ordinal()).map_err(Error::of_fault),
+            _ => Ok(()),
+        }
+    }
+
     /// Makes a stream that waits for no other.
     pub fn new_stream(&self) -> Result<Stream> {
         Ok(Stream::new(gpu_mem::Stream::new(&self.0).map_err(Error::of_fault)?, None))

@@ -36,6 +36,7 @@ pub(crate) struct Settings {
     pub node: String,
     pub log: Option<Targets>,
     pub stats: bool,
+    pub shares_current_pools: bool,
     /// The launcher writes a trace.
     pub trace: bool,
     pub staging_chunk: usize,
@@ -162,6 +163,13 @@ pub(crate) const TABLE: &[Setting] = &[
         default: "1",
         help: "Copy straight between the GPU buffers of a node's ranks.",
         apply: |it, text| set(&mut it.shm.ipc, switch(text)),
+    },
+    Setting {
+        name: "RANKWIRE_SHARE_CURRENT_POOL",
+        default: "0",
+        help: "At start-up, give each CUDA device a current pool that peers can map, so that memory \
+               from `cudaMallocAsync` goes by IPC. CUDA never shrinks such a pool.",
+        apply: |it, text| set(&mut it.shares_current_pools, switch(text)),
     },
     Setting {
         name: "RANKWIRE_IPC_CACHE_ENTRIES",

@@ -288,6 +288,7 @@ functions! {
         device: *mut usize, host: usize, flags: c_uint);
 
     pool_create = "cuMemPoolCreate"(pool: *mut usize, properties: *const Properties);
+    pool_make_current = "cuDeviceSetMemPool"(device: c_int, pool: usize);
     pool_destroy = "cuMemPoolDestroy"(pool: usize);
     pool_alloc = "cuMemAllocFromPoolAsync"(
         address: *mut usize, len: usize, pool: usize, stream: usize);
@@ -307,6 +308,11 @@ functions! {
     virtual_free = "cuMemAddressFree"(address: usize, len: usize);
     virtual_create = "cuMemCreate"(
         handle: *mut u64, len: usize, properties: *const Properties, flags: u64);
+    virtual_retain = "cuMemRetainAllocationHandle"(handle: *mut u64, address: usize);
+    virtual_export = "cuMemExportToShareableHandle"(
+        fd: *mut c_int, handle: u64, handle_type: c_uint, flags: u64);
+    virtual_import = "cuMemImportFromShareableHandle"(
+        handle: *mut u64, fd: usize, handle_type: c_uint);
     virtual_release = "cuMemRelease"(handle: u64);
     virtual_map = "cuMemMap"(address: usize, len: usize, offset: usize, handle: u64, flags: u64);
     virtual_unmap = "cuMemUnmap"(address: usize, len: usize);

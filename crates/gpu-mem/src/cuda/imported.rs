@@ -4,7 +4,7 @@
 //! another thread gives it back. So each is imported once, and all of that happens under one lock.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, BorrowedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rankwire_core::Fault;
@@ -105,13 +105,16 @@ pub(super) fn import_by_descriptor(
     context: &Arc<Context>,
     fd: BorrowedFd<'_>,
 ) -> Result<Pool, Fault> {
-    // The driver takes the descriptor as a pointer, and refuses number 0 as a null one.
-    let fd = fcntl_dupfd_cloexec(fd, 3).map_err(|error| {
-        Fault::Gpu(format!("cannot copy a pool's descriptor: {error}; raise `ulimit -n`"))
-    })?;
-    let mut handle = 0;
+    let (fd, mut handle) = (nonzero(fd)?, 0);
     // SAFETY: the output is ours, and the descriptor is open.
     unsafe { context.api.pool_import(&mut handle, fd.as_raw_fd() as usize, POSIX_DESCRIPTOR, 0) }
         .check("import a pool")?;
     Ok(Pool { context: context.clone(), handle })
+}
+
+/// The driver takes a descriptor as a pointer, and refuses number 0 as a null one.
+pub(super) fn nonzero(fd: BorrowedFd<'_>) -> Result<OwnedFd, Fault> {
+    fcntl_dupfd_cloexec(fd, 3).map_err(|error| {
+        Fault::Gpu(format!("cannot copy a file descriptor: {error}; raise `ulimit -n`"))
+    })
 }

@@ -1,4 +1,5 @@
-//! Exporting and mapping CUDA memory: `cuMemAlloc` allocations, and pools made for sharing.
+//! Exporting and mapping CUDA memory: `cuMemAlloc` allocations, and pools and virtual memory made
+//! for sharing.
 
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
@@ -12,6 +13,7 @@ use super::api::{Access, Api, Opaque, POSIX_DESCRIPTOR, PointerAttribute};
 use super::context::Context;
 use super::imported::Imported;
 use super::memory::{Origin, Owned, Pool};
+use super::virtual_memory;
 use crate::backend::{Memory, Ticket};
 use crate::{Refusal, Uuid};
 
@@ -23,9 +25,11 @@ struct Description {
     driver_data: Opaque,
     gpu: Uuid,
     process: u64,
-    /// The exporter's number for the pool, or 0 for a `cuMemAlloc` allocation.
+    /// The exporter's number for the pool, or 0 for a `cuMemAlloc` allocation, or [`VIRTUAL`].
     pool: u64,
 }
+
+const VIRTUAL: u64 = u64::MAX;
 
 impl Description {
     fn to_ticket(&self) -> Ticket {
@@ -83,8 +87,15 @@ pub(super) fn export(
             (number_pool(api, pool, memory), Some(fd))
         }
         MemoryKind::CudaManaged => return never("CUDA cannot share managed memory"),
-        MemoryKind::CudaPinned => return never("CUDA cannot share pinned host memory"),
-        _ => return never("CUDA IPC does not cover memory from the virtual-memory API"),
+        MemoryKind::CudaVirtual if memory.id().is_none() => {
+            return never("the buffer spans several mappings of virtual memory");
+        }
+        MemoryKind::CudaVirtual => {
+            let fd = virtual_memory::export(api, memory.base())
+                .map_err(because("the virtual memory was not created for sharing"))?;
+            (VIRTUAL, Some(fd))
+        }
+        _ => return never("CUDA cannot share pinned host memory"),
     };
     Ok((Description { driver_data, gpu: context.uuid, process: *PROCESS, pool }.to_ticket(), fd))
 }
@@ -138,6 +149,7 @@ fn number_pool(api: &Api, handle: usize, memory: &Attributes) -> u64 {
 pub(super) fn map(
     context: Arc<Context>,
     ticket: &Ticket,
+    len: usize,
     fd: Option<BorrowedFd<'_>>,
 ) -> Result<Box<dyn Memory>, Refusal> {
     const ENABLE_PEER_ACCESS: u32 = 1;
@@ -155,7 +167,10 @@ pub(super) fn map(
         status.check("open an IPC handle").map_err(refused)?;
         return Ok(Box::new(Owned { context, address, origin: Origin::Peer }));
     }
-    let fd = fd.ok_or_else(|| Refusal::new("the pool's file descriptor did not arrive", ""))?;
+    let fd = fd.ok_or_else(|| Refusal::new("the memory's file descriptor did not arrive", ""))?;
+    if description.pool == VIRTUAL {
+        return Ok(Box::new(virtual_memory::import(&context, fd, len).map_err(refused)?));
+    }
     let reach = |pool: &Pool| {
         // Only the GPU that holds a pool can reach it from the start.
         if description.gpu == context.uuid {

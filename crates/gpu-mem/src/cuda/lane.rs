@@ -13,7 +13,7 @@ use super::memcpy::Memcpy;
 use super::method::{self, MAX_RUNS, MOST_ENGINE_COST, Method, Way, goes_alone, is_long_line};
 use super::pins::Pins;
 use super::queue::{Flag, Queue};
-use super::turns::Turns;
+use super::turns::{TURN, Turns};
 use crate::backend::{End, Ended, Job, Lane, Reduction};
 use crate::pages::Pages;
 use crate::strided::Rect;
@@ -159,7 +159,7 @@ impl CudaLane {
         // Behind other copies, its time would say nothing.
         if method::is_quicker_plain(way, runs)
             && queue.running().is_empty()
-            && self.turns.allows_upload()
+            && self.turns.allows_copy()
         {
             (method, self.plain_upload) =
                 (Method::Each, Some((Instant::now(), queue.running().end)));
@@ -253,7 +253,7 @@ impl Lane for CudaLane {
         self.uploads.poll(ended);
         let has_ended = |&mut (_, group): &mut _| group < self.uploads.running().start;
         if let Some((start, _)) = self.plain_upload.take_if(has_ended) {
-            self.turns.note(start.elapsed());
+            self.turns.note(start.elapsed() >= TURN);
         }
         self.downloads.poll(ended);
         if !self.failed.is_empty() {

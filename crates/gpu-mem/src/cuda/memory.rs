@@ -6,7 +6,7 @@ use std::sync::{Arc, PoisonError};
 use gpu_attr::MemoryKind;
 use rankwire_core::Fault;
 
-use super::api::{Access, PORTABLE_AND_MAPPED, POSIX_DESCRIPTOR, Properties};
+use super::api::{PORTABLE_AND_MAPPED, POSIX_DESCRIPTOR, Properties};
 use super::context::{Context, Stream};
 use crate::backend::{Gpu, Memory};
 
@@ -133,7 +133,7 @@ pub(super) fn allocate(
                 api.pool_alloc(&mut address, len, pool.handle, stream.handle).check(&doing)?;
                 owned(address, Origin::Pool { _kept: pool })
             }
-            MemoryKind::CudaVirtual => map_virtual(&context, len, &doing)?,
+            MemoryKind::CudaVirtual => super::virtual_memory::allocate(&context, len, &doing)?,
             _ => return Err(Fault::Gpu(format!("CUDA cannot {doing}"))),
         };
         api.set_bytes(memory.address, 0, len, stream.handle).check("zero new memory")?;
@@ -148,26 +148,4 @@ pub(super) fn allocate_scratch(context: Arc<Context>, len: usize) -> Result<Owne
     // SAFETY: the context is current and the output is ours.
     unsafe { context.api.alloc(&mut address, len) }.check("allocate working memory")?;
     Ok(Owned { context, address, origin: Origin::Device })
-}
-
-fn map_virtual(context: &Arc<Context>, len: usize, doing: &str) -> Result<Owned, Fault> {
-    let (api, properties) = (context.api, Properties::resident(context.device, 0));
-    let (mut granularity, mut address, mut backing) = (0, 0, 0);
-    // SAFETY: the outputs are ours, and each step works on what the one before made.
-    unsafe {
-        api.virtual_granularity(&mut granularity, &properties, 0).check(doing)?;
-        let len = len.next_multiple_of(granularity.max(1));
-        api.virtual_reserve(&mut address, len, 0, 0, 0).check(doing)?;
-        let origin = Origin::Reservation { len, mapped: false };
-        let mut memory = Owned { context: context.clone(), address, origin };
-        api.virtual_create(&mut backing, len, &properties, 0).check(doing)?;
-        let mapped = api.virtual_map(address, len, 0, backing, 0);
-        // From here the mapping alone keeps the backing.
-        let _ = api.virtual_release(backing);
-        mapped.check(doing)?;
-        memory.origin = Origin::Reservation { len, mapped: true };
-        api.virtual_set_access(address, len, &Access::read_write(context.device), 1)
-            .check(doing)?;
-        Ok(memory)
-    }
 }

@@ -16,7 +16,8 @@ mod queue;
 pub(crate) mod stream;
 mod stream_kernel;
 mod stream_pages;
-mod turns;
+pub(crate) mod turns;
+mod virtual_memory;
 
 use std::ffi::CStr;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -149,9 +150,9 @@ impl Gpu for Context {
     unsafe fn map(
         self: Arc<Self>,
         ticket: &Ticket,
-        _len: usize,
+        len: usize,
         fd: Option<BorrowedFd<'_>>,
     ) -> Result<Box<dyn Memory>, Refusal> {
-        ipc::map(self, ticket, fd)
+        ipc::map(self, ticket, len, fd)
     }
 }

@@ -54,6 +54,26 @@ fn has_fabric_channel() -> bool {
     channels.flatten().any(|it| rustix::fs::access(it.path(), rustix::fs::Access::READ_OK).is_ok())
 }
 
+/// Makes a pool that peers can map the current one of a CUDA device, for the rest of the process.
+/// It makes no context.
+pub fn share_current_pool(ordinal: u32) -> Result<(), Fault> {
+    static SHARED: Mutex<Vec<u32>> = Mutex::new(Vec::new());
+    let mut shared = SHARED.lock().unwrap_or_else(PoisonError::into_inner);
+    if shared.contains(&ordinal) {
+        return Ok(());
+    }
+    let (api, mut device, mut pool) = (super::api::api()?, 0, 0);
+    // SAFETY: the outputs are ours, and the pool is never destroyed.
+    unsafe {
+        api.device_get(&mut device, ordinal as i32).check("find a device")?;
+        api.pool_create(&mut pool, &Properties::resident(device, POSIX_DESCRIPTOR))
+            .check("create a pool that can be exported")?;
+        api.pool_make_current(device, pool).check("make a pool the current one")?;
+    }
+    shared.push(ordinal);
+    Ok(())
+}
+
 /// A pool of a CUDA device. The driver keeps it until its last allocation has been freed.
 pub struct DriverPool(Arc<Pool>);
 

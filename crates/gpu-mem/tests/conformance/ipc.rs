@@ -65,10 +65,10 @@ fn a_child_reads_and_writes_exported_memory(device: &Device) {
 }
 
 fn other_kinds_are_exported_or_refused_with_a_reason(device: &Device) {
-    use MemoryKind::{CudaManaged, CudaPinned, CudaVirtual, LevelZeroShared};
+    use MemoryKind::{CudaManaged, CudaPinned, LevelZeroShared};
     for kind in kinds(device).skip(1) {
         let allocation = Allocation::new(device, kind, 64).unwrap();
-        let never = matches!(kind, CudaManaged | CudaPinned | CudaVirtual | LevelZeroShared);
+        let never = matches!(kind, CudaManaged | CudaPinned | LevelZeroShared);
         match export(allocation.attributes()) {
             Ok(_) if never => panic!("{kind} memory was exported"),
             Ok(_) => share(device, kind),

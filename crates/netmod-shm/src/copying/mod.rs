@@ -199,7 +199,7 @@ impl single_copy::Node<Attributes> for Access<'_> {
 
     #[inline]
     fn poll_copies(&mut self, ended: &mut Vec<(usize, Result<(), Fault>)>) {
-        self.gpu.poll(ended);
+        self.gpu.poll(self.node, ended);
     }
 
     fn send_descriptor(&mut self, peer: usize, span: &Span) {

@@ -47,7 +47,8 @@ pub struct Transfer<A> {
     pub(super) len: usize,
     pub(super) seen: Option<Work>,
     pub(super) wait: Wait,
-    pub(super) shares_gpu: bool,
+    /// Whether both ends lie on one GPU, in different processes.
+    pub shares_gpu: bool,
     pub(super) waiting_since: Option<Duration>,
     pub(super) copy: Option<GpuCopy>,
     pub(super) staging: Option<Span<A>>,

@@ -13,7 +13,7 @@ use super::{Membership, warn};
 use crate::communicator::Members;
 use crate::progress::Reporter;
 use crate::settings::{Settings, TransportChoice};
-use crate::{Communicator, Error, ErrorKind, Result};
+use crate::{Backend, Communicator, Device, Error, ErrorKind, Result};
 
 pub(super) fn join(launcher: Launcher, settings: &Settings) -> Result<Communicator> {
     let rank = launcher.rank();
@@ -22,7 +22,16 @@ pub(super) fn join(launcher: Launcher, settings: &Settings) -> Result<Communicat
         settings.unknown.iter().for_each(|warning| warn(warning));
     }
     gpu_attr::level_zero::discover();
-    connect(launcher, settings).map_err(|error| error.during(format_args!("rank {rank}: start-up")))
+    share_current_pools(settings)
+        .and_then(|()| connect(launcher, settings))
+        .map_err(|error| error.during(format_args!("rank {rank}: start-up")))
+}
+
+fn share_current_pools(settings: &Settings) -> Result<()> {
+    let gpus = if settings.shares_current_pools { Device::count(Backend::Cuda) } else { 0 };
+    (0..gpus as u32)
+        .try_for_each(gpu_mem::share_current_pool)
+        .map_err(|fault| Error::of_fault(fault).during("RANKWIRE_SHARE_CURRENT_POOL"))
 }
 
 fn start_log(settings: &Settings) {

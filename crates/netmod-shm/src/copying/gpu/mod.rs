@@ -1,5 +1,6 @@
 //! Makes the copies that have a GPU end: exports buffers, maps those of peers, and batches launches.
 
+mod contention;
 mod exports;
 mod launches;
 mod mappings;
@@ -16,6 +17,7 @@ use rankwire_core::single_copy::{End, Handle, Launch, Side, Slot, Why};
 use rankwire_core::{Copier, Fault, Reason, Token};
 use rustc_hash::FxHashMap;
 
+use self::contention::Contention;
 use self::exports::Exports;
 use self::launches::Launches;
 use self::mappings::Mapped;
@@ -46,6 +48,7 @@ pub struct IpcCounts {
 
 pub struct Gpu {
     config: Config,
+    pub contention: Contention,
     exports: Exports,
     pub reach: Reach,
     launches: Launches,
@@ -63,6 +66,7 @@ impl Gpu {
     pub fn new(config: &Config) -> Self {
         Self {
             config: config.clone(),
+            contention: Contention::default(),
             exports: Exports::default(),
             reach: Reach::new(config),
             launches: Launches::default(),
@@ -134,8 +138,12 @@ impl Gpu {
         to: &Span,
         key: usize,
     ) -> bool {
+        let is_first = !self.launches.is_running();
         let parts = (&self.reach.mappings, &mut self.launches);
         let is_queued = self.merger.add(parts, (peer, key), sides, to).is_some();
+        if is_queued && sides[0].gpu == sides[1].gpu {
+            self.contention.note_copy(to.len(), is_first);
+        }
         self.copies += u64::from(is_queued);
         is_queued
     }
@@ -172,6 +180,9 @@ impl Gpu {
             copies.copy(to.span, from.span, Token(key as u64));
             self.launches.note_pinned();
         } else {
+            if transfer.shares_gpu {
+                self.contention.note_copy(len, !self.launches.is_running());
+            }
             self.launches.queue(to, from, key);
         }
         self.in_use.extend(mapped.map(|mapped| (key, mapped)));
@@ -192,9 +203,12 @@ impl Gpu {
 
     /// Lets go of mappings first, since a peer may recall its buffer once it hears of the copy's end.
     #[inline]
-    pub fn poll(&mut self, ended: &mut Vec<(usize, Result<(), Fault>)>) {
+    pub fn poll(&mut self, node: &Node, ended: &mut Vec<(usize, Result<(), Fault>)>) {
         if self.launches.is_running() {
             self.launches.poll(&mut self.ended);
+        }
+        if !self.ended.is_empty() {
+            self.contention.note_end(node);
         }
         for (Token(key), outcome) in self.ended.drain(..) {
             if let Err(fault) = &outcome {
