@@ -137,6 +137,7 @@ impl ShmTransport {
         if std::mem::take(&mut self.is_armed) {
             self.node.calm(self.node.me).get_up();
         }
+        self.copiers.gpu.contention.note_poll();
         let was_joined = self.node.is_joined;
         // Offers name a process by its id, so they need fresh news of its end.
         self.do_chores_if_due();
@@ -341,6 +342,7 @@ impl Transport<Attributes> for ShmTransport {
     fn offer(&mut self, peer: usize, blocks: Strided, token: Token) -> Result<Offer, Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
         if blocks.span.is_device() {
+            self.copiers.gpu.contention.note_message(&self.node, member);
             self.copiers.gpu.contention.admit(&self.node, member, &blocks)?;
         }
         self.plain_polls = 0;
@@ -385,6 +387,17 @@ impl Transport<Attributes> for ShmTransport {
         self.member(peer).is_ok_and(|member| copying::has_turn(&self.node, member))
     }
 
+    fn follow_gpu_leader(&mut self, is_leader: bool) {
+        self.copiers.gpu.contention.has_leader = true;
+        if is_leader {
+            copying::take_turns(&self.node);
+        }
+    }
+
+    fn stages_own_copy(&self, len: usize) -> bool {
+        self.copiers.gpu.contention.stages_own_copy(len)
+    }
+
     fn withdraw(&mut self, offer: Offer) -> bool {
         self.offers.withdraw(offer)
     }
@@ -400,6 +413,9 @@ impl Transport<Attributes> for ShmTransport {
         self.plain_polls = 0;
         self.node.watch(member);
         self.do_chores_if_due();
+        if into.span.is_device() {
+            self.copiers.gpu.contention.note_message(&self.node, member);
+        }
         self.offers.accept(&mut self.copiers.on(&mut self.node), member, offer, into, token)
     }
 

@@ -294,6 +294,14 @@ pub trait Transport<A>: Send {
         false
     }
 
+    /// Hears that a collective has named one rank to make all copies on a GPU that the node shares.
+    fn follow_gpu_leader(&mut self, _is_leader: bool) {}
+
+    /// Whether a copy within this rank's GPU had better be a message, which would now be staged.
+    fn stages_own_copy(&self, _len: usize) -> bool {
+        false
+    }
+
     /// Makes `len` bytes of zeroed memory that `peers`, which share this rank's node, can then
     /// [map](Self::map) under `key`. Never blocks.
     fn share(&mut self, _key: u64, _len: usize, _peers: &[u32]) -> Option<Box<dyn SharedMemory>> {

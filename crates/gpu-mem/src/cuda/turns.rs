@@ -27,6 +27,12 @@ impl Turns {
         is_allowed
     }
 
+    /// Whether copies keep off the compute engine at present.
+    #[inline]
+    pub fn is_paused(&self) -> bool {
+        self.pause_left > 0
+    }
+
     /// Takes note of whether a copy on the compute engine has waited for a turn.
     pub fn note(&mut self, has_waited: bool) {
         if !has_waited {

@@ -151,13 +151,7 @@ impl single_copy::Node<Attributes> for Access<'_> {
     }
 
     fn set_turn(&mut self, peer: usize, to: usize) {
-        let (low, high) = (self.node.me.min(peer), self.node.me.max(peer));
-        let (word, bit) = (&self.node.members[low].header.higher_has_turn[high / 64], high % 64);
-        if to == high {
-            word.fetch_or(1 << bit, Relaxed);
-        } else {
-            word.fetch_and(!(1 << bit), Relaxed);
-        }
+        set_turn(self.node, peer, to);
     }
 
     fn is_gathering(&self) -> bool {
@@ -218,4 +212,20 @@ pub fn has_turn(node: &Node, peer: usize) -> bool {
     let (low, high) = (node.me.min(peer), node.me.max(peer));
     let word = node.members[low].header.higher_has_turn[high / 64].load(Relaxed);
     (word >> (high % 64) & 1 == 1) == (node.me == high)
+}
+
+fn set_turn(node: &Node, peer: usize, to: usize) {
+    let (low, high) = (node.me.min(peer), node.me.max(peer));
+    let (word, bit) = (&node.members[low].header.higher_has_turn[high / 64], high % 64);
+    if to == high {
+        word.fetch_or(1 << bit, Relaxed);
+    } else {
+        word.fetch_and(!(1 << bit), Relaxed);
+    }
+}
+
+/// Has this member make the next copy of each of its pairs.
+pub fn take_turns(node: &Node) {
+    let others = (0..node.members.len()).filter(|&peer| peer != node.me && !has_turn(node, peer));
+    others.for_each(|peer| set_turn(node, peer, node.me));
 }

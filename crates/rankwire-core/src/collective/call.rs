@@ -96,7 +96,7 @@ pub enum Collective {
     Reduce(Reduction),
 }
 
-/// Where the ranks combine a large reduction. They must agree on it. It changes the messages and
+/// Where the ranks combine a large reduction, or hold a long broadcast. They must agree on it. It changes the messages and
 /// who does the work, but never the order in which operands are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Placement {
@@ -142,6 +142,18 @@ impl Call {
     #[inline]
     pub fn may_receive_less(&self) -> bool {
         self.has_room && !matches!(self.collective, Collective::Allgather { .. })
+    }
+
+    /// Its length, if it is a broadcast whose ranks must first agree on a [`Placement`].
+    #[inline]
+    pub fn long_broadcast(&self, ranks: usize, is_one_node: bool) -> Option<usize> {
+        const LONG: usize = 512 << 10;
+        match self.collective {
+            Collective::Broadcast { len, .. } if len >= LONG && ranks > 2 && is_one_node => {
+                Some(len)
+            }
+            _ => None,
+        }
     }
 
     /// The reduction, if this is one for which the ranks must first agree on a [`Placement`].

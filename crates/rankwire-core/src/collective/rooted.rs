@@ -107,6 +107,16 @@ impl Schedule {
         }
     }
 
+    /// On one GPU a tree gains nothing, and each rank that passes data on takes a turn at it.
+    pub(super) fn broadcast_from_root(&mut self, seat: Seat<'_>, root: usize, len: usize) {
+        let data = Area::Output.at(0..len);
+        if seat.rank == root {
+            (0..seat.size).filter(|&rank| rank != root).for_each(|rank| self.send(rank, data));
+        } else {
+            self.receive(root, data);
+        }
+    }
+
     /// Passes the head's data down a k-nomial tree, whole.
     #[inline]
     pub(super) fn spread(&mut self, team: Team<'_>, data: Place, radix: usize) {

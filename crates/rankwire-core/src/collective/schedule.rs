@@ -99,7 +99,10 @@ impl Schedule {
         let mut next = None;
         match &call.collective {
             Collective::Barrier => self.barrier(seat),
-            &Collective::Broadcast { root, len } => self.broadcast(seat, root, len),
+            &Collective::Broadcast { root, len } => match call.placement {
+                Placement::OneGpu { .. } => self.broadcast_from_root(seat, root, len),
+                _ => self.broadcast(seat, root, len),
+            },
             Collective::Gather { root, own, blocks } => self.gather(seat, *root, *own, blocks),
             Collective::Scatter { root, own, blocks } => self.scatter(seat, *root, *own, blocks),
             Collective::Allgather { own, blocks } => self.allgather(seat, *own, blocks),

@@ -175,7 +175,10 @@ impl Interpreter {
     pub fn copy(&mut self, site: &mut Site<'_>, to: Span, from: Span) {
         if !to.is_device() && !from.is_device() {
             to.copy_from(from);
-        } else if !to.is_empty() && to.address() != from.address() {
+        } else if !to.is_empty()
+            && to.address() != from.address()
+            && !self.messages.copy_by_staging(site, to, from)
+        {
             site.workshop.lock().copy(&mut self.batch, to, from);
         }
     }

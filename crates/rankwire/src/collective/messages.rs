@@ -56,6 +56,17 @@ impl Messages {
         Ok(())
     }
 
+    /// Starts a copy within a GPU as a message to this rank, if that spares it a turn at the GPU.
+    pub fn copy_by_staging(&mut self, site: &mut Site<'_>, to: Span, from: Span) -> bool {
+        // The receive is matched at once, so any tag will do.
+        let (own, tag) = (site.context.rank, Tag(0));
+        let transport = site.context.members.find(own).and_then(|it| site.engine.transport(it));
+        to.is_device()
+            && from.is_device()
+            && transport.is_some_and(|it| it.stages_own_copy(to.len()))
+            && self.receive(site, own, tag, to, false).and(self.send(site, own, tag, from)).is_ok()
+    }
+
     #[inline]
     fn track(&mut self, site: &mut Site<'_>, id: RequestId, due: Due) {
         if let Some(parent) = site.request {

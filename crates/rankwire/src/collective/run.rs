@@ -61,7 +61,7 @@ enum Phase {
     StagingOut,
     /// It goes by messages, and GPU work may still use its buffers.
     Gated,
-    /// The ranks agree where a large reduction is combined.
+    /// The ranks agree where a large reduction is combined, or a long broadcast lies.
     Census,
     Scheduled,
     /// It only waits for its messages and copies.

@@ -1,6 +1,7 @@
 //! The phases of a run that follows a schedule of messages.
 
-use rankwire_core::collective::Tag;
+use gpu_mem::Device;
+use rankwire_core::collective::{Collective, Placement, Tag};
 
 use super::{Next, Phase, Run, Site};
 use crate::Result;
@@ -19,14 +20,21 @@ impl Run {
         self.error.clone().map_or(Ok(()), Err)?;
         let (signature, interpreter) = (self.signature, self.interpreter(task, site));
         interpreter.rewind();
-        let (Some(reduction), Some(combiner)) = (task.call.large_reduction(), &task.combiner)
-        else {
+        let (ranks, is_one_node) =
+            (site.context.members.len(), site.channel.topology.is_one_node());
+        let (len, gpu) = if let Some((reduction, combiner)) =
+            task.call.large_reduction().zip(task.combiner.as_ref())
+        {
+            interpreter.gpu = site.workshop.lock().gpu_for(combiner, task.areas().map(|it| *it));
+            (reduction.len, interpreter.gpu.clone())
+        } else if let Some(len) = task.call.long_broadcast(ranks, is_one_node) {
+            let data = Some(task.output.span()).filter(|it| it.is_device());
+            (len, data.and_then(|it| Device::of(it.attributes()).ok()))
+        } else {
             return Ok(Step::Done(Phase::Scheduled));
         };
-        interpreter.gpu = site.workshop.lock().gpu_for(combiner, task.areas().map(|span| *span));
-        let wish = match &interpreter.gpu {
+        let wish = match gpu {
             Some(gpu) => {
-                let is_one_node = site.channel.topology.is_one_node();
                 let neighbours = in_job(site.context).take_while(|_| is_one_node);
                 let turns = neighbours.filter(|&peer| site.engine.has_gpu_turn(peer)).count();
                 Wish::Gpu { name: bytemuck::cast(gpu.uuid().0), turns }
@@ -34,7 +42,7 @@ impl Run {
             None if site.channel.uses_network(site.context, site.engine) => Wish::Network,
             None => Wish::Host,
         };
-        interpreter.census[0] = Census::new(reduction.len, signature, site.context.rank, wish);
+        interpreter.census[0] = Census::new(len, signature, site.context.rank, wish);
         Ok(Step::Done(Phase::Census))
     }
 
@@ -58,7 +66,16 @@ impl Run {
         };
         let placement = answers.placement(site.channel.topology.is_one_node());
         task.call.placement =
-            placement.ok_or_else(|| mismatch("the ranks' reductions differ".into()))?;
+            placement.ok_or_else(|| mismatch("the ranks' arguments differ".into()))?;
+        if let Placement::OneGpu { leader } = task.call.placement {
+            let leader = match task.call.collective {
+                Collective::Broadcast { root, .. } => root,
+                _ => leader,
+            };
+            let own = site.context.members.in_job(site.context.rank)?;
+            let transport = site.engine.transport(own);
+            transport.into_iter().for_each(|it| it.follow_gpu_leader(leader == site.context.rank));
+        }
         Ok(Step::Done(Phase::Scheduled))
     }
 
