@@ -39,7 +39,7 @@ pub(super) struct CudaLane {
     tokens: Vec<Token>,
     /// Jobs that never reached a queue.
     failed: Ended,
-    turns: Turns,
+    turns: Turns<8>,
     /// When the upload that takes the compute engine began, and the number of its group.
     plain_upload: Option<(Instant, u64)>,
     driver_calls: u64,

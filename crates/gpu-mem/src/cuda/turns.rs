@@ -7,19 +7,19 @@ use std::time::Duration;
 
 /// A short copy that takes this long has waited for a turn.
 pub const TURN: Duration = Duration::from_micros(70);
-const SHORTEST_PAUSE: u32 = 8;
 const LONGEST_PAUSE: u32 = 1 << 15;
 
-/// Counts in the copies that could go either way.
+/// Counts in the copies that could go either way. Pauses grow only if the shortest outlasts the
+/// quick copies between two waits.
 #[derive(Default)]
-pub struct Turns {
+pub struct Turns<const SHORTEST_PAUSE: u32> {
     /// How many must still keep off the compute engine.
     pause_left: u32,
     /// The last pause, less the quick copies since.
     pause: u32,
 }
 
-impl Turns {
+impl<const SHORTEST_PAUSE: u32> Turns<SHORTEST_PAUSE> {
     /// Whether the next copy may take the compute engine. If so, [`Self::note`] hears of it.
     pub fn allows_copy(&mut self) -> bool {
         let is_allowed = self.pause_left == 0;
@@ -46,7 +46,8 @@ impl Turns {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    const SHORTEST_PAUSE: u32 = 8;
+    type Turns = super::Turns<SHORTEST_PAUSE>;
 
     #[test]
     fn two_processes_that_upload_in_turn_seldom_take_the_engine_from_each_other() {

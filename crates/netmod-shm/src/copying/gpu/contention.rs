@@ -30,7 +30,7 @@ const CONTENDED: Reason = Reason("copies have waited for a GPU that other proces
 
 #[derive(Default)]
 pub struct Contention {
-    turns: Turns,
+    turns: Turns<128>,
     /// By member: the waits of both ends that this rank has heard of.
     heard: Vec<u32>,
     /// When the copies that are being timed were queued, and their bytes.
