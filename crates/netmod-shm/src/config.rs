@@ -20,6 +20,8 @@ pub struct Config {
     pub ipc_idle: Duration,
     /// How long a rank waits for the peer whose turn it is to make a GPU copy before making it.
     pub ipc_takeover: Duration,
+    /// Whether routes change while copies wait for a CUDA GPU that other processes use too.
+    pub adapts_to_contention: bool,
     /// The smallest message that goes through the bounce buffer, and is not left to staging.
     pub bounce_from: usize,
     /// The size of the device bounce buffer, which is made on first need. 0 turns it off.
@@ -36,6 +38,7 @@ impl Default for Config {
             ipc_cache_bytes: 4 << 30,
             ipc_idle: Duration::from_millis(500),
             ipc_takeover: Duration::from_micros(500),
+            adapts_to_contention: true,
             bounce_from: 256 << 10,
             bounce_bytes: 64 << 20,
         }

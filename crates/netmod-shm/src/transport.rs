@@ -388,7 +388,7 @@ impl Transport<Attributes> for ShmTransport {
     }
 
     fn follow_gpu_leader(&mut self, is_leader: bool) {
-        self.copiers.gpu.contention.has_leader = true;
+        self.copiers.gpu.contention.note_leader();
         if is_leader {
             copying::take_turns(&self.node);
         }

@@ -128,7 +128,7 @@ impl Buffer {
 /// Settings under which nothing depends on how fast the machine is.
 pub fn patient() -> Config {
     let hour = Duration::from_secs(3600);
-    Config { ipc_takeover: hour, ipc_idle: hour, ..Config::default() }
+    Config { ipc_takeover: hour, ipc_idle: hour, ..steady() }
 }
 
 #[track_caller]
@@ -159,7 +159,7 @@ fn await_counts(rank: &mut Rank, holds: impl Fn(IpcCounts) -> bool) {
 
 fn every_pair_of_device_kinds_arrives_whole(rank: &mut Rank) {
     let gpu = Gpu::open();
-    rank.connect(&Config { bounce_bytes: 4 * MIB, ..Config::default() });
+    rank.connect(&Config { bounce_bytes: 4 * MIB, ..steady() });
     let is_ours = |kind: &&MemoryKind| kind.is_device() && kind.backend() == gpu.plain.backend();
     let kinds = MemoryKind::ALL.iter().filter(is_ours).filter(|&&kind| kind != gpu.host);
     let pairs = kinds.clone().flat_map(|&first| kinds.clone().map(move |&second| [first, second]));
@@ -233,7 +233,7 @@ fn messages_at_any_distances_leave_what_lies_between(rank: &mut Rank) {
 fn a_rank_can_close_with_copies_in_flight(rank: &mut Rank) {
     let gpu = Gpu::open();
     for kind in [gpu.plain, gpu.opaque] {
-        rank.connect(&Config { bounce_bytes: MIB, ..Config::default() });
+        rank.connect(&Config { bounce_bytes: MIB, ..steady() });
         let buffer = gpu.buffer(kind, 4 * MIB, 1, rank.rank == 0);
         expect_route(rank, 0, &buffer.slices(MIB)[..1], route_of(rank, &gpu, kind));
         rank.start(0, &buffer.slices(MIB)[1..]);
@@ -257,7 +257,7 @@ fn random_windows_arrive_whole_under_the_tightest_settings(rank: &mut Rank) {
         ipc_takeover: Duration::ZERO,
         bounce_from: 1,
         bounce_bytes: 100_000,
-        ..Config::default()
+        ..steady()
     });
     for seed in 0..30 {
         let mut random = fastrand::Rng::with_seed(seed);
@@ -493,4 +493,9 @@ fn strided_offers_take_one_copy_and_leave_the_gaps(rank: &mut Rank) {
         assert_eq!(copies + rank.swap(&[copies])[0], u64::from(is_copied), "{shapes:?}");
         buffer.check();
     }
+}
+
+/// With routes that do not depend on how long copies take.
+fn steady() -> Config {
+    Config { adapts_to_contention: false, ..Config::default() }
 }

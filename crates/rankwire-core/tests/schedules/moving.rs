@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use rankwire_core::collective::{Blocks, Call, Collective, Topology};
+use rankwire_core::collective::{Blocks, Call, Collective, Placement, Topology};
 
 use crate::machine::{Cost, Rank, UNTOUCHED, WORD, run};
 use crate::{large_jobs, pattern, placements, small_jobs};
@@ -57,7 +57,20 @@ fn check(topology: &Topology, ranks: impl Iterator<Item = (Rank, Vec<u64>)>) -> 
 }
 
 pub fn broadcast(topology: &Topology, root: usize, count: usize) -> Cost {
-    let call = Call::new(Collective::Broadcast { root, len: count * WORD }, true);
+    broadcast_placed(topology, root, count, Placement::Host)
+}
+
+#[test]
+fn on_a_shared_gpu_no_rank_passes_a_broadcast_on() {
+    for (size, root) in [(3, 0), (4, 2), (9, 8)] {
+        let (topology, placement) = (Topology::new(vec![0; size]), Placement::OneGpu { leader: 1 });
+        assert_eq!(broadcast_placed(&topology, root, (3 << 20) / WORD, placement).depth, 1);
+    }
+}
+
+fn broadcast_placed(topology: &Topology, root: usize, count: usize, placement: Placement) -> Cost {
+    let collective = Collective::Broadcast { root, len: count * WORD };
+    let call = Call { placement, ..Call::new(collective, true) };
     let rank = |rank| Rank { call: call.clone(), input: vec![], output: pattern(rank, count) };
     check(topology, (0..topology.size()).map(|number| (rank(number), pattern(root, count))))
 }

@@ -8,7 +8,9 @@ use cudarc::driver::sys::{self, CUstreamCaptureMode};
 use cudarc::driver::{CudaFunction, CudaStream, LaunchArgs, LaunchConfig, PushKernelArg, result};
 use rankwire::layout::{Layout, split};
 use rankwire::pool::{Options, Pool};
-use rankwire::{Communicator, ErrorKind, GpuBuffer, RawBuffer, Route, Stream};
+use rankwire::{
+    BufferMut, Communicator, ErrorKind, GpuBuffer, MemoryKind, RawBuffer, Route, Stream,
+};
 use rankwire_suite::{Gpu, expect};
 
 use crate::work::Stall;
@@ -21,6 +23,10 @@ pub const CHECKS: &[Check] = named![
     a_capture_is_refused_and_not_spoilt,
     a_users_own_exportable_pool_takes_the_ipc_route,
     a_part_keeps_the_stream_that_it_waits_for,
+];
+pub const SHARED_GPU: &[Check] = named![
+    short_messages_between_kernels_keep_off_the_compute_engine,
+    virtual_memory_and_slices_of_a_shared_pool_take_the_ipc_route,
 ];
 pub const TIMINGS: &[Check] = named![time_a_halo_step, time_pool_and_plain_buffers];
 pub const FAULT: &[Check] = named![a_call_behind_a_faulting_kernel_fails];
@@ -160,6 +166,44 @@ fn a_users_own_exportable_pool_takes_the_ipc_route(world: &Communicator, gpu: &G
     let (rank, mut bytes) = (world.rank(), vec![0_u8; BYTES]);
     world.sendrecv(&buffer, rank, 6, &mut bytes, rank, 6).unwrap();
     expect!(bytes == vec![7; BYTES], "the pool's bytes arrived as {}", bytes[0]);
+}
+
+fn short_messages_between_kernels_keep_off_the_compute_engine(world: &Communicator, gpu: &Gpu) {
+    const STEPS: u32 = 300;
+    let (stream, peer) = (gpu.cuda_stream(), 1 - world.rank());
+    let kernel = load(stream);
+    let [mut edge, mut ghost] = [(); 2].map(|()| gpu.device().alloc::<u32>(LEN).unwrap());
+    let mut staged = 0;
+    for _ in 0..STEPS {
+        add(stream.launch_builder(&kernel).arg(&mut edge).arg(&ghost), &1, &0);
+        stream.synchronize().unwrap();
+        let status = world.sendrecv(&edge, peer, 0, &mut ghost, peer, 0).unwrap();
+        staged += u32::from(status.route() != Route::Ipc);
+    }
+    assert_eq!(ghost.to_vec().unwrap(), [STEPS; LEN]);
+    expect!(staged > STEPS / 2, "only {staged} of {STEPS} messages were staged");
+}
+
+fn virtual_memory_and_slices_of_a_shared_pool_take_the_ipc_route(world: &Communicator, gpu: &Gpu) {
+    const BYTES: usize = 4 << 20;
+    fn pass(world: &Communicator, buffer: &mut impl BufferMut<Element = u8>, what: &str) {
+        let rank = world.rank();
+        let status = if rank == 0 { world.send(&*buffer, 1, 5) } else { world.recv(buffer, 0, 5) };
+        expect!(status.as_ref().unwrap().route() == Route::Ipc, "{what}: {status:?}");
+    }
+    let (stream, bytes) = (gpu.cuda_stream(), vec![7 - world.rank() as u8; BYTES]);
+    gpu.device().share_current_pool().unwrap();
+    // The second round gets the addresses of the first.
+    for _ in 0..2 {
+        let mut mapped = gpu.device().alloc_kind(MemoryKind::CudaVirtual, BYTES).unwrap();
+        mapped.write(0, &bytes).unwrap();
+        pass(world, &mut mapped, "virtual memory");
+        assert!(mapped.to_vec().unwrap() == [7].repeat(BYTES));
+        let mut slice = stream.clone_htod(&bytes).unwrap();
+        pass(world, &mut slice, "a slice");
+        assert!(stream.clone_dtoh(&slice).unwrap() == [7].repeat(BYTES));
+        world.barrier().unwrap();
+    }
 }
 
 fn time_a_halo_step(world: &Communicator, gpu: &Gpu) {

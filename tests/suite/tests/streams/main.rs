@@ -59,6 +59,7 @@ fn main() -> std::process::ExitCode {
         one_queue.env("CUDA_DEVICE_MAX_CONNECTIONS", "1"),
         job(Backend::Cuda, "calls_live_beside_kernels_and_graphs", cuda::CHECKS)
             .env("CUDA_MODULE_LOADING", "LAZY"),
+        job(Backend::Cuda, "routes_suit_a_shared_gpu", cuda::SHARED_GPU).alone(),
         job(Backend::Cuda, "speeds_are_printed", cuda::TIMINGS).alone(),
         job(Backend::Cuda, "a_faulted_kernel_fails_the_call", cuda::FAULT).alone(),
     ]);

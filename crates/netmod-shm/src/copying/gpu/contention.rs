@@ -38,7 +38,7 @@ pub struct Contention {
     /// When this rank was last seen in a call. It is kept only while the GPU is contended.
     seen: Option<Instant>,
     /// A collective has named the rank that makes the copies, which holds until this one leaves.
-    pub has_leader: bool,
+    has_leader: bool,
 }
 
 impl Contention {
@@ -67,6 +67,12 @@ impl Contention {
         if let Some(seen) = &mut self.seen {
             *seen = Instant::now();
         }
+    }
+
+    /// Notes that a collective has named the rank that makes the copies.
+    pub fn note_leader(&mut self) {
+        self.has_leader = true;
+        self.note_poll();
     }
 
     /// Notes that device memory is about to be sent to a member, or received from one.

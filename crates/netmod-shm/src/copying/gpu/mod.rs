@@ -12,7 +12,7 @@ mod staging;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpu_attr::MemoryKind;
+use gpu_attr::{Backend, MemoryKind};
 use rankwire_core::single_copy::{End, Handle, Launch, Side, Slot, Why};
 use rankwire_core::{Copier, Fault, Reason, Token};
 use rustc_hash::FxHashMap;
@@ -141,11 +141,17 @@ impl Gpu {
         let is_first = !self.launches.is_running();
         let parts = (&self.reach.mappings, &mut self.launches);
         let is_queued = self.merger.add(parts, (peer, key), sides, to).is_some();
-        if is_queued && sides[0].gpu == sides[1].gpu {
+        if is_queued && sides[0].gpu == sides[1].gpu && self.times_copies(to) {
             self.contention.note_copy(to.len(), is_first);
         }
         self.copies += u64::from(is_queued);
         is_queued
+    }
+
+    /// Only CUDA's turns at a GPU have been measured.
+    #[inline]
+    fn times_copies(&self, own: &Span) -> bool {
+        self.config.adapts_to_contention && own.attributes().backend() == Some(Backend::Cuda)
     }
 
     /// Copies between this end's span and the other's buffer or device staging.
@@ -180,7 +186,7 @@ impl Gpu {
             copies.copy(to.span, from.span, Token(key as u64));
             self.launches.note_pinned();
         } else {
-            if transfer.shares_gpu {
+            if transfer.shares_gpu && self.times_copies(&transfer.span) {
                 self.contention.note_copy(len, !self.launches.is_running());
             }
             self.launches.queue(to, from, key);
