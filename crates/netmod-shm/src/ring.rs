@@ -19,6 +19,8 @@ const LINE: usize = 64;
 const INLINE: usize = LINE - size_of::<u64>();
 /// How many slots ahead a producer takes ownership. This up to doubles the message rate.
 const SLOTS_AHEAD: u32 = 3;
+/// How many slots ahead a consumer reads once it has found two records in a row.
+const BURST_AHEAD: u32 = 4;
 /// The longest record after which a producer readies the bytes of the next.
 const READY_UP_TO: usize = 8448;
 /// How much of a record the consumer asks for at once, so that it comes during the matching.
@@ -397,6 +399,10 @@ impl Consumer {
             match self.header() {
                 Some(next) if !self.has_had_enough_since(first) => header = next,
                 _ => break,
+            }
+            let is_second = self.next.slots.wrapping_sub(first.slots) == 1;
+            for ahead in if is_second { 1 } else { BURST_AHEAD }..=BURST_AHEAD {
+                prefetch(self.ring.slot(self.next.slots.wrapping_add(ahead)));
             }
         }
         // The look past the next record should not cost its receiver a cache miss.
