@@ -90,6 +90,7 @@ def draw(suite: Suite, results: Results) -> str:
         for index, name in enumerate(results.named(Role.PEER))
     }
     tests = ["pingpong", "stream", "allreduce"] if suite.has_bands else ["latency", "bandwidth"]
+    tests = ["put", "get"] if "put" in suite.tests else tests
     tests = ["halo/device", "faces/device", "bcast/device"] if suite.is_solver else tests
     parts = []
     for index, test in enumerate(tests):
