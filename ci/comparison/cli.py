@@ -15,7 +15,15 @@ from .measure import isolation, measure
 from .peers import PACKAGES, Peers, run_step
 from .publish import publish
 from .results import Results, Role
-from .suites import SUITES, Contender, Suite, select, solver_contenders, sweep_contenders, yardstick_contenders
+from .suites import (
+    SUITES,
+    Contender,
+    Suite,
+    select,
+    solver_contenders,
+    sweep_contenders,
+    yardstick_contenders,
+)
 
 ROOT = Path(__file__).resolve().parents[2]
 DESCRIPTION = """Compares rankwire with MPICH and Open MPI: on host memory with

@@ -57,7 +57,8 @@ fn a_million_messages_keep_their_order(world: &Communicator) {
 }
 
 fn a_slow_receiver_holds_its_sender_back(world: &Communicator) {
-    const COUNT: u64 = 5_000_000;
+    // At each pause two million are still to come, which is more than may wait.
+    const COUNT: u64 = 6_000_000;
     const FINISHED: u32 = 1;
     if world.rank() == 0 {
         for first in (0..COUNT).step_by(100) {
