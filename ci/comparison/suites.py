@@ -109,7 +109,7 @@ def sweep_contenders(
         if ours:
             entrants.append(_ours(suite, peers.build(OURS, ours, "sweep"), libfabric, job))
             if tests == ["threads"] and suite.ranks > 2:
-                # What a rank would choose if it had been started on the cores that its threads take.
+                # What a rank would choose if it had started on the cores that its threads take.
                 entrants[-1].environment["RANKWIRE_WORKERS"] = str(min(16, suite.ranks // 2 + 1))
         if mpich := peers.mpi("mpich", "sweep"):
             entrants.append(_mpich(suite, mpich, libfabric, job))
