@@ -20,11 +20,14 @@ pub fn cases() -> Vec<Case> {
     for setup in [Setup::SharedMemory, Setup::Tcp] {
         let ring = Case::program("five_ranks_on_two_cores_pass_a_token", 5, crowded_ring);
         cases.extend([
-            case!(2, a_slow_receiver_holds_its_sender_back).over(setup),
             case!(2, half_a_million_requests_are_posted_before_any_wait).over(setup),
             case!(2, two_ranks_send_a_hundred_thousand_messages_before_they_receive).over(setup),
             ring.over(setup),
         ]);
+    }
+    // It measures memory, to which the pools of libfabric 1.x would add their own.
+    for setup in [Setup::SharedMemory, Setup::Tcp2] {
+        cases.push(case!(2, a_slow_receiver_holds_its_sender_back).over(setup));
     }
     cases.push(case!(2, a_million_messages_wait_for_their_receives));
     cases.push(case!(64, one_sender_of_many_borrows_the_room_of_the_idle));
@@ -72,7 +75,7 @@ fn a_slow_receiver_holds_its_sender_back(world: &Communicator) {
     for expected in 0..COUNT {
         if expected % 2_000_000 == 0 {
             // Probing takes in all that the sender is allowed to send.
-            let until = Instant::now() + Duration::from_millis(300);
+            let until = Instant::now() + Duration::from_millis(1000);
             while Instant::now() < until {
                 assert_eq!(world.try_probe(0, FINISHED).unwrap(), None, "at message {expected}");
             }
