@@ -100,6 +100,8 @@ fn place_of(offset: usize, count: usize, datatype: Handle) -> Result<Place> {
 /// An origin's buffer with a layout. Items that span several kinds of memory are packed first.
 struct Local {
     buffer: LaidOut<RawBuffer>,
+    /// Its bytes, without gaps.
+    len: usize,
     /// The packed copy, and the items that it stands for.
     packed: Option<(Bytes, Region)>,
 }
@@ -107,13 +109,15 @@ struct Local {
 impl Local {
     fn new((buffer, count, datatype): Items) -> Result<Self> {
         let region = Region::new(buffer, count, datatype)?;
-        if let Some(spread) = region.spread().filter(|_| region.len() > 0) {
-            return Ok(Self { buffer: spread.buffer, packed: None });
+        let len = region.len();
+        if let Some(spread) = region.spread().filter(|_| len > 0) {
+            return Ok(Self { buffer: spread.buffer, len, packed: None });
         }
         let bytes = region.snapshot()?;
         let layout = rankwire::layout::Layout::of::<u8>().repeat(bytes.len())?;
         Ok(Self {
             buffer: LaidOut::new(bytes.clone().lend(), &layout),
+            len,
             packed: Some((bytes, region)),
         })
     }
@@ -141,12 +145,12 @@ fn transfer_with_gaps(
     place: Place,
     is_get: bool,
 ) -> Result {
-    let (mut local, len) = (Local::new(items)?, Region::new(items.0, items.1, items.2)?.len());
+    let mut local = Local::new(items)?;
     // SAFETY: the program keeps its memory until the operation has ended, and `finish` keeps a copy.
     unsafe {
         match is_get {
             true => window.raw.get(&mut local.buffer, rank, &place)?,
-            false => window.raw.put(&local.buffer, rank, &fitted(place, len))?,
+            false => window.raw.put(&local.buffer, rank, &fitted(place, local.len))?,
         }
     }
     local.finish(window, rank, is_get)

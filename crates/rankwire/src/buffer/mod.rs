@@ -77,6 +77,16 @@ pub(crate) trait LendMut {
     }
 }
 
+/// A range that is known to be plain host memory.
+///
+/// # Safety
+/// As for [`Span::new`].
+#[inline(always)]
+pub(crate) unsafe fn host_span(address: usize, len: usize) -> Span {
+    // SAFETY: passed on.
+    unsafe { Span::new(address, len, false, Attributes::HOST) }
+}
+
 impl Loan {
     /// Asks the drivers what a range is.
     ///

@@ -9,7 +9,7 @@ use rankwire_core::collective::Order;
 use super::arithmetic::{Kernel, kernel};
 use super::reducer::{Combiner, Function};
 use super::scratch::Line;
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 use crate::{Error, Result};
 
 /// Many operands are combined this many bytes at a time, so that partial results stay in the cache.
@@ -115,7 +115,7 @@ impl Operands {
             let address = result.as_mut_ptr().expose_provenance();
             // SAFETY: passed on, and the result is fresh host memory.
             unsafe {
-                let to = Span::new(address, from.len(), false, gpu_attr::Attributes::HOST);
+                let to = host_span(address, from.len());
                 operands.combine(&combiner, count, order, from, to).map(|()| result)
             }
         }

@@ -12,7 +12,7 @@ use super::run::Site;
 use super::scratch::Scratch;
 use super::workshop::Batch;
 use crate::Result;
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 use crate::progress::{Errand, Step};
 
 /// What a schedule works on.
@@ -63,7 +63,7 @@ impl Interpreter {
         [0, 1].map(|half| {
             let address = (&raw mut self.census[half]).expose_provenance();
             // SAFETY: an interpreter is boxed, and these are left alone until their job has ended.
-            unsafe { Span::new(address, size_of::<Census>(), false, Attributes::HOST) }
+            unsafe { host_span(address, size_of::<Census>()) }
         })
     }
 

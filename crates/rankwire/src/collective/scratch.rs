@@ -1,11 +1,10 @@
 //! The working memory of collectives, kept from one call to the next within bounds.
 
 use bytemuck::{Pod, Zeroable};
-use gpu_attr::Attributes;
 use gpu_mem::{Allocation, Copies, Device};
 use rankwire_core::Copier;
 
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 use crate::{Error, ErrorKind, Result};
 
 /// Plain memory past this is freed after use.
@@ -82,7 +81,7 @@ impl ScratchStore {
             })?;
         let address = lines.as_mut_ptr().expose_provenance();
         // SAFETY: the buffer owns the lines, and its user keeps it while the span is in use.
-        let span = unsafe { Span::new(address, len, false, Attributes::HOST) };
+        let span = unsafe { host_span(address, len) };
         Ok(Scratch { span, owner: Owner::Heap(lines) })
     }
 

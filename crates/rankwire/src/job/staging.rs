@@ -5,7 +5,7 @@ use gpu_mem::{Copies, Strided};
 use netmod_shm::SharedBuffer;
 use rankwire_core::{Copier, Fault, Token};
 
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 
 #[derive(Default)]
 pub(super) struct SharingCopier {
@@ -25,7 +25,7 @@ impl Copier<Attributes> for SharingCopier {
         // SAFETY: these are whole pages of host memory, which are ours until after `copies` drops.
         unsafe {
             self.copies.pin(address, len)?;
-            Ok(Span::new(address, len, false, Attributes::HOST))
+            Ok(host_span(address, len))
         }
     }
 

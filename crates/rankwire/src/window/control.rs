@@ -3,11 +3,10 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 
-use gpu_attr::Attributes;
 use rankwire_core::rma::{Lock, Place, Rule, Update};
 
 use super::Bytes;
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 use crate::collective::Operator;
 
 const EXCLUSIVE: u32 = 1 << 31;
@@ -103,7 +102,7 @@ impl Control {
                     memory.pack(offset, &mut packed);
                     let address = packed.as_mut_ptr().expose_provenance();
                     // SAFETY: it is host memory of ours, which nothing else uses during the call.
-                    let tile = unsafe { Span::new(address, len, false, Attributes::HOST) };
+                    let tile = unsafe { host_span(address, len) };
                     change(tile, update.rule, operator, operand, old);
                     if update.rule != Rule::Keep {
                         memory.unpack(offset, &packed);

@@ -10,7 +10,7 @@ use spin::mutex::SpinMutex;
 
 use super::Bytes;
 use super::control::Control;
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 use crate::collective::{Kernel, Operator, Reducer, Workshop};
 use crate::progress::{Activity, Step, Worker};
 use crate::{Error, Result, Status};
@@ -121,7 +121,7 @@ impl Own {
             std::iter::successors(Some(block.start), end_of_piece).any(|end| end >= block.end)
         };
         // SAFETY: every byte that the place picks is attached host memory, and no other is used.
-        let hull = unsafe { Span::new(touched.start, touched.len(), false, Attributes::HOST) };
+        let hull = unsafe { host_span(touched.start, touched.len()) };
         place.all_blocks(holds).then(|| place.within(hull, touched.start))?
     }
 
@@ -219,9 +219,7 @@ impl rma::Exposed<Attributes> for Served {
     ) -> bool {
         let Some(operator) = self.own.operator(update) else { return false };
         // SAFETY: both are host memory, borrowed for the call, and only `old` is written.
-        let span = |start: *const u8, len| unsafe {
-            Span::new(start.expose_provenance(), len, false, Attributes::HOST)
-        };
+        let span = |start: *const u8, len| unsafe { host_span(start.expose_provenance(), len) };
         let (operand, old) =
             (span(operand.as_ptr(), operand.len()), old.map(|it| span(it.as_mut_ptr(), it.len())));
         self.own.control.update((place, memory), (update, operator.as_ref()), operand, old);

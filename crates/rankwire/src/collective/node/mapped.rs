@@ -6,7 +6,7 @@ use rankwire_core::{Attached, Mappable};
 
 use super::slots::{Form, Post};
 use super::{Flow, Halt, Node, Part, Stage, clipped};
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 use crate::{Error, ErrorKind};
 
 /// Fewer bytes for each reader are not worth that wait.
@@ -79,8 +79,7 @@ impl Part<'_> {
         let attached = self.outside.attach(rank, &memory).ok_or_else(|| cannot_map(rank))?;
         // SAFETY: it stays mapped until the next call, and its owner leaves it alone until this rank
         // has left this one, or else says that it has given up.
-        let buffer =
-            unsafe { Span::new(attached.address, memory.len, false, gpu_attr::Attributes::HOST) };
+        let buffer = unsafe { host_span(attached.address, memory.len) };
         let (mapped, call) = (&mut self.node.mapped[rank], self.node.slots.call());
         (mapped.call, mapped.mappings[usize::from(self.cursor.step > 0)]) = (call, attached);
         if self.cursor.step == 0 {

@@ -12,11 +12,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, compiler_fence, fence};
 
-use gpu_attr::Attributes;
 use netmod_shm::{demote, prefetch, prefetch_for_write};
 use rankwire_core::SharedMemory;
 
-use crate::buffer::Span;
+use crate::buffer::{Span, host_span};
 
 /// The most ranks. Each reads a line of every other, which a tree beats beyond this.
 pub const MAX_RANKS: usize = 256;
@@ -109,7 +108,7 @@ impl Post {
     #[inline(always)]
     pub fn bytes(&self) -> Span {
         // SAFETY: they lie in the shared memory, whose writer leaves them alone until then.
-        unsafe { Span::new(self.address, self.len, false, Attributes::HOST) }
+        unsafe { host_span(self.address, self.len) }
     }
 }
 
@@ -125,7 +124,7 @@ impl Room {
     #[inline(always)]
     pub fn bytes(&self) -> Span {
         // SAFETY: it lies in this rank's part, and every reader has passed its last use.
-        unsafe { Span::new(self.address, self.len, false, Attributes::HOST) }
+        unsafe { host_span(self.address, self.len) }
     }
 }
 

@@ -5,7 +5,7 @@ use rankwire_core::rma::{Operation, Origin, Peer, Place, Rule, Update, tag};
 
 use super::run::{Change, are_apart};
 use super::{Mapped, Part, RawWindow};
-use crate::buffer::{Loan, Span};
+use crate::buffer::{Loan, host_span};
 use crate::collective::{Operator, Reducer};
 use crate::layout::Layout;
 use crate::progress::Worker;
@@ -211,17 +211,7 @@ impl RawWindow {
     }
 
     /// Copies between buffers of one length, now.
-    #[inline(always)]
     fn copy(&self, to: &Bytes, from: &Bytes) -> Result<()> {
-        if to.has_layout() | from.has_layout() | to.is_device() | from.is_device() {
-            return self.copy_any(to, from);
-        }
-        to.span().copy_from(*from.span());
-        Ok(())
-    }
-
-    #[inline(never)]
-    fn copy_any(&self, to: &Bytes, from: &Bytes) -> Result<()> {
         const TILE: usize = 16 << 10;
         if to.is_device() || from.is_device() {
             // Each thread needs a tag of its own, or one could take another's bytes.
@@ -237,6 +227,9 @@ impl RawWindow {
                     context.inbound(&mut incoming, context.rank.into(), tag.into())?,
                 )
                 .map(drop);
+        } else if !to.has_layout() && !from.has_layout() {
+            to.span().copy_from(*from.span());
+            return Ok(());
         } else if let Some(from) = from.contiguous() {
             to.unpack(0, from.bytes());
             return Ok(());
@@ -284,9 +277,7 @@ impl RawWindow {
     ) -> Result<()> {
         let mut room = vec![0_u8; operand.len() + old.map_or(0, Bytes::len)];
         // SAFETY: it is host memory of ours, and each use of it ends before this call does.
-        let room = unsafe {
-            Span::new(room.as_mut_ptr().expose_provenance(), room.len(), false, Attributes::HOST)
-        };
+        let room = unsafe { host_span(room.as_mut_ptr().expose_provenance(), room.len()) };
         let (packed, before) =
             (room.part(0, operand.len()), old.map(|it| room.part(operand.len(), it.len())));
         self.copy(&packed.into(), operand)?;

@@ -1,10 +1,9 @@
 //! The fast path of an operation: between host memory and one run of a mapped part.
 
-use gpu_attr::Attributes;
 use rankwire_core::rma::{Place, Rule};
 
 use super::RawWindow;
-use crate::buffer::{Loan, Span};
+use crate::buffer::{Loan, Span, host_span};
 use crate::collective::{HostKernel, Operator};
 use crate::window::control::{Control, TILE};
 
@@ -62,14 +61,14 @@ impl Run<'_> {
     #[inline(always)]
     pub unsafe fn put(self, from: usize) {
         // SAFETY: passed on, and the window keeps its part mapped.
-        unsafe { host(self.address, self.len).copy_from(host(from, self.len)) }
+        unsafe { host_span(self.address, self.len).copy_from(host_span(from, self.len)) }
     }
 
     /// Copies out of the window.
     #[inline(always)]
     pub unsafe fn get(self, to: usize) {
         // SAFETY: as in `put`.
-        unsafe { host(to, self.len).copy_from(host(self.address, self.len)) }
+        unsafe { host_span(to, self.len).copy_from(host_span(self.address, self.len)) }
     }
 
     /// Updates whole elements with an operand of their length, and gives what they held to `old`.
@@ -80,8 +79,8 @@ impl Run<'_> {
         let Self { control, offset, address, len } = self;
         // SAFETY: as in `put`. Elements that are kept have no operand.
         let (memory, operand, old) = unsafe {
-            let operand = host(operand, if change.is_some() { len } else { 0 });
-            (host(address, len), operand, old.map(|old| host(old, len)))
+            let operand = host_span(operand, if change.is_some() { len } else { 0 });
+            (host_span(address, len), operand, old.map(|old| host_span(old, len)))
         };
         if len > TILE || !are_apart(&memory, &operand, old.as_ref()) {
             return false;
@@ -134,12 +133,4 @@ pub(super) fn are_apart(memory: &Span, operand: &Span, old: Option<&Span>) -> bo
             || other.address() >= one.address() + one.len()
     };
     apart(memory, operand) && old.is_none_or(|old| apart(old, memory) && apart(old, operand))
-}
-
-/// # Safety
-/// The range is host memory that stays lent while the span is used.
-#[inline(always)]
-unsafe fn host(address: usize, len: usize) -> Span {
-    // SAFETY: passed on.
-    unsafe { Span::new(address, len, false, Attributes::HOST) }
 }

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use gpu_attr::Attributes;
 use gpu_mem::{Device, HANDLE_LEN, Handle, Mapping};
 use rankwire_core::rma::Origin;
 use rankwire_core::{Attached, Exposure, Mappable, Remote};
 
 use super::{ControlMemory, Mapped, Operations, Own, Part, RawWindow};
-use crate::buffer::{Lend, Loan, Span};
+use crate::buffer::{Lend, Loan, Span, host_span};
 use crate::collective::{InPlace, Op};
 use crate::progress::Step;
 use crate::window::control::Control;
@@ -152,7 +151,7 @@ impl RawWindow {
     pub unsafe fn attach(&self, memory: &RawBuffer, address: usize) -> Result<()> {
         let span = *memory.lend()?.span();
         // SAFETY: it has no bytes.
-        let empty = unsafe { Span::new(address, 0, false, Attributes::HOST) };
+        let empty = unsafe { host_span(address, 0) };
         self.own.attach(if span.is_empty() { empty } else { span })
     }
 
@@ -234,8 +233,7 @@ fn describe(ranks: &Communicator, memory: Option<Span>, must_map: bool) -> (Cont
         memory.is_empty() || netmod_shm::SharedBuffer::holds(memory.address(), memory.len());
     let control = ControlMemory::new(is_shared && ranks.size() > 1);
     // SAFETY: the span is only located.
-    let words =
-        unsafe { Span::new(control.address(), size_of::<Control>(), false, Attributes::HOST) };
+    let words = unsafe { host_span(control.address(), size_of::<Control>()) };
     let mut entered = ranks.context.progress.enter();
     let engine = &mut entered.worker.engine;
     card.process = std::process::id() as usize;
@@ -310,7 +308,7 @@ fn reach(ranks: &Communicator, own: Option<Span>, rank: usize, card: &Card) -> P
     // SAFETY: the owner keeps both until the window is freed, and the mappings are kept with them.
     let mapped = mapped.map(|(memory, control)| unsafe {
         Mapped {
-            memory: Span::new(memory.address, card.len, false, Attributes::HOST),
+            memory: host_span(memory.address, card.len),
             control: ControlMemory::at(control.address, control.mapping),
             _mapping: memory.mapping,
         }
