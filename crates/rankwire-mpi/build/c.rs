@@ -1,9 +1,10 @@
 //! Writes `mpi.h`.
 
-use crate::table::{Constant, Function, HANDLES, Parameter};
+use crate::table::{Constant, Function, HANDLES, Parameter, prefixed};
 
 pub fn header(constants: &[Constant], functions: &[Function]) -> String {
-    let handles = HANDLES.map(|kind| format!("typedef struct MPI_ABI_{kind} *MPI_{kind};\n"));
+    let handles =
+        HANDLES.map(|kind| format!("typedef struct MPI_ABI_{kind} *{};\n", prefixed(kind)));
     include_str!("../abi/mpi.h.in")
         .replace("@HANDLES@", &handles.concat())
         .replace("@CONSTANTS@", &constants.iter().map(define).collect::<String>())
@@ -11,16 +12,17 @@ pub fn header(constants: &[Constant], functions: &[Function]) -> String {
 }
 
 fn define(Constant { c_type, name, value }: &Constant) -> String {
+    let name = prefixed(name);
     match *c_type {
         // Build systems read the version with the preprocessor, or as text.
-        "int" if !value.starts_with('-') => format!("#define MPI_{name} {value}\n"),
-        "int" => format!("#define MPI_{name} ({value})\n"),
-        _ => format!("#define MPI_{name} (({c_type}){value})\n"),
+        "int" if !value.starts_with('-') => format!("#define {name} {value}\n"),
+        "int" => format!("#define {name} ({value})\n"),
+        _ => format!("#define {name} (({c_type}){value})\n"),
     }
 }
 
 fn c_type(base: &str) -> String {
-    format!("{}{base}", if base.starts_with(char::is_uppercase) { "MPI_" } else { "" })
+    if base.starts_with(char::is_uppercase) { prefixed(base) } else { base.to_owned() }
 }
 
 fn declaration(parameter: &Parameter) -> String {

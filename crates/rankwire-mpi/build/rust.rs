@@ -1,6 +1,6 @@
 //! Writes the Rust constants, and the exported symbols that call the implementations.
 
-use crate::table::{Constant, Form, Function, HANDLES, Parameter};
+use crate::table::{Constant, Form, Function, HANDLES, Parameter, prefixed};
 
 pub fn constants(constants: &[Constant]) -> String {
     let (mut text, mut names) = (String::new(), String::new());
@@ -15,8 +15,11 @@ pub fn constants(constants: &[Constant]) -> String {
             "pub const {prefix}{}: {rust_type} = {value};\n",
             name.trim_start_matches('2')
         );
-        if *c_type == "MPI_Datatype" || name.starts_with("ERR_") || *name == "SUCCESS" {
-            names += &format!("({value}, \"MPI_{name}\"),");
+        if *c_type == "MPI_Datatype"
+            || name.trim_start_matches("X_").starts_with("ERR_")
+            || *name == "SUCCESS"
+        {
+            names += &format!("({value}, {:?}),", prefixed(name));
         }
     }
     text + &format!(
@@ -72,7 +75,8 @@ pub fn export(function: &Function) -> String {
     passed.extend(function.width.map(|is_large| is_large.to_string()));
 
     let (passed, comm) = (passed.join(", "), comm.unwrap_or_else(|| "NO_COMM".to_owned()));
-    let call = format!("crate::{module}::{}({passed})", family.to_lowercase());
+    let call =
+        format!("crate::{module}::{}({passed})", family.trim_start_matches("X_").to_lowercase());
     let body = match *module {
         // Programs ignore the errors of the tools interface, and go on to loop over the count.
         "unsupported" if family.starts_with("T_") && family.ends_with("_get_num") => {

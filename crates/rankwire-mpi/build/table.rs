@@ -1,7 +1,7 @@
 //! Reads the tables of constants and functions.
 
 /// The kinds of handle, by their C names without the prefix.
-pub const HANDLES: [&str; 11] = [
+pub const HANDLES: [&str; 12] = [
     "Comm",
     "Datatype",
     "Errhandler",
@@ -13,7 +13,13 @@ pub const HANDLES: [&str; 11] = [
     "Request",
     "Session",
     "Win",
+    "X_Stream",
 ];
+
+/// A name in the tables, as C spells it. Extensions begin with `X_`.
+pub fn prefixed(name: &str) -> String {
+    format!("MPI{}{name}", if name.starts_with("X_") { "" } else { "_" })
+}
 
 /// Each line of a table, with the heading that it stands under.
 fn rows(table: &'static str) -> impl Iterator<Item = (&'static str, &'static str)> {
@@ -104,11 +110,9 @@ fn family(module: &'static str, row: &'static str) -> Vec<Function> {
     if marks.contains("+immediate") {
         let status = shared.pop_if(|last| last.starts_with("Status "));
         forms[0] = (family.to_owned(), Form::Blocking, status.into_iter().collect());
-        forms.push((
-            format!("I{}", family.to_lowercase()),
-            Form::Immediate,
-            vec!["Request *request"],
-        ));
+        let (prefix, bare) = family.split_at(if family.starts_with("X_") { 2 } else { 0 });
+        let name = format!("{prefix}I{}", bare.to_lowercase());
+        forms.push((name, Form::Immediate, vec!["Request *request"]));
     }
     for (mark, trailing) in [
         ("+persistent", vec!["Request *request"]),
@@ -127,11 +131,10 @@ fn family(module: &'static str, row: &'static str) -> Vec<Function> {
             let parse = |texts: &[&'static str]| {
                 texts.iter().map(|text| Parameter::parse(text, is_large)).collect()
             };
-            let prefix = if family.starts_with("X_") { "MPI" } else { "MPI_" };
             all.push(Function {
                 module,
                 family,
-                name: format!("{prefix}{name}{suffix}"),
+                name: prefixed(&format!("{name}{suffix}")),
                 returns,
                 parameters: parse(&shared),
                 trailing: parse(&trailing),

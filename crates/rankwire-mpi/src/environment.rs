@@ -140,23 +140,23 @@ pub fn pcontrol(_level: i32) -> Result {
     Ok(())
 }
 
-pub fn x_query_cuda_support() -> i32 {
+pub fn query_cuda_support() -> i32 {
     (Device::count(Backend::Cuda) > 0).into()
 }
 
-pub fn x_query_ze_support() -> i32 {
+pub fn query_ze_support() -> i32 {
     (Device::count(Backend::LevelZero) > 0).into()
 }
 
 /// There is no backend for AMD's GPUs.
-pub fn x_query_hip_support() -> i32 {
+pub fn query_hip_support() -> i32 {
     0
 }
 
-pub use x_query_hip_support as x_query_rocm_support;
+pub use query_hip_support as query_rocm_support;
 
-pub fn x_gpu_query_support(kind: i32, is_supported: Ptr<i32>) -> Result {
-    let queries = [x_query_cuda_support, x_query_ze_support, x_query_hip_support];
+pub fn gpu_query_support(kind: i32, is_supported: Ptr<i32>) -> Result {
+    let queries = [query_cuda_support, query_ze_support, query_hip_support];
     let query = queries.get(kind as usize);
     is_supported.set(query.ok_or_else(|| fail!(ERR_ARG, "{kind} is no MPIX_GPU_SUPPORT_ value"))?())
 }

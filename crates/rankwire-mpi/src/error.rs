@@ -42,7 +42,7 @@ macro_rules! ensure {
 pub(crate) use {ensure, fail};
 
 /// Our codes are a class plus a multiple of this.
-const CLASSES: i32 = 64;
+const CLASSES: i32 = 128;
 /// Our codes start above those of the tools interface.
 const FIRST_CODE: i32 = 2048;
 
@@ -61,7 +61,7 @@ impl Error {
         self
     }
 
-    /// A code for which `MPI_Error_string` gives this text, until some two hundred more are made.
+    /// A code for which `MPI_Error_string` gives this text, until some hundred more are made.
     pub fn code(&self, function: &str) -> i32 {
         static NEXT: Mutex<i32> = Mutex::new(FIRST_CODE);
         let Details { class, text, .. } = &*self.0;
@@ -103,7 +103,7 @@ pub fn returned(code: i32) -> Result {
 
 fn class_name(class: i32) -> Option<&'static str> {
     let found = NAMES.iter().find(|(value, _)| *value as i32 == class);
-    found.map(|(_, name)| *name).filter(|name| class == SUCCESS || name.starts_with("MPI_ERR"))
+    found.map(|(_, name)| *name).filter(|name| class == SUCCESS || name.contains("_ERR_"))
 }
 
 pub fn describe(code: i32) -> Result<(i32, Vec<u8>)> {
