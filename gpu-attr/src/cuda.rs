@@ -10,7 +10,16 @@ use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 
-use crate::{Attributes, Backend, Error, MemoryKind};
+use crate::{Attributes, Backend, Description, Error, MemoryKind};
+
+pub(crate) const DESCRIPTION: Description = Description {
+    name: "CUDA",
+    mpi_name: "cuda",
+    hmem_interface: 1,
+    device_memory: MemoryKind::CudaDevice,
+    managed_memory: MemoryKind::CudaManaged,
+    host_memory: MemoryKind::CudaPinned,
+};
 
 // `CUpointer_attribute`
 const CONTEXT: u32 = 1;
@@ -62,7 +71,7 @@ pub fn library() -> Option<&'static libloading::Library> {
     unsafe { PRESENT.get_or_init(|| sys::is_culib_present()).then(|| sys::culib()) }
 }
 
-pub(crate) fn is_present() -> bool {
+pub(crate) fn discover() -> bool {
     Driver::get().is_some()
 }
 

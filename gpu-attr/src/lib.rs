@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod attributes;
+mod backends;
 #[doc(hidden)]
 pub mod cuda;
 mod error;
@@ -9,6 +10,8 @@ pub mod level_zero;
 mod query;
 
 pub use attributes::Attributes;
+pub use backends::{Backend, MemoryKind};
 pub use error::Error;
-pub use kind::{Backend, MemoryKind};
+#[doc(hidden)]
+pub use kind::{Description, Placement};
 pub use query::{has_no_driver, query};

@@ -3,11 +3,15 @@
 use std::sync::Once;
 use std::sync::atomic::{AtomicU8, Ordering};
 
-use crate::{Attributes, Error, cuda, level_zero};
+use crate::backends::ask_in_turn;
+use crate::{Attributes, Backend, Error};
 
 const UNSEARCHED: u8 = 1;
-const CUDA: u8 = 2;
-const LEVEL_ZERO: u8 = 4;
+
+const fn bit(backend: Backend) -> u8 {
+    const { assert!(Backend::ALL.len() < u8::BITS as usize) };
+    2 << backend as u8
+}
 
 /// Who must be asked. It is zero on a machine without drivers, so one load answers there.
 static ASK: AtomicU8 = AtomicU8::new(UNSEARCHED);
@@ -41,33 +45,20 @@ fn ask_backends(start: usize, len: usize) -> Result<Attributes, Error> {
     if ask & UNSEARCHED != 0 {
         ask = search();
     }
-    if ask & CUDA != 0
-        && let Some(attributes) = cuda::query(start, len)?
-    {
-        return Ok(attributes);
-    }
-    if ask & LEVEL_ZERO != 0
-        && let Some(attributes) = level_zero::query(start, len)?
-    {
-        return Ok(attributes);
-    }
-    Ok(Attributes::HOST)
+    ask_in_turn(|backend| ask & bit(backend) != 0, start, len)
 }
 
 #[cold]
 fn search() -> u8 {
     static SEARCH: Once = Once::new();
     SEARCH.call_once(|| {
-        if cuda::is_present() {
-            ASK.fetch_or(CUDA, Ordering::Release);
-        }
-        level_zero::discover();
+        Backend::ALL.iter().copied().filter(|backend| backend.discover()).for_each(include);
         ASK.fetch_and(!UNSEARCHED, Ordering::Release);
     });
     ASK.load(Ordering::Acquire)
 }
 
-/// Makes later queries ask Level Zero too.
-pub(crate) fn include_level_zero() {
-    ASK.fetch_or(LEVEL_ZERO, Ordering::Release);
+/// Makes later queries ask this backend too.
+pub(crate) fn include(backend: Backend) {
+    ASK.fetch_or(bit(backend), Ordering::Release);
 }

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use gpu_attr::{Attributes, Backend, MemoryKind};
 use ofi_sys::{
-    FI_ENOMEM, FI_ENOSPC, FI_ENOSYS, FI_HMEM_CUDA, FI_HMEM_SYSTEM, FI_HMEM_ZE, FI_MR_VIRT_ADDR,
-    fi_hmem_iface,
+    FI_ENOMEM, FI_ENOSPC, FI_ENOSYS, FI_HMEM_CUDA, FI_HMEM_SYSTEM, FI_MR_VIRT_ADDR, fi_hmem_iface,
 };
 use rankwire_core::{Exposure, Fault, Fragment, Reason, Registration, Remote, Span};
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -171,12 +170,12 @@ impl Registry {
     ) -> Result<(fi_hmem_iface, Option<Context>), Reason> {
         match span.attributes().backend() {
             _ if !span.is_device() => Ok((FI_HMEM_SYSTEM, None)),
-            Some(Backend::LevelZero) => Ok((FI_HMEM_ZE, None)),
             Some(Backend::Cuda) => match self.cuda.prepare(span.attributes(), span.address()) {
                 Ok(context) => Ok((FI_HMEM_CUDA, Some(context))),
                 Err(cause) => Err(self.refuse(fabric, span, key, &cause)),
             },
-            _ => Err(KIND_REFUSED),
+            Some(backend) => Ok((backend.description().hmem_interface, None)),
+            None => Err(KIND_REFUSED),
         }
     }
 

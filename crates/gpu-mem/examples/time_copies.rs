@@ -11,7 +11,7 @@ use std::process::Command;
 use std::time::Instant;
 use std::{env, io};
 
-use gpu_attr::{Attributes, Backend, MemoryKind};
+use gpu_attr::Attributes;
 use gpu_mem::{Allocation, Copies, Device, Element, Operation, Strided};
 use rankwire_core::{Copier, Span, Token};
 
@@ -116,10 +116,8 @@ fn main() -> Result<()> {
     };
 
     let device = Device::open(found.backend, found.ordinal)?;
-    let (plain, managed) = match found.backend {
-        Backend::Cuda => (MemoryKind::CudaDevice, MemoryKind::CudaManaged),
-        _ => (MemoryKind::LevelZeroDevice, MemoryKind::LevelZeroShared),
-    };
+    let kinds = found.backend.description();
+    let (plain, managed) = (kinds.device_memory, kinds.managed_memory);
     let allocate = |kind| Allocation::new(&device, kind, ARENA);
     let allocations = [allocate(plain)?, allocate(plain)?, allocate(managed)?];
     // SAFETY: the allocations outlive the copier, and only it uses them.

@@ -6,12 +6,13 @@ use std::sync::Arc;
 use gpu_attr::{Attributes, Backend, MemoryKind};
 use rankwire_core::{Fault, Token};
 
+use crate::stream::Commands;
 use crate::strided::Rect;
-use crate::{Element, Operation, Refusal, Uuid, cuda, level_zero};
+use crate::{Device, Element, Operation, Refusal, Uuid};
 
 /// Every backend.
-pub(crate) const DRIVERS: [(Backend, &dyn Driver); 2] =
-    [(Backend::Cuda, &cuda::Cuda), (Backend::LevelZero, &level_zero::LevelZero)];
+pub(crate) const DRIVERS: &[(Backend, &dyn Driver)] =
+    &[(Backend::Cuda, &crate::cuda::Cuda), (Backend::LevelZero, &crate::level_zero::LevelZero)];
 
 /// The entry points of `backend`.
 pub(crate) fn driver(backend: Backend) -> Result<&'static dyn Driver, Fault> {
@@ -29,6 +30,12 @@ pub(crate) trait Driver: Sync {
 
     /// The device and context that own some of this backend's memory.
     fn owner(&self, memory: &Attributes) -> Result<Arc<dyn Gpu>, Fault>;
+
+    /// A stream on one of this backend's devices that waits for no other.
+    fn new_stream(&self, device: &Device) -> Result<Box<dyn Commands>, Fault>;
+
+    /// As [`crate::trim_relays`]. It loads no driver.
+    fn trim_relays(&self) {}
 }
 
 /// A backend's part of an IPC handle.
@@ -60,7 +67,8 @@ pub(crate) trait Gpu: Send + Sync {
 
     /// As [`crate::Allocation::for_scratch`], for `len > 0`.
     fn allocate_scratch(self: Arc<Self>, len: usize) -> Result<Box<dyn Memory>, Fault> {
-        self.allocate(MemoryKind::LevelZeroDevice, len)
+        let kind = self.backend().description().device_memory;
+        self.allocate(kind, len)
     }
 
     /// Copies `len > 0` bytes and waits. One range is this GPU's, the other any host memory.

@@ -38,6 +38,11 @@ impl Device {
         per_backend.flatten().collect()
     }
 
+    /// How many GPUs a backend has. It starts no other backend's driver.
+    pub fn count(backend: Backend) -> usize {
+        driver(backend).map_or(0, |driver| driver.names().len())
+    }
+
     /// Opens a GPU in its default context, which for CUDA is the primary one.
     pub fn open(backend: Backend, ordinal: u32) -> Result<Self, Fault> {
         driver(backend)?.open(ordinal).map(Self)

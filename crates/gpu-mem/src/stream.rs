@@ -6,6 +6,7 @@ use std::ops::Deref;
 use gpu_attr::Backend;
 use rankwire_core::Fault;
 
+use crate::backend::{DRIVERS, driver};
 use crate::{Device, Rect, cuda, level_zero};
 
 /// A flag that is set once, by a stream or by the CPU. It must outlive the commands that name it.
@@ -104,10 +105,7 @@ pub struct Stream(Box<dyn Commands>);
 impl Stream {
     /// Makes a stream that waits for no other.
     pub fn new(device: &Device) -> Result<Self, Fault> {
-        Ok(Self(match device.backend() {
-            Backend::Cuda => Box::new(cuda::stream::CudaStream::new(device)?),
-            _ => Box::new(level_zero::stream::ZeStream::new(device)?),
-        }))
+        driver(device.backend())?.new_stream(device).map(Self)
     }
 
     /// # Safety
@@ -134,7 +132,7 @@ impl Deref for Stream {
 
 /// Gives back the spare relays beyond what is worth keeping. It may wait for the GPU's work.
 pub fn trim_relays() {
-    cuda::stream::trim();
+    DRIVERS.iter().for_each(|(_, driver)| driver.trim_relays());
 }
 
 /// A flag as the type that its backend made.

@@ -26,8 +26,8 @@ pub fn check_hints(handle: Handle) -> Result {
 
 /// The key and value that name the kinds of memory in which a buffer may lie.
 pub fn memory_kinds() -> (Vec<u8>, Vec<u8>) {
-    let gpus = [(Backend::Cuda, "cuda"), (Backend::LevelZero, "level_zero")];
-    let gpus = gpus.into_iter().filter(|it| Device::count(it.0) > 0).map(|it| it.1);
+    let present = Backend::ALL.iter().filter(|&&backend| Device::count(backend) > 0);
+    let gpus = present.map(|backend| backend.description().mpi_name);
     let kinds: Vec<_> = ["mpi", "system"].into_iter().chain(gpus).collect();
     (b"mpi_memory_alloc_kinds".into(), kinds.join(",").into())
 }

@@ -17,7 +17,7 @@ pub struct Device(pub(crate) gpu_mem::Device);
 impl Device {
     /// How many GPUs a backend has: 0 without its driver. It makes no context.
     pub fn count(backend: Backend) -> usize {
-        gpu_mem::Device::list().iter().filter(|device| device.backend == backend).count()
+        gpu_mem::Device::count(backend)
     }
 
     /// Opens a GPU in its default context. For CUDA that is the primary one, as in `cudarc`.
@@ -68,11 +68,7 @@ impl Device {
 
     /// Allocates `len` zeroed elements of device memory.
     pub fn alloc<T: Pod>(&self, len: usize) -> Result<GpuBuffer<T>> {
-        let kind = match self.backend() {
-            Backend::Cuda => MemoryKind::CudaDevice,
-            _ => MemoryKind::LevelZeroDevice,
-        };
-        self.alloc_kind(kind, len)
+        self.alloc_kind(self.backend().description().device_memory, len)
     }
 
     /// Allocates `len` zeroed elements of one of the backend's kinds of memory.
@@ -84,7 +80,7 @@ impl Device {
     /// `CudaSlice`. Such memory is then sent as fast as that of [`alloc`](Self::alloc).
     ///
     /// It makes a new pool the device's current one, for the whole process. CUDA never shrinks such
-    /// a pool. On Level Zero it does nothing.
+    /// a pool. On other backends it does nothing.
     pub fn share_current_pool(&self) -> Result<()> {
         match self.backend() {
             Backend::Cuda => gpu_mem::share_current_pool(self.0.ordinal()).map_err(Error::of_fault),

@@ -42,7 +42,7 @@ fn main() {
     let options = Options::parse();
     rankwire_examples::run("table", |world| {
         let len = SLOT * options.slots as usize;
-        match options.memory.device(world, &[Backend::Cuda, Backend::LevelZero])? {
+        match options.memory.device(world, Backend::ALL)? {
             Some(device) => count(world, world.window(device.alloc(len)?)?, &options),
             None => count(world, world.window(SharedBuffer::new(len)?)?, &options),
         }

@@ -19,7 +19,16 @@ pub use platform::{Device, Platform, platform};
 pub use registry::Context;
 pub use registry::{Registration, discover, register};
 
-use crate::{Backend, Error};
+use crate::{Backend, Description, Error, MemoryKind};
+
+pub(crate) const DESCRIPTION: Description = Description {
+    name: "Level Zero",
+    mpi_name: "level_zero",
+    hmem_interface: 3,
+    device_memory: MemoryKind::LevelZeroDevice,
+    managed_memory: MemoryKind::LevelZeroShared,
+    host_memory: MemoryKind::LevelZeroHost,
+};
 
 fn check(call: &'static str, code: ze_result_t) -> Result<(), Error> {
     match code {

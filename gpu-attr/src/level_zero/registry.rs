@@ -12,7 +12,7 @@ use level_zero_sys::*;
 use super::ids::Ids;
 use super::platform::{Platform, platform, started_by_application};
 use super::unavailable;
-use crate::Error;
+use crate::{Backend, Error};
 
 /// A context that is asked about pointers.
 pub struct Context {
@@ -112,7 +112,7 @@ pub unsafe fn register(context: *mut c_void, device: *mut c_void) -> Result<Regi
         registered.len() - 1
     });
     registered[index].1 += 1;
-    crate::query::include_level_zero();
+    crate::query::include(Backend::LevelZero);
     Ok(Registration(registered[index].0.clone()))
 }
 
@@ -125,7 +125,7 @@ pub unsafe fn register(context: *mut c_void, device: *mut c_void) -> Result<Regi
 pub fn discover() -> bool {
     let Some(ze) = already_loaded() else { return false };
     WATCHED.get_or_init(|| ze);
-    crate::query::include_level_zero();
+    crate::query::include(Backend::LevelZero);
     true
 }
 

@@ -192,7 +192,7 @@ impl Fabric {
             iface: request.interface,
             ..Default::default()
         };
-        // The members for CUDA and for Level Zero are the same int.
+        // Every backend's member is the same int.
         wanted.device.cuda = request.device.cast_signed();
         self.next_key += 1;
         let (domain, mut region) = (self.domain, null_mut::<fid_mr>());

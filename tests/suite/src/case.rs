@@ -151,8 +151,7 @@ impl Case {
     }
 
     pub(crate) fn trial_name(&self) -> String {
-        let backend =
-            self.backend.map(|it| if it == Backend::Cuda { "cuda" } else { "level_zero" });
+        let backend = self.backend.map(|it| it.description().mpi_name);
         let parts = [backend, self.setup.map(Setup::name), Some(&self.name)];
         parts.into_iter().flatten().collect::<Vec<_>>().join("::")
     }

@@ -34,10 +34,7 @@ impl Gpu {
 
     /// The backend's ordinary device memory.
     pub fn device_kind(&self) -> Kind {
-        Kind::Gpu(match self.backend() {
-            Backend::Cuda => MemoryKind::CudaDevice,
-            _ => MemoryKind::LevelZeroDevice,
-        })
+        Kind::Gpu(self.backend().description().device_memory)
     }
 
     /// Both kinds of host memory, and every kind of the backend.

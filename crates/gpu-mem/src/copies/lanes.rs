@@ -1,6 +1,6 @@
 //! The lanes of a copier, made on first use, and the host ranges that they pin.
 
-use gpu_attr::{Attributes, Backend, MemoryKind};
+use gpu_attr::{Attributes, Backend, Placement};
 use rankwire_core::{Fault, Span, Token};
 use slab::Slab;
 
@@ -276,12 +276,6 @@ impl Drop for Lanes {
 }
 
 /// The end of a copy with the higher claim has it run on its GPU.
-fn claim(memory: &Attributes) -> u8 {
-    match memory.kind() {
-        MemoryKind::Host => 0,
-        MemoryKind::CudaPinned => 1,
-        MemoryKind::LevelZeroHost => 2,
-        MemoryKind::CudaManaged | MemoryKind::LevelZeroShared => 3,
-        _ => 4,
-    }
+fn claim(memory: &Attributes) -> Placement {
+    memory.kind().placement()
 }

@@ -87,7 +87,7 @@ impl Copies {
 
     /// Whether [`Self::reduce`] can have this span as an operand.
     ///
-    /// False on Level Zero, for pageable memory, and until the kernel is loaded, which this does
+    /// False on a backend without kernels, for pageable memory, and until the kernel is loaded, which this does
     /// if the GPU is idle. Staging and pinned ranges count once some GPU memory has.
     pub fn can_reduce(&mut self, span: &Span<Attributes>) -> bool {
         self.lanes.can_reduce(span)

@@ -30,7 +30,8 @@ use self::api::{Api, api};
 use self::context::{Context, Stream};
 pub use self::fence::Fence;
 use crate::backend::{Driver, Gpu, Lane, Memory, Ticket};
-use crate::{Refusal, Uuid};
+use crate::stream::Commands;
+use crate::{Device, Refusal, Uuid};
 
 /// The backend's entry points.
 pub(crate) struct Cuda;
@@ -81,6 +82,14 @@ impl Driver for Cuda {
             0 => self.open(memory.device().unwrap_or(0)),
             _ => Ok(Context::owning(api()?, memory)?),
         }
+    }
+
+    fn new_stream(&self, device: &Device) -> Result<Box<dyn Commands>, Fault> {
+        Ok(Box::new(stream::CudaStream::new(device)?))
+    }
+
+    fn trim_relays(&self) {
+        stream::trim();
     }
 }
 

@@ -16,7 +16,9 @@ use level_zero_sys::*;
 use rankwire_core::Fault;
 
 use self::gpu::{ZeGpu, properties};
+use crate::Device;
 use crate::backend::{Driver, Gpu};
+use crate::stream::Commands;
 
 /// The backend's entry points.
 pub(crate) struct LevelZero;
@@ -60,6 +62,10 @@ impl Driver for LevelZero {
     fn owner(&self, memory: &Attributes) -> Result<Arc<dyn Gpu>, Fault> {
         let owner = owner(memory).map_err(fault)?.ok_or_else(unregistered)?;
         ZeGpu::open(&owner.context, owner.device, None)
+    }
+
+    fn new_stream(&self, device: &Device) -> Result<Box<dyn Commands>, Fault> {
+        Ok(Box::new(stream::ZeStream::new(device)?))
     }
 }
 

@@ -9,7 +9,7 @@ use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Args, ValueEnum};
-use rankwire::{Backend, Communicator, Device, MemoryKind, SharedBuffer};
+use rankwire::{Backend, Communicator, Device, SharedBuffer};
 
 use self::arena::{ARENA, Arena, Heap};
 use self::table::Table;
@@ -44,7 +44,7 @@ enum Memory {
     Host,
     /// GPU memory
     Device,
-    /// CUDA managed or Level Zero shared memory
+    /// Memory that the driver moves between host and GPU
     Managed,
     /// Host memory that the node's ranks map
     Shared,
@@ -110,8 +110,7 @@ fn on_rank(world: &Communicator, flags: &Flags) -> Result<()> {
         }
         Memory::Managed => {
             let device = gpu_of(world)?;
-            let is_cuda = device.backend() == Backend::Cuda;
-            let kind = if is_cuda { MemoryKind::CudaManaged } else { MemoryKind::LevelZeroShared };
+            let kind = device.backend().description().managed_memory;
             measure(world, flags, || Ok(device.alloc_kind(kind, len)?))
         }
         Memory::CudaSlice => {
@@ -122,7 +121,7 @@ fn on_rank(world: &Communicator, flags: &Flags) -> Result<()> {
 }
 
 fn gpu_of(world: &Communicator) -> Result<Device> {
-    for backend in [Backend::Cuda, Backend::LevelZero] {
+    for &backend in Backend::ALL {
         if let Some(device) = Device::for_rank(world, backend)? {
             return Ok(device);
         }

@@ -6,7 +6,7 @@ use std::ops::RangeBounds;
 use std::sync::OnceLock;
 
 use bytemuck::Pod;
-use gpu_attr::{Attributes, Backend, MemoryKind};
+use gpu_attr::{Attributes, Backend, MemoryKind, Placement};
 use gpu_mem::Allocation;
 
 use super::view::Extent;
@@ -156,9 +156,8 @@ impl<T: Pod> GpuBuffer<T> {
 
     /// The start of the elements, which the CPU can access and no kernel is using.
     fn for_cpu(&self) -> Result<*mut T> {
-        use MemoryKind::{CudaManaged, CudaPinned, Host, LevelZeroHost, LevelZeroShared};
         let kind = self.kind();
-        if !matches!(kind, Host | CudaManaged | CudaPinned | LevelZeroHost | LevelZeroShared) {
+        if kind.placement() == Placement::Device {
             let text =
                 format!("the CPU cannot access {kind} memory; copy it with `read` or `write`");
             return Err(Error::new(ErrorKind::Unsupported, text));

@@ -53,13 +53,13 @@ impl Info {
     pub fn gather() -> Result<Self> {
         let settings = Settings::from_env()?;
         let found = gpu_mem::Device::list();
-        let gpus = [Backend::Cuda, Backend::LevelZero].map(|backend| {
+        let gpus = Backend::ALL.iter().map(|&backend| {
             let own = found.iter().filter(|gpu| gpu.backend == backend);
             Gpus { backend, names: own.map(|gpu| gpu.name.clone()).collect() }
         });
         let mut info = Self {
             wire: WIRE_VERSION,
-            gpus: gpus.into(),
+            gpus: gpus.collect(),
             libfabric: None,
             providers: Vec::new(),
             settings: TABLE.iter().map(Setting::of).collect(),

@@ -1,4 +1,4 @@
-//! Buffers cut from large chunks, where no driver keeps pools: on Level Zero and on the host.
+//! Buffers cut from large chunks, on the host and on backends whose own pools we do not use.
 //!
 //! A peer maps a chunk once for all the buffers in it.
 

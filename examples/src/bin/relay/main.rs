@@ -40,7 +40,7 @@ fn main() {
     let options = Options::parse();
     rankwire_examples::run("relay", |world| {
         let runtime = tokio::runtime::Builder::new_current_thread().build()?;
-        let outcome = match options.memory.device(world, &[Backend::Cuda, Backend::LevelZero])? {
+        let outcome = match options.memory.device(world, Backend::ALL)? {
             Some(device) => runtime.block_on(relay(world, &device, &options)),
             None => runtime.block_on(relay(world, &Host, &options)),
         };

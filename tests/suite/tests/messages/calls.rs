@@ -332,16 +332,13 @@ fn typed_buffers_and_their_views_are_sent(world: &Communicator, gpu: &Gpu) {
     expected.copy_within(10..20, 5);
     assert!(theirs.to_vec().unwrap() == expected);
 
-    for kind in [rankwire::MemoryKind::CudaManaged, rankwire::MemoryKind::LevelZeroShared] {
-        if kind.backend() == Some(gpu.backend()) {
-            let mut shared = gpu.device().alloc_kind::<u32>(kind, count).unwrap();
-            shared.on_host_mut().unwrap().copy_from_slice(&numbers(world.rank()));
-            world.sendrecv(&shared, peer, 2, &mut theirs, peer, 2).unwrap();
-            assert!(theirs.to_vec().unwrap() == numbers(peer));
-            world.sendrecv(&ours, peer, 2, &mut shared, peer, 2).unwrap();
-            assert!(shared.on_host().unwrap() == numbers(peer));
-        }
-    }
+    let kind = gpu.backend().description().managed_memory;
+    let mut shared = gpu.device().alloc_kind::<u32>(kind, count).unwrap();
+    shared.on_host_mut().unwrap().copy_from_slice(&numbers(world.rank()));
+    world.sendrecv(&shared, peer, 2, &mut theirs, peer, 2).unwrap();
+    assert!(theirs.to_vec().unwrap() == numbers(peer));
+    world.sendrecv(&ours, peer, 2, &mut shared, peer, 2).unwrap();
+    assert!(shared.on_host().unwrap() == numbers(peer));
 }
 
 fn cuda_slices_are_sent_after_their_queued_work(world: &Communicator, gpu: &Gpu) {

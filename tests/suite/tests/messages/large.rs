@@ -85,8 +85,7 @@ fn more_than_four_gib_of_device_memory_arrive(world: &Communicator, gpu: &Gpu) {
 }
 
 fn a_gib_goes_between_host_pinned_and_device(world: &Communicator, gpu: &Gpu) {
-    let is_cuda = gpu.backend() == Backend::Cuda;
-    let pinned = if is_cuda { MemoryKind::CudaPinned } else { MemoryKind::LevelZeroHost };
+    let pinned = gpu.backend().description().host_memory;
     let kinds = [Kind::Host, Kind::Gpu(pinned), gpu.device_kind()];
     let filled = |(kind, seed)| {
         let buffer = gpu.buffer(kind, GIB);

@@ -21,7 +21,8 @@ pub fn backend_number(memory: &Attributes) -> u8 {
 
 /// Names an allocation for the life of its process. 0 if it has no name.
 pub fn key(memory: &Attributes) -> u64 {
-    memory.id().map_or(0, |id| id << 2 | u64::from(backend_number(memory)))
+    const BACKEND_BITS: u32 = Backend::ALL.len().ilog2() + 1;
+    memory.id().map_or(0, |id| id << BACKEND_BITS | u64::from(backend_number(memory)))
 }
 
 #[derive(Default)]

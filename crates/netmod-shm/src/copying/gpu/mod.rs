@@ -12,7 +12,7 @@ mod staging;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use gpu_attr::{Backend, MemoryKind};
+use gpu_attr::{Backend, MemoryKind, Placement};
 use rankwire_core::single_copy::{End, Handle, Launch, Side, Slot, Why};
 use rankwire_core::{Copier, Fault, Reason, Token};
 use rustc_hash::FxHashMap;
@@ -113,7 +113,8 @@ impl Gpu {
         if !span.is_device() || node.shares_process(peer) {
             return Err(Why::NotExported.reason());
         }
-        let lies_on_gpu = memory.kind() != MemoryKind::LevelZeroHost && memory.device().is_some();
+        let lies_on_gpu =
+            memory.kind().placement() >= Placement::Managed && memory.device().is_some();
         // Staging managed memory takes the compute engine too, so a bounce loses nothing.
         let is_worth_it = span.len() >= self.config.bounce_from
             || (memory.kind() == MemoryKind::CudaManaged && span.len() > crate::EAGER);
