@@ -1,87 +1,88 @@
-//! A rank's end of the protocol: blocking, with one request in flight at a time.
+//! A rank's end of start-up, under any launcher.
 
-use std::io::{self, Read};
-use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::io::Errno;
-
-use crate::line::{self, field};
-use crate::{Error, Inquiries, Secret, environment, extension, socket};
+use crate::connection::Connection;
+use crate::directory::{Directory, Failures, Source};
+use crate::environment::{self, Invitation};
+use crate::line::field;
+use crate::mapping::Mapping;
+use crate::pmix::Pmix;
+use crate::store::{Pmi1, Store};
+use crate::{Error, Inquiries, Secret, extension};
 
 /// How long [`Client::barrier_while`] sleeps between calls of its closure, at least and at most.
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
 const LONGEST_NAP: Duration = Duration::from_millis(100);
 
-/// Room in a `put` line for all but the store's name and the value: field names and our key.
-const PUT_OVERHEAD: usize = 100;
+/// What `rankwire run` offers beyond PMI-1.
+#[derive(Debug)]
+struct Extensions {
+    connection: Arc<Connection>,
+    has_directory: bool,
+    keeps_going: bool,
+    inquiries_taken: bool,
+}
 
 /// A rank's connection to its launcher.
 ///
 /// Dropping it without [`finalize`](Self::finalize) tells the launcher that the rank has failed.
 #[derive(Debug)]
 pub struct Client {
-    socket: UnixStream,
-    received: Vec<u8>,
+    store: Arc<dyn Store>,
     rank: usize,
     size: usize,
-    store: String,
-    /// The most characters that one `put` carries.
-    value_limit: usize,
-    /// Counts gathers, since a key may be put only once.
+    /// Counts fences with data, since a key may be put only once.
     round: u64,
-    /// The launcher is ours, and offers more than PMI-1.
-    extended: bool,
+    extensions: Option<Extensions>,
     secret: Option<Secret>,
-    inquiries_taken: bool,
+    mapping: Option<Arc<Mapping>>,
 }
 
 impl Client {
     /// Joins the job that this process was launched in; `None` if it was started alone.
     ///
     /// It is an error to join twice, to be the child of a rank that has joined, or to be one of
-    /// several processes under a launcher that does not speak PMI-1.
+    /// several processes under a launcher that speaks neither PMI-1 nor PMIx.
     pub fn from_env() -> Result<Option<Client>, Error> {
         let lookup = |name: &str| Some(std::env::var_os(name)?.to_string_lossy().into_owned());
-        let Some(invitation) = environment::invitation(lookup)? else { return Ok(None) };
-        let socket = environment::claim_socket(invitation.descriptor)?;
-        Client::join(socket, invitation.rank, invitation.size).map(Some)
+        match environment::invitation(lookup)? {
+            None => Ok(None),
+            Some(Invitation::Socket { descriptor, rank, size }) => {
+                Client::join(environment::claim_socket(descriptor)?, rank, size).map(Some)
+            }
+            Some(Invitation::Pmix) => {
+                let pmix = Pmix::join()?;
+                let (rank, size) = (pmix.rank(), pmix.size());
+                Ok(Some(Client::new(Arc::new(pmix), rank, size)))
+            }
+        }
     }
 
     /// Joins a job over a socket that the caller has connected to its launcher.
     pub fn join(socket: UnixStream, rank: usize, size: usize) -> Result<Client, Error> {
-        socket.set_nonblocking(false)?;
-        let mut client = Client {
-            socket,
-            received: Vec::new(),
-            rank,
-            size,
-            store: String::new(),
-            value_limit: 0,
-            round: 0,
-            extended: false,
-            secret: None,
-            inquiries_taken: false,
-        };
-        let welcome = client.call("cmd=init pmi_version=1 pmi_subversion=1", "response_to_init")?;
-        if field(&welcome, "rankwire") == Some(extension::VERSION)
-            && let Some(secret) = field(&welcome, "secret").and_then(Secret::from_hex)
-        {
-            (client.extended, client.secret) = (true, Some(secret));
-            return Ok(client);
+        let connection = Arc::new(Connection::new(socket)?);
+        let request = "cmd=init pmi_version=1 pmi_subversion=1";
+        let welcome = connection.call(request, "response_to_init")?.line;
+        let secret = field(&welcome, "secret").and_then(Secret::from_hex);
+        if secret.is_none() || field(&welcome, "rankwire") != Some(extension::VERSION) {
+            return Ok(Client::new(Arc::new(Pmi1::open(connection, rank)?), rank, size));
         }
-        client.store = client.ask("cmd=get_my_kvsname", "my_kvsname", |reply| {
-            field(reply, "kvsname").map(str::to_owned)
-        })?;
-        let room = line::REQUEST_LIMIT.saturating_sub(PUT_OVERHEAD + client.store.len());
-        client.value_limit = client.ask("cmd=get_maxes", "maxes", |reply| {
-            // The advertised maximum counts a C string's terminator.
-            let advertised = field(reply, "vallen_max")?.parse::<usize>().ok()?.checked_sub(1)?;
-            Some(advertised.min(room)).filter(|&limit| limit >= 32)
-        })?;
-        Ok(client)
+        let store = Arc::new(Pmi1::of_our_launcher(connection.clone(), rank));
+        let offers = |name| field(&welcome, name) == Some("1");
+        let extensions = Some(Extensions {
+            connection,
+            has_directory: offers("directory"),
+            keeps_going: offers("keep_going"),
+            inquiries_taken: false,
+        });
+        Ok(Client { extensions, secret, ..Client::new(store, rank, size) })
+    }
+
+    fn new(store: Arc<dyn Store>, rank: usize, size: usize) -> Client {
+        Client { store, rank, size, round: 0, extensions: None, secret: None, mapping: None }
     }
 
     /// This process's rank.
@@ -96,8 +97,8 @@ impl Client {
 
     /// Which of the programs on the launcher's command line this rank runs, from 0. `None` if the
     /// launcher does not say.
-    pub fn program_index(&mut self) -> Option<usize> {
-        self.ask("cmd=get_appnum", "appnum", |reply| field(reply, "appnum")?.parse().ok()).ok()
+    pub fn program_index(&self) -> Option<usize> {
+        self.store.program_index()
     }
 
     /// The job's secret: random bytes that only its ranks know.
@@ -110,11 +111,11 @@ impl Client {
         }
         self.round += 1;
         if self.rank == 0 {
-            self.put(&Secret::random().map_err(Error::NoRandomness)?.0)?;
+            self.store.put(self.round, &Secret::random().map_err(Error::NoRandomness)?.0)?;
         }
-        self.call("cmd=barrier_in", "barrier_out")?;
-        let bytes = self.fetch(0)?.try_into();
-        let bytes = bytes.map_err(|_| bad_reply("cmd=get", "a secret of another length"))?;
+        self.store.fence(&mut || LONGEST_NAP)?;
+        let bytes = self.store.get(self.round, 0)?.try_into();
+        let bytes = bytes.map_err(|_| Error::bad_reply("cmd=get", "a secret of another length"))?;
         self.secret = Some(Secret(bytes));
         Ok(bytes)
     }
@@ -122,148 +123,86 @@ impl Client {
     /// Opens the socket for hang reports and traces. `None` under another launcher, and after the
     /// first call.
     pub fn take_inquiries(&mut self) -> Option<Inquiries> {
-        if !self.extended || std::mem::replace(&mut self.inquiries_taken, true) {
+        let extensions = self.extensions.as_mut()?;
+        if std::mem::replace(&mut extensions.inquiries_taken, true) {
             return None;
         }
-        let (ours, theirs) = UnixStream::pair().ok()?;
-        socket::send_with(&self.socket, b"cmd=rw_inquiries\n", theirs.as_fd()).ok()?;
-        Some(Inquiries::new(ours))
+        extensions.connection.open_socket("cmd=rw_inquiries").ok().map(Inquiries::new)
+    }
+
+    /// The news of dead ranks. `None` unless the launcher was told to let the job outlive them.
+    pub fn failures(&self) -> Option<Failures> {
+        let extensions = self.extensions.as_ref().filter(|offered| offered.keeps_going)?;
+        Some(Failures(Arc::downgrade(&extensions.connection)))
+    }
+
+    /// Leaves `bytes` with the launcher for any rank to fetch, and waits until all ranks have left
+    /// theirs. Its cost grows with the ranks on this host, not with the job.
+    pub fn publish(&mut self, bytes: &[u8]) -> Result<Directory, Error> {
+        self.round += 1;
+        let (round, size) = (self.round, self.size);
+        if let Some(Extensions { connection, has_directory: true, .. }) = &self.extensions {
+            let request = format!("cmd=rw_publish round={round} len={}", bytes.len());
+            let reply = connection.fence((&request, bytes), "rw_published", || LONGEST_NAP)?;
+            let read = || {
+                let mut near_shares = extension::split_shares(&reply.payload)?;
+                let mapping = Arc::new(Mapping::parse(str::from_utf8(&near_shares.pop()?).ok()?)?);
+                let neighbours = mapping.neighbours(self.rank, size);
+                let source = Source::OurLauncher(Arc::downgrade(connection));
+                let fits = neighbours.len() == near_shares.len();
+                fits.then_some(Directory { source, round, size, mapping, neighbours, near_shares })
+            };
+            return read().ok_or_else(|| Error::bad_reply(&request, &reply.line));
+        }
+        self.store.put(round, bytes)?;
+        self.store.fence(&mut || LONGEST_NAP)?;
+        let mapping = match &self.mapping {
+            Some(mapping) => mapping.clone(),
+            None => self.mapping.insert(Arc::new(self.store.mapping()?)).clone(),
+        };
+        let neighbours = mapping.neighbours(self.rank, size);
+        let source = Source::Store(Arc::downgrade(&self.store));
+        Ok(Directory { source, round, size, mapping, neighbours, near_shares: Vec::new() })
     }
 
     /// Gives `bytes` to every rank and returns every rank's, in rank order. All ranks must call it.
+    /// Its cost on each grows with the job, which that of [`publish`](Self::publish) does not.
     pub fn all_gather(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        if self.extended {
-            return self.gather_at_once(bytes);
+        if let Some(Extensions { connection, .. }) = &self.extensions {
+            let request = format!("cmd=rw_gather len={}", bytes.len());
+            let reply = connection.fence((&request, bytes), "rw_gathered", || LONGEST_NAP)?;
+            let shares = extension::split_shares(&reply.payload);
+            let shares = shares.filter(|shares| shares.len() == self.size);
+            return shares.ok_or_else(|| Error::bad_reply(&request, &reply.line));
         }
         self.round += 1;
-        self.put(bytes)?;
-        self.call("cmd=barrier_in", "barrier_out")?;
-        (0..self.size)
-            .map(|rank| if rank == self.rank { Ok(bytes.to_vec()) } else { self.fetch(rank) })
-            .collect()
+        self.store.put(self.round, bytes)?;
+        self.store.fence(&mut || LONGEST_NAP)?;
+        let share = |rank| match rank == self.rank {
+            true => Ok(bytes.to_vec()),
+            false => self.store.get(self.round, rank),
+        };
+        (0..self.size).map(share).collect()
     }
 
-    /// Waits for all ranks, and calls `idle` meanwhile: the longer it waits, the less often, so
-    /// that early ranks leave the cores to late ones.
+    /// Waits for all ranks that have not failed, and calls `idle` meanwhile: the longer it waits,
+    /// the less often, so that early ranks leave the cores to late ones.
     pub fn barrier_while(&mut self, mut idle: impl FnMut()) -> Result<(), Error> {
-        let request = "cmd=barrier_in";
-        self.send(request)?;
         let start = Instant::now();
-        loop {
+        self.store.fence(&mut || {
             idle();
-            let nap = (start.elapsed() / 2).clamp(SHORTEST_NAP, LONGEST_NAP);
-            let nap = Timespec { tv_sec: 0, tv_nsec: nap.subsec_nanos().into() };
-            match poll(&mut [PollFd::new(&self.socket, PollFlags::IN)], Some(&nap)) {
-                Ok(0) | Err(Errno::INTR) => {}
-                Ok(_) => return self.receive(request, "barrier_out").map(drop),
-                Err(errno) => return Err(io::Error::from(errno).into()),
-            }
-        }
+            (start.elapsed() / 2).clamp(SHORTEST_NAP, LONGEST_NAP)
+        })
     }
 
     /// Asks the launcher to end the whole job with `code`. No answer comes: the caller should flush
     /// its output first, and exit with the same code afterwards.
     pub fn abort(&self, code: i32) {
-        // A launcher that cannot be told is already ending the job.
-        let _ = self.send(&format!("cmd=abort exitcode={code}"));
+        self.store.abort(code);
     }
 
     /// Tells the launcher that this rank is leaving in good order. It does not wait for other ranks.
-    pub fn finalize(mut self) -> Result<(), Error> {
-        self.call("cmd=finalize", "finalize_ack").map(drop)
+    pub fn finalize(self) -> Result<(), Error> {
+        self.store.finalize()
     }
-
-    fn key(&self, rank: usize, part: usize) -> String {
-        format!("kvsname={} key=rw-{}-{rank}-{part}", self.store, self.round)
-    }
-
-    fn gather_at_once(&mut self, bytes: &[u8]) -> Result<Vec<Vec<u8>>, Error> {
-        let request = format!("cmd=rw_gather len={}", bytes.len());
-        socket::send_all(&self.socket, &[request.as_bytes(), b"\n", bytes].concat())?;
-        let reply = self.receive(&request, "rw_gathered")?;
-        let len = field(&reply, "len").and_then(|len| len.parse::<usize>().ok());
-        let len = len.filter(|&len| len <= extension::GATHER_LIMIT);
-        let len = len.ok_or_else(|| bad_reply(&request, &reply))?;
-        let mut gathered: Vec<_> = self.received.drain(..len.min(self.received.len())).collect();
-        let known = gathered.len();
-        gathered.resize(len, 0);
-        self.socket.read_exact(&mut gathered[known..])?;
-        extension::split_shares(&gathered, self.size).ok_or_else(|| bad_reply(&request, &reply))
-    }
-
-    fn put(&mut self, bytes: &[u8]) -> Result<(), Error> {
-        // Hex, because launchers cut a value at a space. The length tells readers when to stop.
-        let text = format!("{}:{}", bytes.len(), hex::encode(bytes));
-        for (part, start) in (0..text.len()).step_by(self.value_limit).enumerate() {
-            let value = &text[start..text.len().min(start + self.value_limit)];
-            let request = format!("cmd=put {} value={value}", self.key(self.rank, part));
-            self.call(&request, "put_result")?;
-        }
-        Ok(())
-    }
-
-    /// Reads what `rank` put in this round.
-    fn fetch(&mut self, rank: usize) -> Result<Vec<u8>, Error> {
-        let mut request = format!("cmd=get {}", self.key(rank, 0));
-        let (digit_count, mut digits) = self.ask(&request, "get_result", |reply| {
-            let (len, digits) = field(reply, "value")?.split_once(':')?;
-            Some((len.parse::<usize>().ok()?.checked_mul(2)?, digits.to_owned()))
-        })?;
-        let mut part = 0;
-        while digits.len() < digit_count {
-            part += 1;
-            request = format!("cmd=get {}", self.key(rank, part));
-            self.ask(&request, "get_result", |reply| {
-                field(reply, "value").filter(|more| !more.is_empty()).map(|more| digits += more)
-            })?;
-        }
-        let bytes = hex::decode(&digits).ok().filter(|_| digits.len() == digit_count);
-        bytes.ok_or_else(|| bad_reply(&request, &digits))
-    }
-
-    fn ask<T>(
-        &mut self,
-        request: &str,
-        expected: &str,
-        parse: impl FnOnce(&str) -> Option<T>,
-    ) -> Result<T, Error> {
-        let reply = self.call(request, expected)?;
-        parse(&reply).ok_or_else(|| bad_reply(request, &reply))
-    }
-
-    fn call(&mut self, request: &str, expected: &str) -> Result<String, Error> {
-        self.send(request)?;
-        self.receive(request, expected)
-    }
-
-    fn send(&self, request: &str) -> io::Result<()> {
-        socket::send_all(&self.socket, format!("{request}\n").as_bytes())
-    }
-
-    fn receive(&mut self, request: &str, expected: &str) -> Result<String, Error> {
-        let reply = loop {
-            if let Some(reply) = line::take(&mut self.received) {
-                break reply;
-            }
-            if self.received.len() > line::RECEIVE_LIMIT {
-                return Err(bad_reply(request, &String::from_utf8_lossy(&self.received)));
-            }
-            let mut block = [0; 2048];
-            match self.socket.read(&mut block) {
-                Ok(0) => return Err(socket::closed()),
-                Ok(len) => self.received.extend_from_slice(&block[..len]),
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error.into()),
-            }
-        };
-        if field(&reply, "cmd") != Some(expected) || field(&reply, "rc").is_some_and(|rc| rc != "0")
-        {
-            return Err(bad_reply(request, &reply));
-        }
-        Ok(reply)
-    }
-}
-
-fn bad_reply(request: &str, reply: &str) -> Error {
-    Error::BadReply { request: line::excerpt(request), reply: line::excerpt(reply) }
 }

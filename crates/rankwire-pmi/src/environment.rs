@@ -9,39 +9,117 @@ use rustix::net::{SocketType, sockopt};
 
 use crate::Error;
 
-/// What a PMI-1 launcher tells a rank through its environment.
+/// How the launcher asks to be reached.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Invitation {
-    pub(crate) descriptor: RawFd,
-    pub(crate) rank: usize,
-    pub(crate) size: usize,
+pub(crate) enum Invitation {
+    Socket { descriptor: RawFd, rank: usize, size: usize },
+    Pmix,
+}
+
+/// A launcher that gives a rank no PMI-1 socket.
+struct Foreign {
+    name: &'static str,
+    /// The variable that gives it away, and the one that holds its job's size.
+    mark: &'static str,
+    size: &'static str,
+    /// PMIx variables that come with its mark are its own, not those of a launcher that started it.
+    may_offer_pmix: bool,
+    cure: &'static str,
 }
 
 const USE_OURS: &str = "start the job with `rankwire run -n N` or MPICH's mpiexec";
 
-/// A variable that marks a launcher, the one that holds its job size, its name, and the cure.
+const SRUN: Foreign = Foreign {
+    name: "srun",
+    mark: "SLURM_STEP_NUM_TASKS",
+    size: "SLURM_STEP_NUM_TASKS",
+    may_offer_pmix: true,
+    cure: "use `srun --mpi=pmi2` or `srun --mpi=pmix`",
+};
+
 /// The first mark found decides, so launchers come before the schedulers that they run under.
-const FOREIGN_LAUNCHERS: [(&str, &str, &str, &str); 7] = [
-    ("PMI_PORT", "PMI_SIZE", "a launcher in port mode", "drop mpiexec's -pmi-port flag"),
-    ("OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "Open MPI's launcher", USE_OURS),
-    ("TORCHELASTIC_RUN_ID", "WORLD_SIZE", "torchrun", USE_OURS),
-    ("PMI_RANK", "PMI_SIZE", "another kind of PMI launcher", USE_OURS),
-    ("SLURM_STEP_NUM_TASKS", "SLURM_STEP_NUM_TASKS", "srun", "use `srun --mpi=pmi2`"),
-    ("PMIX_RANK", "PMIX_SIZE", "a PMIx launcher", USE_OURS),
-    ("PALS_RANKID", "PMI_SIZE", "the PALS launcher", USE_OURS),
+const FOREIGN_LAUNCHERS: [Foreign; 7] = [
+    Foreign {
+        name: "a launcher in port mode",
+        mark: "PMI_PORT",
+        size: "PMI_SIZE",
+        may_offer_pmix: false,
+        cure: "drop mpiexec's -pmi-port flag",
+    },
+    Foreign {
+        name: "torchrun",
+        mark: "TORCHELASTIC_RUN_ID",
+        size: "WORLD_SIZE",
+        may_offer_pmix: false,
+        cure: USE_OURS,
+    },
+    Foreign {
+        name: "Open MPI's launcher",
+        mark: "OMPI_COMM_WORLD_SIZE",
+        size: "OMPI_COMM_WORLD_SIZE",
+        may_offer_pmix: true,
+        cure: USE_OURS,
+    },
+    Foreign {
+        name: "the PALS launcher",
+        mark: "PALS_RANKID",
+        size: "PMI_SIZE",
+        may_offer_pmix: true,
+        cure: "give its mpiexec the flag --pmi=pmix",
+    },
+    Foreign {
+        name: "another kind of PMI launcher",
+        mark: "PMI_RANK",
+        size: "PMI_SIZE",
+        may_offer_pmix: true,
+        cure: USE_OURS,
+    },
+    SRUN,
+    Foreign {
+        name: "a PMIx launcher",
+        mark: "PMIX_RANK",
+        size: "PMIX_SIZE",
+        may_offer_pmix: true,
+        cure: "keep all of the launcher's PMIX_ variables",
+    },
 ];
+
+/// Finds the launcher of a process that has no PMI-1 socket.
+fn foreign_invitation(
+    lookup: impl Fn(&str) -> Option<String>,
+) -> Result<Option<Invitation>, Error> {
+    // A rank of ours has other launchers' variables too, and drops PMI's to run a child alone.
+    if lookup("RANKWIRE_RANK").is_some() && lookup("PMI_RANK").is_none() {
+        return Ok(None);
+    }
+    let namespace = lookup("PMIX_NAMESPACE").filter(|_| lookup("PMIX_RANK").is_some());
+    let is_innermost = |launcher: &&Foreign| match launcher.mark {
+        // Slurm's cray_shasta plug-in sets it to the task's own number.
+        "PMI_RANK" if lookup(SRUN.mark).is_some() => {
+            lookup("PMI_SIZE").is_some_and(|size| Some(size) != lookup(SRUN.size))
+        }
+        mark if mark == SRUN.mark => namespace.as_ref().is_none_or(|it| it.starts_with("slurm.")),
+        _ => true,
+    };
+    let mut marked = FOREIGN_LAUNCHERS.iter().filter(|launcher| lookup(launcher.mark).is_some());
+    match marked.find(is_innermost) {
+        Some(launcher) if lookup(launcher.size).as_deref() == Some("1") => Ok(None),
+        Some(launcher) if launcher.may_offer_pmix && namespace.is_some() => {
+            Ok(Some(Invitation::Pmix))
+        }
+        Some(&Foreign { name, mark, cure, .. }) => {
+            Err(Error::ForeignLauncher { launcher: name, variable: mark, cure })
+        }
+        None => Ok(None),
+    }
+}
 
 /// Reads the launcher's variables through `lookup`. `None` means that the process is alone.
 pub(crate) fn invitation(
     lookup: impl Fn(&str) -> Option<String>,
 ) -> Result<Option<Invitation>, Error> {
     if lookup("PMI_FD").is_none() {
-        return match FOREIGN_LAUNCHERS.into_iter().find(|(mark, ..)| lookup(mark).is_some()) {
-            Some((variable, size, launcher, cure)) if lookup(size).as_deref() != Some("1") => {
-                Err(Error::ForeignLauncher { launcher, variable, cure })
-            }
-            _ => Ok(None),
-        };
+        return foreign_invitation(lookup);
     }
     let number = |name, range: std::ops::Range<i32>, expected| {
         let text = lookup(name);
@@ -55,7 +133,7 @@ pub(crate) fn invitation(
     let descriptor = number("PMI_FD", 0..i32::MAX, "a descriptor number")?;
     let size = number("PMI_SIZE", 1..i32::MAX, "a positive number")?;
     let rank = number("PMI_RANK", 0..size, "a number below PMI_SIZE")?;
-    Ok(Some(Invitation { descriptor, rank: rank as usize, size: size as usize }))
+    Ok(Some(Invitation::Socket { descriptor, rank: rank as usize, size: size as usize }))
 }
 
 /// Takes ownership of the launcher's socket, once per process, and keeps it from child processes.
@@ -118,6 +196,8 @@ mod tests {
             "SLURM_PROCID=0 SLURM_NTASKS=8",
             "SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0",
             "OMPI_COMM_WORLD_SIZE=1 PMIX_RANK=0",
+            "SLURM_STEP_NUM_TASKS=1 PMIX_RANK=0 PMIX_NAMESPACE=slurm.pmix.7.0",
+            "RANKWIRE_RANK=2 OMPI_COMM_WORLD_SIZE=4",
         ] {
             assert_eq!(read(variables), Ok(None), "{variables}");
         }
@@ -126,7 +206,20 @@ mod tests {
     #[test]
     fn a_socket_wins_over_the_marks_of_an_outer_launcher() {
         let found = read("SLURM_STEP_NUM_TASKS=2 PMI_FD=5 PMI_RANK=2 PMI_SIZE=3");
-        assert_eq!(found, Ok(Some(Invitation { descriptor: 5, rank: 2, size: 3 })));
+        assert_eq!(found, Ok(Some(Invitation::Socket { descriptor: 5, rank: 2, size: 3 })));
+    }
+
+    #[test]
+    fn pmix_is_used_under_every_launcher_that_offers_it() {
+        for variables in [
+            "PMIX_NAMESPACE=slurm.pmix.7.0 SLURM_STEP_NUM_TASKS=4",
+            "PMIX_NAMESPACE=prterun-a-1@1 OMPI_COMM_WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=1",
+            "PMIX_NAMESPACE=prterun-a-1@1 SLURM_STEP_NUM_TASKS=1",
+            "PMIX_NAMESPACE=4f2a PALS_RANKID=0 PMI_RANK=0 PMI_SIZE=4",
+        ] {
+            let found = read(&format!("PMIX_RANK=0 {variables}"));
+            assert_eq!(found, Ok(Some(Invitation::Pmix)), "{variables}");
+        }
     }
 
     #[test]
@@ -134,6 +227,10 @@ mod tests {
         for (variables, words) in [
             ("OMPI_COMM_WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=1", "Open MPI"),
             ("SLURM_STEP_NUM_TASKS=4 PMIX_RANK=0", "--mpi=pmi2"),
+            ("SLURM_STEP_NUM_TASKS=4 PMI_RANK=0 PMI_SIZE=4", "--mpi=pmi2"),
+            ("SLURM_STEP_NUM_TASKS=1 PMI_RANK=0 PMI_SIZE=4", "PMI_RANK is set"),
+            ("PALS_RANKID=0 PMI_RANK=0 PMI_SIZE=4", "--pmi=pmix"),
+            ("TORCHELASTIC_RUN_ID=a WORLD_SIZE=4 PMIX_RANK=0 PMIX_NAMESPACE=n", "torchrun"),
             ("PMIX_RANK=0", "PMIx"),
             ("PMI_PORT=node:1", "-pmi-port"),
             ("PMI_RANK=0 PMI_SIZE=2", "PMI_RANK is set"),

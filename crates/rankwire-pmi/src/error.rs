@@ -1,11 +1,15 @@
 //! What can go wrong between a rank and its launcher.
 
+use crate::line;
+
 /// A failure to reach or understand the launcher.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The process is one of several, started by a launcher that offers no PMI-1 socket.
-    #[error("started by {launcher} ({variable} is set), which offers no PMI-1 socket; {cure}")]
+    /// The process is one of several, started by a launcher that offers neither PMI-1 nor PMIx.
+    #[error(
+        "started by {launcher} ({variable} is set), which offers neither a PMI-1 socket nor PMIx; {cure}"
+    )]
     ForeignLauncher {
         /// The launcher's name.
         launcher: &'static str,
@@ -40,6 +44,26 @@ pub enum Error {
     /// The socket failed or was closed.
     #[error("lost the launcher ({0}); the job is ending, and the launcher's output says why")]
     LauncherLost(#[from] std::io::Error),
+    /// The launcher speaks PMIx, and the library for that cannot be loaded.
+    #[error(
+        "the launcher speaks PMIx, but its library cannot be loaded ({0}); add the folder of the \
+         launcher's libpmix.so.2 to LD_LIBRARY_PATH, or use `srun --mpi=pmi2` or `rankwire run`"
+    )]
+    NoPmixLibrary(String),
+    /// A call of the PMIx library failed.
+    #[error(
+        "{call} failed ({status}); unless the launcher's output shows that the job is ending, put \
+         the folder of the launcher's own libpmix.so.2 first in LD_LIBRARY_PATH"
+    )]
+    Pmix {
+        /// The function.
+        call: &'static str,
+        /// The library's words for its status.
+        status: String,
+    },
+    /// The rank has finalized, or has dropped its client.
+    #[error("this rank has left its job, and can ask the launcher nothing more")]
+    Left,
     /// The kernel gave no random bytes.
     #[error("cannot draw the job's secret ({0}); allow the getrandom system call")]
     NoRandomness(std::io::Error),
@@ -54,4 +78,10 @@ pub enum Error {
         /// What came back.
         reply: String,
     },
+}
+
+impl Error {
+    pub(crate) fn bad_reply(request: &str, reply: &str) -> Error {
+        Error::BadReply { request: line::excerpt(request), reply: line::excerpt(reply) }
+    }
 }

@@ -1,10 +1,12 @@
-//! Both ends of the PMI-1 start-up protocol for rankwire (internal).
+//! Start-up over PMI-1 and PMIx for rankwire (internal).
 //!
 //! A rank uses [`Client`] to learn its place in the job and to swap addresses with its peers, under
-//! `rankwire run`, Hydra or `srun --mpi=pmi2`. A launcher feeds [`Server`] what its ranks send.
+//! `rankwire run`, Hydra, `srun` or a PMIx launcher. Our launcher feeds [`Server`] what its ranks send.
 //! Under `rankwire run` a rank also has [`Inquiries`], for hang reports and traces.
 
 mod client;
+mod connection;
+mod directory;
 mod environment;
 mod error;
 mod extension;
@@ -12,11 +14,14 @@ pub mod frame;
 mod inquiries;
 mod line;
 mod mapping;
+mod pmix;
 mod secret;
 mod server;
 mod socket;
+mod store;
 
 pub use client::Client;
+pub use directory::{Directory, Failures};
 pub use error::Error;
 pub use inquiries::{Arrival, Event, Inquiries, Snapshot, Stage, Testimony, Wait};
 pub use secret::Secret;

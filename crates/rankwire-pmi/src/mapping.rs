@@ -1,23 +1,123 @@
-//! Spells which node each rank is on, as MPICH reads it from `PMI_process_mapping`.
+//! Which host each rank is on, in the short form of PMI-1's `PMI_process_mapping`.
 
-/// MPICH reads the value into a buffer of 1024 bytes.
-const LENGTH_LIMIT: usize = 1000;
+use std::fmt;
 
-/// Blocks of (first node, nodes, ranks on each). `None` if it is too long: MPICH then compares
-/// host names instead.
-pub(crate) fn describe(nodes: &[usize]) -> Option<String> {
-    let mut blocks: Vec<[usize; 3]> = Vec::new();
-    for run in nodes.chunk_by(|a, b| a == b) {
-        match blocks.last_mut() {
-            Some([first, count, each]) if *first + *count == run[0] && *each == run.len() => {
-                *count += 1;
-            }
-            _ => blocks.push([run[0], 1, run.len()]),
-        }
+pub(crate) const KEY: &str = "PMI_process_mapping";
+
+/// MPICH reads the value into a buffer of 1024 bytes. Without one it compares host names.
+pub(crate) const LENGTH_LIMIT: usize = 1000;
+
+/// Hosts in a row, with as many ranks on each.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Block {
+    first_rank: usize,
+    first_host: usize,
+    hosts: usize,
+    ranks_each: usize,
+}
+
+/// Blocks of ranks, which start again from the first if the job has more ranks than they do.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Mapping {
+    blocks: Vec<Block>,
+    /// The ranks in all blocks.
+    period: usize,
+}
+
+impl Default for Mapping {
+    /// All ranks on one host.
+    fn default() -> Mapping {
+        Mapping::spelled_out(&[0])
     }
-    let spell = |[first, count, each]: [usize; 3]| format!(",({first},{count},{each})");
-    let text = format!("(vector{})", blocks.into_iter().map(spell).collect::<String>());
-    (text.len() <= LENGTH_LIMIT).then_some(text)
+}
+
+impl Mapping {
+    /// From each rank's host.
+    pub fn of(hosts: &[usize]) -> Mapping {
+        let whole = Mapping::spelled_out(hosts);
+        if whole.blocks.len() == 1 {
+            return whole;
+        }
+        Mapping::spelled_out(&hosts[..shortest_period(hosts)])
+    }
+
+    fn spelled_out(hosts: &[usize]) -> Mapping {
+        let (mut blocks, mut first_rank) = (Vec::<Block>::new(), 0);
+        for run in hosts.chunk_by(|a, b| a == b) {
+            let (first_host, ranks_each) = (run[0], run.len());
+            match blocks.last_mut() {
+                Some(last)
+                    if last.first_host + last.hosts == first_host
+                        && last.ranks_each == ranks_each =>
+                {
+                    last.hosts += 1;
+                }
+                _ => blocks.push(Block { first_rank, first_host, hosts: 1, ranks_each }),
+            }
+            first_rank += ranks_each;
+        }
+        Mapping { blocks, period: first_rank }
+    }
+
+    /// Reads text such as `(vector,(0,2,4),(2,1,1))`.
+    pub fn parse(text: &str) -> Option<Mapping> {
+        let (mut blocks, mut first_rank) = (Vec::new(), 0_usize);
+        for block in text.strip_prefix("(vector,(")?.strip_suffix("))")?.split("),(") {
+            let numbers = block.split(',').map(|number| Some(number.parse::<u32>().ok()? as usize));
+            let [first_host, hosts @ (1..), ranks_each @ (1..)] =
+                numbers.collect::<Option<Vec<_>>>()?[..]
+            else {
+                return None;
+            };
+            blocks.push(Block { first_rank, first_host, hosts, ranks_each });
+            first_rank = first_rank.checked_add(hosts.checked_mul(ranks_each)?)?;
+        }
+        Some(Mapping { blocks, period: first_rank })
+    }
+
+    pub fn host_of(&self, rank: usize) -> usize {
+        let rank = rank % self.period;
+        let block = self.blocks[self.blocks.partition_point(|block| block.first_rank <= rank) - 1];
+        block.first_host + (rank - block.first_rank) / block.ranks_each
+    }
+
+    /// The ranks on the host of `rank`, in a job of `size`.
+    pub fn neighbours(&self, rank: usize, size: usize) -> Vec<usize> {
+        let host = self.host_of(rank);
+        let on_host = |block: &Block| {
+            let place = host.checked_sub(block.first_host).filter(|&place| place < block.hosts)?;
+            let first = block.first_rank + place * block.ranks_each;
+            Some(first..size.min(first + block.ranks_each))
+        };
+        let in_period: Vec<_> = self.blocks.iter().filter_map(on_host).flatten().collect();
+        let periods = (0..size).step_by(self.period);
+        let ranks = periods.flat_map(|start| in_period.iter().map(move |rank| start + rank));
+        ranks.take_while(|&rank| rank < size).collect()
+    }
+}
+
+impl fmt::Display for Mapping {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("(vector")?;
+        for Block { first_host, hosts, ranks_each, .. } in &self.blocks {
+            write!(formatter, ",({first_host},{hosts},{ranks_each})")?;
+        }
+        formatter.write_str(")")
+    }
+}
+
+/// The length of the shortest start of `items` that gives all of them when it is repeated, by the
+/// prefix function of Knuth, Morris and Pratt.
+fn shortest_period(items: &[usize]) -> usize {
+    let mut borders = vec![0; items.len()];
+    for index in 1..items.len() {
+        let mut border = borders[index - 1];
+        while border > 0 && items[index] != items[border] {
+            border = borders[border - 1];
+        }
+        borders[index] = border + usize::from(items[index] == items[border]);
+    }
+    items.len() - borders.last().unwrap_or(&0)
 }
 
 #[cfg(test)]
@@ -25,9 +125,33 @@ mod tests {
     use super::*;
 
     #[test]
-    fn like_nodes_share_a_block() {
-        assert_eq!(describe(&[0, 0, 0]).unwrap(), "(vector,(0,1,3))");
-        assert_eq!(describe(&[0, 0, 1, 1, 2, 0]).unwrap(), "(vector,(0,2,2),(2,1,1),(0,1,1))");
-        assert_eq!(describe(&[0, 1].repeat(500)), None);
+    fn like_hosts_share_a_block_and_a_repeated_pattern_is_given_once() {
+        let text = |hosts: &[usize]| Mapping::of(hosts).to_string();
+        assert_eq!(text(&[0, 0, 0]), "(vector,(0,1,3))");
+        assert_eq!(text(&[0, 0, 1, 1, 2, 1]), "(vector,(0,2,2),(2,1,1),(1,1,1))");
+        assert_eq!(text(&[0, 1].repeat(500)), "(vector,(0,2,1))");
+    }
+
+    #[test]
+    fn any_placement_is_read_back_as_it_was() {
+        for seed in 0..2000 {
+            let mut random = fastrand::Rng::with_seed(seed);
+            let pattern: Vec<_> = (0..random.usize(1..9)).map(|_| random.usize(..4)).collect();
+            let size = random.usize(1..30);
+            let hosts: Vec<_> = pattern.into_iter().cycle().take(size).collect();
+            let mapping = Mapping::parse(&Mapping::of(&hosts).to_string()).unwrap();
+            for (rank, &host) in hosts.iter().enumerate() {
+                let near: Vec<_> = (0..size).filter(|&peer| hosts[peer] == host).collect();
+                assert_eq!(mapping.host_of(rank), host, "seed {seed}");
+                assert_eq!(mapping.neighbours(rank, size), near, "seed {seed}");
+            }
+        }
+    }
+
+    #[test]
+    fn a_mapping_without_ranks_is_not_read() {
+        for text in ["", "(vector)", "(vector,(0,0,4))", "(vector,(0,1))", "(vector,(0,1,-1))"] {
+            assert_eq!(Mapping::parse(text), None, "{text}");
+        }
     }
 }

@@ -3,22 +3,28 @@
 use std::collections::HashMap;
 
 use crate::line::{self, field};
-use crate::{Secret, extension, mapping};
-
-const MAPPING_KEY: &str = "PMI_process_mapping";
+use crate::mapping::{self, Mapping};
+use crate::{Secret, extension};
 
 /// What the launcher must do about the bytes that a rank sent.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Action {
-    /// Send a line, which has its newline, to a rank.
+    /// Send bytes to a rank.
     Reply {
-        /// The rank to send it to.
+        /// The rank to send them to.
         rank: usize,
-        /// The line.
-        line: String,
+        /// A line with its newline, and what the line announces.
+        bytes: Vec<u8>,
     },
     /// Send these bytes to every rank: the last has reached a barrier.
     Release(Vec<u8>),
+    /// The same, for the ranks of one host.
+    ReleaseHost {
+        /// The host, as numbered for [`Server::placed_on`].
+        host: usize,
+        /// What each of its ranks gets.
+        bytes: Vec<u8>,
+    },
     /// The sender has joined the job.
     Joined,
     /// The sender asks to end the job with this code.
@@ -27,17 +33,28 @@ pub enum Action {
     Violation(String),
 }
 
+/// The kinds of barrier. All ranks must be in the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fence {
+    Plain,
+    Gather,
+    Publish { round: u64 },
+}
+
 #[derive(Debug, Default)]
 struct Member {
     program: usize,
     received: Vec<u8>,
     joined: bool,
     finalized: bool,
-    in_barrier: bool,
-    /// The length of the share that it is in the middle of sending.
-    announced: Option<usize>,
-    /// What it brought to the barrier, if that is a gather.
-    share: Option<Vec<u8>>,
+    failed: bool,
+    in_fence: bool,
+    /// The fence whose share it is in the middle of sending, and the share's length.
+    announced: Option<(Fence, usize)>,
+    /// What it brought to the fence.
+    share: Vec<u8>,
+    /// How many failures it knows of, if it has asked to hear of more.
+    known_failures: Option<usize>,
 }
 
 /// The key-value store and barrier of one job.
@@ -45,12 +62,23 @@ struct Member {
 pub struct Server {
     name: String,
     members: Vec<Member>,
-    in_barrier: usize,
+    /// Each host's ranks.
+    hosts: Vec<Vec<usize>>,
+    most_on_one_host: usize,
+    mapping: String,
+    /// The fence that ranks are in, and how many are.
+    fence: Option<(Fence, usize)>,
+    /// Failed ranks that are not in that fence.
+    missing: usize,
     store: HashMap<String, String>,
     /// Puts stay hidden until the barrier, as under Slurm. A script can then run several programs
     /// in a row: the next one's keys cannot replace those that a slow rank has yet to read.
     staged: HashMap<String, String>,
+    /// Each round's shares, by rank.
+    published: HashMap<u64, Vec<Vec<u8>>>,
     secret: Option<Secret>,
+    keeps_going: bool,
+    failed: Vec<usize>,
 }
 
 impl Server {
@@ -58,36 +86,64 @@ impl Server {
     pub fn new(name: &str, programs: impl IntoIterator<Item = usize>) -> Server {
         let members: Vec<_> =
             programs.into_iter().map(|program| Member { program, ..Member::default() }).collect();
-        let (name, nodes) = (name.to_owned(), vec![0; members.len()]);
-        let (store, staged) = (HashMap::new(), HashMap::new());
-        Server { name, members, in_barrier: 0, store, staged, secret: None }.placed_on(&nodes)
+        let one_host = vec![0; members.len()];
+        let server = Server {
+            name: name.to_owned(),
+            members,
+            hosts: Vec::new(),
+            most_on_one_host: 0,
+            mapping: String::new(),
+            fence: None,
+            missing: 0,
+            store: HashMap::new(),
+            staged: HashMap::new(),
+            published: HashMap::new(),
+            secret: None,
+            keeps_going: false,
+            failed: Vec::new(),
+        };
+        server.placed_on(&one_host)
     }
 
-    /// Says which node each rank is on. Without this, all are on one.
-    pub fn placed_on(mut self, nodes: &[usize]) -> Server {
-        self.store.remove(MAPPING_KEY);
-        self.store.extend(mapping::describe(nodes).map(|text| (MAPPING_KEY.to_owned(), text)));
+    /// Says which host each rank is on. Without this, all are on one.
+    pub fn placed_on(mut self, hosts: &[usize]) -> Server {
+        self.hosts = vec![Vec::new(); hosts.iter().max().map_or(0, |last| last + 1)];
+        hosts.iter().enumerate().for_each(|(rank, &host)| self.hosts[host].push(rank));
+        self.most_on_one_host = self.hosts.iter().map(Vec::len).max().unwrap_or(0);
+        self.mapping = Mapping::of(hosts).to_string();
+        self.store.remove(mapping::KEY);
+        if self.mapping.len() <= mapping::LENGTH_LIMIT {
+            self.store.insert(mapping::KEY.into(), self.mapping.clone());
+        }
         self
     }
 
-    /// Offers our own client more than PMI-1: this secret, gathers in one round trip, inquiries.
+    /// Offers our own client more than PMI-1: this secret, fences in one round trip, inquiries.
     pub fn extended(self, secret: Secret) -> Server {
         Server { secret: Some(secret), ..self }
+    }
+
+    /// Says whether ranks may watch for the failures that [`Self::exclude`] records.
+    pub fn keeping_going(self, keeps_going: bool) -> Server {
+        Server { keeps_going, ..self }
     }
 
     /// Takes bytes from `rank`, cut anywhere.
     pub fn receive(&mut self, rank: usize, bytes: &[u8]) -> Vec<Action> {
         let mut actions = Vec::new();
+        if self.members[rank].failed {
+            return actions;
+        }
         self.members[rank].received.extend_from_slice(bytes);
         loop {
             let member = &mut self.members[rank];
-            let served = if let Some(len) = member.announced {
+            let served = if let Some((fence, len)) = member.announced {
                 if member.received.len() < len {
                     return actions;
                 }
-                member.share = Some(member.received.drain(..len).collect());
+                member.share = member.received.drain(..len).collect();
                 member.announced = None;
-                self.enter_barrier(rank, &mut actions)
+                self.enter(rank, fence, &mut actions)
             } else if let Some(request) = line::take(&mut member.received) {
                 self.serve(rank, &request, &mut actions)
             } else {
@@ -102,6 +158,23 @@ impl Server {
         actions
     }
 
+    /// Lets the job go on without these ranks, which are dead: the others are told, and plain
+    /// barriers no longer wait for them. A fence with data still does, since all need their shares.
+    pub fn exclude(&mut self, ranks: &[usize]) -> Vec<Action> {
+        for &rank in ranks {
+            let member = &mut self.members[rank];
+            if !std::mem::replace(&mut member.failed, true) {
+                member.known_failures = None;
+                self.missing += usize::from(!member.in_fence);
+                self.failed.push(rank);
+            }
+        }
+        let mut actions = Vec::new();
+        (0..self.members.len()).for_each(|rank| self.tell_of_failures(rank, &mut actions));
+        self.release_if_complete(&mut actions);
+        actions
+    }
+
     /// Whether `rank` has joined and not yet finalized.
     pub fn is_joined(&self, rank: usize) -> bool {
         self.members[rank].joined
@@ -112,14 +185,20 @@ impl Server {
         self.members[rank].finalized
     }
 
-    /// Whether other ranks are in a barrier that `rank` has not entered.
+    /// Whether any rank is in a barrier.
+    pub fn has_waiters(&self) -> bool {
+        self.fence.is_some()
+    }
+
+    /// Whether other ranks are in a barrier that cannot end before `rank` has entered it.
     pub fn is_awaited(&self, rank: usize) -> bool {
-        self.in_barrier > 0 && !self.members[rank].in_barrier
+        let Member { in_fence, failed, .. } = self.members[rank];
+        self.fence.is_some_and(|(fence, _)| !in_fence && (!failed || fence != Fence::Plain))
     }
 
     /// Whether `rank` is in a barrier or a gather.
     pub fn is_waiting(&self, rank: usize) -> bool {
-        self.members[rank].in_barrier
+        self.members[rank].in_fence
     }
 
     fn serve(
@@ -128,14 +207,7 @@ impl Server {
         request: &str,
         actions: &mut Vec<Action>,
     ) -> Result<(), String> {
-        let unsupported = || {
-            format!(
-                "sent a PMI request that this launcher does not serve: `{}`",
-                line::excerpt(request)
-            )
-        };
-        let required = |key| field(request, key).ok_or_else(unsupported);
-        let share_limit = extension::share_limit(self.members.len());
+        let required = |key| field(request, key).ok_or_else(|| unsupported(request));
         let member = &mut self.members[rank];
         let reply = match required("cmd")? {
             "init" if member.joined => {
@@ -146,10 +218,7 @@ impl Server {
             "init" if required("pmi_version")? == "1" => {
                 member.joined = true;
                 actions.push(Action::Joined);
-                let offer = self.secret.map_or(String::new(), |secret| {
-                    format!(" rankwire={} secret={}", extension::VERSION, secret.to_hex())
-                });
-                format!("response_to_init rc=0 pmi_version=1 pmi_subversion=1{offer}")
+                format!("response_to_init rc=0 pmi_version=1 pmi_subversion=1{}", self.offer())
             }
             "init" => "response_to_init rc=-1 pmi_version=1 pmi_subversion=1".into(),
             "get_maxes" => "maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
@@ -164,21 +233,9 @@ impl Server {
                 Some(value) => format!("get_result rc=0 value={value}"),
                 None => "get_result rc=1 msg=key_not_found".into(),
             },
-            "barrier_in" if !member.in_barrier => return self.enter_barrier(rank, actions),
-            "rw_gather" if self.secret.is_some() && !member.in_barrier => {
-                let len = required("len")?.parse().map_err(|_| unsupported())?;
-                if len > share_limit {
-                    return Err(format!(
-                        "gave {len} bytes at start-up, but a rank of this job may give {share_limit}"
-                    ));
-                }
-                member.announced = Some(len);
-                return Ok(());
-            }
-            // Whoever reads the socket has taken the descriptor that came with it.
-            "rw_inquiries" if self.secret.is_some() => return Ok(()),
+            "barrier_in" if !member.in_fence => return self.enter(rank, Fence::Plain, actions),
             "finalize" => {
-                (member.joined, member.finalized) = (false, true);
+                (member.joined, member.finalized, member.known_failures) = (false, true, None);
                 "finalize_ack rc=0".into()
             }
             "abort" => {
@@ -186,38 +243,133 @@ impl Server {
                 actions.push(Action::Abort(code.unwrap_or(1)));
                 return Ok(());
             }
-            _ => return Err(unsupported()),
+            _ if self.secret.is_some() => return self.serve_extension(rank, request, actions),
+            _ => return Err(unsupported(request)),
         };
-        actions.push(Action::Reply { rank, line: format!("cmd={reply}\n") });
+        actions.push(Action::Reply { rank, bytes: format!("cmd={reply}\n").into() });
         Ok(())
     }
 
-    fn enter_barrier(&mut self, rank: usize, actions: &mut Vec<Action>) -> Result<(), String> {
-        self.members[rank].in_barrier = true;
-        self.in_barrier += 1;
-        if self.in_barrier < self.members.len() {
-            return Ok(());
-        }
-        self.in_barrier = 0;
-        self.store.extend(self.staged.drain());
-        let (mut gathered, mut sharers) = (Vec::new(), 0);
-        for member in &mut self.members {
-            member.in_barrier = false;
-            if let Some(share) = member.share.take() {
-                extension::append_share(&mut gathered, &share);
-                sharers += 1;
+    /// The fields by which the reply to `init` offers the extensions.
+    fn offer(&self) -> String {
+        let Some(secret) = self.secret else { return String::new() };
+        let (version, secret) = (extension::VERSION, secret.to_hex());
+        let keeps_going = u8::from(self.keeps_going);
+        format!(" rankwire={version} secret={secret} directory=1 keep_going={keeps_going}")
+    }
+
+    fn serve_extension(
+        &mut self,
+        rank: usize,
+        request: &str,
+        actions: &mut Vec<Action>,
+    ) -> Result<(), String> {
+        let number = |key| {
+            field(request, key).and_then(|it| it.parse().ok()).ok_or_else(|| unsupported(request))
+        };
+        let in_fence = self.members[rank].in_fence;
+        match field(request, "cmd").unwrap_or_default() {
+            "rw_gather" if !in_fence => {
+                self.expect_share(rank, Fence::Gather, number("len")?, self.members.len())?;
             }
+            "rw_publish" if !in_fence => {
+                let fence = Fence::Publish { round: number("round")? as u64 };
+                // Half of a reply is left for the mapping.
+                self.expect_share(rank, fence, number("len")?, 2 * self.most_on_one_host)?;
+            }
+            "rw_get" => {
+                let (shares, peer) =
+                    (self.published.get(&(number("round")? as u64)), number("rank")?);
+                let share: &Vec<u8> =
+                    shares.and_then(|it| it.get(peer)).ok_or_else(|| unsupported(request))?;
+                actions.push(Action::Reply { rank, bytes: extension::reply("rw_got", share) });
+            }
+            "rw_watch" if self.keeps_going => {
+                self.members[rank].known_failures = Some(number("known")?);
+                self.tell_of_failures(rank, actions);
+            }
+            // Whoever reads the socket has taken the descriptor that came with it.
+            "rw_inquiries" => {}
+            _ => return Err(unsupported(request)),
         }
-        let release = if sharers == 0 {
-            b"cmd=barrier_out rc=0\n".to_vec()
-        } else if sharers == self.members.len() {
-            [format!("cmd=rw_gathered len={}\n", gathered.len()).into_bytes(), gathered].concat()
-        } else {
+        Ok(())
+    }
+
+    /// Prepares for `len` bytes, which will be one of `count` shares in a reply.
+    fn expect_share(
+        &mut self,
+        rank: usize,
+        fence: Fence,
+        len: usize,
+        count: usize,
+    ) -> Result<(), String> {
+        let limit = extension::share_limit(count);
+        if len > limit {
+            return Err(format!(
+                "gave {len} bytes at start-up, but a rank of this job may give {limit}"
+            ));
+        }
+        self.members[rank].announced = Some((fence, len));
+        Ok(())
+    }
+
+    fn tell_of_failures(&mut self, rank: usize, actions: &mut Vec<Action>) {
+        let is_behind = |known: &mut usize| *known < self.failed.len();
+        if let Some(known) = self.members[rank].known_failures.take_if(is_behind) {
+            let news = extension::join_ranks(&self.failed[known..]);
+            actions.push(Action::Reply { rank, bytes: extension::reply("rw_failed", &news) });
+        }
+    }
+
+    fn enter(
+        &mut self,
+        rank: usize,
+        fence: Fence,
+        actions: &mut Vec<Action>,
+    ) -> Result<(), String> {
+        let (current, count) = self.fence.get_or_insert((fence, 0));
+        if *current != fence {
             return Err("is at another step of start-up than other ranks; all must use the same \
                         message library, in the same version"
                 .into());
-        };
-        actions.push(Action::Release(release));
+        }
+        *count += 1;
+        self.members[rank].in_fence = true;
+        self.release_if_complete(actions);
         Ok(())
     }
+
+    fn release_if_complete(&mut self, actions: &mut Vec<Action>) {
+        let is_complete = |&mut (fence, count): &mut (Fence, usize)| {
+            count + if fence == Fence::Plain { self.missing } else { 0 } == self.members.len()
+        };
+        let Some((fence, _)) = self.fence.take_if(is_complete) else { return };
+        self.missing = self.failed.len();
+        self.store.extend(self.staged.drain());
+        let leave = |member: &mut Member| {
+            member.in_fence = false;
+            std::mem::take(&mut member.share)
+        };
+        let shares: Vec<_> = self.members.iter_mut().map(leave).collect();
+        match fence {
+            Fence::Plain => actions.push(Action::Release(b"cmd=barrier_out rc=0\n".into())),
+            Fence::Gather => {
+                let gathered = extension::join_shares(shares.iter().map(Vec::as_slice));
+                actions.push(Action::Release(extension::reply("rw_gathered", &gathered)));
+            }
+            Fence::Publish { round } => {
+                for (host, ranks) in self.hosts.iter().enumerate() {
+                    let near = ranks.iter().map(|&rank| &shares[rank][..]);
+                    let payload = extension::join_shares(near.chain([self.mapping.as_bytes()]));
+                    let bytes = extension::reply("rw_published", &payload);
+                    actions.push(Action::ReleaseHost { host, bytes });
+                }
+                self.published.insert(round, shares);
+            }
+        }
+    }
+}
+
+fn unsupported(request: &str) -> String {
+    format!("sent a PMI request that this launcher does not serve: `{}`", line::excerpt(request))
 }

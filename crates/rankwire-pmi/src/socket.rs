@@ -2,8 +2,9 @@
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::os::fd::BorrowedFd;
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::net::UnixStream;
+use std::time::Duration;
 
 use rustix::io::retry_on_intr;
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, send, sendmsg};
@@ -30,6 +31,21 @@ pub(crate) fn send_with(
     let data = [IoSlice::new(bytes)];
     let sent = retry_on_intr(|| sendmsg(socket, &data, &mut control, SendFlags::NOSIGNAL))?;
     send_all(socket, &bytes[sent..])
+}
+
+/// Waits until the other end has read all that was sent, or has closed.
+pub(crate) fn wait_until_read(socket: &UnixStream) -> io::Result<()> {
+    loop {
+        let mut unread: libc::c_int = 0;
+        // SAFETY: this request writes one `int`.
+        if unsafe { libc::ioctl(socket.as_raw_fd(), libc::TIOCOUTQ, &mut unread) } < 0 {
+            return Err(io::Error::last_os_error());
+        }
+        if unread == 0 {
+            return Ok(());
+        }
+        std::thread::sleep(Duration::from_micros(100));
+    }
 }
 
 pub(crate) fn closed() -> Error {

@@ -18,6 +18,11 @@ fn job(size: usize, body: impl Fn(&mut Client) + Sync) {
     serve(Server::new(&"n".repeat(255), vec![0; size]), size, one_short_line, body);
 }
 
+/// Pairs of ranks go round three hosts.
+fn host_of(rank: usize) -> usize {
+    rank / 2 % 3
+}
+
 fn extended(size: usize) -> Server {
     Server::new("job", vec![0; size]).extended(Secret::random().unwrap())
 }
@@ -29,7 +34,8 @@ fn serve(
     inspect: impl Fn(&[u8]) + Sync,
     body: impl Fn(&mut Client) + Sync,
 ) {
-    let (server, inspect) = (Mutex::new(server), &inspect);
+    let hosts: Vec<_> = (0..size).map(host_of).collect();
+    let (server, inspect) = (Mutex::new(server.placed_on(&hosts)), &inspect);
     let (ours, theirs): (Vec<_>, Vec<_>) = (0..size).map(|_| UnixStream::pair().unwrap()).unzip();
     let (server, ours, body) = (&server, &ours, &body);
     thread::scope(|scope| {
@@ -44,10 +50,17 @@ fn serve(
                 let mut block = [0; 4096];
                 while let Ok(len @ 1..) = (&ours[rank]).read(&mut block) {
                     inspect(&block[..len]);
-                    for action in server.lock().unwrap().receive(rank, &block[..len]) {
+                    let mut server = server.lock().unwrap();
+                    for action in server.receive(rank, &block[..len]) {
                         match action {
-                            Action::Reply { rank, line } => {
-                                (&ours[rank]).write_all(line.as_bytes()).unwrap();
+                            Action::Reply { rank, bytes } => {
+                                (&ours[rank]).write_all(&bytes).unwrap();
+                            }
+                            Action::ReleaseHost { host, bytes } => {
+                                let near = ours.iter().enumerate();
+                                for (_, mut to) in near.filter(|(rank, _)| host_of(*rank) == host) {
+                                    to.write_all(&bytes).unwrap();
+                                }
                             }
                             Action::Release(bytes) => {
                                 ours.iter().for_each(|mut to| to.write_all(&bytes).unwrap());
@@ -83,6 +96,85 @@ fn our_launcher_gathers_in_one_round_trip() {
         assert_eq!(gathered, (0..20).map(|rank| vec![b'\n'; rank]).collect::<Vec<_>>());
     });
     assert_eq!(reads.into_inner(), 20 * ["init", "gather", "finalize"].len());
+}
+
+#[test]
+fn any_thread_fetches_any_share_of_any_round_even_during_a_barrier() {
+    let share = |round: usize, rank: usize| vec![rank as u8; round * 700 + rank];
+    let body = |client: &mut Client| {
+        let own = client.rank();
+        let rounds = [0, 1].map(|round| client.publish(&share(round, own)).unwrap());
+        let near: Vec<_> = (0..8).filter(|&rank| host_of(rank) == host_of(own)).collect();
+        assert_eq!(rounds[0].neighbours(), near);
+        let fetch_all = || {
+            for (round, rank) in (0..16).map(|index| (index % 2, index / 2)) {
+                assert_eq!(rounds[round].get(rank).unwrap(), share(round, rank));
+                assert_eq!(rounds[round].host_of(rank), host_of(rank));
+            }
+        };
+        thread::scope(|scope| {
+            scope.spawn(fetch_all);
+            (0..3).for_each(|_| client.barrier_while(fetch_all).unwrap());
+        });
+    };
+    job(8, body);
+    serve(extended(8), 8, |_| {}, body);
+}
+
+#[test]
+fn what_a_rank_is_sent_at_start_up_does_not_grow_with_the_job() {
+    let longest_release = |size: usize| {
+        let hosts: Vec<_> = (0..size).map(|rank| rank / 8).collect();
+        let mut server = extended(size).placed_on(&hosts);
+        let request = [&b"cmd=rw_publish round=1 len=100\n"[..], &[7; 100]].concat();
+        let len = |action| match action {
+            Action::ReleaseHost { bytes, .. } => bytes.len(),
+            other => panic!("{other:?}"),
+        };
+        (0..size).flat_map(|rank| server.receive(rank, &request)).map(len).max().unwrap()
+    };
+    // The number of hosts has four more digits.
+    assert_eq!(longest_release(131_072), longest_release(16) + 4);
+}
+
+#[test]
+fn a_directory_does_not_keep_the_socket_open() {
+    let kept = Mutex::new(Vec::new());
+    serve(
+        extended(3),
+        3,
+        |_| {},
+        |client| {
+            let directory = client.publish(b"a").unwrap();
+            kept.lock().unwrap().push(directory);
+        },
+    );
+    for directory in kept.into_inner().unwrap() {
+        let far = (0..3).find(|rank| !directory.neighbours().contains(rank)).unwrap();
+        assert!(matches!(directory.get(far), Err(Error::Left)));
+    }
+}
+
+#[test]
+fn survivors_hear_of_each_failure_once_and_meet_without_the_dead() {
+    let mut server = extended(4).keeping_going(true);
+    let told = |rank, list: &[u8]| Action::Reply {
+        rank,
+        bytes: [format!("cmd=rw_failed len={}\n", list.len()).as_bytes(), list].concat(),
+    };
+    assert_eq!(server.receive(0, b"cmd=rw_watch known=0\ncmd=barrier_in\n"), []);
+    assert_eq!(server.receive(3, b"cmd=barrier_in\n"), []);
+    assert_eq!(server.exclude(&[3]), [told(0, &[3, 0, 0, 0])]);
+    assert_eq!(server.receive(1, b"cmd=barrier_in\n"), []);
+    let release = Action::Release(b"cmd=barrier_out rc=0\n".into());
+    assert_eq!(server.exclude(&[2, 3]), std::slice::from_ref(&release));
+    assert_eq!(server.receive(0, b"cmd=rw_watch known=1\n"), [told(0, &[2, 0, 0, 0])]);
+    assert_eq!(server.receive(0, b"cmd=barrier_in\n"), []);
+    assert!(server.is_awaited(1) && !server.is_awaited(2));
+    assert_eq!(server.receive(1, b"cmd=barrier_in\n"), [release]);
+    assert_eq!(server.receive(0, b"cmd=rw_publish round=1 len=0\n"), []);
+    assert_eq!(server.receive(1, b"cmd=rw_publish round=1 len=0\n"), []);
+    assert!(server.is_awaited(2));
 }
 
 #[test]
@@ -142,7 +234,7 @@ fn a_launcher_that_hangs_up_or_refuses_is_an_error() {
 #[test]
 fn a_put_is_hidden_until_the_barrier() {
     let mut server = Server::new("job", [0]);
-    let reply = |line: &str| [Action::Reply { rank: 0, line: line.into() }];
+    let reply = |line: &str| [Action::Reply { rank: 0, bytes: line.into() }];
     server.receive(0, b"cmd=put kvsname=job key=k value=v\n");
     assert_eq!(server.receive(0, b"cmd=get ke"), []);
     assert_eq!(server.receive(0, b"y=k\n"), reply("cmd=get_result rc=1 msg=key_not_found\n"));

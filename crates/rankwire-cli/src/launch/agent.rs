@@ -31,7 +31,7 @@ pub const FLAG: &str = "--agent";
 pub const GREETING: &str = "\0rankwire agent ";
 
 /// The rest of that line. The number after the slash changes with the messages' layout.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/1");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
 
 /// The link's own time limit comes with the assignment, and until then this one holds.
 const ASSIGNMENT_PATIENCE: Duration = Duration::from_secs(120);

@@ -127,7 +127,11 @@ impl<'a> Hosts<'a> {
 
     /// Gives an order to the host of `rank`.
     pub fn order_for(&mut self, rank: usize, order: Order) {
-        match self.remotes.get(&self.job.placement[rank]) {
+        self.order_host(self.job.placement[rank], order);
+    }
+
+    pub fn order_host(&mut self, host: usize, order: Order) {
+        match self.remotes.get(&host) {
             Some(remote) => remote.order(order),
             None => self.node.carry_out(&order),
         }

@@ -210,7 +210,12 @@ impl Keeper<'_> {
 
     fn perform(&mut self, rank: usize, action: Action, now: Instant) {
         match action {
-            Action::Reply { rank, line } => self.hosts.order_for(rank, Order::Reply { rank, line }),
+            Action::Reply { rank, bytes } => {
+                self.hosts.order_for(rank, Order::Reply { rank, bytes })
+            }
+            Action::ReleaseHost { host, bytes } => {
+                self.hosts.order_host(host, Order::Release(bytes))
+            }
             Action::Release(bytes) => self.hosts.order_all(&Order::Release(bytes)),
             Action::Joined => self.hosts.order_for(rank, Order::FollowJoiner(rank)),
             Action::Abort(code) => self.ledger.fail(rank, Failure::Aborted(code), now),

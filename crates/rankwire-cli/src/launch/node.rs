@@ -38,7 +38,7 @@ pub enum News {
 pub enum Order {
     Reply {
         rank: usize,
-        line: String,
+        bytes: Vec<u8>,
     },
     /// Send every rank these bytes.
     Release(Vec<u8>),
@@ -109,9 +109,9 @@ impl Node {
     pub fn carry_out(&mut self, order: &Order) {
         let running = self.pids.iter().flatten().copied();
         match *order {
-            Order::Reply { rank, ref line } => {
+            Order::Reply { rank, ref bytes } => {
                 if let Ok(index) = self.ranks.binary_search(&rank) {
-                    self.reply(index, line.as_bytes().into());
+                    self.reply(index, bytes[..].into());
                 }
             }
             Order::Release(ref bytes) => {

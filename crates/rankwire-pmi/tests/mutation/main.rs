@@ -13,7 +13,8 @@ use rankwire_pmi::{Action, Client, Error, Event, Secret, Server, Snapshot, Testi
 #[test]
 fn the_server_acts_alike_on_damaged_requests_however_they_are_cut() {
     let honest = b"cmd=init pmi_version=1\ncmd=get_maxes\ncmd=put key=k value=v\ncmd=barrier_in\n\
-        cmd=get key=k\ncmd=rw_inquiries\ncmd=rw_gather len=3\na\nbcmd=finalize\ncmd=abort exitcode=3\n";
+        cmd=get key=k\ncmd=rw_inquiries\ncmd=rw_gather len=3\na\nbcmd=rw_publish round=1 len=1\nacmd=rw_get round=1 rank=0\n\
+        cmd=finalize\ncmd=abort exitcode=3\n";
     let secret = Secret::random().unwrap();
     let server = || Server::new("job", [0]).extended(secret);
     let mut violations = 0;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rankwire_pmi::{Client, Inquiries, Secret};
+use rankwire_pmi::{Client, Failures, Inquiries, Secret};
 
 use super::local::Meeting;
 use crate::{Error, ErrorKind, Result};
@@ -14,6 +14,41 @@ pub(super) enum Launcher {
         meeting: Arc<Meeting>,
         rank: usize,
     },
+}
+
+/// What the ranks gave to one call of [`Launcher::publish`]. Any thread may use it, until the rank
+/// has finalized, and also from the closure of [`Launcher::barrier_while`].
+#[allow(dead_code)]
+pub(crate) enum Directory {
+    Pmi(rankwire_pmi::Directory),
+    Threads { shares: Vec<Vec<u8>>, ranks: Vec<usize> },
+}
+
+#[allow(dead_code)]
+impl Directory {
+    /// What `rank` published. It may wait for the launcher, but never for a rank.
+    pub fn get(&self, rank: usize) -> Result<Vec<u8>> {
+        match self {
+            Self::Pmi(directory) => directory.get(rank).map_err(error_of),
+            Self::Threads { shares, .. } => Ok(shares[rank].clone()),
+        }
+    }
+
+    /// The ranks on this one's host, in order and with it; all ranks, if the launcher does not say.
+    pub fn neighbours(&self) -> &[usize] {
+        match self {
+            Self::Pmi(directory) => directory.neighbours(),
+            Self::Threads { ranks, .. } => ranks,
+        }
+    }
+
+    /// The launcher's number for the host of `rank`. It costs no request.
+    pub fn host_of(&self, rank: usize) -> usize {
+        match self {
+            Self::Pmi(directory) => directory.host_of(rank),
+            Self::Threads { .. } => 0,
+        }
+    }
 }
 
 fn error_of(error: rankwire_pmi::Error) -> Error {
@@ -37,6 +72,27 @@ impl Launcher {
         match self {
             Self::Pmi(client) => client.size(),
             Self::Threads { meeting, .. } => meeting.size(),
+        }
+    }
+
+    /// Leaves `bytes` for any rank to fetch, and waits until all ranks have left theirs.
+    #[allow(dead_code)]
+    pub fn publish(&mut self, bytes: &[u8]) -> Result<Directory> {
+        if let Self::Pmi(client) = self {
+            return client.publish(bytes).map(Directory::Pmi).map_err(error_of);
+        }
+        Ok(Directory::Threads {
+            shares: self.all_gather(bytes)?,
+            ranks: (0..self.size()).collect(),
+        })
+    }
+
+    /// The news of dead ranks, if the launcher lets the job outlive them.
+    #[allow(dead_code)]
+    pub fn failures(&self) -> Option<Failures> {
+        match self {
+            Self::Pmi(client) => client.failures(),
+            Self::Threads { .. } => None,
         }
     }
 
