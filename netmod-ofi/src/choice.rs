@@ -1,5 +1,6 @@
 //! Orders what libfabric offers, best first.
 
+use std::collections::BTreeSet;
 use std::env;
 
 use ofi_sys::{FI_SOCKADDR_IN6, Library};
@@ -11,6 +12,12 @@ use crate::fabric::{Info, Offering};
 /// Bridges and tunnels of containers and virtual machines, which seldom lead to another node.
 const LOCAL_INTERFACES: [&str; 7] = ["docker", "br-", "virbr", "veth", "cni", "podman", "lxc"];
 
+/// The numbers of peers that libfabric is told to expect, in place of its default of 1024.
+///
+/// rxm asks for 256 completion queue entries for each: soft-RoCE has at most 32,767, and NVIDIA's
+/// NICs 4 million. The least leaves room for a process's later jobs, since it is read only once.
+const UNIVERSE: [usize; 2] = [64, 8192];
+
 /// What the user has asked for.
 #[derive(Debug, Default)]
 struct Wishes {
@@ -20,6 +27,7 @@ struct Wishes {
     filter: Option<String>,
     /// `FI_TCP_IFACE`, which we apply because `net` does not.
     interface: Option<String>,
+    nics: Vec<String>,
     one_node: bool,
 }
 
@@ -30,6 +38,7 @@ impl Wishes {
             provider: config.provider.clone(),
             filter: variable("FI_PROVIDER"),
             interface: variable("FI_TCP_IFACE").or_else(|| variable("FI_NET_IFACE")),
+            nics: config.nics.clone(),
             one_node: config.one_node,
         }
     }
@@ -37,6 +46,8 @@ impl Wishes {
     fn allow(&self, offering: &Offering) -> bool {
         let is_named = |name: &String| *name == offering.provider || name == offering.core();
         self.provider.as_ref().is_none_or(is_named)
+            && !offering.nic.is_down
+            && (self.nics.is_empty() || self.nics.iter().any(|nic| offering.is_on(nic)))
             && (!offering.is_tcp()
                 || self.interface.as_ref().is_none_or(|it| *it == offering.domain))
     }
@@ -57,7 +68,18 @@ impl Wishes {
         };
         let is_link_local = offering.fabric.starts_with("fe80");
         let is_ipv6 = offering.address_format == FI_SOCKADDR_IN6;
-        (!is_layered_by_name, speed_class(offering), is_link_local, interface, is_ipv6)
+        (!is_layered_by_name, offering.speed_class(), is_link_local, interface, is_ipv6)
+    }
+
+    /// A name that matches nothing is a slip, which would otherwise only cost speed.
+    fn check_nics(&self, offered: &[Info]) -> Result<(), Fault> {
+        let is_known = |nic: &&String| offered.iter().any(|info| info.offering.is_on(nic));
+        let Some(unknown) = self.nics.iter().find(|nic| !is_known(nic)) else { return Ok(()) };
+        let known: BTreeSet<_> = offered.iter().map(|info| &*info.offering.nic.name).collect();
+        Err(Fault::Transport(format!(
+            "RANKWIRE_NICS names {unknown}, but libfabric offers no such NIC here; choose from: {}",
+            Vec::from_iter(known).join(", ")
+        )))
     }
 
     fn nothing_found(&self, (major, minor): (u32, u32)) -> Fault {
@@ -65,6 +87,9 @@ impl Wishes {
         limits.extend(self.provider.iter().map(|name| format!("the provider setting {name}")));
         limits.extend(self.filter.iter().map(|list| format!("FI_PROVIDER={list}")));
         limits.extend(self.interface.iter().map(|name| format!("FI_TCP_IFACE={name}")));
+        limits.extend(
+            (!self.nics.is_empty()).then(|| format!("RANKWIRE_NICS={}", self.nics.join(","))),
+        );
         let cure = if limits.is_empty() {
             "bring up a network interface, or install".to_owned()
         } else {
@@ -78,19 +103,28 @@ impl Wishes {
     }
 }
 
-fn speed_class(offering: &Offering) -> u8 {
-    let over_sockets = ["TCP", "UDP"].iter().any(|prefix| offering.fabric.starts_with(prefix));
-    match (offering.core(), offering.provider.contains(';')) {
-        ("tcp", false) => 1,
-        ("net", false) => 2,
-        ("tcp", true) => 3,
-        ("net", true) => 4,
-        ("psm3", _) if over_sockets => 5,
-        ("udp" | "sockets", _) => 6,
-        // These reach no other node.
-        ("shm" | "sm2", _) => 7,
-        _ if offering.provider.ends_with("ofi_rxd") => 5,
-        _ => 0,
+impl Offering {
+    fn speed_class(&self) -> u8 {
+        let over_sockets = ["TCP", "UDP"].iter().any(|prefix| self.fabric.starts_with(prefix));
+        match (self.core(), self.provider.contains(';')) {
+            ("tcp", false) => 2,
+            ("net", false) => 3,
+            ("tcp", true) => 4,
+            ("net", true) => 5,
+            ("psm3", _) if over_sockets => 6,
+            // These take most NICs that verbs does. psm3 then does no RDMA and offers no HMEM.
+            ("psm3" | "ucx", _) => 1,
+            ("udp" | "sockets", _) => 7,
+            // These reach no other node.
+            ("shm" | "sm2", _) => 8,
+            _ if self.provider.ends_with("ofi_rxd") => 6,
+            _ => 0,
+        }
+    }
+
+    /// Whether it is no faster than TCP.
+    pub fn is_slow(&self) -> bool {
+        self.speed_class() > 1
     }
 }
 
@@ -101,15 +135,25 @@ pub(crate) struct Candidate {
     pub with_hmem: Option<Info>,
 }
 
-/// Loads libfabric.
-pub(crate) fn load(config: &Config) -> Result<Library, Fault> {
-    Library::load(config.library.as_deref()).map_err(|error| Fault::Transport(error.to_string()))
+/// Loads libfabric for a job of `size` ranks.
+pub(crate) fn load(config: &Config, size: usize) -> Result<Library, Fault> {
+    let library = Library::load(config.library.as_deref())
+        .map_err(|error| Fault::Transport(error.to_string()))?;
+    library.start(size.clamp(UNIVERSE[0], UNIVERSE[1]));
+    Ok(library)
+}
+
+/// Whether the user has left the way between nodes to us.
+pub(crate) fn is_ours(config: &Config) -> bool {
+    let Wishes { provider, filter, interface, nics, one_node } = Wishes::new(config);
+    provider.or(filter).or(interface).is_none() && nics.is_empty() && !one_node
 }
 
 /// At least one candidate, best first. HMEM has no say, so ranks that differ in it choose alike.
 pub(crate) fn candidates(library: Library, config: &Config) -> Result<Vec<Candidate>, Fault> {
     let wishes = Wishes::new(config);
     let mut plain = Info::list(library, false)?;
+    wishes.check_nics(&plain)?;
     plain.retain(|info| wishes.allow(&info.offering));
     plain.sort_by_key(|info| wishes.order(&info.offering));
     if plain.is_empty() {
@@ -118,15 +162,10 @@ pub(crate) fn candidates(library: Library, config: &Config) -> Result<Vec<Candid
     let mut with_hmem = Info::list(library, true).unwrap_or_default();
     with_hmem.retain(|info| info.offering.hmem);
     let pair = |plain: Info| {
-        let twin = with_hmem.iter().position(|info| is_twin(&info.offering, &plain.offering));
+        let twin = with_hmem.iter().position(|info| info.offering.is_twin_of(&plain.offering));
         Candidate { with_hmem: twin.map(|index| with_hmem.remove(index)), plain }
     };
     Ok(plain.into_iter().map(pair).collect())
-}
-
-fn is_twin(a: &Offering, b: &Offering) -> bool {
-    (&a.provider, &a.fabric, &a.domain, a.address_format, a.protocol)
-        == (&b.provider, &b.fabric, &b.domain, b.address_format, b.protocol)
 }
 
 #[cfg(test)]
@@ -150,6 +189,13 @@ mod tests {
         for end in 1..=offered.len() {
             assert_eq!(best(&Wishes::default(), &offered[..end]), Some(offered[end - 1]));
         }
+    }
+
+    #[test]
+    fn verbs_is_preferred_to_the_providers_that_libfabric_lists_before_it_on_the_same_nic() {
+        let offered = ["psm3@mlx5_0", "ucx@mlx5_0", "verbs;ofi_rxm@mlx5_0", "tcp@eth0"];
+        assert_eq!(best(&Wishes::default(), &offered), Some(offered[2]));
+        assert_eq!(best(&Wishes::default(), &[offered[3], offered[0]]), Some(offered[0]));
     }
 
     #[test]

@@ -12,6 +12,14 @@ pub struct Config {
     pub library: Option<PathBuf>,
     /// The provider to use, among those that `FI_PROVIDER` allows. By default the best one.
     pub provider: Option<String>,
+    /// The NICs that the node's ranks share out. By default all the fastest of the best provider.
+    pub nics: Vec<String>,
+    /// How many of them a rank uses. By default one, and near ones that would otherwise be idle.
+    pub nics_per_rank: Option<usize>,
+    /// The lowest and highest CPU of each rank on this machine. Empty for a rank that is alone.
+    pub neighbours: Vec<[u32; 2]>,
+    /// This rank's place among them.
+    pub local_rank: usize,
     /// Whether all ranks are on one node. TCP then uses loopback, unless `FI_TCP_IFACE` is set.
     pub one_node: bool,
     /// Whether to hand GPU buffers to a provider that takes them. Ranks need not agree.
@@ -31,6 +39,10 @@ impl Default for Config {
         Self {
             library: None,
             provider: None,
+            nics: Vec::new(),
+            nics_per_rank: None,
+            neighbours: Vec::new(),
+            local_rank: 0,
             one_node: false,
             hmem: true,
             cache_bytes: 2 << 30,

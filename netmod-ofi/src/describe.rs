@@ -2,8 +2,9 @@
 
 use rankwire_core::Fault;
 
-use crate::Config;
 use crate::choice::{self, Candidate};
+use crate::nics::{self, Order};
+use crate::{Config, fallback};
 
 /// The libfabric that was found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -12,6 +13,12 @@ pub struct Description {
     pub version: String,
     /// The providers that the settings allow, in the order that they are tried, or why none is.
     pub providers: Result<Vec<Provider>, Fault>,
+    /// The NICs of a rank that is placed as this process is.
+    pub nics: Vec<String>,
+    /// Why the best provider is far slower than the machine's network, if it is.
+    pub fallback: Option<String>,
+    /// Each GPU of the node by its PCI address, with the NICs of a rank that uses it.
+    pub nics_of_gpus: Vec<(String, Vec<String>)>,
 }
 
 /// A provider that can carry this transport.
@@ -37,8 +44,13 @@ impl Provider {
 
 /// Loads libfabric and lists its providers, without opening any.
 pub fn describe(config: &Config) -> Result<Description, Fault> {
-    let library = choice::load(config)?;
+    let library = choice::load(config, 1)?;
+    let (mut nics, mut nics_of_gpus, mut fallback) = (Vec::new(), Vec::new(), None);
     let providers = choice::candidates(library, config).map(|candidates| {
+        nics_of_gpus = nics::of_gpus(&candidates, config);
+        let Order { candidates, own } = nics::arrange(candidates, config);
+        nics = candidates[..own].iter().map(|it| it.plain.offering.domain.clone()).collect();
+        fallback = fallback::explain(&candidates[0].plain.offering, None, config);
         let mut providers: Vec<Provider> = Vec::new();
         for provider in candidates.iter().map(Provider::of) {
             if !providers.iter().any(|it| it.name == provider.name && it.domain == provider.domain)
@@ -49,5 +61,5 @@ pub fn describe(config: &Config) -> Result<Description, Fault> {
         providers
     });
     let (major, minor) = library.version();
-    Ok(Description { version: format!("{major}.{minor}"), providers })
+    Ok(Description { version: format!("{major}.{minor}"), providers, nics, fallback, nics_of_gpus })
 }

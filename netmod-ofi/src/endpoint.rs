@@ -8,10 +8,11 @@ use crate::fabric::{Arena, Descriptor, Fabric, Info, RegionRequest};
 use crate::fragments::Fragments;
 use crate::inbox::Inbox;
 use crate::link::{Link, Peer};
+use crate::nics::{self, Order};
 use crate::outbox::Outbox;
 use crate::siblings::{self, OwnedLink};
 use crate::watch::Watch;
-use crate::{Config, OfiTransport, Provider, address};
+use crate::{Config, OfiTransport, Provider, address, fallback};
 
 const ARENA_BYTES: usize = Outbox::BYTES + Inbox::BYTES;
 const _: () = assert!(ARENA_BYTES < 11 << 20);
@@ -26,29 +27,51 @@ pub struct Endpoint {
     config: Config,
 }
 
-impl Endpoint {
-    /// Loads libfabric and opens the best provider that works, for `rank` of `size`.
-    pub fn open(rank: usize, size: usize, config: &Config) -> Result<Self, Fault> {
+/// A rank's endpoints, one on each of its NICs.
+pub(crate) struct Opened {
+    pub endpoints: Vec<Endpoint>,
+    /// Why they are far slower than the machine's network, if they are.
+    pub fallback: Option<String>,
+}
+
+impl Opened {
+    /// Opens up to `most` NICs of the rank's share, or else the best candidate that works.
+    pub fn new(rank: usize, size: usize, config: &Config, most: usize) -> Result<Self, Fault> {
         let rank = u32::try_from(rank)
             .ok()
             .filter(|_| rank < size)
             .ok_or_else(|| Fault::Transport(format!("a job of {size} has no rank {rank}")))?;
-        let mut first_fault = None;
-        for candidate in choice::candidates(choice::load(config)?, config)? {
-            let provider = Provider::of(&candidate);
+        let candidates = choice::candidates(choice::load(config, size)?, config)?;
+        let Order { candidates, own } = nics::arrange(candidates, config);
+        let (mut endpoints, mut first_failure) = (Vec::new(), None);
+        for (index, candidate) in candidates.into_iter().enumerate() {
+            if !endpoints.is_empty() && index >= own.min(most) {
+                break;
+            }
+            let (provider, offering) = (Provider::of(&candidate), candidate.plain.offering.clone());
             match open_candidate(candidate, size, config.hmem) {
                 Ok(mut fabric) => {
-                    tracing::debug!("using libfabric provider {provider:?}");
-                    let name = fabric.name()?;
-                    return Ok(Self { fabric, provider, name, rank, size, config: config.clone() });
+                    let (name, config) = (fabric.name()?, config.clone());
+                    endpoints.push(Endpoint { fabric, provider, name, rank, size, config });
                 }
                 Err(fault) => {
                     tracing::warn!("{fault}");
-                    first_fault.get_or_insert(fault);
+                    first_failure.get_or_insert((offering, fault));
                 }
             }
         }
-        Err(first_fault.expect("there is at least one candidate"))
+        let Some(used) = endpoints.first().map(|first| &first.fabric.offering) else {
+            return Err(first_failure.expect("there is at least one candidate").1);
+        };
+        let fallback = fallback::explain(used, first_failure, config);
+        Ok(Self { endpoints, fallback })
+    }
+}
+
+impl Endpoint {
+    /// Loads libfabric and opens the best provider that works, on one NIC, for `rank` of `size`.
+    pub fn open(rank: usize, size: usize, config: &Config) -> Result<Self, Fault> {
+        Opened::new(rank, size, config, 1).map(|mut opened| opened.endpoints.remove(0))
     }
 
     /// The provider that was opened.
@@ -100,8 +123,8 @@ impl Endpoint {
 fn open_candidate(candidate: Candidate, size: usize, hmem: bool) -> Result<Fabric, Fault> {
     let operations = Fragments::FIRST_OPERATION + Fragments::OPERATIONS;
     let open = |info: Info| {
-        let with_rma = info.with_rma().and_then(|it| Fabric::open(it, size, operations).ok());
-        with_rma.map_or_else(|| Fabric::open(info, size, operations), Ok)
+        let improved = info.improvements().find_map(|it| Fabric::open(it, size, operations).ok());
+        improved.map_or_else(|| Fabric::open(info, size, operations), Ok)
     };
     if let Some(info) = candidate.with_hmem.filter(|_| hmem) {
         match open(info) {
@@ -113,7 +136,7 @@ fn open_candidate(candidate: Candidate, size: usize, hmem: bool) -> Result<Fabri
 }
 
 fn register(fabric: &mut Fabric, arena: &Arena) -> Result<Descriptor, Fault> {
-    if !fabric.registers_host_memory() {
+    if !fabric.offering.uses_host_regions {
         return Ok(Descriptor::NONE);
     }
     let (address, len) = (arena.address(), arena.len());

@@ -40,6 +40,10 @@ impl Fragments {
         }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.pending.is_empty()
+    }
+
     /// Whether a receive awaits a retry, which no descriptor announces.
     pub fn was_receive_refused(&self) -> bool {
         self.was_receive_refused

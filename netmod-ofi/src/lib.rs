@@ -1,4 +1,4 @@
-//! The libfabric transport: packets and bulk fragments over one reliable endpoint.
+//! The libfabric transport: packets and bulk fragments over a reliable endpoint on each NIC.
 //!
 //! This crate is internal to rankwire and promises no stable interface.
 //!
@@ -14,12 +14,16 @@ mod cuda;
 mod describe;
 mod endpoint;
 mod fabric;
+mod fallback;
 mod fragments;
 mod inbox;
 mod key;
 mod link;
 mod message;
+mod nics;
 mod outbox;
+mod placement;
+mod rails;
 mod registry;
 mod share;
 mod siblings;
@@ -30,4 +34,5 @@ pub use config::Config;
 pub use describe::{Description, Provider, describe};
 pub use endpoint::Endpoint;
 pub use key::Key;
+pub use rails::{MOST_RAILS, Rails};
 pub use transport::OfiTransport;

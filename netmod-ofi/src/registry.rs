@@ -25,6 +25,9 @@ const UNREGISTERED: Registration = Registration(0);
 /// The most refused allocations that are remembered; then the memory starts afresh.
 const MAX_REFUSALS: usize = 4096;
 
+/// A GPU maps its memory for a NIC in pages of this size, so less takes no less room.
+const GPU_PAGE: usize = 64 << 10;
+
 #[derive(Clone, Copy)]
 struct Registered {
     region: Region,
@@ -35,8 +38,10 @@ struct Registered {
 pub(crate) struct Registry {
     hmem: bool,
     cache: Cache<Registered>,
-    /// Holds `None` once memory without an id has been refused, to log that only once.
-    refused: FxHashSet<Option<Key>>,
+    /// The length from which ranges of an allocation are not tried again.
+    refused_from: FxHashMap<Key, usize>,
+    /// The refusals that have been logged, with `None` for all memory without an id.
+    logged: FxHashSet<Option<Key>>,
     refused_kinds: Vec<MemoryKind>,
     cuda: Cuda,
     /// The windows' memory, by the names that they were given.
@@ -51,7 +56,8 @@ impl Registry {
         Self {
             hmem,
             cache: Cache::new(config.cache_bytes, config.cache_entries),
-            refused: FxHashSet::default(),
+            refused_from: FxHashMap::default(),
+            logged: FxHashSet::default(),
             refused_kinds: Vec::new(),
             cuda: Cuda::default(),
             exposed: FxHashMap::default(),
@@ -106,7 +112,7 @@ impl Registry {
             None if is_device && self.refused_kinds.contains(&attributes.kind()) => {
                 return Err(KIND_REFUSED);
             }
-            None if key.is_some() && self.refused.contains(&key) => return Err(REFUSED),
+            None if self.was_refused(key, span.len()) => return Err(REFUSED),
             None => self.register_anew(fabric, span, writable, key)?,
         };
         if let Some(context) = self.cache.region(handle).and_then(|it| it.context) {
@@ -124,6 +130,8 @@ impl Registry {
         self.close_retired(fabric);
     }
 
+    /// Tries the whole allocation, so that its other messages find it. A GPU with a small BAR
+    /// refuses a large one, and then the span alone is registered and kept.
     fn register_anew(
         &mut self,
         fabric: &mut Fabric,
@@ -131,35 +139,44 @@ impl Registry {
         writable: bool,
         key: Option<Key>,
     ) -> Result<usize, Reason> {
-        let attributes = span.attributes();
-        let whole =
-            whole_allocation(&span).filter(|it| key.is_some() && self.cache.can_keep(it.len()));
-        let kept_as = whole.as_ref().and(key);
-        let range = whole.unwrap_or(span.address()..span.address() + span.len());
-        // The provider must not find a dead registration when it looks the address up.
-        self.cache.forget(&range);
-        self.close_retired(fabric);
-
         let (interface, context) = self.interface_for(fabric, &span, key)?;
-        let request = RegionRequest {
-            address: range.start,
-            len: range.len(),
-            writable: writable || kept_as.is_some(),
-            is_exposed: false,
-            interface,
-            device: attributes.device().filter(|_| span.is_device()).unwrap_or(0),
-        };
         let _entered = context.and_then(Context::enter);
-        let mut outcome = fabric.register(request);
-        if matches!(outcome, Err(FI_ENOMEM | FI_ENOSPC)) {
-            self.cache.trim(0, 0);
-            self.close_retired(fabric);
-            outcome = fabric.register(request);
+        let (own, whole) = (span.address()..span.address() + span.len(), whole_allocation(&span));
+        let kept_as = key.filter(|_| whole.is_some() && self.cache.can_keep(span.len()));
+        let attempt = |registry: &mut Self, fabric: &mut Fabric, range: Range<usize>| {
+            // The provider must not find a dead registration when it looks the address up.
+            registry.cache.forget(&range);
+            registry.close_retired(fabric);
+            let region = fabric.register(RegionRequest {
+                address: range.start,
+                len: range.len(),
+                writable: writable || kept_as.is_some(),
+                is_exposed: false,
+                interface,
+                device: span.attributes().device().filter(|_| span.is_device()).unwrap_or(0),
+            })?;
+            let handle = registry.cache.insert(Registered { region, context }, range, kept_as);
+            registry.close_retired(fabric);
+            Ok(handle)
+        };
+        if let Some(whole) = whole.filter(|it| kept_as.is_some() && *it != own)
+            && self.cache.can_keep(whole.len())
+            && !self.was_refused(key, whole.len())
+        {
+            match attempt(self, fabric, whole.clone()) {
+                Ok(handle) => return Ok(handle),
+                Err(_) => self.note_refusal(key, whole.len()),
+            }
         }
-        let region = outcome.map_err(|code| self.refuse_for_code(fabric, &span, key, code))?;
-        let handle = self.cache.insert(Registered { region, context }, range, kept_as);
-        self.close_retired(fabric);
-        Ok(handle)
+        let mut outcome = attempt(self, fabric, own.clone());
+        // Drivers report a full BAR by various codes.
+        if matches!(outcome, Err(FI_ENOMEM | FI_ENOSPC))
+            || (span.is_device() && outcome.is_err_and(|code| code != FI_ENOSYS))
+        {
+            self.cache.trim(0, 0);
+            outcome = attempt(self, fabric, own);
+        }
+        outcome.map_err(|code| self.refuse_for_code(fabric, &span, key, code))
     }
 
     fn interface_for(
@@ -225,6 +242,18 @@ impl Registry {
         }
     }
 
+    fn was_refused(&self, key: Option<Key>, len: usize) -> bool {
+        key.and_then(|key| self.refused_from.get(&key)).is_some_and(|&from| len >= from)
+    }
+
+    fn note_refusal(&mut self, key: Option<Key>, len: usize) {
+        if self.refused_from.len() >= MAX_REFUSALS {
+            self.refused_from.clear();
+            self.logged.clear();
+        }
+        self.refused_from.extend(key.map(|key| (key, len)));
+    }
+
     fn refuse_for_code(
         &mut self,
         fabric: &Fabric,
@@ -252,10 +281,8 @@ impl Registry {
         key: Option<Key>,
         cause: &str,
     ) -> Reason {
-        if self.refused.len() >= MAX_REFUSALS {
-            self.refused.clear();
-        }
-        if self.refused.insert(key) {
+        self.note_refusal(key, if span.len() > GPU_PAGE { span.len() } else { 0 });
+        if self.logged.insert(key) {
             tracing::info!(
                 "libfabric provider {} refused to register {} bytes of {} memory at {:#x} \
                  ({cause}), so the buffer is staged",

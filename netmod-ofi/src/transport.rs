@@ -88,6 +88,14 @@ impl OfiTransport {
         &self.provider
     }
 
+    /// Whether a fragment is under way, or waits for the provider to take it.
+    #[inline]
+    pub(crate) fn is_moving_fragments(&self) -> bool {
+        !self.fragments.is_empty()
+            || self.link.watch.has_stalls()
+            || self.fragments.was_receive_refused()
+    }
+
     #[cold]
     fn fault(&self, Failure { operation, text }: Failure) -> Fault {
         let purpose = operation.and_then(|operation| match operation {

@@ -1,29 +1,38 @@
 //! Runs the conformance suite, and tests of registration, on the strict test provider.
 
+use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use gpu_attr::{Attributes, MemoryKind};
 use libtest_mimic::{Arguments, Failed, Trial};
-use netmod_ofi::{Config, Endpoint, OfiTransport};
+use netmod_ofi::{Config, Endpoint, OfiTransport, Rails};
 use ofi_test_provider::{Counters, Provider};
 use rankwire_core::{Reason, Span, Transport};
 
 /// Tells a process of ours which one test to run, with a provider set up for it.
 const CHILD: &str = "TEST_STRICT_CHILD";
 
-/// A test, and the most registrations that the provider grants it. The packet buffers take one.
-type Case = (&'static str, fn(), usize);
+/// A test, and its provider. The packet buffers take one of its registrations.
+type Case = (&'static str, fn(), fn(Provider) -> Provider);
 
 macro_rules! cases {
-    ($($test:ident: $regions:expr),* $(,)?) => { &[$((stringify!($test), $test, $regions)),*] };
+    ($($test:ident: $provider:expr),* $(,)?) => { &[$((stringify!($test), $test, $provider)),*] };
 }
 
 const CASES: &[Case] = cases![
-    plain_host_memory_is_never_cached: 100,
-    an_allocation_is_registered_once_until_its_address_is_reused: 100,
-    idle_registrations_make_room_when_the_provider_is_full: 2,
-    a_refused_allocation_is_not_tried_again: 1,
-    without_hmem_the_provider_never_sees_device_memory: 100,
+    plain_host_memory_is_never_cached: |it| it,
+    an_allocation_is_registered_once_until_its_address_is_reused: |it| it,
+    idle_registrations_make_room_when_the_provider_is_full: |it| it.max_regions(2),
+    a_refused_allocation_is_not_tried_again: |it| it.max_regions(1),
+    without_hmem_the_provider_never_sees_device_memory: |it| it,
+    libfabric2_is_asked_for_the_version_that_gives_efa_hmem: Provider::like_efa,
+    a_provider_that_caches_host_memory_itself_is_left_to: Provider::like_efa,
+    the_provider_is_told_the_size_of_a_large_job: |it| it,
+    nics_that_are_down_or_slow_are_passed_over: |it| it.nics("a:down,b:slow,c"),
+    ranks_take_the_nics_in_turn: |it| it.nics("a,b,c"),
+    a_nic_that_does_not_open_gives_way_to_the_next: |it| it.nics("a:locked,b,c"),
+    named_nics_are_used_in_that_order_however_slow: |it| it.nics("a,b:slow,c"),
+    a_misspelt_nic_is_an_error_that_lists_the_others: |it| it.nics("a,b"),
 ];
 
 fn main() -> ExitCode {
@@ -31,21 +40,34 @@ fn main() -> ExitCode {
         CASES.iter().find(|case| case.0 == name).expect("a known test").1();
         return ExitCode::SUCCESS;
     }
-    for (variable, value) in Provider::new().environment() {
+    for (variable, value) in Provider::new().nics("a,b,c").environment() {
         // SAFETY: the process has no other thread yet.
         unsafe { std::env::set_var(variable, value) };
     }
     let is_missing = ofi_sys::Library::load(None).is_err();
     let mut trials =
         transport_conformance::trials("strict", |size| connect(size, &Config::default()));
+    // Ranks with three NICs, and between them ranks with two and with one.
+    trials.extend(transport_conformance::boxed_trials("several_nics", |size| {
+        let config =
+            |rank| Config { nics_per_rank: Some([3, 2, 3, 1][rank % 4]), ..Config::default() };
+        let all: Vec<_> =
+            (0..size).map(|rank| Rails::open(rank, size, &config(rank)).unwrap()).collect();
+        let addresses: Vec<_> = all.iter().map(|rails| Some(rails.address())).collect();
+        all.into_iter().map(|rails| rails.connect(&addresses).unwrap()).collect()
+    }));
     trials.extend(CASES.iter().map(|&case| Trial::test(case.0, move || run_alone(case))));
-    let trials = trials.into_iter().map(|trial| trial.with_ignored_flag(is_missing)).collect();
+    let skip = |trial: Trial| {
+        let lacks_2x = trial.name().starts_with("libfabric2") && libfabric2().is_none();
+        trial.with_ignored_flag(is_missing || lacks_2x)
+    };
+    let trials = trials.into_iter().map(skip).collect();
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
 }
 
-fn run_alone((name, _, regions): Case) -> Result<(), Failed> {
+fn run_alone((name, _, set_up): Case) -> Result<(), Failed> {
     let folder = tempfile::tempdir()?;
-    let provider = Provider::new().max_regions(regions).report_to(folder.path());
+    let provider = set_up(Provider::new()).report_to(folder.path());
     let mut child = Command::new(std::env::current_exe()?);
     child.envs(provider.environment()).env(CHILD, name).current_dir(folder.path());
     let output = child.output()?;
@@ -54,6 +76,10 @@ fn run_alone((name, _, regions): Case) -> Result<(), Failed> {
     } else {
         Err(String::from_utf8_lossy(&output.stderr).into())
     }
+}
+
+fn libfabric2() -> Option<PathBuf> {
+    std::env::var_os("TEST_LIBFABRIC2").filter(|folder| !folder.is_empty()).map(Into::into)
 }
 
 fn connect(size: usize, config: &Config) -> Vec<OfiTransport> {
@@ -132,4 +158,52 @@ fn without_hmem_the_provider_never_sees_device_memory() {
     assert!(transport.provider().claims_hmem && !transport.limits().hmem);
     use_once(&mut transport, described(allocation(None).address(), Some(1), true)).unwrap_err();
     assert_eq!(counts(), (0, 0, 0));
+}
+
+fn libfabric2_is_asked_for_the_version_that_gives_efa_hmem() {
+    let config = Config { library: libfabric2(), ..Config::default() };
+    assert!(connect(1, &config)[0].limits().hmem);
+}
+
+fn a_provider_that_caches_host_memory_itself_is_left_to() {
+    use_once(&mut alone(), allocation(None)).unwrap();
+    assert_eq!(Counters::read(".".as_ref()).unwrap().registrations, 1, "the packet buffers");
+}
+
+fn the_provider_is_told_the_size_of_a_large_job() {
+    Endpoint::open(0, 5000, &Config::default()).unwrap();
+    assert_eq!(std::env::var_os("FI_UNIVERSE_SIZE"), None, "a child would inherit it");
+}
+
+fn nics_that_are_down_or_slow_are_passed_over() {
+    assert_eq!(alone().provider().domain, "c");
+}
+
+fn ranks_take_the_nics_in_turn() {
+    let nic_of = |rank| Endpoint::open(rank, 6, &among(6, rank)).unwrap().provider().domain.clone();
+    assert_eq!((0..6).map(nic_of).collect::<String>(), "abcabc");
+}
+
+/// The settings of one of a node's `ranks`, none of which is bound.
+fn among(ranks: usize, local_rank: usize) -> Config {
+    Config { neighbours: vec![[0, 0]; ranks], local_rank, ..Config::default() }
+}
+
+fn nics_of(config: &Config) -> String {
+    Rails::open(0, 1, config).unwrap().providers().iter().map(|it| &*it.domain).collect()
+}
+
+fn a_nic_that_does_not_open_gives_way_to_the_next() {
+    assert_eq!(nics_of(&among(3, 0)), "b");
+    assert_eq!(nics_of(&among(1, 0)), "bc");
+}
+
+fn named_nics_are_used_in_that_order_however_slow() {
+    assert_eq!(nics_of(&Config { nics: vec!["c".into(), "b".into()], ..among(1, 0) }), "cb");
+}
+
+fn a_misspelt_nic_is_an_error_that_lists_the_others() {
+    let config = Config { nics: vec!["a".into(), "z".into()], ..Config::default() };
+    let text = Rails::open(0, 1, &config).err().unwrap().to_string();
+    assert!(text.starts_with("RANKWIRE_NICS names z,") && text.ends_with("a, b"), "{text}");
 }

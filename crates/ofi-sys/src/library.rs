@@ -3,10 +3,15 @@
 use std::ffi::{CStr, OsStr, c_char, c_int, c_void};
 use std::mem::transmute_copy;
 use std::path::Path;
+use std::ptr::{null, null_mut};
 
 use libloading::os::unix;
 
-use crate::{API_VERSION, fi_fabric_attr, fi_info, fid_fabric, keeping_signal_handlers};
+use crate::environment::with_default;
+use crate::{
+    API_VERSION, FI_PROV_ATTR_ONLY, LATEST_API_VERSION, fi_fabric_attr, fi_info, fid_fabric,
+    keeping_signal_handlers,
+};
 
 /// The file name of libfabric 1.x and 2.x alike.
 pub const SONAME: &str = "libfabric.so.1";
@@ -89,6 +94,25 @@ impl Library {
     /// The library's major and minor version.
     pub fn version(&self) -> (u32, u32) {
         (self.version >> 16, self.version & 0xffff)
+    }
+
+    /// The API version to ask this library for.
+    pub fn api_version(&self) -> u32 {
+        self.version.min(LATEST_API_VERSION)
+    }
+
+    /// Starts the providers, telling them to expect so many peers unless `FI_UNIVERSE_SIZE` is set.
+    /// libfabric reads that only once, so this does nothing after any other call.
+    pub fn start(&self, peers: usize) {
+        // SAFETY: with this flag, all but the version and the output may be null.
+        let list_providers = || unsafe {
+            let mut found = null_mut();
+            (self.getinfo)(API_VERSION, null(), null(), FI_PROV_ATTR_ONLY, null(), &mut found);
+            (self.freeinfo)(found);
+        };
+        keeping_signal_handlers(|| {
+            with_default("FI_UNIVERSE_SIZE", &peers.to_string(), list_providers);
+        });
     }
 
     /// The text for an error code of either sign.

@@ -43,6 +43,12 @@ fn to_text(info: &Info) -> Result<String, std::fmt::Error> {
         let claim = if provider.claims_hmem { ", claims HMEM" } else { "" };
         writeln!(out, "  {} on {}{claim}", provider.name, provider.domain)?;
     }
+    if !info.nics.is_empty() {
+        writeln!(out, "\nNICs\n  a lone rank here: {}", info.nics.join(", "))?;
+        for (gpu, nics) in &info.nics_of_gpus {
+            writeln!(out, "  a rank on GPU {gpu}: {}", nics.join(", "))?;
+        }
+    }
     writeln!(out, "\nSettings")?;
     for setting in &info.settings {
         let default = if setting.default.is_empty() { "unset" } else { setting.default };
@@ -79,6 +85,8 @@ fn to_json(info: &Info) -> Value {
     });
     let providers = (info.providers.iter())
         .map(|it| json!({"name": it.name, "domain": it.domain, "claims_hmem": it.claims_hmem}));
+    let nics_of_gpus =
+        info.nics_of_gpus.iter().map(|(gpu, nics)| json!({"gpu": gpu, "nics": nics}));
     let settings = (info.settings.iter()).map(
         |it| json!({"name": it.name, "value": it.value, "default": it.default, "help": it.help}),
     );
@@ -97,6 +105,7 @@ fn to_json(info: &Info) -> Value {
         "wire_version": info.wire,
         "gpus": gpus.collect::<Value>(),
         "libfabric": {"version": info.libfabric, "providers": providers.collect::<Value>()},
+        "nics": {"lone_rank": info.nics, "gpus": nics_of_gpus.collect::<Value>()},
         "settings": settings.collect::<Value>(),
         "routes": routes.collect::<Value>(),
         "notes": info.notes,

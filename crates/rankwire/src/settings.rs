@@ -126,16 +126,29 @@ pub(crate) const TABLE: &[Setting] = &[
         default: "auto",
         help: "The most engines, each with its own lock, that a rank's threads spread over. `auto`: \
                one, and one more for each core if it has several. The job uses the lowest of any rank.",
-        apply: |it, text| match text.eq_ignore_ascii_case("auto") {
-            true => set(&mut it.workers, Ok(None)),
-            false => set(&mut it.workers, count(text, 1..=MOST_WORKERS).map(Some)),
-        },
+        apply: |it, text| set(&mut it.workers, count_or_auto(text, MOST_WORKERS)),
     },
     Setting {
         name: "RANKWIRE_LIBFABRIC",
         default: "",
         help: "The libfabric file, or its folder, if the loader should not look for it.",
         apply: |it, text| set(&mut it.ofi.library, Ok(Some(PathBuf::from(text)))),
+    },
+    Setting {
+        name: "RANKWIRE_NICS",
+        default: "",
+        help: "The NICs or TCP interfaces that a node's ranks share out, such as `mlx5_0,mlx5_3`. \
+               By default, all the fastest NICs of the best provider.",
+        apply: |it, text| set(&mut it.ofi.nics, names(text)),
+    },
+    Setting {
+        name: "RANKWIRE_NICS_PER_RANK",
+        default: "auto",
+        help: "How many NICs a rank spreads its large messages over. `auto`: the nearest, and up to \
+               three more that are as near and would otherwise be idle.",
+        apply: |it, text| {
+            set(&mut it.ofi.nics_per_rank, count_or_auto(text, netmod_ofi::MOST_RAILS))
+        },
     },
     Setting {
         name: "RANKWIRE_REGISTRATION_CACHE_BYTES",
@@ -266,6 +279,17 @@ fn count(text: &str, range: RangeInclusive<usize>) -> Result<usize, Expected> {
     count.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
 }
 
+fn count_or_auto(text: &str, most: usize) -> Result<Option<usize>, Expected> {
+    let given = (!text.eq_ignore_ascii_case("auto")).then(|| count(text, 1..=most));
+    given.transpose().map_err(|expected| format!("auto or {expected}"))
+}
+
+fn names(text: &str) -> Result<Vec<String>, Expected> {
+    let parts = text.split(|it: char| it == ',' || it == ';' || it.is_whitespace());
+    let names: Vec<_> = parts.filter(|name| !name.is_empty()).map(Into::into).collect();
+    if names.is_empty() { Err("names with commas between them".into()) } else { Ok(names) }
+}
+
 fn size(text: &str, range: RangeInclusive<usize>) -> Result<usize, Expected> {
     let size = parse_size::Config::new().with_binary().parse_size(text).ok();
     size.map(|size| size as usize).filter(|size| range.contains(size)).ok_or_else(|| {
@@ -288,6 +312,9 @@ mod tests {
         }
         for text in ["", "Auto"] {
             assert_eq!(parse("RANKWIRE_HMEM", text).unwrap().hmem, Hmem::Auto);
+        }
+        for text in ["a,b", " a, b,\r", "a b", "a;b"] {
+            assert_eq!(parse("RANKWIRE_NICS", text).unwrap().ofi.nics, ["a", "b"]);
         }
         for text in ["262144", "256k", "256 KiB", "0.25M"] {
             assert_eq!(parse("RANKWIRE_STAGING_CHUNK", text).unwrap().staging_chunk, 256 << 10);

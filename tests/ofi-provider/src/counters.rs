@@ -29,15 +29,23 @@ pub struct Counters {
     pub peak_device_registrations: u64,
     /// Registrations refused.
     pub refusals: u64,
+    /// Bytes written to memory of any kind.
+    pub bytes_received: u64,
 }
 
 impl Counters {
     /// The sums over every domain, open or closed, that reports to `folder`.
     pub fn read(folder: &Path) -> io::Result<Self> {
+        Self::read_nic(folder, "")
+    }
+
+    /// The same, over the domains whose names start with `nic`.
+    pub fn read_nic(folder: &Path, nic: &str) -> io::Result<Self> {
         let mut total = Self::default();
         for entry in std::fs::read_dir(folder)? {
             let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == EXTENSION) {
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            if name.starts_with(nic) && name.ends_with(EXTENSION) {
                 let text = std::fs::read_to_string(path)?;
                 for (line, (name, sum)) in text.lines().zip(total.fields()) {
                     let count = line.trim_start_matches(name).trim();
@@ -48,7 +56,7 @@ impl Counters {
         Ok(total)
     }
 
-    fn fields(&mut self) -> [(&'static str, &mut u64); 8] {
+    fn fields(&mut self) -> [(&'static str, &mut u64); 9] {
         [
             ("device_bytes_sent", &mut self.device_bytes_sent),
             ("device_bytes_received", &mut self.device_bytes_received),
@@ -58,6 +66,7 @@ impl Counters {
             ("live_device_registrations", &mut self.live_device_registrations),
             ("peak_device_registrations", &mut self.peak_device_registrations),
             ("refusals", &mut self.refusals),
+            ("bytes_received", &mut self.bytes_received),
         ]
     }
 }
@@ -69,9 +78,10 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub fn new(folder: Option<&Path>) -> Self {
+    pub fn new(folder: Option<&Path>, nic: &str) -> Self {
         let file = folder.map(|folder| {
-            let path = folder.join(format!("{:x}.{EXTENSION}", crate::sockets::unique_name()));
+            let path =
+                folder.join(format!("{nic}.{:x}.{EXTENSION}", crate::sockets::unique_name()));
             File::create(&path).unwrap_or_else(|error| {
                 violation(format!("cannot report to {}: {error}", folder.display()))
             })

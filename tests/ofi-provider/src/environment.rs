@@ -49,6 +49,21 @@ impl Provider {
         self.with(settings::MAX_DEVICE_REGIONS, count.to_string())
     }
 
+    /// Refuses, with `FI_EFAULT`, to have more bytes of Level Zero memory registered than this.
+    pub fn max_device_bytes(self, bytes: usize) -> Self {
+        self.with(settings::MAX_DEVICE_BYTES, bytes.to_string())
+    }
+
+    /// Lists a domain for each NIC, such as `a,b:down,c:slow,d:locked`.
+    pub fn nics(self, list: &str) -> Self {
+        self.with(settings::NICS, list)
+    }
+
+    /// Offers HMEM only from API 1.18 on, and demands `FI_MR_LOCAL` only if the user offers it.
+    pub fn like_efa(self) -> Self {
+        self.with(settings::LIKE_EFA, "1")
+    }
+
     /// Sets the depth of the send queue. The receive queue is four times as deep.
     pub fn queue(self, depth: usize) -> Self {
         self.with(settings::QUEUE, depth.to_string())

@@ -18,7 +18,9 @@
 //! - a region used after its memory was freed, even if the address is in use again;
 //! - a region closed while in use, or left open when its domain closes;
 //! - a message longer than its receive, or a tagged message with no posted receive;
-//! - two threads at once in a domain opened with `FI_THREAD_DOMAIN`.
+//! - two threads at once in a domain opened with `FI_THREAD_DOMAIN`;
+//! - more peers than `FI_UNIVERSE_SIZE` said when the provider was loaded, by default 1024;
+//! - a domain opened on a NIC whose link is down.
 //!
 //! | variable | default | meaning |
 //! |---|---|---|
@@ -26,6 +28,9 @@
 //! | `FI_STRICT_REFUSE` | | kinds that cannot be registered: `host,device,usm-host,usm-shared` |
 //! | `FI_STRICT_MAX_REGIONS` | no limit | live registrations in a domain |
 //! | `FI_STRICT_MAX_DEVICE_REGIONS` | no limit | the same, of Level Zero memory alone |
+//! | `FI_STRICT_MAX_DEVICE_BYTES` | no limit | their bytes, as a GPU's BAR limits them |
+//! | `FI_STRICT_NICS` | `strict` | the domains, each a name with an optional `:down`, `:slow` or `:locked` |
+//! | `FI_STRICT_LIKE_EFA` | 0 | 1: HMEM takes API 1.18, and `FI_MR_LOCAL` is only echoed |
 //! | `FI_STRICT_QUEUE` | 8 | depth of the send queue; the receive queue is four times as deep |
 //! | `FI_STRICT_SEED` | 1 | seeds completion order and spurious `FI_EAGAIN` |
 //! | `FI_STRICT_REPORT` | | a folder in which each domain keeps its [`Counters`] |

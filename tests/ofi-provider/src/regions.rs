@@ -40,7 +40,8 @@ struct Region {
     stage: Stage,
 }
 
-/// A buffer that has passed [`Regions::admit`]. Only an empty one has no region.
+/// A buffer that has passed [`Regions::admit`]. An empty one has no region, nor has host
+/// memory that needs none.
 #[derive(Clone, Copy)]
 pub struct Buffer {
     pub memory: Lent,
@@ -55,13 +56,13 @@ pub struct Regions {
 }
 
 impl Regions {
-    pub fn new(settings: &Settings) -> Self {
+    pub fn new(settings: &Settings, nic: &str) -> Self {
         Self {
             settings: settings.clone(),
             live: HashMap::new(),
             // Each domain counts from elsewhere, so that another's descriptor is recognised.
             next: (crate::sockets::unique_name() as usize >> 1) | 1,
-            report: Report::new(settings.report.as_deref()),
+            report: Report::new(settings.report.as_deref(), nic),
         }
     }
 
@@ -125,13 +126,21 @@ impl Regions {
         let kind = allocation.map_or(Kind::Host, |allocation| allocation.kind);
         if kind == Kind::Host && request.interface != FI_HMEM_SYSTEM {
             Some(FI_ENOSYS)
-        } else if settings.refused.contains(&kind) {
+        } else if settings.refused.contains(&kind)
+            || (kind != Kind::Host
+                && self.device_bytes() + request.len as u64 > settings.max_device_bytes)
+        {
             Some(FI_EFAULT)
         } else {
             let device_full = counters.live_device_registrations >= settings.max_device_regions;
             let full = counters.live_registrations >= settings.max_regions;
             (full || (kind != Kind::Host && device_full)).then_some(FI_ENOMEM)
         }
+    }
+
+    fn device_bytes(&self) -> u64 {
+        let on_device = self.live.values().filter(|region| region.allocation.is_some());
+        on_device.map(|region| region.range.len() as u64).sum()
     }
 
     pub fn advance(&mut self, descriptor: Descriptor, from: Stage, to: Stage) {
@@ -151,7 +160,8 @@ impl Regions {
     /// Checks a buffer being posted. `direction` is `FI_SEND` or `FI_RECV`.
     pub fn admit(&self, memory: Lent, descriptor: Descriptor, direction: u64) -> Buffer {
         let (address, len) = (memory.address(), memory.len());
-        if len == 0 {
+        let is_exempt = descriptor == 0 && !self.settings.mr_local;
+        if len == 0 || (is_exempt && level_zero::find(address).is_none()) {
             return Buffer { memory, region: None };
         }
         let what = if direction == FI_SEND { "send" } else { "receive" };
@@ -186,9 +196,10 @@ impl Regions {
         let part = buffer.memory.part(offset, bytes.len());
         let allocation = self.allocation_of(buffer.region, part);
         part.write(allocation.as_ref(), bytes);
-        if allocation.is_some() {
-            self.report.update(|counters| counters.device_bytes_received += bytes.len() as u64);
-        }
+        self.report.update(|counters| {
+            counters.bytes_received += bytes.len() as u64;
+            counters.device_bytes_received += allocation.map_or(0, |_| bytes.len() as u64);
+        });
     }
 
     /// Checks that `part` is still the memory that was registered.

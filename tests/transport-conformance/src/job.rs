@@ -60,9 +60,13 @@ pub struct Job {
 impl Job {
     /// Takes connected transports, in the order of their ranks.
     pub fn new<T: Transport<Attributes> + 'static>(transports: Vec<T>) -> Self {
+        Self::of_boxed(transports.into_iter().map(|it| Box::new(it) as _).collect())
+    }
+
+    pub(crate) fn of_boxed(transports: Vec<Box<dyn Transport<Attributes>>>) -> Self {
         Self {
             events: transports.iter().map(|_| Events::default()).collect(),
-            transports: transports.into_iter().map(|it| Some(Box::new(it) as _)).collect(),
+            transports: transports.into_iter().map(Some).collect(),
             memory: Memory::default(),
         }
     }

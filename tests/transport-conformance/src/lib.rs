@@ -43,11 +43,19 @@ pub fn trials<T: Transport<Attributes> + 'static>(
     label: &str,
     connect: impl Fn(usize) -> Vec<T> + Send + Sync + 'static,
 ) -> Vec<Trial> {
+    boxed_trials(label, move |size| connect(size).into_iter().map(|it| Box::new(it) as _).collect())
+}
+
+/// The same, for ranks whose transports differ in type.
+pub fn boxed_trials(
+    label: &str,
+    connect: impl Fn(usize) -> Vec<Box<dyn Transport<Attributes>>> + Send + Sync + 'static,
+) -> Vec<Trial> {
     let connect = Arc::new(connect);
     let trial = |(name, test): Case| {
         let connect = Arc::clone(&connect);
         Trial::test(format!("{label}::{name}"), move || {
-            test(&|size| Job::new(connect(size)));
+            test(&|size| Job::of_boxed(connect(size)));
             Ok(())
         })
     };

@@ -14,6 +14,10 @@ pub struct Info {
     pub libfabric: Option<String>,
     /// In the order in which they are tried.
     pub providers: Vec<Provider>,
+    /// Those of a rank that is alone on the node, and placed as this process is.
+    pub nics: Vec<String>,
+    /// Each GPU of the node by its PCI address, with the NICs of a rank that uses it.
+    pub nics_of_gpus: Vec<(String, Vec<String>)>,
     pub settings: Vec<Setting>,
     pub routes: Vec<Routes>,
     /// What is missing or mistyped.
@@ -62,6 +66,8 @@ impl Info {
             gpus: gpus.collect(),
             libfabric: None,
             providers: Vec::new(),
+            nics: Vec::new(),
+            nics_of_gpus: Vec::new(),
             settings: TABLE.iter().map(Setting::of).collect(),
             routes: Vec::new(),
             notes: settings.unknown.clone(),
@@ -83,10 +89,14 @@ impl Info {
         let description = netmod_ofi::describe(&settings.ofi)?;
         self.libfabric = Some(description.version);
         self.providers = description.providers?;
+        self.nics_of_gpus = description.nics_of_gpus;
+        // Over TCP this opens loopback, so that asking listens on no network.
         let config = netmod_ofi::Config { one_node: true, ..settings.ofi.clone() };
-        let endpoint = netmod_ofi::Endpoint::open(0, 1, &config)?;
-        let transport = format!("libfabric {}", endpoint.provider().name);
-        let rows = rows(&endpoint.connect(&[None])?.limits(), settings);
+        let rails = netmod_ofi::Rails::open(0, 1, &config)?;
+        self.nics = description.nics;
+        self.notes.extend(rails.fallback().map(Into::into).or(description.fallback));
+        let transport = format!("libfabric {}", rails.providers()[0].name);
+        let rows = rows(&rails.connect(&[None])?.limits(), settings);
         self.routes.push(Routes { transport, rows });
         Ok(())
     }

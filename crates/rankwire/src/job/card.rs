@@ -62,6 +62,11 @@ impl Card {
         Ok(Self { facts: bytemuck::pod_read_unaligned(facts), shm_address: address.to_vec() })
     }
 
+    /// The lowest and highest CPU that the rank may run on.
+    pub fn cpus(&self) -> [u32; 2] {
+        [self.facts.cpus[0], self.facts.cpus[1]]
+    }
+
     /// How many of these ranks of one machine compete for each of this one's CPUs, rounded up.
     pub fn ranks_per_core<'a>(&self, neighbours: impl Iterator<Item = &'a Card>) -> u32 {
         self.rivals(neighbours).div_ceil(self.facts.cpus[2].max(1))

@@ -74,6 +74,8 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
         }
         (settings.ofi.one_node, settings.ofi.key) =
             (one_machine, netmod_ofi::Key::new(launcher.secret()?));
+        settings.ofi.neighbours = cards.iter().filter(on_machine).map(Card::cpus).collect();
+        settings.ofi.local_rank = cards[..rank].iter().filter(on_machine).count();
     }
     let rota = Rota::new(
         settings.workers,
@@ -85,7 +87,7 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
 
     // The exchange of libfabric's addresses also tells each rank's node.
     let ofi = wiring.open_ofi()?;
-    let provider = ofi.as_ref().map(|endpoint| endpoint.provider().name.clone());
+    let provider = ofi.as_ref().map(|rails| wiring.announce(rails));
     let far = ofi
         .as_ref()
         .map(|it| launcher.all_gather(&[&node.to_le_bytes()[..], &it.address()].concat()));

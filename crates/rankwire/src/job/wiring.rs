@@ -32,15 +32,15 @@ impl Wiring {
     }
 
     /// `None` if all ranks share memory. Otherwise each has a peer that it does not share with.
-    pub fn open_ofi(&self) -> Result<Option<netmod_ofi::Endpoint>> {
-        let open = || netmod_ofi::Endpoint::open(self.rank, self.links.len(), &self.settings.ofi);
+    pub fn open_ofi(&self) -> Result<Option<netmod_ofi::Rails>> {
+        let open = || netmod_ofi::Rails::open(self.rank, self.links.len(), &self.settings.ofi);
         self.links.contains(&OFI).then(open).transpose().map_err(Error::of_fault)
     }
 
     /// Makes an engine, without waiting for any peer. `address` gives a rank's on a transport.
     pub fn connect<'a>(
         &self,
-        (shm, ofi): (netmod_shm::Endpoint, Option<netmod_ofi::Endpoint>),
+        (shm, ofi): (netmod_shm::Endpoint, Option<netmod_ofi::Rails>),
         address: impl Fn(usize, usize) -> &'a [u8],
     ) -> Result<Engine> {
         let Self { settings, links, .. } = self;
@@ -51,8 +51,8 @@ impl Wiring {
                 .collect()
         };
         let mut transports: Vec<Box<dyn Transport<Attributes>>> = Vec::new();
-        if let Some(endpoint) = ofi {
-            transports.push(Box::new(endpoint.connect(&served_by(OFI)).map_err(Error::of_fault)?));
+        if let Some(rails) = ofi {
+            transports.push(rails.connect(&served_by(OFI)).map_err(Error::of_fault)?);
         }
         transports.insert(SHM, Box::new(shm.connect(&served_by(SHM)).map_err(Error::of_fault)?));
         let config = Config {
@@ -72,6 +72,15 @@ impl Wiring {
             engine.observe(reporter.tracer());
         }
         Ok(engine)
+    }
+
+    /// Logs the rank's NICs, and says once for the job if they are a slow way. Gives the provider.
+    pub fn announce(&self, rails: &netmod_ofi::Rails) -> String {
+        let providers = rails.providers();
+        let nics: Vec<_> = providers.iter().map(|it| &*it.domain).collect();
+        tracing::info!("rank {} uses {} on {}", self.rank, providers[0].name, nics.join(", "));
+        rails.fallback().filter(|_| self.rank == 0).inspect(|text| warn(text));
+        providers[0].name.clone()
     }
 
     /// Says once for the job that the provider does not do what `RANKWIRE_HMEM` asks for.

@@ -1,6 +1,6 @@
 //! The fabric, the domain, its address vector and its memory regions.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::sync::{Arc, Mutex};
 
 use ofi_sys::*;
@@ -10,7 +10,7 @@ use super::{Domain, Object, State, closed_by, header, queue, table};
 use crate::endpoint::Resources;
 use crate::regions::{Descriptor, Regions, Request, Stage};
 use crate::require;
-use crate::settings::Settings;
+use crate::settings::{Condition, Settings, UNIVERSE};
 use crate::sockets::{Name, Waiter};
 
 pub type DomainObject = Object<fid_domain, ()>;
@@ -87,10 +87,19 @@ unsafe extern "C" fn open_domain(
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: the info is a copy of what `getinfo` gave.
-    let (caps, threading) = unsafe { ((*info).caps, (*(*info).domain_attr).threading) };
+    let (caps, &fi_domain_attr { name, threading, mr_mode, .. }) =
+        unsafe { ((*info).caps, &*(*info).domain_attr) };
+    // SAFETY: as above.
+    let name = unsafe { CStr::from_ptr(name) }.to_string_lossy();
     let mut settings = Settings::from_environment();
+    let condition = settings.nics.iter().find(|nic| nic.name == name).map(|nic| nic.condition);
+    require!(condition != Some(Condition::Down), "{name} was opened, though its link is down");
+    if condition == Some(Condition::Locked) {
+        return -FI_ENOSYS;
+    }
+    settings.mr_local = mr_mode & FI_MR_LOCAL != 0;
     settings.hmem &= caps & FI_HMEM != 0;
-    let (regions, waiter) = (Regions::new(&settings), Waiter::new());
+    let (regions, waiter) = (Regions::new(&settings, &name), Waiter::new());
     let state = Mutex::new(State {
         resources: Resources { settings, regions, addresses: Vec::new(), waiter },
         endpoint: None,
@@ -119,12 +128,15 @@ unsafe extern "C" fn close_domain(domain: *mut fid) -> c_int {
 
 unsafe extern "C" fn open_addresses(
     domain: *mut fid_domain,
-    _attributes: *mut fi_av_attr,
+    attributes: *mut fi_av_attr,
     out: *mut *mut fid_av,
     context: *mut c_void,
 ) -> c_int {
     // SAFETY: only domains have this table.
     let domain = &unsafe { DomainObject::of(domain) }.domain;
+    // SAFETY: the attributes are valid.
+    let (peers, universe) = (unsafe { (*attributes).count } as u64, *UNIVERSE);
+    require!(peers <= universe, "{peers} peers would overrun queues made for {universe}");
     if !domain.lock().claim(FI_CLASS_AV) {
         return -FI_ENOSPC;
     }

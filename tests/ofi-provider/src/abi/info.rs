@@ -1,10 +1,11 @@
 //! Answers `fi_getinfo`, for users whose hints accept every mode that we require.
 
-use std::ffi::{c_char, c_int};
+use std::ffi::{CString, c_char, c_int};
+use std::ptr::null_mut;
 
 use ofi_sys::*;
 
-use crate::settings::{INJECT_SIZE, Settings};
+use crate::settings::{Condition, INJECT_SIZE, Nic, Settings};
 
 const PRIMARY: u64 = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | FI_HMEM;
 const SECONDARY: u64 = FI_SEND | FI_RECV | FI_MULTI_RECV | FI_LOCAL_COMM | FI_REMOTE_COMM;
@@ -34,6 +35,9 @@ unsafe fn negotiate(hints: Option<&fi_info>, settings: &Settings) -> Option<Term
         let (tx, rx) = (hints.tx_attr.as_ref(), hints.rx_attr.as_ref());
         (hints.ep_attr.as_ref(), hints.domain_attr.as_ref(), tx, rx)
     };
+    let is_local_spared =
+        settings.is_like_efa && domain.is_some_and(|domain| domain.mr_mode & FI_MR_LOCAL == 0);
+    let mr_mode = if is_local_spared { mr_mode & !FI_MR_LOCAL } else { mr_mode };
     let order = tx.map_or(0, |tx| tx.msg_order) | rx.map_or(0, |rx| rx.msg_order);
     let suits = caps & !offered == 0
         && hints.mode & FI_CONTEXT2 != 0
@@ -64,30 +68,70 @@ fn for_libfabric<T>(value: T) -> *mut T {
 }
 
 pub unsafe extern "C" fn getinfo(
-    _version: u32,
+    version: u32,
     _node: *const c_char,
     _service: *const c_char,
     _flags: u64,
     hints: *const fi_info,
     out: *mut *mut fi_info,
 ) -> c_int {
-    let settings = Settings::from_environment();
+    let mut settings = Settings::from_environment();
+    settings.hmem &= !settings.is_like_efa || version >= (1 << 16 | 18);
     // SAFETY: the hints are null or a valid tree.
     let Some(terms) = (unsafe { negotiate(hints.as_ref(), &settings) }) else {
         return -FI_ENODATA;
     };
+    let list = settings.nics.iter().rfold(null_mut(), |next, nic| {
+        for_libfabric(fi_info { next, ..describe(&terms, &settings, nic) })
+    });
     // SAFETY: `out` is writable.
-    unsafe { out.write(for_libfabric(describe(&terms, &settings))) };
+    unsafe { out.write(list) };
     0
 }
 
-fn describe(terms: &Terms, settings: &Settings) -> fi_info {
+fn text_for_libfabric(text: &str) -> *mut c_char {
+    let text = CString::new(text).expect("a variable holds no zero byte");
+    // SAFETY: the text is terminated.
+    unsafe { libc::strdup(text.as_ptr()) }
+}
+
+/// libfabric copies and frees a NIC's description through the description's own table.
+static NIC_FID: fi_ops = fi_ops { control: Some(copy_nic), ..super::closed_by(free_nic) };
+
+fn new_nic(link: fi_link_attr) -> *mut fid_nic {
+    let fid = super::header(FI_CLASS_NIC, null_mut(), &NIC_FID);
+    for_libfabric(fid_nic { fid, link_attr: for_libfabric(link), ..Default::default() })
+}
+
+unsafe extern "C" fn copy_nic(nic: *mut fid, command: c_int, out: *mut std::ffi::c_void) -> c_int {
+    if command != FI_DUP as c_int {
+        return -FI_ENOSYS;
+    }
+    // SAFETY: `new_nic` made it, and this command's argument is a place for the copy.
+    unsafe { out.cast::<*mut fid_nic>().write(new_nic(*(*nic.cast::<fid_nic>()).link_attr)) };
+    0
+}
+
+unsafe extern "C" fn free_nic(nic: *mut fid) -> c_int {
+    // SAFETY: `new_nic` allocated both, and they are not used again.
+    unsafe {
+        libc::free((*nic.cast::<fid_nic>()).link_attr.cast());
+        libc::free(nic.cast());
+    }
+    0
+}
+
+fn describe(terms: &Terms, settings: &Settings, nic: &Nic) -> fi_info {
     let &Terms { caps, mr_mode, threading, order } = terms;
     let mode = FI_CONTEXT2;
-    let name = || for_libfabric(*b"strict\0").cast::<c_char>();
     fi_info {
         caps,
         mode,
+        nic: new_nic(fi_link_attr {
+            speed: if nic.condition == Condition::Slow { 25 } else { 200 } * 1_000_000_000,
+            state: if nic.condition == Condition::Down { FI_LINK_DOWN } else { FI_LINK_UP },
+            ..Default::default()
+        }),
         tx_attr: for_libfabric(fi_tx_attr {
             caps: caps & (FI_MSG | FI_TAGGED | FI_HMEM | FI_SEND),
             mode,
@@ -114,7 +158,7 @@ fn describe(terms: &Terms, settings: &Settings) -> fi_info {
             ..Default::default()
         }),
         domain_attr: for_libfabric(fi_domain_attr {
-            name: name(),
+            name: text_for_libfabric(&nic.name),
             threading,
             control_progress: FI_PROGRESS_AUTO,
             data_progress: FI_PROGRESS_MANUAL,
@@ -129,7 +173,10 @@ fn describe(terms: &Terms, settings: &Settings) -> fi_info {
             caps: FI_LOCAL_COMM | FI_REMOTE_COMM,
             ..Default::default()
         }),
-        fabric_attr: for_libfabric(fi_fabric_attr { name: name(), ..Default::default() }),
+        fabric_attr: for_libfabric(fi_fabric_attr {
+            name: text_for_libfabric(crate::NAME),
+            ..Default::default()
+        }),
         ..Default::default()
     }
 }

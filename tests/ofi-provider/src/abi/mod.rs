@@ -20,10 +20,11 @@ use crate::violation;
 /// libfabric's entry point into the provider.
 #[unsafe(no_mangle)]
 extern "C" fn fi_prov_ini() -> *mut fi_provider {
+    std::sync::LazyLock::force(&crate::settings::UNIVERSE);
     // libfabric writes to this, and a process may hold two copies of libfabric.
     Box::leak(Box::new(fi_provider {
         version: 1 << 16,
-        fi_version: API_VERSION,
+        fi_version: LATEST_API_VERSION,
         name: c"strict".as_ptr(),
         getinfo: Some(info::getinfo),
         fabric: Some(domain::open_fabric),

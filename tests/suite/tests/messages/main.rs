@@ -6,6 +6,7 @@ mod completion;
 #[allow(dead_code, unused_imports, reason = "gpu-mem's tests use the rest")]
 mod cuda_user;
 mod environment;
+mod fabric;
 mod failure;
 mod footprint;
 mod gpu_lifetime;
@@ -39,6 +40,7 @@ fn main() -> std::process::ExitCode {
         large::cases,
         kinds::cases,
         hmem::cases,
+        fabric::cases,
         calls::cases,
         staging::cases,
         gpu_lifetime::cases,
