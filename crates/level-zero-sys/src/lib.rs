@@ -5,7 +5,9 @@
 
 #[allow(missing_docs, non_camel_case_types, non_snake_case, clippy::undocumented_unsafe_blocks)]
 mod bindings;
+mod export;
 mod loader;
 
 pub use bindings::*;
+pub use export::ExportDescription;
 pub use loader::{Loader, Nullable, PutIpcHandle, already_loaded, load};

@@ -50,7 +50,7 @@ pub(crate) fn query(start: usize, len: usize) -> Result<Option<Attributes>, Erro
         let code = unsafe { get(context.handle, without_provenance(start), &mut base, &mut size) };
         check("zeMemGetAddressRange", code)?;
         let device = context.platform.ordinal(found.device);
-        let id = context.ids.unique(context, &found);
+        let id = context.ids.unique(context, &found, base.addr()..base.addr() + size);
         let handle = context.handle.expose_provenance();
         Attributes::new(found.kind, device, base.expose_provenance(), size, id, handle)
             .holding(start, len)

@@ -1,10 +1,11 @@
 //! Decides whether a driver's allocation ids can be trusted.
 //!
 //! Level Zero promises only that an id identifies a live allocation. Some drivers return the
-//! address, and one that carves small allocations from a pool may return the pool's id. So ids
-//! are passed on only from a driver that has been seen to count them up.
+//! address, so ids are passed on only from a driver that has been seen to count them up. Intel's
+//! cuts small allocations from a pool and gives them all the pool's id, which is withheld too.
 
 use std::ffi::c_void;
+use std::ops::Range;
 use std::ptr::null_mut;
 use std::sync::OnceLock;
 
@@ -19,6 +20,9 @@ const DRIVER_BITS: u32 = 40;
 const KIND_BITS: u32 = 2;
 const SERIAL_BITS: u32 = u64::BITS - DRIVER_BITS - KIND_BITS;
 
+/// Twice the largest allocation that Intel's driver takes from a pool.
+const UNPOOLED: usize = 4 << 20;
+
 pub(super) struct Ids {
     serial: u64,
     /// Per kind, since drivers pool each on its own.
@@ -31,10 +35,18 @@ impl Ids {
     }
 
     /// An id for the allocation that will not be given out again, if there can be one.
-    pub fn unique(&self, context: &Context, found: &Properties) -> Option<u64> {
+    pub fn unique(
+        &self,
+        context: &Context,
+        found: &Properties,
+        extent: Range<usize>,
+    ) -> Option<u64> {
         // All ones is what Intel's driver says when it gave the allocation no number.
         let is_number = found.id >> DRIVER_BITS == 0 && found.id != u64::from(u32::MAX);
         if !is_number || self.serial >> SERIAL_BITS != 0 {
+            return None;
+        }
+        if extent.len() < UNPOOLED && is_pooled(context, found, extent) {
             return None;
         }
         let kind = match found.kind {
@@ -53,7 +65,14 @@ impl Ids {
     }
 }
 
-/// Allocates and frees a few bytes three times over; `None` if there is no memory for that now.
+/// Whether a byte next to the allocation has the same id.
+fn is_pooled(context: &Context, found: &Properties, extent: Range<usize>) -> bool {
+    [extent.end, extent.start.wrapping_sub(1)].into_iter().any(|neighbour| {
+        properties(context, neighbour).is_ok_and(|it| it.is_some_and(|it| it.id == found.id))
+    })
+}
+
+/// Allocates and frees three times over; `None` if there is no memory for that now.
 fn counts_up(context: &Context, like: &Properties) -> Option<bool> {
     let sample = || {
         let memory = allocate(context, like)?;
@@ -68,7 +87,6 @@ fn counts_up(context: &Context, like: &Properties) -> Option<bool> {
 }
 
 fn allocate(context: &Context, like: &Properties) -> Option<*mut c_void> {
-    const LEN: usize = 64;
     let (ze, handle, mut memory) = (context.platform.ze, context.handle, null_mut());
     let host = ze_host_mem_alloc_desc_t {
         stype: ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC,
@@ -81,11 +99,13 @@ fn allocate(context: &Context, like: &Properties) -> Option<*mut c_void> {
     // SAFETY: a registered context is alive, and the device is the one that it just named.
     let code = unsafe {
         match like.kind {
-            MemoryKind::LevelZeroHost => (ze.zeMemAllocHost)(handle, &host, LEN, 0, &mut memory),
-            MemoryKind::LevelZeroShared => {
-                (ze.zeMemAllocShared)(handle, &device, &host, LEN, 0, like.device, &mut memory)
+            MemoryKind::LevelZeroHost => {
+                (ze.zeMemAllocHost)(handle, &host, UNPOOLED, 0, &mut memory)
             }
-            _ => (ze.zeMemAllocDevice)(handle, &device, LEN, 0, like.device, &mut memory),
+            MemoryKind::LevelZeroShared => {
+                (ze.zeMemAllocShared)(handle, &device, &host, UNPOOLED, 0, like.device, &mut memory)
+            }
+            _ => (ze.zeMemAllocDevice)(handle, &device, UNPOOLED, 0, like.device, &mut memory),
         }
     };
     (code == ZE_RESULT_SUCCESS).then_some(memory)

@@ -12,7 +12,7 @@ use crate::Error;
 pub struct Platform {
     /// Its functions.
     pub ze: &'static Loader,
-    /// The root devices of all drivers, by ordinal. Never empty.
+    /// The root devices of all drivers that are GPUs, by ordinal. Never empty.
     pub devices: Vec<Device>,
     was_running: bool,
 }
@@ -58,6 +58,7 @@ pub(super) fn started_by_application(ze: &Loader) -> Option<&'static Platform> {
 fn start() -> Result<Platform, Error> {
     let ze = load().map_err(unavailable)?;
     let was_running = ze.is_running();
+    // The first call's flags hold for the whole process, and the application may want an NPU.
     // SAFETY: `zeInit` may be called at any time, from any thread.
     let code = unsafe { (ze.zeInit)(0) };
     if code != ZE_RESULT_SUCCESS {
@@ -70,6 +71,9 @@ fn start() -> Result<Platform, Error> {
     unsafe {
         for driver in list("zeDriverGet", |n, out| (ze.zeDriverGet)(n, out))? {
             for handle in list("zeDeviceGet", |n, out| (ze.zeDeviceGet)(driver, n, out))? {
+                if !is_gpu(ze, handle) {
+                    continue;
+                }
                 let sub_devices = list("zeDeviceGetSubDevices", |n, out| {
                     (ze.zeDeviceGetSubDevices)(handle, n, out)
                 });
@@ -82,9 +86,19 @@ fn start() -> Result<Platform, Error> {
         }
     }
     if devices.is_empty() {
-        return Err(unavailable("its drivers have no device; check ZE_AFFINITY_MASK"));
+        return Err(unavailable("its drivers have no GPU; check ZE_AFFINITY_MASK"));
     }
     Ok(Platform { ze, devices, was_running })
+}
+
+/// # Safety
+/// The loader listed the device.
+unsafe fn is_gpu(ze: &Loader, device: ze_device_handle_t) -> bool {
+    let mut found =
+        ze_device_properties_t { stype: ZE_STRUCTURE_TYPE_DEVICE_PROPERTIES, ..Default::default() };
+    // SAFETY: the caller vouches for the device, and the output is ours.
+    let code = unsafe { (ze.zeDeviceGetProperties)(device, &mut found) };
+    code == ZE_RESULT_SUCCESS && found.type_ == ZE_DEVICE_TYPE_GPU
 }
 
 /// Calls `get` for the count, then for the handles.

@@ -91,7 +91,7 @@ impl Provider {
         let loading = [
             ("FI_PROVIDER_PATH", folder().into()),
             ("FI_PROVIDER", NAME.into()),
-            ("ZE_TEST_DRIVER", "global-pointers".into()),
+            ("TEST_GPU", "global-pointers".into()),
         ];
         loading.into_iter().chain(self.variables.iter().cloned()).collect()
     }

@@ -4,13 +4,14 @@ use std::sync::{Arc, Mutex};
 
 use level_zero_sys::*;
 
-use crate::Switch;
-use crate::engine::{Command, Engine, Flag, Work};
-use crate::memory::Place;
-use crate::objects::{Context, Handle, get, insert, ordinal};
-use crate::state::{Array, Out, Outcome, count, is_on, require, status};
+use test_gpu::engine::{Command, Engine, Flag, Work};
+use test_gpu::entry::{Array, Error, Out, Outcome, require};
+use test_gpu::objects::{Handle, get, insert};
+use test_gpu::state::{count, is_on};
 
-const INVALID: ze_result_t = ZE_RESULT_ERROR_INVALID_ARGUMENT;
+use crate::memory::place;
+use crate::objects::{Context, ordinal};
+use crate::{Switch, status};
 
 /// The context, device and queue group, which a list must share with its queue.
 #[derive(Clone, Copy, PartialEq)]
@@ -23,7 +24,7 @@ struct Home {
 impl Home {
     fn new(context: Handle, device: Handle, group: u32) -> Outcome<Self> {
         get::<Context>(context)?;
-        require(group < 2, INVALID)?;
+        require(group < 2, Error::Invalid)?;
         Ok(Self { context, device: ordinal(device)?, group })
     }
 }
@@ -95,7 +96,7 @@ pub extern "C" fn execute(
         for list in unsafe { lists.read(len as usize) } {
             let list = get::<List>(list)?;
             let recording = list.recording.lock().unwrap();
-            require(list.home == queue.home && recording.is_closed, INVALID)?;
+            require(list.home == queue.home && recording.is_closed, Error::Invalid)?;
             commands.extend_from_slice(&recording.commands);
         }
         commands.extend(flag(queue.home.context, fence)?.map(Command::signal));
@@ -151,12 +152,12 @@ fn append(
         let list = get::<List>(list)?;
         let context = list.home.context;
         get::<Context>(context)?;
-        let waits = waits.into_iter().map(|event| flag(context, event)?.ok_or(INVALID));
+        let waits = waits.into_iter().map(|event| flag(context, event)?.ok_or(Error::Invalid));
         let waits = waits.collect::<Outcome<_>>()?;
         let command = Command { waits, work: work(context)?, signal: flag(context, signal)? };
         let mut recording =
             list.recording.try_lock().map_err(|_| ZE_RESULT_ERROR_HANDLE_OBJECT_IN_USE)?;
-        require(!recording.is_closed, INVALID)?;
+        require(!recording.is_closed, Error::Invalid)?;
         match &list.immediate {
             Some(engine) => engine.submit(vec![command]),
             None => recording.commands.push(command),
@@ -178,7 +179,7 @@ pub extern "C" fn append_copy(
     append(list, signal, unsafe { waits.read(wait_count as usize) }, |context| {
         require(!is_on(Switch::RefuseCopy), ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY)?;
         require(to.abs_diff(from) >= len, ZE_RESULT_ERROR_OVERLAPPING_REGIONS)?;
-        let (to, from) = (Place::find(context, to, len)?, Place::find(context, from, len)?);
+        let (to, from) = (place(context, to, len)?, place(context, from, len)?);
         count().copy_calls += 1;
         Ok(Work::Copy { to, from, len })
     })
@@ -205,9 +206,9 @@ pub extern "C" fn append_copy_region(
         let (width, height) = (to_region.width as usize, to_region.height as usize);
         let end = |address: usize, region: &ze_copy_region_t, pitch: usize| {
             let size = (region.width as usize, region.height as usize, region.depth);
-            require(size == (width, height, 0) && height > 0 && width <= pitch, INVALID)?;
+            require(size == (width, height, 0) && height > 0 && width <= pitch, Error::Invalid)?;
             let start = address + region.originY as usize * pitch + region.originX as usize;
-            Outcome::Ok((Place::find(context, start, (height - 1) * pitch + width)?, pitch))
+            Outcome::Ok((place(context, start, (height - 1) * pitch + width)?, pitch))
         };
         let to = end(to, to_region, to_pitch as usize)?;
         let from = end(from, from_region, from_pitch as usize)?;
@@ -229,7 +230,7 @@ pub extern "C" fn append_fill(
     // SAFETY: `wait_count` belongs to `waits`.
     append(list, signal, unsafe { waits.read(wait_count as usize) }, |context| {
         require(pattern_len == 1, ZE_RESULT_ERROR_INVALID_SIZE)?;
-        Ok(Work::Fill { to: Place::find(context, to, len)?, byte: *pattern, len })
+        Ok(Work::Fill { to: place(context, to, len)?, byte: *pattern, len })
     })
 }
 
@@ -271,7 +272,7 @@ pub extern "C" fn create_event(
 ) -> ze_result_t {
     status(|| {
         let pool = get::<EventPool>(pool)?;
-        require(wanted.index < pool.len, INVALID)?;
+        require(wanted.index < pool.len, Error::Invalid)?;
         out.put(insert(Signal { context: pool.context, flag: Arc::default() }))
     })
 }

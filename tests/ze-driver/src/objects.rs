@@ -1,51 +1,32 @@
-//! Handles, and the entry points for the driver, its devices and contexts.
+//! The entry points for the driver, its devices and contexts.
 
 use std::any::Any;
-use std::collections::BTreeMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Arc, Mutex};
 
 use level_zero_sys::*;
+use test_gpu::entry::{Array, Error, Out, Outcome, require};
+use test_gpu::objects::{Handle, insert, remove};
+use test_gpu::state::{count, is_on};
 
-use crate::Switch;
-use crate::state::{Array, Out, Outcome, count, is_on, misuse, require, status};
+use crate::{Switch, status};
 
-/// Any of the handle types. The loader never looks behind one.
-pub type Handle = usize;
-
-static FIXED: [[u64; 8]; 3] = [[0; 8]; 3];
-static OBJECTS: Mutex<BTreeMap<Handle, Arc<dyn Any + Send + Sync>>> = Mutex::new(BTreeMap::new());
-
-/// Gives an object a handle that is never reused, so that stale ones are caught.
-pub fn insert(object: impl Any + Send + Sync) -> Handle {
-    static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
-    let handle = NEXT.fetch_add(16, Ordering::Relaxed);
-    OBJECTS.lock().unwrap().insert(handle, Arc::new(object));
-    handle
-}
-
-pub fn get<T: Any + Send + Sync>(handle: Handle) -> Outcome<Arc<T>> {
-    require(handle != 0, ZE_RESULT_ERROR_INVALID_NULL_HANDLE)?;
-    let object = OBJECTS.lock().unwrap().get(&handle).cloned();
-    let object = object.and_then(|object| object.downcast().ok());
-    Ok(object.unwrap_or_else(|| misuse(&format!("use of a dead {}", std::any::type_name::<T>()))))
-}
+/// Gives addresses to the two GPUs, the driver and the neural processor.
+static FIXED: [[u64; 8]; 4] = [[0; 8]; 4];
 
 pub extern "C" fn destroy<T: Any + Send + Sync>(handle: Handle) -> ze_result_t {
-    status(|| {
-        let _dropped_after_the_lock = get::<T>(handle)?;
-        OBJECTS.lock().unwrap().remove(&handle);
-        Ok(())
-    })
+    status(|| remove::<T>(handle).map(drop))
 }
 
-fn devices() -> Vec<Handle> {
+fn gpus() -> Vec<Handle> {
     let present = if is_on(Switch::NoDevices) { 0 } else { 2 };
     FIXED[..present].iter().map(|slot| slot.as_ptr().addr()).collect()
 }
 
+fn npu() -> Option<Handle> {
+    is_on(Switch::NpuFirst).then(|| FIXED[3].as_ptr().addr())
+}
+
 pub fn ordinal(device: Handle) -> Outcome<usize> {
-    devices().iter().position(|&known| known == device).ok_or(ZE_RESULT_ERROR_INVALID_NULL_HANDLE)
+    gpus().iter().position(|&known| known == device).ok_or(Error::NullHandle)
 }
 
 pub extern "C" fn init(_flags: u32) -> ze_result_t {
@@ -54,12 +35,15 @@ pub extern "C" fn init(_flags: u32) -> ze_result_t {
 
 pub extern "C" fn get_drivers(room: &mut u32, out: Array<Handle>) -> ze_result_t {
     // SAFETY: `room` belongs to `out`.
-    unsafe { out.fill(room, &[FIXED[2].as_ptr().addr()]) }
+    unsafe { out.fill(room, &[FIXED[2].as_ptr().addr()]) };
+    ZE_RESULT_SUCCESS
 }
 
 pub extern "C" fn get_devices(_driver: Handle, room: &mut u32, out: Array<Handle>) -> ze_result_t {
+    let devices: Vec<_> = npu().into_iter().chain(gpus()).collect();
     // SAFETY: `room` belongs to `out`.
-    unsafe { out.fill(room, &devices()) }
+    unsafe { out.fill(room, &devices) };
+    ZE_RESULT_SUCCESS
 }
 
 pub extern "C" fn get_sub_devices(_: Handle, room: &mut u32, _: Array<Handle>) -> ze_result_t {
@@ -72,10 +56,14 @@ pub extern "C" fn device_properties(
     out: &mut ze_device_properties_t,
 ) -> ze_result_t {
     status(|| {
-        let (ordinal, stype, next) = (ordinal(device)?, out.stype, out.pNext);
-        *out = ze_device_properties_t { stype, pNext: next, ..Default::default() };
+        *out = ze_device_properties_t { stype: out.stype, pNext: out.pNext, ..Default::default() };
+        if npu() == Some(device) {
+            out.type_ = ZE_DEVICE_TYPE_VPU;
+            return Ok(());
+        }
+        let ordinal = ordinal(device)?;
         out.type_ = ZE_DEVICE_TYPE_GPU;
-        out.maxMemAllocSize = crate::memory::LARGEST as u64;
+        out.maxMemAllocSize = test_gpu::memory::LARGEST as u64;
         out.uuid.id = [0x70 + ordinal as u8; 16];
         let name = format!("Test GPU {ordinal}");
         out.name.iter_mut().zip(name.bytes()).for_each(|(slot, byte)| *slot = byte as _);
@@ -99,7 +87,8 @@ pub extern "C" fn queue_groups(
         }
     });
     // SAFETY: `room` belongs to `out`.
-    unsafe { out.fill(room, &groups) }
+    unsafe { out.fill(room, &groups) };
+    ZE_RESULT_SUCCESS
 }
 
 pub extern "C" fn can_access_peer(_: Handle, _: Handle, out: Out<ze_bool_t>) -> ze_result_t {

@@ -3,8 +3,8 @@
 use level_zero_sys::*;
 
 use crate::commands::*;
-use crate::memory;
 use crate::objects::*;
+use crate::{ipc, memory};
 
 macro_rules! table {
     ($getter:ident, $table:ty, { $($slot:ident: $function:expr,)* }) => {
@@ -91,9 +91,9 @@ table!(zeGetMemProcAddrTable, ze_mem_dditable_t, {
     pfnFree: memory::free,
     pfnGetAllocProperties: memory::properties,
     pfnGetAddressRange: memory::range,
-    pfnGetIpcHandle: memory::export,
-    pfnOpenIpcHandle: memory::open,
-    pfnCloseIpcHandle: memory::close,
+    pfnGetIpcHandle: ipc::export,
+    pfnOpenIpcHandle: ipc::open,
+    pfnCloseIpcHandle: ipc::close,
 });
 
 empty_tables! {

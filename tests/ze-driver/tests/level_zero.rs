@@ -1,17 +1,16 @@
 //! The driver's own promises, and what only it can show of gpu-attr and gpu-mem.
-//! Each test has a process to itself, since switches and counters are global.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::process::ExitStatusExt;
-use std::process::{Command, ExitStatus};
 use std::ptr::{null_mut, with_exposed_provenance, without_provenance};
 
 use gpu_attr::MemoryKind::{LevelZeroDevice, LevelZeroHost, LevelZeroShared};
 use gpu_attr::{Attributes, Backend, Error};
-use gpu_mem::{Allocation, Copies, Device, Mapping};
+use gpu_mem::{Allocation, Copies, Device, Handle, Mapping};
 use level_zero_sys::*;
-use libtest_mimic::{Arguments, Trial};
 use rankwire_core::{Copier, Fault, Token};
+use test_gpu::isolated::{self, child};
+use test_gpu::named;
 use ze_test_driver::{Switch, counters, set};
 
 macro_rules! ze {
@@ -81,6 +80,68 @@ fn a_reused_address_has_a_new_id() {
 fn ids_that_are_addresses_are_withheld() {
     set(Switch::AddressIds, true);
     assert_eq!(device_memory(100).attributes().id(), None);
+}
+
+fn where_small_allocations_are_pooled_only_those_lack_an_id() {
+    set(Switch::PoolSmallAllocations, true);
+    let (context, device, first) = own_memory();
+    // SAFETY: the context is never destroyed.
+    let own = unsafe { Device::from_level_zero(context.addr(), device.addr()) }.unwrap();
+    let users = |len| {
+        let mut memory = null_mut();
+        ze!(zeMemAllocDevice(context, &Default::default(), len, 0, device, &mut memory));
+        query(memory.addr(), len).unwrap().id()
+    };
+    assert_eq!([query(first, 1).unwrap().id(), users(100), users(2 << 20)], [None; 3]);
+    let ours = |kind| Allocation::new(&own, kind, 100).unwrap().attributes().id();
+    let mut ids = vec![users((2 << 20) + 1), users(8 << 20)];
+    ids.extend([LevelZeroDevice, LevelZeroDevice, LevelZeroShared].map(ours));
+    let distinct: std::collections::HashSet<_> = ids.iter().flatten().collect();
+    assert_eq!(distinct.len(), ids.len(), "{ids:?}");
+}
+
+fn a_neural_processor_is_no_gpu() {
+    set(Switch::NpuFirst, true);
+    let names: Vec<_> = Device::list()
+        .into_iter()
+        .filter(|it| it.backend == Backend::LevelZero)
+        .map(|it| it.name)
+        .collect();
+    assert_eq!(names, ["Test GPU 0", "Test GPU 1"]);
+    assert_eq!(device_memory(1).attributes().device(), Some(1));
+}
+
+/// The number that the exporter's driver put first in its handle.
+fn exporters_number(handle: &Handle) -> i32 {
+    const DRIVERS_PART: usize = 32;
+    i32::from_ne_bytes(handle.0[DRIVERS_PART..][..4].try_into().unwrap())
+}
+
+fn a_descriptor_may_arrive_under_the_number_that_it_had_in_the_exporter() {
+    let memory = device_memory(3);
+    memory.write(0, b"abc").unwrap();
+    let export = gpu_mem::export(memory.attributes()).unwrap();
+    // A driver closes its descriptor when the handle is put, and the number is soon used again.
+    let other = std::fs::File::open("/dev/null").unwrap();
+    // SAFETY: the driver only ever closes that number.
+    assert!(unsafe { libc::dup2(other.as_raw_fd(), exporters_number(&export.handle)) } >= 0);
+    let mut importer = child("import_under_the_same_number");
+    importer.arg(hex::encode(export.handle.0)).stdin(export.fd.unwrap());
+    assert!(importer.status().unwrap().success());
+}
+
+fn import_under_the_same_number() {
+    let handle = Handle(hex::decode(isolated::argument()).unwrap().try_into().unwrap());
+    // SAFETY: this process has opened nothing yet, and never closes the copy.
+    let fd = unsafe { BorrowedFd::borrow_raw(libc::dup2(0, exporters_number(&handle))) };
+    let (device, mut bytes) = (Device::open(Backend::LevelZero, 1).unwrap(), [0_u8; 3]);
+    // SAFETY: the parent keeps its three bytes until this process has ended.
+    unsafe {
+        let mapping = Mapping::open(&device, &handle, Some(fd)).unwrap();
+        let to = bytes.as_mut_ptr().expose_provenance();
+        gpu_mem::copy_now(&device, to, mapping.address(), 3).unwrap();
+    }
+    assert_eq!(&bytes, b"abc");
 }
 
 fn a_context_is_known_only_while_it_is_registered() {
@@ -193,21 +254,13 @@ fn memory_above_4_gib_works_and_a_list_waits_for_its_event() {
 
 fn the_cpu_faults_on_device_memory() {
     const SIGSEGV: i32 = 11;
-    assert_eq!(child("touch").signal(), Some(SIGSEGV));
+    assert_eq!(child("touch").status().unwrap().signal(), Some(SIGSEGV));
 }
 
 fn touch() {
     let memory = device_memory(1);
     // SAFETY: none; this process exists to fault here.
     unsafe { with_exposed_provenance::<u8>(memory.address()).read_volatile() };
-}
-
-fn child(name: &str) -> ExitStatus {
-    Command::new(std::env::current_exe().unwrap()).args(["--child", name]).status().unwrap()
-}
-
-macro_rules! named {
-    ($($test:ident),*) => { [$((stringify!($test), $test as fn())),*] };
 }
 
 fn main() {
@@ -217,6 +270,9 @@ fn main() {
         each_kind_is_known_from_inside_and_up_to_its_end,
         a_reused_address_has_a_new_id,
         ids_that_are_addresses_are_withheld,
+        where_small_allocations_are_pooled_only_those_lack_an_id,
+        a_neural_processor_is_no_gpu,
+        a_descriptor_may_arrive_under_the_number_that_it_had_in_the_exporter,
         a_context_is_known_only_while_it_is_registered,
         an_unregistered_context_is_found_on_a_driver_that_looks_across_contexts,
         without_devices_everything_is_host_and_no_context_is_made,
@@ -227,19 +283,5 @@ fn main() {
         memory_above_4_gib_works_and_a_list_waits_for_its_event,
         the_cpu_faults_on_device_memory
     ];
-    if let [flag, wanted] = &std::env::args().skip(1).collect::<Vec<_>>()[..]
-        && flag == "--child"
-    {
-        let no_core_file = rustix::process::Rlimit { current: Some(0), maximum: Some(0) };
-        rustix::process::setrlimit(rustix::process::Resource::Core, no_core_file).unwrap();
-        return tests.into_iter().chain(named![touch]).find(|test| test.0 == wanted).unwrap().1();
-    }
-    let trials = tests.map(|(name, _)| {
-        let run = move || match child(name) {
-            status if status.success() => Ok(()),
-            status => Err(status.into()),
-        };
-        Trial::test(name, run).with_ignored_flag(load().is_err())
-    });
-    libtest_mimic::run(&Arguments::from_args(), trials.into()).exit()
+    isolated::main(tests, named![touch, import_under_the_same_number], || load().is_ok());
 }

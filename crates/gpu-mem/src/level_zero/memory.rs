@@ -1,6 +1,6 @@
 //! Level Zero allocations, and mappings of other processes' allocations.
 
-use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 use std::sync::Arc;
 
@@ -17,6 +17,10 @@ use crate::backend::{Memory, Ticket};
 
 /// The driver's handle starts with a descriptor, which means nothing to another process.
 const FD_LEN: usize = size_of::<RawFd>();
+
+fn exporters_number(ticket: &Ticket) -> RawFd {
+    RawFd::from_ne_bytes(std::array::from_fn(|index| ticket[index]))
+}
 
 struct Usm {
     address: usize,
@@ -65,15 +69,24 @@ pub(super) fn allocate(
         stype: ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC,
         ..Default::default()
     };
+    let export = ExportDescription::DMA_BUF;
+    let for_export =
+        &ze_device_mem_alloc_desc_t { pNext: (&raw const export).cast(), ..*on_device };
     let mut pointer = null_mut();
     let out = &raw mut pointer;
     // SAFETY: we hold the context, and the device is one of its own.
     let (call, code) = unsafe {
         match kind {
-            MemoryKind::LevelZeroDevice => (
-                "zeMemAllocDevice",
-                (ze.zeMemAllocDevice)(context, on_device, len, ALIGNMENT, device, out),
-            ),
+            MemoryKind::LevelZeroDevice => {
+                let allocate =
+                    |wanted| (ze.zeMemAllocDevice)(context, wanted, len, ALIGNMENT, device, out);
+                // Memory for export is never cut from a pool, and so has an id of its own.
+                let code = allocate(for_export);
+                (
+                    "zeMemAllocDevice",
+                    if code == ZE_RESULT_SUCCESS { code } else { allocate(on_device) },
+                )
+            }
             MemoryKind::LevelZeroHost => {
                 ("zeMemAllocHost", (ze.zeMemAllocHost)(context, on_host, len, ALIGNMENT, out))
             }
@@ -107,7 +120,7 @@ pub(super) fn export(gpu: &ZeGpu, memory: &Attributes) -> Result<(Ticket, OwnedF
     check("zeMemGetIpcHandle", code).map_err(refused)?;
     let mut ticket: Ticket = [0; size_of::<Ticket>()];
     ticket.iter_mut().zip(handle.data).for_each(|(slot, byte)| *slot = byte as u8);
-    let number = RawFd::from_ne_bytes(std::array::from_fn(|index| ticket[index]));
+    let number = exporters_number(&ticket);
     if number < 0 {
         return Err(refused(fault("its handle holds no file descriptor")));
     }
@@ -129,6 +142,12 @@ pub(super) unsafe fn map(
 ) -> Result<Box<dyn Memory>, Refusal> {
     let refused = |cause: Fault| Refusal::new("the driver refused to map the peer's memory", cause);
     let held = gpu.hold().map_err(refused)?;
+    // Intel's driver takes an unchanged number for the exporter's, and fetches whatever that process
+    // has open under it by now.
+    let is_same = fd.as_raw_fd() == exporters_number(ticket);
+    let renumbered = is_same.then(|| fd.try_clone_to_owned()).transpose();
+    let renumbered = renumbered.map_err(|error| refused(fault(error)))?;
+    let fd = renumbered.as_ref().map_or(fd, AsFd::as_fd);
     let mut bytes = *ticket;
     bytes[..FD_LEN].copy_from_slice(&fd.as_raw_fd().to_ne_bytes());
     let handle = ze_ipc_mem_handle_t { data: std::array::from_fn(|index| bytes[index] as _) };

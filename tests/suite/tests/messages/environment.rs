@@ -21,7 +21,7 @@ pub fn cases() -> Vec<Case> {
         Case::new(format!("host_messages_pass_silently_{name}"), 2, body).then(is_silent)
     };
     let on_test_driver = |name, switch| {
-        gpuless(name, Backend::LevelZero).with(Backend::LevelZero).env("ZE_TEST_DRIVER", switch)
+        gpuless(name, Backend::LevelZero).with(Backend::LevelZero).env("TEST_GPU", switch)
     };
     let missing = |name, named: &'static str| {
         let body = move || {

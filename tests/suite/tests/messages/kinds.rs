@@ -64,7 +64,7 @@ pub fn cases() -> Vec<Case> {
             cases.extend(in_each_mode(Setup::StrictWithoutHmem, Stages));
             cases.extend(in_each_mode(Setup::StrictRefusing, HandsOverButUsmShared));
             let refusing = |variant, switch| {
-                matrix(node, variant, [OneNodeRefused; 2]).env("ZE_TEST_DRIVER", switch)
+                matrix(node, variant, [OneNodeRefused; 2]).env("TEST_GPU", switch)
             };
             cases.extend([
                 matrix(Setup::Tcp, "_with_unequal_chunks", [Stages; 2])

@@ -33,7 +33,7 @@ pub fn cases() -> Vec<Case> {
         case!(Backend::Cuda, 2, memory_that_cannot_be_exported_arrives_and_says_why),
         case!(Backend::Cuda, 2, virtual_memory_arrives_and_says_why),
         case!(Backend::LevelZero, 2, memory_that_cannot_be_exported_arrives_and_says_why)
-            .env("ZE_TEST_DRIVER", "refuse-ipc-export"),
+            .env("TEST_GPU", "refuse-ipc-export"),
     ]);
     cases
 }

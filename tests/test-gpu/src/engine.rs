@@ -1,5 +1,6 @@
 //! Runs a queue's commands on a thread of its own: late, and between barriers in reverse.
 
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::mpsc::{Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, OnceLock};
 use std::thread;
@@ -53,6 +54,16 @@ pub enum Work {
         byte: u8,
         len: usize,
     },
+    /// Stores a value in an aligned word.
+    Write {
+        to: Place,
+        value: u32,
+    },
+    /// Waits until an aligned word is at least a value.
+    Await {
+        word: Place,
+        value: u32,
+    },
     /// Follows everything before it, and precedes everything after it.
     Barrier,
 }
@@ -70,7 +81,8 @@ impl Command {
     }
 
     fn may_be_reordered(&self) -> bool {
-        self.waits.is_empty() && !matches!(self.work, Work::Barrier)
+        self.waits.is_empty()
+            && !matches!(self.work, Work::Barrier | Work::Write { .. } | Work::Await { .. })
     }
 
     fn run(&self) {
@@ -89,12 +101,23 @@ impl Command {
             }
             // SAFETY: as above.
             Work::Fill { to, byte, len } => unsafe { to.pointer().write_bytes(*byte, *len) },
+            Work::Write { to, value } => atomic(to).store(*value, Ordering::Release),
+            Work::Await { word, value } => {
+                while atomic(word).load(Ordering::Acquire) < *value {
+                    thread::sleep(LATENESS);
+                }
+            }
             Work::Barrier => {}
         }
         if let Some(flag) = &self.signal {
             flag.set(true);
         }
     }
+}
+
+fn atomic(word: &Place) -> &AtomicU32 {
+    // SAFETY: the driver checked the word's range and alignment.
+    unsafe { AtomicU32::from_ptr(word.pointer().cast()) }
 }
 
 pub struct Engine {
