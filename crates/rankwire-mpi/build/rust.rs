@@ -29,11 +29,11 @@ pub fn constants(constants: &[Constant]) -> String {
 
 fn scalar(base: &str) -> &'static str {
     match base {
-        "int" | "Fint" => "i32",
+        "int" | "Fint" | "T_cb_safety" | "T_source_order" => "i32",
         "double" => "f64",
         "Aint" | "Count" | "Offset" => "i64",
         "Status" | "F08_status" => "Status",
-        _ if HANDLES.contains(&base) => "Handle",
+        _ if HANDLES.contains(&base) || base.starts_with("T_") => "Handle",
         _ => "u8",
     }
 }
@@ -59,7 +59,7 @@ pub fn export(function: &Function) -> String {
         let (rust_type, argument) = crossing(parameter, &local);
         declared.push(format!("{local}: {rust_type}"));
         passed.push(argument);
-        if matches!(parameter.base, "Comm" | "Win") && rust_type == "Handle" {
+        if matches!(parameter.base, "Comm" | "Win" | "File" | "Session") && rust_type == "Handle" {
             comm.get_or_insert(local);
         }
     }
@@ -78,10 +78,6 @@ pub fn export(function: &Function) -> String {
     let call =
         format!("crate::{module}::{}({passed})", family.trim_start_matches("X_").to_lowercase());
     let body = match *module {
-        // Programs ignore the errors of the tools interface, and go on to loop over the count.
-        "unsupported" if family.starts_with("T_") && family.ends_with("_get_num") => {
-            format!("_ = {passed}.set(0); crate::boundary::unsupported({name:?}, {comm})")
-        }
         "unsupported" => format!("crate::boundary::unsupported({name:?}, {comm})"),
         "conversion" if scalar(function.returns) == "i32" => {
             format!("crate::conversion::to_int({passed})")

@@ -22,9 +22,20 @@ pub fn enter(function: &'static str, comm: Handle, call: impl FnOnce() -> Result
 #[cold]
 #[inline(never)]
 fn raise(function: &str, comm: Handle, error: Error) -> i32 {
-    let code = error.code(function);
-    handlers::invoke(error.0.comm.unwrap_or(comm), code);
-    code
+    // The standard keeps the tools interface away from error handlers and from other classes.
+    if function.starts_with("MPI_T_") {
+        tracing::info!("{function}: {}", error.0.text);
+        return if error.0.class < T_ERR_CANNOT_INIT { T_ERR_INVALID } else { error.0.class };
+    }
+    let is_on_file = function.starts_with("MPI_File_") || function.contains("_datarep");
+    let (code, object) = (error.code(function), error.0.comm.unwrap_or(comm));
+    let (object, handler) = match error.0.handler {
+        Some(handler) => (object, handler),
+        None => handlers::responsible(object, is_on_file),
+    };
+    let left = handler.invoke(object, code);
+    // As in MPICH, a file's handler may change what the call returns.
+    if is_on_file { left } else { code }
 }
 
 #[inline(never)]
@@ -40,6 +51,5 @@ pub fn unsupported(function: &'static str, comm: Handle) -> i32 {
     {
         tracing::warn!("{function}: {}", error.0.text);
     }
-    // The standard keeps the tools interface away from error handlers.
-    if function.starts_with("MPI_T_") { error.code(function) } else { raise(function, comm, error) }
+    raise(function, comm, error)
 }

@@ -1,7 +1,10 @@
 //! Starts and ends the library, and answers questions about it.
+//!
+//! The rank joins its job at the first `MPI_Init` or session. A session may follow the end of all
+//! others, so a process that has had one leaves the job only when it exits.
 
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicBool, AtomicI32, Ordering::*};
+use std::sync::{Mutex, OnceLock};
 use std::thread::{self, ThreadId};
 
 use rankwire::{Backend, Device};
@@ -9,29 +12,91 @@ use rankwire::{Backend, Device};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{Result, ensure, fail};
+use crate::registry::lock;
 use crate::{attributes, comm, request};
 
 static MAIN_THREAD: OnceLock<ThreadId> = OnceLock::new();
 static THREAD_LEVEL: AtomicI32 = AtomicI32::new(THREAD_SINGLE);
-static IS_FINALIZED: AtomicBool = AtomicBool::new(false);
+static HAS_WORLD_ENDED: AtomicBool = AtomicBool::new(false);
+static IS_CONCURRENT: AtomicBool = AtomicBool::new(false);
+static HAS_LEFT: AtomicBool = AtomicBool::new(false);
+
+/// The sessions that have not ended, and the process that made the first. Held while the rank joins.
+static SESSIONS: Mutex<(usize, Option<u32>)> = Mutex::new((0, None));
 
 /// Whether several threads may be in the library at once.
 #[inline]
 pub fn is_concurrent() -> bool {
-    THREAD_LEVEL.load(Relaxed) == THREAD_MULTIPLE
+    IS_CONCURRENT.load(Relaxed)
 }
 
+/// Whether the rank has left its job.
 #[inline]
 pub fn is_finalized() -> bool {
-    IS_FINALIZED.load(Acquire)
+    HAS_LEFT.load(Acquire)
+}
+
+pub fn has_joined() -> bool {
+    comm::any().is_some()
+}
+
+/// The caller holds the lock of [`SESSIONS`].
+fn join(level: i32) -> Result {
+    if level == THREAD_MULTIPLE && !IS_CONCURRENT.swap(true, Relaxed) {
+        comm::forget_all();
+    }
+    if has_joined() {
+        return Ok(());
+    }
+    unbuffer_stdout();
+    comm::predefine(rankwire::init()?)
+}
+
+fn leave() -> Result {
+    request::reap_orphans();
+    comm::get(COMM_WORLD)?.ranks.clone().finalize()?;
+    HAS_LEFT.store(true, Release);
+    comm::forget_all();
+    Ok(())
 }
 
 fn begin(level: i32) -> Result {
     let is_first = MAIN_THREAD.set(thread::current().id()).is_ok();
     ensure!(is_first, ERR_OTHER, "MPI can be initialised only once");
     THREAD_LEVEL.store(level, Relaxed);
-    unbuffer_stdout();
-    comm::predefine(rankwire::init()?)
+    let _sessions = lock(&SESSIONS);
+    join(level)
+}
+
+pub fn begin_session(level: i32) -> Result {
+    let (open, process) = &mut *lock(&SESSIONS);
+    ensure!(
+        !is_finalized(),
+        ERR_OTHER,
+        "MPI_Finalize has taken this rank out of its job; make a first session before that call"
+    );
+    join(level)?;
+    if process.replace(std::process::id()).is_none() {
+        // SAFETY: the library is never unloaded once it has started.
+        unsafe { libc::atexit(leave_at_exit) };
+    }
+    *open += 1;
+    Ok(())
+}
+
+pub fn end_session() {
+    lock(&SESSIONS).0 -= 1;
+}
+
+/// A process that exits with a session or the world still open has failed, and waits for nobody.
+extern "C" fn leave_at_exit() {
+    let is_world_open = MAIN_THREAD.get().is_some() && !HAS_WORLD_ENDED.load(Acquire);
+    // A forked child must not act for the rank.
+    let is_done = SESSIONS.try_lock().is_ok_and(|it| *it == (0, Some(std::process::id())));
+    if is_done && !is_world_open {
+        flush_files();
+        crate::boundary::enter("MPI_Session_finalize", COMM_WORLD, leave);
+    }
 }
 
 /// A rank is killed when another fails, and what it has buffered would be lost.
@@ -56,21 +121,32 @@ pub fn init(_argc: Ptr<i32>, _argv: Ptr<u8>) -> Result {
     begin(THREAD_SINGLE)
 }
 
-pub fn init_thread(_argc: Ptr<i32>, _argv: Ptr<u8>, required: i32, provided: Ptr<i32>) -> Result {
+/// Every level is provided.
+pub fn level_for(required: i32) -> i32 {
     let levels = [THREAD_SINGLE, THREAD_FUNNELED, THREAD_SERIALIZED];
-    let level = levels.into_iter().find(|&level| level >= required).unwrap_or(THREAD_MULTIPLE);
+    levels.into_iter().find(|&level| level >= required).unwrap_or(THREAD_MULTIPLE)
+}
+
+pub fn init_thread(_argc: Ptr<i32>, _argv: Ptr<u8>, required: i32, provided: Ptr<i32>) -> Result {
+    let level = level_for(required);
     provided.set(level)?;
     begin(level)
 }
 
 pub fn finalize() -> Result {
+    if MAIN_THREAD.get().is_none() || HAS_WORLD_ENDED.load(Acquire) {
+        return Err(comm::not_running());
+    }
     let world = comm::get(COMM_WORLD)?;
     attributes::delete_all(&comm::get(COMM_SELF)?.attributes, COMM_SELF)?;
     attributes::delete_all(&world.attributes, COMM_WORLD)?;
-    request::reap_orphans();
-    world.ranks.clone().finalize()?;
-    IS_FINALIZED.store(true, Release);
-    comm::forget_all();
+    if lock(&SESSIONS).1.is_none() {
+        leave()?;
+    } else if let Err(error) = world.ranks.barrier() {
+        // A rank that has had no session leaves the job at once.
+        ensure!(error.kind() == rankwire::ErrorKind::PeerFinalized, ERR_OTHER, "{error}");
+    }
+    HAS_WORLD_ENDED.store(true, Release);
     Ok(())
 }
 
@@ -91,7 +167,7 @@ pub fn initialized(flag: Ptr<i32>) -> Result {
 }
 
 pub fn finalized(flag: Ptr<i32>) -> Result {
-    flag.set(is_finalized().into())
+    flag.set(HAS_WORLD_ENDED.load(Acquire).into())
 }
 
 pub fn query_thread(level: Ptr<i32>) -> Result {

@@ -1,6 +1,7 @@
 //! Errors, their classes, and the codes by which C learns their texts.
 
 use std::collections::BTreeMap;
+use std::io;
 use std::sync::Mutex;
 
 use rankwire::ErrorKind;
@@ -8,6 +9,7 @@ use rankwire::ErrorKind;
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::comm::{self, Comm};
+use crate::handlers::Handler;
 use crate::registry::{Shared, lock};
 
 pub type Result<T = ()> = std::result::Result<T, Error>;
@@ -24,6 +26,8 @@ pub struct Details {
     pub comm: Option<Handle>,
     /// Keeps that communicator, if it has been freed, until its handler has been told.
     kept: Option<Shared<Comm>>,
+    /// The handler of an object that has gone, or could not be made.
+    pub handler: Option<Handler>,
 }
 
 macro_rules! fail {
@@ -53,11 +57,22 @@ impl Error {
     #[cold]
     #[inline(never)]
     pub fn new(class: i32, text: std::fmt::Arguments<'_>) -> Self {
-        Self(Box::new(Details { class, text: text.to_string(), comm: None, kept: None }))
+        Self(Box::new(Details {
+            class,
+            text: text.to_string(),
+            comm: None,
+            kept: None,
+            handler: None,
+        }))
     }
 
     pub fn on(mut self, comm: Handle) -> Self {
         (self.0.comm, self.0.kept) = (Some(comm), comm::get(comm).ok());
+        self
+    }
+
+    pub fn for_handler(mut self, object: Handle, handler: Handler) -> Self {
+        (self.0.comm, self.0.handler) = (Some(object), Some(handler));
         self
     }
 
@@ -89,9 +104,25 @@ impl From<rankwire::Error> for Error {
             ErrorKind::OutsideWindow => ERR_RMA_RANGE,
             ErrorKind::WrongEpoch => ERR_RMA_SYNC,
             ErrorKind::Unsupported => ERR_UNSUPPORTED_OPERATION,
+            ErrorKind::File => error.io_kind().map_or(ERR_IO, class_in_file),
             _ => ERR_OTHER,
         };
         fail!(class, "{error}")
+    }
+}
+
+fn class_in_file(cause: io::ErrorKind) -> i32 {
+    use io::ErrorKind::*;
+    match cause {
+        NotFound => ERR_NO_SUCH_FILE,
+        AlreadyExists => ERR_FILE_EXISTS,
+        PermissionDenied => ERR_ACCESS,
+        ReadOnlyFilesystem => ERR_READ_ONLY,
+        StorageFull => ERR_NO_SPACE,
+        QuotaExceeded => ERR_QUOTA,
+        InvalidFilename | NotADirectory | IsADirectory => ERR_BAD_FILE,
+        ResourceBusy | ExecutableFileBusy => ERR_FILE_IN_USE,
+        _ => ERR_IO,
     }
 }
 

@@ -7,13 +7,23 @@ use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{self, Result, ensure, fail};
 use crate::registry::{Registry, lock};
-use crate::{comm, environment, window};
+use crate::session::SESSIONS;
+use crate::{comm, environment, file, window};
 
 type Callback = unsafe extern "C" fn(*mut Handle, *mut i32, ...);
 
+/// What a handler can be set on.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Kind {
+    Comm,
+    Win,
+    File,
+    Session,
+}
+
 pub struct Counted {
     callback: Callback,
-    is_for_windows: bool,
+    kind: Kind,
     /// Handles that the program holds, and objects that use it.
     users: usize,
 }
@@ -31,6 +41,29 @@ pub struct Handler(Handle);
 
 impl Handler {
     pub const FATAL: Self = Self(ERRORS_ARE_FATAL);
+    pub const RETURN: Self = Self(ERRORS_RETURN);
+
+    /// A use of the program's handler, for an object of that kind.
+    pub fn of(handle: Handle, kind: Kind) -> Result<Self> {
+        let suits = is_predefined(handle) || HANDLERS.with(handle, |it| it.kind == kind)?;
+        ensure!(suits, ERR_ARG, "the error handler was made for another kind of object");
+        Self::new(handle)
+    }
+
+    /// Tells it of an error, and gives the code as it has left it.
+    pub fn invoke(&self, mut object: Handle, mut code: i32) -> i32 {
+        if let Ok(callback) = HANDLERS.with(self.0, |it| it.callback) {
+            // SAFETY: the program gave this function for such calls.
+            unsafe { callback(&mut object, &mut code) }
+        } else if self.0 != ERRORS_RETURN {
+            let (class, text) = error::describe(code).unwrap_or((ERR_UNKNOWN, Vec::new()));
+            let line = [b"rankwire: ", &text[..], b"\n"].concat();
+            environment::flush_files();
+            let _ = std::io::Write::write_all(&mut std::io::stderr(), &line);
+            environment::end_job(class.clamp(1, 255));
+        }
+        code
+    }
 
     fn new(handle: Handle) -> Result<Self> {
         if !is_predefined(handle) {
@@ -67,41 +100,35 @@ fn release(handle: Handle) -> Result {
     Ok(())
 }
 
-/// Tells a communicator's or a window's handler of an error.
+/// The object whose handler hears of an error, and that handler.
 ///
 /// An error that has no communicator is `MPI_COMM_SELF`'s since MPI 4, and was `MPI_COMM_WORLD`'s
 /// before. A program that sets no handler on the former expects the old rule.
-pub fn invoke(mut handle: Handle, mut code: i32) {
-    let of_window = window::WINDOWS.get(handle).map(|it| lock(&it.handler).clone()).ok();
-    if of_window.is_none() && comm::get(handle).is_err() {
-        handle = if HAS_SET_ON_SELF.load(Relaxed) { COMM_SELF } else { COMM_WORLD };
+pub fn responsible(object: Handle, is_on_file: bool) -> (Handle, Handler) {
+    let of_comm = |comm| comm::get(comm).map(|it| lock(&it.handler).clone());
+    let of_file = file::FILES.get(object).map(|it| lock(&it.handler).clone());
+    if is_on_file && of_file.is_err() {
+        return (FILE_NULL, lock(&file::DEFAULT_HANDLER).clone());
     }
-    let of_comm = || comm::get(handle).map_or(Handler::FATAL, |it| lock(&it.handler).clone());
-    let handler = of_window.unwrap_or_else(of_comm);
-    if let Ok(callback) = HANDLERS.with(handler.0, |it| it.callback) {
-        // SAFETY: the program gave this function for such calls.
-        unsafe { callback(&mut handle, &mut code) }
-    } else if handler.0 != ERRORS_RETURN {
-        let (class, text) = error::describe(code).unwrap_or((ERR_UNKNOWN, Vec::new()));
-        let line = [b"rankwire: ", &text[..], b"\n"].concat();
-        environment::flush_files();
-        let _ = std::io::Write::write_all(&mut std::io::stderr(), &line);
-        environment::end_job(class.clamp(1, 255));
-    }
+    let own = of_file
+        .or_else(|_| window::WINDOWS.get(object).map(|it| lock(&it.handler).clone()))
+        .or_else(|_| SESSIONS.get(object).map(|it| lock(&it.handler).clone()))
+        .or_else(|_| of_comm(object));
+    own.map(|handler| (object, handler)).unwrap_or_else(|_| {
+        let comm = if HAS_SET_ON_SELF.load(Relaxed) { COMM_SELF } else { COMM_WORLD };
+        (comm, of_comm(comm).unwrap_or(Handler::FATAL))
+    })
 }
 
-fn create(function: Ptr<u8>, is_for_windows: bool, handle: Ptr<Handle>) -> Result {
-    // SAFETY: the handlers of communicators and of windows have this shape.
+fn create(function: Ptr<u8>, kind: Kind, handle: Ptr<Handle>) -> Result {
+    // SAFETY: the handlers of all kinds of object have this shape.
     let callback =
         unsafe { function.callback() }.ok_or_else(|| fail!(ERR_ARG, "the function is null"))?;
-    HANDLERS.publish(Counted { callback, is_for_windows, users: 1 }, handle)
+    HANDLERS.publish(Counted { callback, kind, users: 1 }, handle)
 }
 
-fn set(place: &Mutex<Handler>, is_window: bool, handler: Handle) -> Result {
-    let suits =
-        is_predefined(handler) || HANDLERS.with(handler, |it| it.is_for_windows == is_window)?;
-    ensure!(suits, ERR_ARG, "the error handler was made for another kind of object");
-    let new = Handler::new(handler)?;
+fn set(place: &Mutex<Handler>, kind: Kind, handler: Handle) -> Result {
+    let new = Handler::of(handler, kind)?;
     *lock(place) = new;
     Ok(())
 }
@@ -116,16 +143,17 @@ fn get(place: &Mutex<Handler>, handle: Ptr<Handle>) -> Result {
 
 fn call(object: Handle, code: i32) -> Result {
     ensure!(code >= 0, ERR_ARG, "{code} is not an error code");
-    invoke(object, code);
+    let (object, handler) = responsible(object, object == FILE_NULL);
+    handler.invoke(object, code);
     Ok(())
 }
 
 pub fn comm_create_errhandler(function: Ptr<u8>, handle: Ptr<Handle>) -> Result {
-    create(function, false, handle)
+    create(function, Kind::Comm, handle)
 }
 
 pub fn comm_set_errhandler(comm: Handle, handler: Handle) -> Result {
-    set(&comm::get(comm)?.handler, false, handler)?;
+    set(&comm::get(comm)?.handler, Kind::Comm, handler)?;
     HAS_SET_ON_SELF.fetch_or(comm == COMM_SELF, Relaxed);
     Ok(())
 }
@@ -139,11 +167,11 @@ pub fn comm_call_errhandler(comm: Handle, code: i32) -> Result {
 }
 
 pub fn win_create_errhandler(function: Ptr<u8>, handle: Ptr<Handle>) -> Result {
-    create(function, true, handle)
+    create(function, Kind::Win, handle)
 }
 
 pub fn win_set_errhandler(window: Handle, handler: Handle) -> Result {
-    set(&window::get(window)?.handler, true, handler)
+    set(&window::get(window)?.handler, Kind::Win, handler)
 }
 
 pub fn win_get_errhandler(window: Handle, handle: Ptr<Handle>) -> Result {
@@ -152,6 +180,46 @@ pub fn win_get_errhandler(window: Handle, handle: Ptr<Handle>) -> Result {
 
 pub fn win_call_errhandler(window: Handle, code: i32) -> Result {
     window::get(window).and_then(|_| call(window, code))
+}
+
+fn with_handler_of(file: Handle, visit: impl FnOnce(&Mutex<Handler>) -> Result) -> Result {
+    if file == FILE_NULL {
+        visit(&file::DEFAULT_HANDLER)
+    } else {
+        visit(&file::FILES.get(file)?.handler)
+    }
+}
+
+pub fn file_create_errhandler(function: Ptr<u8>, handle: Ptr<Handle>) -> Result {
+    create(function, Kind::File, handle)
+}
+
+pub fn file_set_errhandler(file: Handle, handler: Handle) -> Result {
+    with_handler_of(file, |place| set(place, Kind::File, handler))
+}
+
+pub fn file_get_errhandler(file: Handle, handle: Ptr<Handle>) -> Result {
+    with_handler_of(file, |place| get(place, handle))
+}
+
+pub fn file_call_errhandler(file: Handle, code: i32) -> Result {
+    with_handler_of(file, |_| call(file, code))
+}
+
+pub fn session_create_errhandler(function: Ptr<u8>, handle: Ptr<Handle>) -> Result {
+    create(function, Kind::Session, handle)
+}
+
+pub fn session_set_errhandler(session: Handle, handler: Handle) -> Result {
+    set(&SESSIONS.get(session)?.handler, Kind::Session, handler)
+}
+
+pub fn session_get_errhandler(session: Handle, handle: Ptr<Handle>) -> Result {
+    get(&SESSIONS.get(session)?.handler, handle)
+}
+
+pub fn session_call_errhandler(session: Handle, code: i32) -> Result {
+    SESSIONS.get(session).and_then(|_| call(session, code))
 }
 
 pub fn errhandler_free(handle: Ptr<Handle>) -> Result {

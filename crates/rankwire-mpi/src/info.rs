@@ -19,9 +19,14 @@ pub fn has_hint(handle: Handle, key: &str, value: &str) -> bool {
     get(handle).is_ok_and(|info| info.contains(&(key.into(), value.into())))
 }
 
+/// The hints in an info object, which may be null.
+pub fn hints(handle: Handle) -> Result<Info> {
+    if handle == INFO_NULL { Ok(Info::new()) } else { get(handle) }
+}
+
 /// Checks that a handle is one of hints, or null.
 pub fn check_hints(handle: Handle) -> Result {
-    if handle == INFO_NULL { Ok(()) } else { get(handle).map(drop) }
+    hints(handle).map(drop)
 }
 
 /// The key and value that name the kinds of memory in which a buffer may lie.

@@ -16,6 +16,7 @@ mod conversion;
 mod datatype;
 mod environment;
 mod error;
+mod file;
 mod handlers;
 mod info;
 mod memory;
@@ -23,7 +24,9 @@ mod op;
 mod p2p;
 mod registry;
 mod request;
+mod session;
 mod status;
+mod tools;
 mod window;
 
 /// The standard's constants, without their prefix. Some are of use only to C.

@@ -129,6 +129,16 @@ impl<T> Registry<T> {
         Some(lock(&self.slots).all.get(slot)?.as_ref()?.0)
     }
 
+    /// `visit` must not call the program, which may call back.
+    pub fn filter_map<R>(&self, mut visit: impl FnMut(Handle, &T) -> Option<R>) -> Vec<R> {
+        lock(&self.slots)
+            .all
+            .iter()
+            .flatten()
+            .filter_map(|(handle, it)| visit(*handle, it))
+            .collect()
+    }
+
     #[cold]
     fn invalid(&self, handle: Handle) -> Error {
         let why = match handle {

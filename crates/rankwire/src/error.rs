@@ -1,6 +1,7 @@
 //! What can go wrong, in words that name the cause and the cure.
 
-use std::fmt;
+use std::path::Path;
+use std::{fmt, io};
 
 use rankwire_core::Fault;
 
@@ -45,6 +46,8 @@ pub enum ErrorKind {
     OutsideWindow,
     /// A call on a window does not fit the epoch that this rank is in.
     WrongEpoch,
+    /// The file system refused a call. [`Error::io_kind`] says why.
+    File,
 }
 
 /// A failed call. Its text names the cause and the cure.
@@ -56,12 +59,14 @@ struct Details {
     kind: ErrorKind,
     text: String,
     status: Option<Status>,
+    /// The system's code, for an error of a file. 0 if the file ended too soon.
+    errno: Option<i32>,
 }
 
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, text: text.into(), status: None }))
+        Self(Box::new(Details { kind, text: text.into(), status: None, errno: None }))
     }
 
     #[cold]
@@ -80,6 +85,38 @@ impl Error {
         Self::new(kind, fault.to_string())
     }
 
+    #[cold]
+    pub(crate) fn of_file(action: &str, path: &Path, cause: &io::Error) -> Self {
+        let cure = match cause.kind() {
+            io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => {
+                "; free some space, or write elsewhere"
+            }
+            io::ErrorKind::NotFound => "; check that every node has that path",
+            io::ErrorKind::FileTooLarge => "; check `ulimit -f` and the file system's limit",
+            _ => "",
+        };
+        let text = format!("cannot {action} {}: {cause}{cure}", path.display());
+        let mut error = Self::new(ErrorKind::File, text);
+        let ends_early = cause.kind() == io::ErrorKind::UnexpectedEof;
+        error.0.errno = cause.raw_os_error().or(Some(if ends_early { 0 } else { libc::EIO }));
+        error
+    }
+
+    /// The message that tells other ranks of it.
+    pub(crate) fn to_report(&self) -> Vec<u8> {
+        [&self.0.errno.unwrap_or(-1).to_ne_bytes(), self.0.text.as_bytes()].concat()
+    }
+
+    /// A file's error keeps its class. Any other, such as a bad argument, is a mismatch.
+    pub(crate) fn from_report(rank: usize, report: &[u8]) -> Self {
+        let (errno, text) = report.split_first_chunk().unwrap_or((&[0xff; 4], &[]));
+        let errno = Some(i32::from_ne_bytes(*errno)).filter(|&it| it >= 0);
+        let kind = if errno.is_some() { ErrorKind::File } else { ErrorKind::Mismatch };
+        let mut error = Self::new(kind, format!("rank {rank}: {}", String::from_utf8_lossy(text)));
+        error.0.errno = errno;
+        error
+    }
+
     /// Says, in front, what was being done.
     pub(crate) fn during(mut self, action: impl fmt::Display) -> Self {
         self.0.text = format!("{action}: {}", self.0.text);
@@ -94,6 +131,14 @@ impl Error {
     /// The class of the error.
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
+    }
+
+    /// Why the file system refused, for an error of the kind [`ErrorKind::File`].
+    pub fn io_kind(&self) -> Option<io::ErrorKind> {
+        self.0.errno.map(|errno| match errno {
+            0 => io::ErrorKind::UnexpectedEof,
+            _ => io::Error::from_raw_os_error(errno).kind(),
+        })
     }
 
     /// The sender, tag and full length of a message that did not fit its receive.

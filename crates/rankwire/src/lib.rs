@@ -39,6 +39,7 @@ pub mod collective;
 mod communicator;
 mod device;
 mod error;
+pub mod file;
 #[doc(hidden)]
 pub mod info;
 mod job;
@@ -51,6 +52,8 @@ mod request;
 mod settings;
 mod status;
 pub mod stream;
+#[doc(hidden)]
+pub mod tools;
 pub mod topology;
 pub mod window;
 

@@ -204,10 +204,10 @@ const FROM_LAUNCHER: &[&str] =
 
 impl Settings {
     pub fn from_env() -> Result<Self> {
-        Self::parse(std::env::vars_os())
+        Self::parse(crate::tools::with_overrides(std::env::vars_os()))
     }
 
-    fn parse(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Self> {
+    pub fn parse(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Result<Self> {
         let mut settings = Self::default();
         for setting in TABLE {
             settings.apply(setting, setting.default)?;

@@ -16,6 +16,7 @@ pages! {
     coherent: "docs/coherent.md",
     collectives: "docs/collectives.md",
     examples: "docs/examples.md",
+    files: "docs/files.md",
     from_mpi: "docs/from-mpi.md",
     gpu_memory: "docs/gpu-memory.md",
     guide: "docs/guide.md",

@@ -4,6 +4,7 @@
 
 mod encoding;
 mod list;
+mod order;
 mod overlap;
 mod runs;
 
@@ -11,6 +12,7 @@ use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
 use list::List;
+pub use order::Order;
 pub use runs::Run;
 
 /// The furthest that a layout reaches from its origin. Sums of a few such offsets cannot overflow.

@@ -16,7 +16,7 @@ pub fn get(handle: Handle) -> Result<Group> {
     }
 }
 
-fn publish(group: Group, new: Ptr<Handle>) -> Result {
+pub fn publish(group: Group, new: Ptr<Handle>) -> Result {
     if group.size() == 0 { new.set(GROUP_EMPTY) } else { GROUPS.publish(group, new) }
 }
 

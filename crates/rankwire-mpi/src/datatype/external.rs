@@ -81,6 +81,26 @@ fn packed_size(format: Ptr<u8>, count: i64, datatype: Handle) -> Result<usize> {
     args::count(times(count, super::get(datatype)?.external_size)?)
 }
 
+/// The `len` bytes that items have in `external32`.
+pub fn export(data: &Region, len: usize) -> Result<Bytes> {
+    let (mut native, mut external) = (data.snapshot()?, Bytes::allocate(len)?);
+    let (mut from, mut to) = (&*native.as_mut_slice(), external.as_mut_slice());
+    numbers(data.datatype(), data.count(), &mut |it| {
+        it.export(next(&mut from, it.native), next_mut(&mut to, it.external));
+    });
+    Ok(external)
+}
+
+/// The reverse, which fills only the first `len` bytes of the items.
+pub fn import(external: &mut Bytes, data: &Region, len: usize) -> Result {
+    let mut native = Bytes::allocate(data.len())?;
+    let (mut from, mut to) = (&*external.as_mut_slice(), native.as_mut_slice());
+    numbers(data.datatype(), data.count(), &mut |it| {
+        it.import(next(&mut from, it.external), next_mut(&mut to, it.native));
+    });
+    data.write(&native.part(0, len))
+}
+
 pub fn pack_external(
     format: Ptr<u8>,
     data: Ptr<u8>,
@@ -91,14 +111,7 @@ pub fn pack_external(
     position: Integers,
 ) -> Result {
     let (len, data) = (packed_size(format, count, datatype)?, Region::new(data, count, datatype)?);
-    advance(packed, size, position, len, |packed| {
-        let (mut native, mut external) = (data.snapshot()?, Bytes::allocate(len)?);
-        let (mut from, mut to) = (&*native.as_mut_slice(), external.as_mut_slice());
-        numbers(&*super::get(datatype)?, count, &mut |it| {
-            it.export(next(&mut from, it.native), next_mut(&mut to, it.external));
-        });
-        packed.write(&external)
-    })
+    advance(packed, size, position, len, |packed| packed.write(&export(&data, len)?))
 }
 
 pub fn unpack_external(
@@ -112,12 +125,7 @@ pub fn unpack_external(
 ) -> Result {
     let (len, data) = (packed_size(format, count, datatype)?, Region::new(data, count, datatype)?);
     advance(packed, size, position, len, |packed| {
-        let (mut external, mut native) = (packed.snapshot()?, Bytes::allocate(data.len())?);
-        let (mut from, mut to) = (&*external.as_mut_slice(), native.as_mut_slice());
-        numbers(&*super::get(datatype)?, count, &mut |it| {
-            it.import(next(&mut from, it.external), next_mut(&mut to, it.native));
-        });
-        data.write(&native)
+        import(&mut packed.snapshot()?, &data, data.len())
     })
 }
 

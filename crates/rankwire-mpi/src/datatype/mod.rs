@@ -9,6 +9,7 @@ pub mod external;
 pub mod pack;
 pub mod predefined;
 pub mod query;
+pub mod rescale;
 pub mod shape;
 mod walk;
 
@@ -81,7 +82,7 @@ pub struct Datatype {
     parts: Vec<Part>,
     pub size: i64,
     /// Its size in `external32`.
-    external_size: i64,
+    pub external_size: i64,
     /// How many basic elements it holds.
     pub elements: i64,
     pub lb: i64,

@@ -90,7 +90,8 @@ pub fn type_get_contents_c(
     types.fill(contents.types.iter().map(handle_to))
 }
 
-fn handle_to(datatype: &Type) -> Handle {
+/// A new handle, which the program must free unless the type is predefined.
+pub fn handle_to(datatype: &Type) -> Handle {
     let Shared::Made(made) = datatype else { return datatype.handle.unwrap_or(DATATYPE_NULL) };
     made.further_handles.fetch_add(1, Relaxed);
     TYPES.insert(Arc::clone(made))

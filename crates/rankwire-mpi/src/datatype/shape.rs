@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::{Datatype, Part};
 use crate::abi::*;
+use crate::error::Result;
 
 /// No page is smaller, and a page holds one kind of memory.
 const PAGE: i64 = 4096;
@@ -27,6 +28,20 @@ impl Datatype {
             self.make_shapes();
         }
         self.shape.get()?.as_ref()
+    }
+
+    /// The layout of one item, with its runs listed if it is nested too deeply for a shape.
+    pub fn layout(&self) -> Result<Layout> {
+        if let Some(shape) = self.shape() {
+            return Ok(shape.layout.clone());
+        }
+        let mut runs = Vec::new();
+        let Ok(()) = self.runs(-self.true_lb, 1, &mut |start, len| {
+            runs.push(start as usize..(start + len) as usize);
+            Ok::<_, Infallible>(())
+        });
+        let layout = Layout::of::<u8>().indexed(runs)?.shifted(self.true_lb as isize)?;
+        Ok(layout.with_extent(self.extent as isize))
     }
 
     /// Offsets in one item that between them lie in every page in which a run starts, wherever the

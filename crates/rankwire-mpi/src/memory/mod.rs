@@ -58,6 +58,14 @@ impl Region {
         Ok(Self { origin, count, len, datatype })
     }
 
+    pub fn datatype(&self) -> &Type {
+        &self.datatype
+    }
+
+    pub fn count(&self) -> i64 {
+        self.count
+    }
+
     /// The bytes of its message.
     #[inline]
     pub fn len(&self) -> usize {

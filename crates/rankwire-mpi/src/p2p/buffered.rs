@@ -1,7 +1,7 @@
 //! Buffered sends. Copies are kept in our own memory; the attached buffer only sets their limit.
 
 use std::collections::VecDeque;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use rankwire::Pending;
 
@@ -13,6 +13,7 @@ use crate::error::{Result, ensure, fail};
 use crate::handlers::NO_COMM;
 use crate::registry::lock;
 use crate::request::{self, Form, Task, Work};
+use crate::session::SESSIONS;
 use crate::status::Outcome;
 
 pub struct Attached {
@@ -68,18 +69,38 @@ pub fn bsend(
     let send = Send::new(buffer, count, datatype, to, tag, comm)?;
     form.perform(comm, move || {
         if send.to.is_some() {
-            let (mut own, mut shared) = (lock(&send.comm.attachment), lock(&OF_PROCESS));
-            own.as_mut().or(shared.as_mut()).ok_or_else(none_attached)?.send(&send)?;
+            send_through_any(&send)?;
         }
         Ok(Work::Ended(Outcome::EMPTY))
     })
+}
+
+/// A communicator's own buffer is the only one for it. Any other uses the process's, or else the
+/// first session's that has room, since it does not know which session its group came from.
+fn send_through_any(send: &Send) -> Result {
+    let through = |attachment: &Attachment| lock(attachment).as_mut().map(|it| it.send(send));
+    if let Some(outcome) = through(&send.comm.attachment) {
+        return outcome;
+    }
+    let mut outcome = through(&OF_PROCESS);
+    let is_unsent = |it: &Option<Result>| {
+        it.as_ref().is_none_or(|it| it.as_ref().is_err_and(|it| it.0.class == ERR_BUFFER))
+    };
+    if is_unsent(&outcome) {
+        for session in SESSIONS.filter_map(|_, it| Some(Arc::clone(it))) {
+            if is_unsent(&outcome) {
+                outcome = through(&session.attachment).or(outcome);
+            }
+        }
+    }
+    outcome.unwrap_or_else(|| Err(none_attached()))
 }
 
 fn none_attached() -> crate::error::Error {
     fail!(ERR_BUFFER, "no buffer is attached; call MPI_Buffer_attach first")
 }
 
-fn attach(attachment: &Attachment, address: Ptr<u8>, size: i64) -> Result {
+pub fn attach(attachment: &Attachment, address: Ptr<u8>, size: i64) -> Result {
     let size = if address.address() == BUFFER_AUTOMATIC { 0 } else { args::count(size)? };
     let mut attachment = lock(attachment);
     ensure!(attachment.is_none(), ERR_BUFFER, "a buffer is attached already; detach it first");
@@ -87,7 +108,7 @@ fn attach(attachment: &Attachment, address: Ptr<u8>, size: i64) -> Result {
     Ok(())
 }
 
-fn detach(attachment: &Attachment, address: Ptr<u8>, size: Integers) -> Result {
+pub fn detach(attachment: &Attachment, address: Ptr<u8>, size: Integers) -> Result {
     let flushed = flush(attachment).finish().result;
     let attached = lock(attachment).take().ok_or_else(none_attached)?;
     address.cast().set(attached.address).and(size.set(attached.size as i64)).and(flushed)
@@ -117,7 +138,7 @@ impl Task for Flush {
     }
 }
 
-fn flush(attachment: &Attachment) -> Work {
+pub fn flush(attachment: &Attachment) -> Work {
     let sends = lock(attachment).as_mut().map(|attached| {
         attached.used = 0;
         std::mem::take(&mut attached.sends)

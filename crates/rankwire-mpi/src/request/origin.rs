@@ -26,9 +26,9 @@ impl Origin {
         self.kept.as_ref().map_or_else(|| comm::any(), |comm| Some(&comm.ranks))
     }
 
-    /// The same communicator, with errors going to a window's handler.
-    pub fn on_behalf_of(&self, window: Handle) -> Self {
-        Self { handle: window, kept: self.kept.clone() }
+    /// The same communicator, with errors going to the handler of a window or a file.
+    pub fn on_behalf_of(&self, handle: Handle) -> Self {
+        Self { handle, kept: self.kept.clone() }
     }
 
     /// Addresses an error to the communicator.

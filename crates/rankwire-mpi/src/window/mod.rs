@@ -130,7 +130,7 @@ fn unless_shared(error: rankwire::Error) -> Error {
 
 impl Win {
     fn take_hints(&self, given: Handle) -> Result {
-        for (key, value) in if given == INFO_NULL { Info::new() } else { info::get(given)? } {
+        for (key, value) in info::hints(given)? {
             lock(&self.hints)
                 .iter_mut()
                 .filter(|it| it.0 == key)

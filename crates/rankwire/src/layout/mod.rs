@@ -46,7 +46,7 @@ struct Shape {
     extent: isize,
 }
 
-fn error_of(error: LayoutError) -> Error {
+pub(crate) fn error_of(error: LayoutError) -> Error {
     let is_limit = matches!(error, LayoutError::TooDeep);
     let kind = if is_limit { ErrorKind::Limit } else { ErrorKind::InvalidArgument };
     Error::new(kind, error.to_string())
@@ -131,6 +131,10 @@ impl Layout {
     /// This layout with another extent, in bytes.
     pub fn with_extent(&self, extent: isize) -> Self {
         Self(Arc::new(Shape { bytes: self.0.bytes.clone(), extent }))
+    }
+
+    pub(crate) fn extent(&self) -> isize {
+        self.0.extent
     }
 
     /// The length of its message, in bytes.

@@ -1,10 +1,10 @@
-/* Messages, derived types and collectives on each pair of kinds of memory.
+/* Messages, derived types, collectives and files on each pair of kinds of memory.
  * `any_memory host` uses the heap alone; `cuda` and `level-zero` add device and managed memory.
  * With `large` after that, it sends only 4 GiB + 1 bytes, of host and then of device memory. */
 #include <dlfcn.h>
 #include <stdint.h>
 
-#include "../check.h"
+#include "../file.h"
 
 enum Kind { HOST, DEVICE, MANAGED, KINDS };
 enum { ROOM = 1 << 21, BYTES = ROOM * sizeof(int), GAP = -1 };
@@ -216,6 +216,23 @@ static void neighbours(int n) {
     MPI_Request_free(&request), MPI_Comm_free(&ring), MPI_Type_free(&gaps), MPI_Type_free(&face);
 }
 
+/* The ranks' blocks alternate in a file, and each rank reads the next one's. */
+static void files(int n) {
+    MPI_Datatype gaps = blocks(n, 8);
+    MPI_Request request;
+    MPI_File file = open_small(scratch_path(), NEW);
+    prepare(2 * n), view_blocks(file, 100 * rank, 100, 100 * size);
+    OK(MPI_File_write_all(file, out, 1, gaps, MPI_STATUS_IGNORE));
+    view_blocks(file, 100 * next, 100, 100 * size);
+    OK(MPI_File_iread_all(file, in, n, MPI_INT, &request) || MPI_Wait(&request, MPI_STATUS_IGNORE));
+    EXPECT(n, value(next, spread(i)));
+    OK(MPI_File_iwrite_at(file, 0, out, n, MPI_INT, &request) || MPI_Wait(&request, MPI_STATUS_IGNORE));
+    prepare(2 * n), OK(MPI_File_read_at(file, 0, in, 1, gaps, MPI_STATUS_IGNORE));
+    EXPECT(2 * n, is_gap(i) ? GAP : value(rank, packed(i)));
+    OK(MPI_File_close(&file));
+    MPI_Type_free(&gaps);
+}
+
 /* Through the large-count calls. Every int differs, and one byte follows the last. */
 static void large(enum Kind kind) {
     const MPI_Count ints = (MPI_Count)1 << 30, bytes = 4 * ints + 1;
@@ -262,6 +279,7 @@ int main(int argc, char **argv) {
         addresses();
         for (int i = 0; i < 3; i++) messages(counts[i]), collectives(counts[i]);
         for (int i = 0; i < 3; i++) partitioned(counts[i]), neighbours(counts[i]);
+        files(counts[0]), files(counts[1]), files(10 * counts[1]);
     }
     MPI_Finalize();
     if (!rank) printf("test result: ok. %d passed; 0 failed; 0 ignored\n", kinds * kinds);
