@@ -137,7 +137,7 @@ impl Client {
     }
 
     /// Leaves `bytes` with the launcher for any rank to fetch, and waits until all ranks have left
-    /// theirs. Its cost grows with the ranks on this host, not with the job.
+    /// theirs. What a rank receives grows with the ranks on its host, not with the job.
     pub fn publish(&mut self, bytes: &[u8]) -> Result<Directory, Error> {
         self.round += 1;
         let (round, size) = (self.round, self.size);
@@ -189,7 +189,7 @@ impl Client {
     /// the less often, so that early ranks leave the cores to late ones.
     pub fn barrier_while(&mut self, mut idle: impl FnMut()) -> Result<(), Error> {
         let start = Instant::now();
-        self.store.fence(&mut || {
+        self.store.barrier(&mut || {
             idle();
             (start.elapsed() / 2).clamp(SHORTEST_NAP, LONGEST_NAP)
         })

@@ -94,8 +94,8 @@ fn foreign_invitation(
     }
     let namespace = lookup("PMIX_NAMESPACE").filter(|_| lookup("PMIX_RANK").is_some());
     let is_innermost = |launcher: &&Foreign| match launcher.mark {
-        // Slurm's cray_shasta plug-in sets it to the task's own number.
-        "PMI_RANK" if lookup(SRUN.mark).is_some() => {
+        // Slurm's cray_shasta plug-in sets both.
+        "PALS_RANKID" | "PMI_RANK" if lookup(SRUN.mark).is_some() => {
             lookup("PMI_SIZE").is_some_and(|size| Some(size) != lookup(SRUN.size))
         }
         mark if mark == SRUN.mark => namespace.as_ref().is_none_or(|it| it.starts_with("slurm.")),
@@ -227,7 +227,7 @@ mod tests {
         for (variables, words) in [
             ("OMPI_COMM_WORLD_SIZE=4 SLURM_STEP_NUM_TASKS=1", "Open MPI"),
             ("SLURM_STEP_NUM_TASKS=4 PMIX_RANK=0", "--mpi=pmi2"),
-            ("SLURM_STEP_NUM_TASKS=4 PMI_RANK=0 PMI_SIZE=4", "--mpi=pmi2"),
+            ("SLURM_STEP_NUM_TASKS=4 PALS_RANKID=0 PMI_RANK=0 PMI_SIZE=4", "--mpi=pmi2"),
             ("SLURM_STEP_NUM_TASKS=1 PMI_RANK=0 PMI_SIZE=4", "PMI_RANK is set"),
             ("PALS_RANKID=0 PMI_RANK=0 PMI_SIZE=4", "--pmi=pmix"),
             ("TORCHELASTIC_RUN_ID=a WORLD_SIZE=4 PMIX_RANK=0 PMIX_NAMESPACE=n", "torchrun"),

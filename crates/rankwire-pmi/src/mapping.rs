@@ -7,6 +7,9 @@ pub(crate) const KEY: &str = "PMI_process_mapping";
 /// MPICH reads the value into a buffer of 1024 bytes. Without one it compares host names.
 pub(crate) const LENGTH_LIMIT: usize = 1000;
 
+/// No job has more ranks, so no honest mapping has more blocks.
+const MOST_BLOCKS: usize = 1 << 22;
+
 /// Hosts in a row, with as many ranks on each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Block {
@@ -59,20 +62,43 @@ impl Mapping {
         Mapping { blocks, period: first_rank }
     }
 
-    /// Reads text such as `(vector,(0,2,4),(2,1,1))`.
+    /// Reads text such as `(vector,(0,2,4),(2,1,1))`, and Hydra's `(vector,[(0,2,1),5]x4,0)`, in
+    /// which a lone number is one rank's host and brackets hold what is repeated.
     pub fn parse(text: &str) -> Option<Mapping> {
-        let (mut blocks, mut first_rank) = (Vec::new(), 0_usize);
-        for block in text.strip_prefix("(vector,(")?.strip_suffix("))")?.split("),(") {
-            let numbers = block.split(',').map(|number| Some(number.parse::<u32>().ok()? as usize));
-            let [first_host, hosts @ (1..), ranks_each @ (1..)] =
-                numbers.collect::<Option<Vec<_>>>()?[..]
-            else {
-                return None;
-            };
-            blocks.push(Block { first_rank, first_host, hosts, ranks_each });
-            first_rank = first_rank.checked_add(hosts.checked_mul(ranks_each)?)?;
+        let number = |text: &str| Some(text.parse::<u32>().ok()? as usize);
+        let mut rest = text.strip_prefix("(vector,")?.strip_suffix(')')?;
+        let (mut triples, mut repeat_starts) = (Vec::new(), Vec::new());
+        while !rest.is_empty() {
+            let word_end = |text: &str| text.find([',', ']']).unwrap_or(text.len());
+            if let Some(inside) = rest.strip_prefix('[') {
+                repeat_starts.push(triples.len());
+                rest = inside;
+            } else if let Some(after) = rest.strip_prefix("]x") {
+                let times;
+                (times, rest) = after.split_at(word_end(after));
+                let (repeated, times) = (triples.split_off(repeat_starts.pop()?), number(times)?);
+                (triples.len() + repeated.len().checked_mul(times)? <= MOST_BLOCKS).then_some(())?;
+                triples.extend(repeated.repeat(times));
+            } else if let Some(inside) = rest.strip_prefix('(') {
+                let numbers;
+                (numbers, rest) = inside.split_once(')')?;
+                let numbers: Vec<_> = numbers.split(',').map(number).collect::<Option<_>>()?;
+                triples.push(<[usize; 3]>::try_from(numbers).ok()?);
+            } else {
+                let host;
+                (host, rest) = rest.split_at(word_end(rest));
+                triples.push([number(host)?, 1, 1]);
+            }
+            rest = rest.strip_prefix(',').unwrap_or(rest);
         }
-        Some(Mapping { blocks, period: first_rank })
+        let (mut blocks, mut first_rank) = (Vec::new(), 0_usize);
+        for [first_host, hosts, ranks_each] in triples {
+            blocks.push(Block { first_rank, first_host, hosts, ranks_each });
+            let ranks = hosts.checked_mul(ranks_each).filter(|&ranks| ranks > 0)?;
+            first_rank = first_rank.checked_add(ranks)?;
+        }
+        (first_rank > 0 && repeat_starts.is_empty())
+            .then_some(Mapping { blocks, period: first_rank })
     }
 
     pub fn host_of(&self, rank: usize) -> usize {
@@ -145,6 +171,17 @@ mod tests {
                 assert_eq!(mapping.host_of(rank), host, "seed {seed}");
                 assert_eq!(mapping.neighbours(rank, size), near, "seed {seed}");
             }
+        }
+    }
+
+    #[test]
+    fn hydras_repeats_and_lone_hosts_are_read() {
+        let mapping = Mapping::parse("(vector,[(0,1,2),1,(2,1,3)]x2,(0,1,2),1)").unwrap();
+        let hosts: String = (0..15).map(|rank| mapping.host_of(rank).to_string()).collect();
+        assert_eq!(hosts, "001222001222001");
+        for text in ["(vector,[[0]x99999]x99999)", "(vector,[0)", "(vector,0]x2)", "(vector,[0]x0)"]
+        {
+            assert_eq!(Mapping::parse(text), None, "{text}");
         }
     }
 

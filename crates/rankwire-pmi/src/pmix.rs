@@ -23,6 +23,7 @@ const OPERATION_SUCCEEDED: Status = -157;
 const RANK_WILDCARD: u32 = u32::MAX - 1;
 const SCOPE_GLOBAL: u8 = 3;
 
+const TYPE_BOOL: u16 = 1;
 const TYPE_STRING: u16 = 3;
 const TYPE_UINT32: u16 = 14;
 const TYPE_BYTE_OBJECT: u16 = 27;
@@ -30,6 +31,7 @@ const TYPE_BYTE_OBJECT: u16 = 27;
 const JOB_SIZE: &CStr = c"pmix.job.size";
 const APPNUM: &CStr = c"pmix.appnum";
 const LOCAL_SIZE: &CStr = c"pmix.local.size";
+const COLLECT_DATA: &CStr = c"pmix.collect";
 const NODE_ID: &CStr = c"pmix.nodeid";
 const PROCESS_MAPPING: &CStr = c"pmix.anlmap";
 
@@ -56,7 +58,25 @@ enum Datum {
     Bytes(Vec<u8>),
 }
 
-type Info = c_void;
+/// `pmix_info_t`: a directive for a call.
+#[repr(C)]
+struct Info {
+    key: [u8; 512],
+    flags: u32,
+    value: Value,
+}
+
+impl Info {
+    fn yes(key: &CStr) -> Info {
+        // A Boolean is the first byte.
+        let data = std::ptr::without_provenance_mut(1_usize.to_le());
+        let value = Value { kind: TYPE_BOOL, data, len: 0, rest_of_union: 0 };
+        let mut info = Info { key: [0; 512], flags: 0, value };
+        info.key[..key.count_bytes()].copy_from_slice(key.to_bytes());
+        info
+    }
+}
+
 type Callback = unsafe extern "C" fn(Status, *mut c_void);
 
 #[derive(Debug)]
@@ -155,6 +175,33 @@ impl Pmix {
         self.size
     }
 
+    fn meet(&self, directives: &[Info], idle: Idle) -> Result<(), Error> {
+        unsafe extern "C" fn release(status: Status, sender: *mut c_void) {
+            // SAFETY: this is the box that was given to the fence, which calls back once.
+            let _ = unsafe { Box::from_raw(sender.cast::<mpsc::Sender<Status>>()) }.send(status);
+        }
+        let (sender, released) = mpsc::channel::<Status>();
+        let sender = Box::into_raw(Box::new(sender)).cast();
+        let first = directives.first().map_or(null(), std::ptr::from_ref);
+        // SAFETY: no list of processes means the whole job, and the box lives until `release`. The
+        // directives outlive the wait for that.
+        match unsafe { (self.calls.fence_nb)(null(), 0, first, directives.len(), release, sender) }
+        {
+            SUCCESS => {}
+            // SAFETY: with any other status the library does not call back.
+            OPERATION_SUCCEEDED => unsafe { release(SUCCESS, sender) },
+            // SAFETY: as above.
+            refusal => unsafe { release(refusal, sender) },
+        }
+        loop {
+            match released.recv_timeout(idle()) {
+                Ok(status) => return self.calls.check("PMIx_Fence", status),
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => unreachable!("`release` always sends"),
+            }
+        }
+    }
+
     fn number(&self, rank: u32, key: &CStr) -> Result<usize, Error> {
         match self.fetch(rank, key)? {
             Some(Datum::Number(number)) => Ok(number as usize),
@@ -218,29 +265,14 @@ impl Store for Pmix {
         self.calls.check("PMIx_Commit", unsafe { (self.calls.commit)() })
     }
 
-    /// It collects no data: a value crosses to another host when a rank there asks for it.
+    /// The values go to every host's server, from which ranks fetch them. Left to fetch from each
+    /// other, Slurm's servers answer "not found" for a later round of a rank that they have asked.
     fn fence(&self, idle: Idle) -> Result<(), Error> {
-        unsafe extern "C" fn release(status: Status, sender: *mut c_void) {
-            // SAFETY: this is the box that was given to the fence, which calls back once.
-            let _ = unsafe { Box::from_raw(sender.cast::<mpsc::Sender<Status>>()) }.send(status);
-        }
-        let (sender, released) = mpsc::channel::<Status>();
-        let sender = Box::into_raw(Box::new(sender)).cast();
-        // SAFETY: no list of processes means the whole job, and the box lives until `release`.
-        match unsafe { (self.calls.fence_nb)(null(), 0, null(), 0, release, sender) } {
-            SUCCESS => {}
-            // SAFETY: with any other status the library does not call back.
-            OPERATION_SUCCEEDED => unsafe { release(SUCCESS, sender) },
-            // SAFETY: as above.
-            refusal => unsafe { release(refusal, sender) },
-        }
-        loop {
-            match released.recv_timeout(idle()) {
-                Ok(status) => return self.calls.check("PMIx_Fence", status),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => unreachable!("`release` always sends"),
-            }
-        }
+        self.meet(&[Info::yes(COLLECT_DATA)], idle)
+    }
+
+    fn barrier(&self, idle: Idle) -> Result<(), Error> {
+        self.meet(&[], idle)
     }
 
     fn get(&self, round: u64, rank: usize) -> Result<Vec<u8>, Error> {

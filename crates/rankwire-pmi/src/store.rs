@@ -20,7 +20,12 @@ pub(crate) trait Store: Debug + Send + Sync {
     fn put(&self, round: u64, bytes: &[u8]) -> Result<(), Error>;
 
     /// Waits for all ranks, after which their values can be read.
-    fn fence(&self, idle: Idle) -> Result<(), Error>;
+    fn fence(&self, idle: Idle) -> Result<(), Error> {
+        self.barrier(idle)
+    }
+
+    /// Only waits for all ranks.
+    fn barrier(&self, idle: Idle) -> Result<(), Error>;
 
     /// Any thread may call it, also while another, or this one, is in a fence.
     fn get(&self, round: u64, rank: usize) -> Result<Vec<u8>, Error>;
@@ -83,7 +88,7 @@ impl Store for Pmi1 {
         Ok(())
     }
 
-    fn fence(&self, idle: Idle) -> Result<(), Error> {
+    fn barrier(&self, idle: Idle) -> Result<(), Error> {
         self.connection.fence(("cmd=barrier_in", &[]), "barrier_out", idle).map(drop)
     }
 

@@ -78,7 +78,7 @@ fn name_of(value: impl ValueEnum) -> String {
 pub fn main(flags: &Flags, words: &[OsString]) -> ExitCode {
     let outcome = if flags.threads {
         in_threads(flags)
-    } else if std::env::var_os("PMI_FD").is_some() {
+    } else if ["PMI_FD", "PMIX_RANK"].iter().any(|name| std::env::var_os(name).is_some()) {
         rankwire::init().map_err(Into::into).and_then(|world| on_rank(&world, flags))
     } else {
         match std::env::current_exe() {

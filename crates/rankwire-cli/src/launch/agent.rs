@@ -1,8 +1,10 @@
-//! The launcher's stand-in on another host: it starts that host's ranks and obeys the launcher.
+//! The launcher's stand-in on another host: it starts that host's ranks and the agents below it,
+//! passes reports up and orders down, and decides nothing.
 //!
-//! It greets, reads its [`Assignment`], and then talks over a [`Link`] on stdin and stdout. When
-//! that breaks, or the agent is told to end, it kills all that it started.
+//! It greets, reads its [`Assignment`], and then talks over a [`Link`] on stdin and stdout, or under
+//! `srun` on a socket. When that breaks, or the agent is told to end, it kills all that it started.
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::io::{self, PipeReader};
 use std::os::fd::{AsFd, OwnedFd};
@@ -13,6 +15,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 
+use super::branches::{Branches, Parting, Planting};
 use super::inbox::Inbox;
 use super::job::Job;
 use super::link::{End, Link};
@@ -20,6 +23,7 @@ use super::node::{News, Node, Order};
 use super::output::{Output, Relay};
 use super::signals::{self, Received};
 use super::spawn::Crew;
+use super::step::{self, Listeners};
 use super::sys::{self, Inheritance};
 use super::verdict::Verdict;
 use super::{front, say};
@@ -27,11 +31,14 @@ use super::{front, say};
 /// The word that makes `rankwire run` an agent.
 pub const FLAG: &str = "--agent";
 
+/// The same under `srun`.
+pub const LISTENING_FLAG: &str = "--agent-in-step";
+
 /// The start of an agent's first line. What comes before it is a login script's.
 pub const GREETING: &str = "\0rankwire agent ";
 
 /// The rest of that line. The number after the slash changes with the messages' layout.
-pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/2");
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), "/3");
 
 /// The link's own time limit comes with the assignment, and until then this one holds.
 const ASSIGNMENT_PATIENCE: Duration = Duration::from_secs(120);
@@ -41,22 +48,46 @@ const ASSIGNMENT_PATIENCE: Duration = Duration::from_secs(120);
 pub struct Assignment {
     pub job: Job,
     pub host: usize,
+    /// The hosts that are reached through it.
+    pub below: Vec<usize>,
+    pub listeners: Option<Listeners>,
     /// 2, or 1 if stdout and stderr are to be one stream.
     pub streams: usize,
 }
 
-/// What an agent tells the launcher.
+/// An order on its way down.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Dispatch {
+    /// `None` for all.
+    pub host: Option<usize>,
+    pub order: Order,
+}
+
+/// What an agent tells the launcher, of its own host or of one below.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Report {
-    News(Vec<(usize, News)>),
+    /// A host, and what its ranks did.
+    News(usize, Vec<(usize, News)>),
     /// A rank could not be started.
     Failed(Verdict),
     /// No process of the job is left on the host.
-    Idle,
+    Idle(usize),
+    /// The link to the agent of `through` broke, and these hosts of its branch were not idle.
+    Lost { through: usize, hosts: Vec<usize>, why: String },
+    /// The agent has hung up on those below it.
+    Parted(Parting),
+}
+
+/// The words that start an agent with `flag`, on a host that has this program under the same path.
+pub fn command_line(flag: &str) -> io::Result<Vec<OsString>> {
+    let program = std::env::current_exe()?;
+    let is_launcher = program.ends_with("mpiexec") || program.ends_with("mpirun");
+    let run = (!is_launcher).then(|| "run".into());
+    Ok([program.into()].into_iter().chain(run).chain([flag.into()]).collect())
 }
 
 /// Runs an agent and returns its exit code.
-pub fn run() -> io::Result<u8> {
+pub fn run(listens: bool) -> io::Result<u8> {
     // Only the keeper holds the link, so that the launcher hears of its death at once.
     let from = io::stdin().as_fd().try_clone_to_owned()?;
     let to = io::stdout().as_fd().try_clone_to_owned()?;
@@ -64,14 +95,21 @@ pub fn run() -> io::Result<u8> {
     rustix::stdio::dup2_stdin(&null)?;
     rustix::stdio::dup2_stdout(&null)?;
     front::run("agent", None, async move |inheritance, inbox| {
-        keep(inheritance, inbox, End::reading(from)?, End::writing(to)?).await
+        let (mut from, mut to) = (End::reading(from)?, End::writing(to)?);
+        if listens {
+            (from, to) = tokio::select! {
+                link = step::await_link(from, to) => link?,
+                signal = inbox.next_interrupt() => return Ok(signals::exit_code(signal)),
+            };
+        }
+        keep(inheritance, inbox, from, to).await
     })
 }
 
 async fn keep(inheritance: Inheritance, inbox: Inbox, from: End, to: End) -> io::Result<u8> {
     to.write_all(format!("{GREETING}{VERSION}\n").as_bytes()).await?;
     let mut frames = Frames::default();
-    let Assignment { job, host, streams } = tokio::select! {
+    let Assignment { job, host, below, listeners, streams } = tokio::select! {
         assignment = read_assignment(&from, &mut frames) => assignment?,
         signal = inbox.next_interrupt() => return Ok(signals::exit_code(signal)),
     };
@@ -89,20 +127,41 @@ async fn keep(inheritance: Inheritance, inbox: Inbox, from: End, to: End) -> io:
         link.receive_stream(End::writing(sink)?);
         stdin = Some(reader);
     }
+    let kept_open = files.iter().map(OwnedFd::try_clone).collect::<io::Result<_>>()?;
     let mut output = Output::to(files);
-    let (mut node, failure) =
-        Node::start(Crew { job: &job, ranks, inheritance, stdin, output: &mut output })?;
+    let branch_count = below.len().min(job.fan_out());
+    let (mut node, failure) = Node::start(Crew {
+        job: &job,
+        ranks,
+        branch_count,
+        inheritance,
+        stdin,
+        output: &mut output,
+    })?;
+    let branches = Branches::start(Planting {
+        job: &job,
+        hosts: &below,
+        listeners: listeners.as_ref(),
+        inheritance,
+        stdin: None,
+        output: &mut output,
+        family: &mut node.family,
+    })?;
     let relay = output.start()?;
 
     // With room for few reports, a slow link holds back ranks that trace.
     let (reports, outgoing) = mpsc::channel(4);
-    let (to_node, orders) = mpsc::unbounded_channel();
-    let linked = link.run((frames, from, to), outgoing, |order| drop(to_node.send(order)));
+    let (to_agent, orders) = mpsc::unbounded_channel();
+    let linked = link.run((frames, from, to), outgoing, |order| drop(to_agent.send(order)));
+    let mut agent = Agent { host, node, branches, orders, reports, kept_open };
     let ended = tokio::select! {
         _ = linked => Ok(0),
-        ended = serve(&mut node, failure, relay, &inbox, orders, reports) => ended,
+        signal = agent.serve(failure, relay, &inbox) => signal.map(|signal| {
+            say(&format!("the agent was ended by {}", signals::describe(signal)));
+            signals::exit_code(signal)
+        }),
     };
-    node.family.end_all();
+    agent.node.family.end_all();
     ended
 }
 
@@ -116,40 +175,82 @@ async fn read_assignment(from: &End, frames: &mut Frames) -> io::Result<Assignme
     }
 }
 
-/// Passes news up and orders down, until a signal ends the agent.
-async fn serve(
-    node: &mut Node,
-    failure: Option<Verdict>,
-    relay: Relay,
-    inbox: &Inbox,
-    mut orders: mpsc::UnboundedReceiver<Order>,
+struct Agent {
+    host: usize,
+    node: Node,
+    branches: Branches,
+    orders: mpsc::UnboundedReceiver<Dispatch>,
     reports: mpsc::Sender<Report>,
-) -> io::Result<u8> {
-    let report = async |report| reports.send(report).await.map_err(io::Error::other);
-    if let Some(verdict) = failure {
-        report(Report::Failed(verdict)).await?;
-    }
-    let (mut relay, mut children_changed) = (Some(relay), true);
-    loop {
-        let news = node.news(std::mem::take(&mut children_changed))?;
-        if !news.is_empty() {
-            report(Report::News(news)).await?;
+    /// Our output, whose end tells the other side that it has had our last report.
+    kept_open: Vec<OwnedFd>,
+}
+
+impl Agent {
+    /// Serves until a signal ends the agent, and returns that signal.
+    async fn serve(
+        &mut self,
+        failure: Option<Verdict>,
+        relay: Relay,
+        inbox: &Inbox,
+    ) -> io::Result<i32> {
+        if let Some(verdict) = failure {
+            self.report(Report::Failed(verdict)).await?;
         }
-        if let Some(relay) = relay.take_if(|_| node.is_idle()) {
-            tokio::spawn(relay.finish());
-            report(Report::Idle).await?;
+        if let Some(signal) = self.pass_until_idle(inbox).await? {
+            return Ok(signal);
         }
+        let finish = async {
+            let parting = self.branches.part().await;
+            self.report(Report::Parted(parting)).await?;
+            relay.finish().await;
+            self.kept_open.clear();
+            std::future::pending().await
+        };
         tokio::select! {
-            stirred = node.stirred() => stirred?,
-            Some(order) = orders.recv() => node.carry_out(&order),
-            received = inbox.next(true) => {
-                let signal = received.map_or(libc::SIGKILL, |Received { signal, .. }| signal);
-                children_changed = signal == libc::SIGCHLD;
-                if received.is_none() || signals::ENDING.contains(&signal) && !sys::is_ignored(signal) {
-                    say(&format!("the agent was ended by {}", signals::describe(signal)));
-                    return Ok(signals::exit_code(signal));
+            failed = finish => failed,
+            signal = inbox.next_interrupt() => Ok(signal),
+        }
+    }
+
+    /// Passes news up and orders down until no process is left here or below, or a signal comes.
+    async fn pass_until_idle(&mut self, inbox: &Inbox) -> io::Result<Option<i32>> {
+        let (mut is_idle, mut children_changed) = (false, true);
+        loop {
+            let news = self.node.news(std::mem::take(&mut children_changed))?;
+            if !news.is_empty() && !is_idle {
+                self.report(Report::News(self.host, news)).await?;
+            }
+            if !is_idle && self.node.is_idle() {
+                is_idle = true;
+                self.report(Report::Idle(self.host)).await?;
+            }
+            for report in self.branches.reports() {
+                self.report(report).await?;
+            }
+            if is_idle && self.branches.is_idle() {
+                return Ok(None);
+            }
+            tokio::select! {
+                stirred = self.node.stirred() => stirred?,
+                () = self.branches.stirred() => {}
+                Some(dispatch) = self.orders.recv() => {
+                    self.branches.pass_on(&dispatch);
+                    if dispatch.host.is_none_or(|host| host == self.host) {
+                        self.node.carry_out(&dispatch.order);
+                    }
+                }
+                received = inbox.next(true) => {
+                    let signal = received.map_or(libc::SIGKILL, |Received { signal, .. }| signal);
+                    children_changed = signal == libc::SIGCHLD;
+                    if received.is_none() || signals::ENDING.contains(&signal) && !sys::is_ignored(signal) {
+                        return Ok(Some(signal));
+                    }
                 }
             }
         }
+    }
+
+    async fn report(&self, report: Report) -> io::Result<()> {
+        self.reports.send(report).await.map_err(io::Error::other)
     }
 }

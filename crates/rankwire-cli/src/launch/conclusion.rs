@@ -6,6 +6,7 @@ use std::time::Duration;
 use super::digest::Digest;
 use super::hosts::Hosts;
 use super::inbox::Inbox;
+use super::notices::Notices;
 use super::output::Relay;
 use super::verdict::Verdict;
 use super::{family, say, signals};
@@ -20,6 +21,8 @@ pub struct Conclusion<'a> {
     pub local_culprit: Option<(usize, usize)>,
     /// The verdict is that a host was lost.
     pub blames_host: bool,
+    /// The job went on without some ranks, whose last output may be lost with them.
+    pub has_casualties: bool,
     /// Why the timeline could not be written.
     pub trace_error: Option<String>,
     /// The signal that has already told the launcher to end.
@@ -27,6 +30,7 @@ pub struct Conclusion<'a> {
     pub grace: Duration,
     pub hosts: Hosts<'a>,
     pub relay: Relay,
+    pub notices: Notices,
 }
 
 impl Conclusion<'_> {
@@ -36,6 +40,7 @@ impl Conclusion<'_> {
         let report = async {
             let parting = self.hosts.part().await;
             let delivery = self.relay.finish().await;
+            self.notices.finish().await;
             let (mut code, mut messages) = (code, Vec::from_iter(message));
             if let Some(message) = messages.first_mut().filter(|_| self.blames_host) {
                 for line in parting.complaint.lines().filter(|line| !line.trim().is_empty()) {
@@ -48,7 +53,7 @@ impl Conclusion<'_> {
                 }
                 messages.push(format!("cannot write the ranks' output: {error}"));
             }
-            let cut_short = parting.cut_short.filter(|_| code == 0);
+            let cut_short = parting.cut_short.filter(|_| code == 0 && !self.has_casualties);
             let cut_short = cut_short.map(|host| format!("lost the last output from {host}"));
             for shortfall in cut_short.into_iter().chain(self.trace_error) {
                 code = code.max(1);

@@ -17,6 +17,14 @@ pub struct Entry {
     pub slots: usize,
     /// How many it takes in all.
     pub most: Option<usize>,
+    /// Where its sshd listens.
+    pub port: Option<u16>,
+}
+
+impl Entry {
+    pub fn new(name: &str, slots: usize) -> Entry {
+        Entry { name: name.to_owned(), slots, most: None, port: None }
+    }
 }
 
 /// Reads the value of `--host`, such as `a:2,b`.
@@ -28,31 +36,62 @@ pub fn parse_list(list: &str) -> Result<Vec<Entry>, String> {
 
 /// Reads a host file.
 pub fn read(path: &Path) -> Result<Vec<Entry>, String> {
+    some(read_lines(path, "host file", parse_entry)?, &path.display().to_string())
+}
+
+/// Gives `parse` each line of a `kind` of file, without comments and blank lines.
+pub fn read_lines<T>(
+    path: &Path,
+    kind: &str,
+    parse: impl FnMut(&str) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    parse_lines(&read_bytes(path, kind)?, &path.display().to_string(), without_comment, parse)
+}
+
+/// The same for lines in which a `#` may be quoted, so that `parse` must find the comments.
+pub fn read_lines_with_comments<T>(
+    path: &Path,
+    kind: &str,
+    parse: impl FnMut(&str) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
+    parse_lines(&read_bytes(path, kind)?, &path.display().to_string(), str::trim, parse)
+}
+
+fn read_bytes(path: &Path, kind: &str) -> Result<Vec<u8>, String> {
     let (mut bytes, name) = (Vec::new(), path.display());
     File::open(path)
         .and_then(|file| file.take(SIZE_LIMIT + 1).read_to_end(&mut bytes))
-        .map_err(|error| format!("cannot read the host file {name}: {error}"))?;
+        .map_err(|error| format!("cannot read the {kind} {name}: {error}"))?;
     if bytes.len() as u64 > SIZE_LIMIT {
-        return Err(format!("the host file {name} is longer than {} MiB", SIZE_LIMIT >> 20));
+        return Err(format!("the {kind} {name} is longer than {} MiB", SIZE_LIMIT >> 20));
     }
-    parse_file(&bytes, &name.to_string())
+    Ok(bytes)
 }
 
-fn parse_file(bytes: &[u8], file: &str) -> Result<Vec<Entry>, String> {
+fn without_comment(line: &str) -> &str {
+    line.split('#').next().unwrap_or_default().trim()
+}
+
+fn parse_lines<T>(
+    bytes: &[u8],
+    file: &str,
+    content_of: fn(&str) -> &str,
+    mut parse: impl FnMut(&str) -> Result<T, String>,
+) -> Result<Vec<T>, String> {
     // Follows a byte order mark, UTF-16's too. Comments may be in any encoding.
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
-    let mut entries = Vec::new();
+    let mut items = Vec::new();
     for (index, line) in text.replace("\r\n", "\n").split(['\n', '\r']).enumerate() {
-        let content = line.split('#').next().unwrap_or_default().trim();
+        let content = content_of(line);
         if !content.is_empty() {
             let named = |why| format!("{file}, line {}: {}: {why}", index + 1, quote(content));
-            entries.push(parse_entry(content).map_err(named)?);
+            items.push(parse(content).map_err(named)?);
         }
     }
-    some(entries, file)
+    Ok(items)
 }
 
-fn some(entries: Vec<Entry>, source: &str) -> Result<Vec<Entry>, String> {
+pub fn some(entries: Vec<Entry>, source: &str) -> Result<Vec<Entry>, String> {
     if entries.is_empty() { Err(format!("{source} names no host")) } else { Ok(entries) }
 }
 
@@ -66,6 +105,7 @@ fn parse_entry(text: &str) -> Result<Entry, String> {
     let mut words = text.split_whitespace();
     let (name, slots) = split_slots(words.next().unwrap_or_default());
     let (mut name, mut slots, mut most) = (name.to_owned(), slots.map(count).transpose()?, None);
+    let mut port = None;
     for word in words {
         let (key, value) = word.split_once('=').unwrap_or(("", word));
         match key.to_ascii_lowercase().replace('-', "_").as_str() {
@@ -75,6 +115,12 @@ fn parse_entry(text: &str) -> Result<Entry, String> {
             "slots" | "cpu" | "count" => slots = Some(count(value)?),
             "max_slots" | "slots_max" => most = Some(count(value)?),
             "user" | "username" => name = format!("{value}@{name}"),
+            "port" => {
+                let number = value.parse().ok().filter(|&number| number > 0);
+                port = Some(number.ok_or_else(|| format!("{} is not a port", quote(value)))?);
+            }
+            // Open MPI 1 took these for hints.
+            "sockets" | "boards" | "cores" | "sockets_per_board" | "cores_per_socket" => {}
             "ifhn" => return Err("ifhn is not supported; set FI_TCP_IFACE instead".into()),
             "binding" => return Err("binding is not supported; use --bind-to instead".into()),
             _ => return Err(format!("{} is not understood; {SPELLINGS}", quote(word))),
@@ -85,7 +131,7 @@ fn parse_entry(text: &str) -> Result<Entry, String> {
     if most.is_some_and(|most| most < slots) {
         return Err("max_slots is less than slots".into());
     }
-    Ok(Entry { name, slots, most })
+    Ok(Entry { name, slots, most, port })
 }
 
 /// An IPv6 address has colons of its own, and needs brackets to be followed by a number.
@@ -97,7 +143,7 @@ fn split_slots(word: &str) -> (&str, Option<&str>) {
     (name.strip_prefix('[').and_then(|name| name.strip_suffix(']')).unwrap_or(name), slots)
 }
 
-fn count(text: &str) -> Result<usize, String> {
+pub fn count(text: &str) -> Result<usize, String> {
     let number = text.parse::<u32>().ok().filter(|&number| number > 0);
     let refusal = || format!("{} is not a number of slots, from 1 up", quote(text));
     number.map(|number| number as usize).ok_or_else(refusal)
@@ -118,6 +164,10 @@ pub fn check_name(name: &str) -> Result<(), String> {
 mod tests {
     use super::super::damage::damaged;
     use super::*;
+
+    fn parse_file(bytes: &[u8], file: &str) -> Result<Vec<Entry>, String> {
+        some(parse_lines(bytes, file, without_comment, parse_entry)?, file)
+    }
 
     fn slots(bytes: &[u8]) -> Result<String, String> {
         let spell = |entry: &Entry| format!("{}/{}", entry.name, entry.slots);
@@ -153,6 +203,7 @@ mod tests {
             ("b slot=4", "HOST slots=4"),
             ("b:2 slots=2", "twice"),
             ("b slots=4 max_slots=2", "less than"),
+            ("b port=70000", "not a port"),
             ("b ifhn=b-ib", "FI_TCP_IFACE"),
             ("b,c", "not a host's name"),
             ("-v", "not a host's name"),

@@ -6,10 +6,14 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::binding::Binding;
+use super::policy::Binding;
+use super::redirection::{Pattern, Redirection};
 
-/// Far above any node's core count, and far below what would bring a node down.
-pub const MOST_RANKS: usize = 4096;
+/// More than any machine runs, and few enough to be placed in a moment.
+pub const MOST_RANKS: usize = 1 << 22;
+
+/// Two levels of agents then reach 4,160 hosts.
+const DEFAULT_FAN_OUT: usize = 64;
 
 const DEFAULT_GRACE: Duration = Duration::from_secs(2);
 
@@ -27,18 +31,36 @@ pub struct Job {
     pub hosts: Vec<Host>,
     /// For each rank, the index of its host.
     pub placement: Vec<usize>,
-    pub label: bool,
+    /// What starts each line of a rank's output.
+    pub label: Option<Pattern>,
+    pub redirection: Redirection,
     pub binding: Binding,
-    pub gpu_per_rank: bool,
+    /// `None` leaves all GPUs in sight of all ranks.
+    pub gpus_per_rank: Option<usize>,
+    /// Programs that were built for MPICH get our libraries in place of its.
+    pub replace_mpi: bool,
+    /// A dead rank does not end the job.
+    pub keep_going: bool,
+    /// A program that is not on the PATH is looked for in its working directory.
+    pub searches_directory: bool,
     pub grace: Option<Duration>,
     pub timeout: Option<Duration>,
     pub link_timeout: Option<Duration>,
     /// The program that reaches other hosts, if not ssh.
     pub remote_shell: Option<OsString>,
+    pub remote_shell_flags: Vec<OsString>,
+    /// One `srun` starts all agents, and the hosts have Slurm's names.
+    pub uses_srun: bool,
+    pub fan_out: Option<usize>,
+    /// The launcher's working directory, once the job is sent to other hosts.
+    pub directory: OsString,
     /// Other hosts get all of our environment, not only the library's settings.
     pub forward_everything: bool,
     #[serde(skip)]
     pub trace: Option<PathBuf>,
+    /// The flags that were accepted and have no effect, as typed.
+    #[serde(skip)]
+    pub ignored: Vec<String>,
 }
 
 /// One part of a job, between colons.
@@ -57,6 +79,7 @@ pub struct Program {
 pub struct Host {
     /// As ssh takes it.
     pub name: String,
+    pub port: Option<u16>,
     /// It is the launcher's own, and needs no agent.
     pub is_local: bool,
 }
@@ -98,6 +121,12 @@ impl Job {
         } else {
             String::new()
         }
+    }
+
+    /// The most agents that one process starts. A lost host takes those below it along, so a job
+    /// that is to outlive losses has none below another.
+    pub fn fan_out(&self) -> usize {
+        self.fan_out.unwrap_or(if self.keep_going { usize::MAX } else { DEFAULT_FAN_OUT })
     }
 
     /// The time between a signal that asks the job to end and SIGKILL.

@@ -4,9 +4,9 @@ use std::io::{self, PipeReader};
 use std::time::{Duration, Instant};
 
 use rankwire_pmi::{Action, Secret, Server};
-use tokio::task::spawn_blocking;
 use tokio::time::sleep_until;
 
+use super::casualties::Casualties;
 use super::conclusion::Conclusion;
 use super::hang::{self, State};
 use super::hosts::{Development, Hosts};
@@ -14,8 +14,8 @@ use super::inbox::Inbox;
 use super::inquest::Inquest;
 use super::job::Job;
 use super::node::{News, Order};
+use super::notices::Notices;
 use super::output::{self, Output, Relay};
-use super::say;
 use super::signals::{self, Received};
 use super::sys::{self, Inheritance};
 use super::verdict::{Failure, Ledger, Verdict};
@@ -72,7 +72,9 @@ struct Keeper<'a> {
     hosts: Hosts<'a>,
     server: Server,
     ledger: Ledger,
+    casualties: Casualties,
     inquest: Inquest,
+    notices: Notices,
     phase: Phase,
     interrupt: Option<Interrupt>,
     /// When `--timeout` runs out, until it has.
@@ -93,12 +95,19 @@ pub async fn run(
     let server = Server::new(&format!("rankwire-{}", std::process::id()), job.program_indices());
     let server = server.placed_on(&job.placement).extended(Secret::random()?);
     let (inquest, mut output) = (Inquest::new(job)?, Output::new(job)?);
+    let hosts = tokio::select! {
+        biased;
+        hosts = Hosts::start(job, inheritance, stdin, &mut output) => hosts?,
+        signal = inbox.next_interrupt() => return Ok(signals::exit_code(signal)),
+    };
     let mut keeper = Keeper {
         job,
-        hosts: Hosts::start(job, inheritance, stdin, &mut output)?,
-        server,
+        hosts,
+        server: server.keeping_going(job.keep_going),
         ledger: Ledger::new(&job.placement),
+        casualties: Casualties::default(),
         inquest,
+        notices: Notices::start(),
         phase: Phase::Running,
         interrupt: None,
         time_limit: job.timeout.map(|timeout| Instant::now() + timeout),
@@ -115,7 +124,9 @@ pub async fn run(
     let conclusion = Conclusion {
         local_culprit: keeper.culprit.and_then(place),
         interrupt: insisted.or(keeper.cause_of_failure()),
-        verdict: keeper.verdict.unwrap_or_default(),
+        has_casualties: !keeper.casualties.is_empty(),
+        verdict: keeper.verdict.unwrap_or_else(|| keeper.casualties.verdict()),
+        notices: keeper.notices,
         blames_host: keeper.blames_host,
         trace_error: keeper.inquest.trace_error(),
         grace: job.grace(),
@@ -166,9 +177,14 @@ impl Keeper<'_> {
             Development::Rank(rank, news) => self.observe(rank, news, now),
             Development::Failed(verdict) => drop(self.verdict.get_or_insert(verdict)),
             Development::Lost(ranks, verdict) => {
-                ranks.into_iter().for_each(|rank| self.ledger.exit(rank));
-                // Ranks that failed a moment ago did so for want of the host's.
-                if self.verdict.is_none() {
+                let running =
+                    Vec::from_iter(ranks.into_iter().filter(|&it| !self.ledger.has_exited(it)));
+                running.iter().for_each(|&rank| self.ledger.exit(rank));
+                if self.goes_on(now) {
+                    self.blames_host |= self.casualties.is_empty();
+                    self.go_on_without(&running, verdict, now);
+                } else if self.verdict.is_none() {
+                    // Ranks that failed a moment ago did so for want of the host's.
                     (self.verdict, self.blames_host) = (Some(verdict), true);
                 }
             }
@@ -181,6 +197,9 @@ impl Keeper<'_> {
             self.ledger.exit(rank);
         }
         match news {
+            News::Bound(to) => {
+                self.notices.post(format!("rank {rank} on {} {to}", self.job.host_of(rank).name));
+            }
             News::Sent(bytes) => {
                 for action in self.server.receive(rank, &bytes) {
                     self.perform(rank, action, now);
@@ -198,14 +217,48 @@ impl Keeper<'_> {
                 self.ledger.fall_silent(rank, now);
             }
             News::HungUp => self.ledger.fall_silent(rank, now),
-            News::Killed(signal) => self.ledger.fail(rank, Failure::Killed(signal.into()), now),
-            News::Exited(code @ 1..) => self.ledger.fail(rank, Failure::Exited(code), now),
+            News::Killed(signal) => self.note_death(rank, Failure::Killed(signal.into()), now),
+            News::Exited(code @ 1..) => self.note_death(rank, Failure::Exited(code), now),
             News::Exited(0) if self.server.is_joined(rank) => {
                 let what = "exited without finalizing; every rank that joins the job must finalize";
-                self.ledger.fail(rank, misbehaved(what), now);
+                self.note_death(rank, misbehaved(what), now);
+            }
+            News::Exited(0) if self.server.has_finalized(rank) => {
+                self.casualties.add_finisher(None)
             }
             News::Exited(0) | News::JoinerEnded => {}
         }
+    }
+
+    /// Whether the job would outlive a rank that died now.
+    fn goes_on(&self, now: Instant) -> bool {
+        let is_interrupted = |last: Interrupt| last.is_final || now < last.at + SECOND_PRESS_WINDOW;
+        self.job.keep_going
+            && self.verdict.is_none()
+            && self.ledger.first_failure_seen().is_none()
+            && !self.interrupt.is_some_and(is_interrupted)
+            && !output::stdout_is_closed()
+    }
+
+    fn note_death(&mut self, rank: usize, failure: Failure, now: Instant) {
+        if !self.goes_on(now) {
+            return self.ledger.fail(rank, failure, now);
+        }
+        let verdict = failure.verdict(&self.job.describe_rank(rank), None);
+        if self.server.has_finalized(rank) && !self.server.is_joined(rank) {
+            self.casualties.add_finisher(Some(verdict));
+        } else {
+            self.go_on_without(&[rank], verdict, now);
+        }
+    }
+
+    fn go_on_without(&mut self, ranks: &[usize], verdict: Verdict, now: Instant) {
+        let Some(&first) = ranks.first() else { return };
+        let notice = self.casualties.add(ranks, verdict);
+        if let Some(notice) = notice.filter(|_| !self.ledger.all_exited()) {
+            self.notices.post(notice);
+        }
+        self.server.exclude(ranks).into_iter().for_each(|action| self.perform(first, action, now));
     }
 
     fn perform(&mut self, rank: usize, action: Action, now: Instant) {
@@ -248,7 +301,7 @@ impl Keeper<'_> {
             let message = format!("the job was ended by --timeout after {timeout:?}:\n  {report}");
             self.verdict = Some(Verdict { code: TIMEOUT_CODE, message: Some(message) });
         } else {
-            spawn_blocking(move || say(&format!("the job goes on; at SIGUSR1:\n  {report}")));
+            self.notices.post(format!("the job goes on; at SIGUSR1:\n  {report}"));
         }
     }
 
@@ -266,11 +319,24 @@ impl Keeper<'_> {
 
     /// Fails the job if ranks wait in a barrier for one that can never come.
     fn look_for_stranded_ranks(&mut self, now: Instant) {
-        if self.ledger.first_failure_seen().is_some() {
+        let has_left =
+            |&rank: &usize| self.server.is_joined(rank) && !self.casualties.contains(rank);
+        for rank in Vec::from_iter(self.ledger.long_silent(now).filter(has_left)) {
+            if self.goes_on(now) {
+                let failure = Failure::Misbehaved("left the job without finalizing".into());
+                self.note_death(rank, failure, now);
+            }
+        }
+        let is_failing = self.verdict.is_some() || self.ledger.first_failure_seen().is_some();
+        if is_failing || !self.server.has_waiters() {
             return;
         }
-        let absent = |&rank: &usize| self.server.is_awaited(rank) && self.ledger.is_gone(rank, now);
-        let Some(rank) = (0..self.job.size()).find(absent) else { return };
+        let absent = self.ledger.gone(now).filter(|&rank| self.server.is_awaited(rank)).min();
+        let Some(rank) = absent else { return };
+        if let Some(verdict) = self.casualties.verdict_in_start_up(rank) {
+            self.verdict = Some(verdict);
+            return;
+        }
         let what = if self.server.is_joined(rank) {
             "left the job without finalizing, while other ranks wait for it"
         } else if self.server.has_finalized(rank) {

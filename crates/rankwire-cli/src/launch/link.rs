@@ -222,12 +222,12 @@ mod tests {
     async fn damaged_frames_end_the_link_without_a_panic_or_a_hang() {
         let news = vec![(1, News::Sent(b"cmd=init\n".into())), (300, News::Killed(9))];
         let honest = [
-            Frame::Message(Report::News(news)),
+            Frame::Message(Report::News(0, news)),
             Frame::Beat,
             Frame::Chunk(0, b"output".into()),
             Frame::Delivered(0),
             Frame::Refused(0),
-            Frame::Message(Report::Idle),
+            Frame::Message(Report::Idle(0)),
         ];
         let honest = honest.map(|frame| frame::encode(&frame)).concat();
         assert_eq!(feed(&honest).await, (Broken::Closed, 2));

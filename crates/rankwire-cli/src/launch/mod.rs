@@ -4,16 +4,23 @@
 //! that the user started: it passes signals on, and waits. Its child, the *keeper*, leaves the
 //! front's session, starts the ranks, serves PMI, merges their output and adopts their orphans.
 //! On every other host an *agent*, again two processes, does that host's part on the keeper's orders.
+//! In a large job agents start further agents, and form a tree.
 
 mod agent;
+mod allocation;
+mod assembly;
 mod binding;
+mod branches;
+mod casualties;
 mod conclusion;
 #[cfg(test)]
 #[path = "../../../rankwire-pmi/tests/mutation/damage.rs"]
 mod damage;
 mod digest;
+mod environment;
 mod family;
 mod flags;
+mod foreign;
 mod front;
 mod gpus;
 mod hang;
@@ -25,14 +32,24 @@ mod job;
 mod keeper;
 mod lines;
 mod link;
+#[cfg(test)]
+mod made_up_host;
 mod node;
+mod notices;
 mod output;
 mod placement;
+mod policy;
+mod rankfile;
+mod redirection;
 mod remote;
+mod replacement;
 mod signals;
 mod slurm;
 mod spawn;
+mod spelling;
+mod step;
 mod sys;
+mod topology;
 mod trace;
 mod verdict;
 mod watch;
@@ -49,10 +66,12 @@ pub use flags::Flags;
 /// It forks and takes over the process's signals, so call it before starting any thread or GPU
 /// driver, and exit when it returns.
 pub fn main(name: &str, words: &[OsString]) -> ExitCode {
-    if words == [agent::FLAG] {
-        return ExitCode::from(agent::run().unwrap_or_else(|error| cannot_start(&error)));
+    if words == [agent::FLAG] || words == [agent::LISTENING_FLAG] {
+        return ExitCode::from(
+            agent::run(words != [agent::FLAG]).unwrap_or_else(|error| cannot_start(&error)),
+        );
     }
-    let job = match flags::parse(name, words) {
+    let job = match assembly::parse(name, words, |name| std::env::var(name).ok()) {
         Ok(job) => job,
         Err(usage) => {
             let _ = usage.print();
@@ -63,6 +82,10 @@ pub fn main(name: &str, words: &[OsString]) -> ExitCode {
 }
 
 fn run(job: &job::Job) -> io::Result<u8> {
+    if !job.ignored.is_empty() {
+        say(&format!("ignored what only tunes another MPI: {}", job.ignored.join(", ")));
+    }
+    job.redirection.apply_to_launcher()?;
     let (stdin, feed) = (!job.host_of(0).is_local).then(io::pipe).transpose()?.unzip();
     front::run("launcher", feed, async move |inheritance, inbox| {
         keeper::run(job, inheritance, inbox, stdin).await

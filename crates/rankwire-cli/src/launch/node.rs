@@ -17,6 +17,8 @@ use super::{signals, sys};
 /// Something that a rank did.
 #[derive(Debug, Serialize, Deserialize)]
 pub enum News {
+    /// It was started with the CPUs and GPUs that the text names, if the user asked to be told.
+    Bound(String),
     /// Bytes came on its PMI socket.
     Sent(Vec<u8>),
     /// Bytes came on its socket for inquiries. None, when it opens a new one.
@@ -70,8 +72,9 @@ impl Node {
     /// Starts the ranks, and says why if not all could be. Those count as having exited.
     pub fn start(crew: Crew) -> io::Result<(Node, Option<Verdict>)> {
         let (family, ranks) = (Family::adopt()?, crew.ranks.clone());
-        let spawn::Started { pids, watch, failure } = spawn::start(crew)?;
-        let pending = (pids.len()..ranks.len()).map(|index| (index, News::Exited(0))).collect();
+        let spawn::Started { pids, watch, bindings, failure } = spawn::start(crew)?;
+        let unstarted = (pids.len()..ranks.len()).map(|index| (index, News::Exited(0)));
+        let pending = bindings.into_iter().map(News::Bound).enumerate().chain(unstarted).collect();
         let pids = (0..ranks.len()).map(|index| pids.get(index).copied()).collect();
         let has_news = sys::readable(watch.descriptor().try_clone_to_owned()?)?;
         Ok((Node { ranks, pids, watch, has_news, pending, family }, failure))

@@ -44,7 +44,7 @@ pub struct Output {
 impl Output {
     pub fn new(job: &Job) -> io::Result<Output> {
         let mut files = Vec::new();
-        if job.size() > 1 || job.label || job.uses_other_hosts() {
+        if job.size() > 1 || job.label.is_some() || job.uses_other_hosts() {
             files.push(io::stdout().as_fd().try_clone_to_owned()?);
             let (out, err) = (fstat(io::stdout())?, fstat(io::stderr())?);
             // One stream for both keeps each rank's own order of writes.

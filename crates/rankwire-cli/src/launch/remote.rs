@@ -1,4 +1,4 @@
-//! The launcher's end of one other host: the remote shell, and the link to the agent behind it.
+//! The upper end of the link to one agent, and the remote shell that starts the agent.
 
 use std::ffi::{OsStr, OsString};
 use std::io::{self, PipeReader};
@@ -14,21 +14,13 @@ use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
 use tokio::time::timeout;
 
-use super::agent::{self, Assignment, Report};
-use super::job::Job;
+use super::agent::{self, Assignment, Dispatch, Report};
+use super::job::{Host, Job};
 use super::link::{Broken, End, Link};
-use super::node::Order;
 use super::sys::{ChildSetup, Inheritance};
 
 /// No terminal, no prompt that nobody could answer, and no master process that outlives the job.
 const SSH: &str = "ssh -T -x -o BatchMode=yes -o ControlMaster=no";
-
-/// The settings of the library and of libfabric, which must agree on all hosts.
-const FORWARDED: [&str; 2] = ["RANKWIRE_", "FI_"];
-
-/// What describes this host or this login, and would mislead on another.
-const NEVER_FORWARDED: [&str; 6] =
-    ["HOSTNAME", "DISPLAY", "SSH_", "XDG_RUNTIME_DIR", "SLURMD_", "CUDA_VISIBLE_DEVICES"];
 
 /// How much of the end of the remote shell's stderr is kept, to explain a lost host.
 const COMPLAINT_LIMIT: usize = 2000;
@@ -36,16 +28,16 @@ const COMPLAINT_LIMIT: usize = 2000;
 /// Far more than a rank that speaks PMI can cause.
 const ORDER_BACKLOG: usize = 1 << 20;
 
-/// Descriptors that one host costs: three to the remote shell, two for each stream of output.
+/// Descriptors that one branch costs: three to the remote shell, two for each stream of output.
 pub const DESCRIPTORS: usize = 7;
 
-/// What a host reported, or why it was lost, with the host's index.
+/// What an agent reported, or why it was lost, with the index of its branch.
 pub type Tidings = (usize, Result<Report, String>);
 
 /// What is needed to start an agent.
-pub struct Departure<'a> {
-    pub job: &'a Job,
-    pub host: usize,
+pub struct Departure {
+    pub assignment: Assignment,
+    pub branch: usize,
     pub inheritance: Inheritance,
     /// Rank 0's input, if it runs there.
     pub stdin: Option<PipeReader>,
@@ -56,29 +48,45 @@ pub struct Departure<'a> {
 
 /// A host that runs ranks through an agent.
 pub struct Remote {
-    pub shell: Pid,
-    orders: mpsc::Sender<Order>,
+    pub shell: Option<Pid>,
+    orders: mpsc::Sender<Dispatch>,
     link: JoinHandle<()>,
     outputs: Vec<JoinHandle<bool>>,
-    complaint: JoinHandle<Vec<u8>>,
+    complaint: Option<JoinHandle<String>>,
 }
 
 impl Remote {
-    /// Starts the remote shell. Orders may be given at once; they wait for the agent.
+    /// Starts the remote shell, or connects to an agent that listens. Orders may be given at once;
+    /// they wait for the agent.
     pub fn start(departure: Departure) -> io::Result<Remote> {
-        let Departure { job, host, inheritance, stdin, sinks, tidings } = departure;
-        let assignment = Assignment { job: exported(job)?, host, streams: sinks.len() };
-        let assignment = frame::encode(&assignment);
-        let (mut command, shell_name) = command(job, &job.hosts[host].name)?;
-        ChildSetup { inheritance, cpus: None, socket: None }.attach(&mut command);
-        let (from, stdout) = io::pipe()?;
-        let (agents_stdin, to) = io::pipe()?;
-        let (complaints, stderr) = io::pipe()?;
-        command.stdin(agents_stdin).stdout(stdout).stderr(Stdio::from(stderr));
-        let shell = command.spawn().map(|child| Pid::from_child(&child)).map_err(|error| {
-            let cure = "install it, or name another program with --launcher-exec";
-            io::Error::other(format!("cannot start {shell_name}: {error}; {cure}"))
-        })?;
+        let Departure { assignment, branch, inheritance, stdin, sinks, tidings } = departure;
+        let Assignment { job, host, .. } = &assignment;
+        let (mut shell, mut complaint, mut pipes) = (None, None, None);
+        let mut absent = "its agent has ended".to_owned();
+        if assignment.listeners.is_none() {
+            let mut command = command(job, &job.hosts[*host])?;
+            let name = command.get_program().display().to_string();
+            ChildSetup { inheritance, cpus: None, socket: None }.attach(&mut command);
+            let (from, stdout) = io::pipe()?;
+            let (agents_stdin, to) = io::pipe()?;
+            let (complaints, stderr) = io::pipe()?;
+            command.stdin(agents_stdin).stdout(stdout).stderr(Stdio::from(stderr));
+            shell =
+                Some(command.spawn().map(|child| Pid::from_child(&child)).map_err(|error| {
+                    let cure = format!(
+                        "install it, or name another program with --launcher-exec{}",
+                        tree_hint(job)
+                    );
+                    io::Error::other(format!("cannot start {name}: {error}; {cure}"))
+                })?);
+            complaint = Some(tokio::spawn(keep_tail(End::reading(complaints)?)));
+            pipes = Some((End::reading(from)?, End::writing(to)?));
+            absent = format!(
+                "no agent started; check that {name} reaches it without a password, and that \
+                 rankwire has the same path there{}",
+                tree_hint(job)
+            );
+        }
 
         let patience = job.link_timeout();
         let mut link = Link::new(patience);
@@ -87,25 +95,30 @@ impl Remote {
         }
         let outputs = sinks.into_iter().map(|sink| Ok(link.receive_stream(End::writing(sink)?)));
         let outputs = outputs.collect::<io::Result<_>>()?;
-        let (from, to) = (End::reading(from)?, End::writing(to)?);
         let (orders, outgoing) = mpsc::channel(ORDER_BACKLOG);
+        let meeting = async move {
+            let (from, to) = match &assignment.listeners {
+                Some(listeners) => listeners.connect(assignment.host).await?,
+                None => pipes.expect("a remote shell was started"),
+            };
+            meet(&from, &to, &frame::encode(&assignment), &absent).await?;
+            Ok((Frames::default(), from, to))
+        };
         let link = tokio::spawn(async move {
-            let met = timeout(patience, meet(&from, &to, &assignment, &shell_name)).await;
-            let why = match met {
-                Ok(Ok(frames)) => {
-                    let deliver = |report| drop(tidings.send((host, Ok(report))));
-                    explain(link.run((frames, from, to), outgoing, deliver).await, patience)
+            let why = match timeout(patience, meeting).await {
+                Ok(Ok(ends)) => {
+                    let deliver = |report| drop(tidings.send((branch, Ok(report))));
+                    explain(link.run(ends, outgoing, deliver).await, patience)
                 }
                 Ok(Err(why)) => why,
                 Err(_) => explain(Broken::Silent, patience),
             };
-            let _ = tidings.send((host, Err(why)));
+            let _ = tidings.send((branch, Err(why)));
         });
-        let complaint = tokio::spawn(keep_tail(End::reading(complaints)?));
         Ok(Remote { shell, orders, link, outputs, complaint })
     }
 
-    pub fn order(&self, order: Order) {
+    pub fn order(&self, order: Dispatch) {
         // A link that takes no orders is broken, and is reported as such.
         let _ = self.orders.try_send(order);
     }
@@ -126,7 +139,8 @@ impl Remote {
 
     /// Waits for the remote shell to end, and returns the last that it and the agent said.
     pub async fn complaint(&mut self) -> String {
-        String::from_utf8_lossy(&(&mut self.complaint).await.unwrap_or_default()).into_owned()
+        let Some(complaint) = self.complaint.take() else { return String::new() };
+        complaint.await.unwrap_or_default()
     }
 }
 
@@ -138,14 +152,19 @@ fn explain(broken: Broken, patience: Duration) -> String {
     }
 }
 
-/// Waits for the agent's greeting and hands it its assignment.
-async fn meet(from: &End, to: &End, assignment: &[u8], shell: &str) -> Result<Frames, String> {
-    let absent = || {
-        format!(
-            "no agent started; check that {shell} reaches it without a password, and that rankwire \
-             has the same path there"
-        )
-    };
+/// The further cure if agents start other agents, which not every cluster allows.
+fn tree_hint(job: &Job) -> String {
+    match job.hosts.iter().filter(|host| !host.is_local).count() {
+        count if count > job.fan_out() => {
+            format!("; if hosts cannot log in to each other, add --fan-out {count}")
+        }
+        _ => String::new(),
+    }
+}
+
+/// Waits for the agent's greeting and hands it its assignment. `absent` is the error if it is not there.
+async fn meet(from: &End, to: &End, assignment: &[u8], absent: &str) -> Result<(), String> {
+    let absent = || absent.to_owned();
     let mut heard = String::new();
     let version = loop {
         heard += &String::from_utf8_lossy(&from.read().await.ok_or_else(absent)?);
@@ -161,51 +180,39 @@ async fn meet(from: &End, to: &End, assignment: &[u8], shell: &str) -> Result<Fr
         let ours = agent::VERSION;
         return Err(format!("it has rankwire {version}, not {ours}; install one version on all"));
     }
-    to.write_all(assignment).await.map_err(|_| absent())?;
-    Ok(Frames::default())
+    to.write_all(assignment).await.map_err(|_| absent())
 }
 
-async fn keep_tail(complaints: End) -> Vec<u8> {
+/// Reads to the end, and returns the last of it.
+pub async fn keep_tail(complaints: End) -> String {
     let mut tail = Vec::new();
     while let Some(bytes) = complaints.read().await {
         tail.extend(bytes);
         tail.drain(..tail.len().saturating_sub(COMPLAINT_LIMIT));
     }
-    tail
+    String::from_utf8_lossy(&tail).into_owned()
 }
 
-/// The job with what another host cannot inherit: our directory and settings.
-fn exported(job: &Job) -> io::Result<Job> {
-    let among = |name: &OsStr, stems: &[&str]| {
-        stems.iter().any(|stem| name.as_bytes().starts_with(stem.as_bytes()))
-    };
-    let inherited = std::env::vars_os().filter(|(name, _)| {
-        among(name, &FORWARDED) || (job.forward_everything && !among(name, &NEVER_FORWARDED))
-    });
-    let variables = inherited.chain(job.variables.iter().cloned()).collect();
-    let mut job = Job { variables, ..job.clone() };
-    for program in job.programs.iter_mut().filter(|program| program.directory.is_none()) {
-        program.directory = Some(std::env::current_dir()?.into());
-    }
-    Ok(job)
-}
-
-/// The remote shell's command line and name. It holds none of the user's arguments or variables,
-/// which a shell at the far end would mangle.
-fn command(job: &Job, host: &str) -> io::Result<(Command, String)> {
+/// The remote shell's command line. It holds none of the user's arguments or variables, which a
+/// shell at the far end would mangle.
+fn command(job: &Job, host: &Host) -> io::Result<Command> {
     let shell = job.remote_shell.as_deref().unwrap_or(OsStr::new(SSH));
-    let is_one_word = Path::new(shell).is_file();
+    let directory = Path::new(&job.directory);
+    let is_one_word = directory.join(shell).is_file();
     let words = shell.as_bytes().split(|&byte| byte == b' ' && !is_one_word);
     let mut words = words.filter(|word| !word.is_empty()).map(OsStr::from_bytes);
-    let name = words.next().unwrap_or_default();
-    let program = std::env::current_exe()?;
-    let mut command = Command::new(name);
-    command.args(words).arg(host).arg(shell_word(program.as_os_str()));
-    if !program.ends_with("mpiexec") && !program.ends_with("mpirun") {
-        command.arg("run");
+    let mut command = Command::new(words.next().unwrap_or_default());
+    // An agent finds a relative path where the launcher did.
+    if directory.join(".").is_dir() {
+        command.current_dir(directory);
     }
-    command.arg(agent::FLAG);
-    Ok((command, name.display().to_string()))
+    command.args(words).args(&job.remote_shell_flags);
+    if let Some(port) = host.port {
+        command.arg("-p").arg(port.to_string());
+    }
+    command.arg(&host.name);
+    command.args(agent::command_line(agent::FLAG)?.iter().map(|word| shell_word(word)));
+    Ok(command)
 }
 
 /// Quoted only if it must be, so that programs which start no shell usually work too.

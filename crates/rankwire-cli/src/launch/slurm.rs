@@ -17,7 +17,7 @@ pub fn allocation(lookup: impl Fn(&str) -> Option<String>) -> Result<Option<Vec<
         Some(tasks) => task_counts(&tasks, names.len())
             .ok_or_else(|| refusal("SLURM_TASKS_PER_NODE", &tasks))?,
     };
-    let entry = |(name, slots)| Entry { name, slots, most: None };
+    let entry = |(name, slots): (String, _)| Entry::new(&name, slots);
     Ok(Some(names.into_iter().zip(slots).map(entry).collect()))
 }
 

@@ -1,23 +1,30 @@
 //! Starts the ranks' processes, each as a shell would start it.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, PipeReader};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::CommandExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use rustix::io::fcntl_dupfd_cloexec;
 use rustix::process::{Pid, Resource, getrlimit, setsid};
+use rustix::thread::CpuSet;
 
+use super::binding::Sharing;
+use super::environment::{self, Place};
 use super::gpus::Gpus;
 use super::job::{Job, Program};
 use super::output::Output;
+use super::redirection::Files;
+use super::remote;
+use super::replacement::Replacement;
 use super::sys::{ChildSetup, Inheritance};
+use super::topology::{Cpus, spell_list};
 use super::verdict::Verdict;
 use super::watch::{EXTRA_DESCRIPTORS, Watch};
-use super::{binding, remote};
 
 /// The lowest number for a rank's PMI socket: clear of those that scripts pick for themselves.
 const SOCKET_NUMBER: i32 = 40;
@@ -29,6 +36,8 @@ const SPARE_DESCRIPTORS: usize = 24;
 pub struct Crew<'a> {
     pub job: &'a Job,
     pub ranks: Vec<usize>,
+    /// How many agents this process will start afterwards.
+    pub branch_count: usize,
     pub inheritance: Inheritance,
     /// Rank 0's input, if not our own.
     pub stdin: Option<PipeReader>,
@@ -39,6 +48,8 @@ pub struct Crew<'a> {
 pub struct Started {
     pub pids: Vec<Pid>,
     pub watch: Watch,
+    /// The CPUs and GPUs of each, in words, if the user asked.
+    pub bindings: Vec<String>,
     /// Why the next rank could not be.
     pub failure: Option<Verdict>,
 }
@@ -50,30 +61,31 @@ pub struct Started {
 /// reading the terminal, Ctrl-C and Ctrl-Z just work. Without one each gets its own group, and a
 /// signal sent to the launcher's reaches it once, through us.
 pub fn start(crew: Crew) -> io::Result<Started> {
-    let Crew { job, ranks, inheritance, mut stdin, output } = crew;
+    let Crew { job, ranks, branch_count, inheritance, mut stdin, output } = crew;
     let streams = output.descriptors_per_rank();
-    let watch = Watch::new(can_afford_extras(ranks.len(), streams, job.hosts.len() - 1)?)?;
-    let mut started = Started { pids: Vec::new(), watch, failure: None };
-    let wants_gpus = job.gpu_per_rank && !ranks.is_empty();
-    let gpus = if wants_gpus { Gpus::find(&job.variables)? } else { Gpus::default() };
+    let watch = Watch::new(can_afford_extras(ranks.len(), streams, branch_count)?)?;
+    let mut started = Started { pids: Vec::new(), watch, bindings: Vec::new(), failure: None };
+    let (shares, mut files) = (share_out(job, &ranks)?, Files::default());
+    let replacement = (job.replace_mpi && !ranks.is_empty()).then(Replacement::find).transpose()?;
     let programs: Vec<_> = job.program_indices().collect();
     let null = OwnedFd::from(File::open("/dev/null")?);
     let placeholder = fcntl_dupfd_cloexec(&null, SOCKET_NUMBER).unwrap_or(null);
     let socket_number = placeholder.as_raw_fd();
-    let mut cpus = binding::plan(job.binding, ranks.len()).into_iter();
 
     let on_terminal = File::open("/dev/tty").is_ok();
     if !on_terminal {
         setsid()?;
     }
-    for (local_rank, &rank) in ranks.iter().enumerate() {
+    for (local_rank, (&rank, share)) in ranks.iter().zip(shares).enumerate() {
         let program = &job.programs[programs[rank]];
-        let mut command = command(job, program, rank);
-        command.env("PMI_FD", socket_number.to_string()).envs(gpus.variables(local_rank));
-        for name in ["RANKWIRE_LOCAL_RANK", "MPI_LOCALRANKID"] {
-            command.env(name, local_rank.to_string());
+        let mut command = command(job, program);
+        let place = Place { rank, local_rank, local_size: ranks.len() };
+        environment::set(&mut command, job, program, place);
+        command.env("PMI_FD", socket_number.to_string()).envs(share.gpus.iter().cloned());
+        replacement.iter().for_each(|replacement| replacement.apply(&mut command));
+        if rank > 0 {
+            command.stdin(Stdio::null());
         }
-        command.env("MPI_LOCALNRANKS", ranks.len().to_string());
         if let Some(stdin) = stdin.take() {
             command.stdin(stdin);
         }
@@ -82,14 +94,16 @@ pub fn start(crew: Crew) -> io::Result<Started> {
         }
         let spawned = started.watch.add_rank().and_then(|socket| {
             let socket = Some((socket, socket_number));
-            ChildSetup { inheritance, cpus: cpus.next(), socket }.attach(&mut command);
-            let label = if job.label { format!("[{rank}] ") } else { String::new() };
-            output.connect(&mut command, label)?;
+            ChildSetup { inheritance, cpus: share.cpu_set(), socket }.attach(&mut command);
+            let label = job.label.as_ref().map(|label| label.for_rank(job, rank));
+            output.connect(&mut command, label.unwrap_or_default())?;
+            files.connect(job, rank, &mut command)?;
             command.spawn()
         });
         match spawned {
             Ok(child) => {
                 started.pids.push(Pid::from_child(&child));
+                started.bindings.extend(job.binding.is_reported.then(|| share.describe()));
                 started.watch.follow_process(local_rank, Pid::from_child(&child));
             }
             Err(error) => {
@@ -104,12 +118,53 @@ pub fn start(crew: Crew) -> io::Result<Started> {
     Ok(started)
 }
 
+/// What one rank gets of its host.
+struct Share {
+    cpus: Cpus,
+    /// The variables that hide the other GPUs.
+    gpus: Vec<(&'static str, String)>,
+}
+
+impl Share {
+    fn cpu_set(&self) -> Option<CpuSet> {
+        let mut set = CpuSet::new();
+        self.cpus.numbers().into_iter().for_each(|cpu| set.set(cpu));
+        (!self.cpus.is_empty()).then_some(set)
+    }
+
+    fn describe(&self) -> String {
+        let gpus = self.gpus.iter().map(|(variable, devices)| format!(", {variable}={devices}"));
+        format!("has CPUs {}{}", spell_list(self.cpus.numbers()), gpus.collect::<String>())
+    }
+}
+
+fn share_out(job: &Job, ranks: &[usize]) -> io::Result<Vec<Share>> {
+    if ranks.is_empty() {
+        return Ok(Vec::new());
+    }
+    let lookup = |name: &str| Some(environment::value_for_all(job, name)?.to_string_lossy().into());
+    let (gpus, gpus_per_rank) = (&Gpus::find(Path::new("/"), lookup), job.gpus_per_rank);
+    if gpus_per_rank.is_some() && gpus.is_empty() {
+        return Err(io::Error::other(
+            "--gpu-per-rank found no GPU; drop the flag, or list the devices in \
+             CUDA_VISIBLE_DEVICES, ROCR_VISIBLE_DEVICES or ZE_AFFINITY_MASK",
+        ));
+    }
+    let sharing =
+        Sharing { binding: &job.binding, cpus: &Cpus::allowed(), gpus, gpus_per_rank, ranks };
+    let share = |(local_rank, cpus)| {
+        let gpus = gpus_per_rank.map(|each| gpus.variables(local_rank, each));
+        Share { cpus, gpus: gpus.unwrap_or_default() }
+    };
+    Ok(sharing.plan().map_err(io::Error::other)?.into_iter().enumerate().map(share).collect())
+}
+
 /// Whether there are descriptors for the extras too. It is an error if there are too few without them.
-fn can_afford_extras(ranks: usize, streams: usize, other_hosts: usize) -> io::Result<bool> {
+fn can_afford_extras(ranks: usize, streams: usize, branches: usize) -> io::Result<bool> {
     let limit = getrlimit(Resource::Nofile).current.map_or(usize::MAX, |limit| limit as usize);
     let in_use = std::fs::read_dir("/proc/self/fd")?.count();
     let needed =
-        in_use + SPARE_DESCRIPTORS + ranks * (streams + 1) + other_hosts * remote::DESCRIPTORS;
+        in_use + SPARE_DESCRIPTORS + ranks * (streams + 1) + branches * remote::DESCRIPTORS;
     if needed > limit {
         return Err(io::Error::other(format!(
             "{ranks} ranks need {needed} open files, but the limit is {limit}; start fewer ranks, \
@@ -119,27 +174,28 @@ fn can_afford_extras(ranks: usize, streams: usize, other_hosts: usize) -> io::Re
     Ok(needed + EXTRA_DESCRIPTORS * ranks <= limit)
 }
 
-fn command(job: &Job, program: &Program, rank: usize) -> Command {
-    let mut command = Command::new(&program.name);
+/// The first file called `name` in a list of folders like the PATH.
+pub fn find_in(folders: &OsStr, name: &OsStr) -> Option<PathBuf> {
+    std::env::split_paths(folders).map(|folder| folder.join(name)).find(|path| path.is_file())
+}
+
+fn command(job: &Job, program: &Program) -> Command {
+    let directory = program.directory.as_ref().map_or(Path::new("."), Path::new);
+    let own_path = program.variables.iter().rfind(|(name, _)| name == "PATH");
+    let path = || {
+        own_path.map(|(_, path)| path.clone()).or_else(|| environment::value_for_all(job, "PATH"))
+    };
+    let is_only_here = job.searches_directory
+        && !program.name.as_bytes().contains(&b'/')
+        && directory.join(&program.name).is_file()
+        && find_in(&path().unwrap_or_default(), &program.name).is_none();
+    let mut command = match is_only_here {
+        true => Command::new(Path::new(".").join(&program.name)),
+        false => Command::new(&program.name),
+    };
     command.args(&program.arguments);
     if let Some(directory) = &program.directory {
         command.current_dir(directory).env("PWD", directory);
-    }
-    // Left by an outer launcher, these would send MPI libraries there.
-    command.env_remove("PMI_PORT").env_remove("PMI_ID").env_remove("PMI_SPAWNED");
-    // A rank is killed when another fails, and these runtimes would lose what they had buffered.
-    for name in ["PYTHONUNBUFFERED", "GFORTRAN_UNBUFFERED_PRECONNECTED"] {
-        command.env(name, std::env::var_os(name).unwrap_or("1".into()));
-    }
-    command.envs(job.variables.iter().chain(&program.variables).cloned());
-    for name in ["RANKWIRE_RANK", "PMI_RANK"] {
-        command.env(name, rank.to_string());
-    }
-    for name in ["RANKWIRE_SIZE", "PMI_SIZE"] {
-        command.env(name, job.size().to_string());
-    }
-    if rank > 0 {
-        command.stdin(Stdio::null());
     }
     command
 }
@@ -154,6 +210,7 @@ fn explain(job: &Job, program: &Program, rank: usize, error: &io::Error) -> Verd
         _ if directory.join(".").metadata().is_err() => {
             (1, format!("cannot enter {}: {error}; choose another with -wdir", directory.display()))
         }
+        0 => (1, error.to_string()),
         libc::ENOENT if searched && path.is_file() => (
             127,
             format!("command not found in PATH; write ./{name} for the file in this directory"),

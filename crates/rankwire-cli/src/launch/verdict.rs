@@ -1,5 +1,6 @@
 //! Decides which rank failed first, and so the job's exit code. No I/O and no clock.
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -74,8 +75,6 @@ struct Record {
     host: usize,
     /// Its place in the order of departures.
     departure: Option<usize>,
-    /// Since when it has been unable to speak PMI.
-    silent_since: Option<Instant>,
     exited: bool,
     failure: Option<Failure>,
 }
@@ -88,6 +87,9 @@ struct Record {
 /// hosts' first failures the one that looks least like an effect of another is taken.
 pub struct Ledger {
     ranks: Vec<Record>,
+    exited: Vec<usize>,
+    /// The running ranks that are unable to speak PMI, and since when.
+    silent: BTreeMap<usize, Instant>,
     departures: usize,
     first_failure_seen: Option<Instant>,
 }
@@ -96,7 +98,13 @@ impl Ledger {
     /// For ranks on these hosts.
     pub fn new(hosts: &[usize]) -> Ledger {
         let ranks = hosts.iter().map(|&host| Record { host, ..Record::default() }).collect();
-        Ledger { ranks, departures: 0, first_failure_seen: None }
+        Ledger {
+            ranks,
+            exited: Vec::new(),
+            silent: BTreeMap::new(),
+            departures: 0,
+            first_failure_seen: None,
+        }
     }
 
     pub fn depart(&mut self, rank: usize) {
@@ -105,12 +113,17 @@ impl Ledger {
     }
 
     pub fn fall_silent(&mut self, rank: usize, now: Instant) {
-        self.ranks[rank].silent_since.get_or_insert(now);
+        if !self.ranks[rank].exited {
+            self.silent.entry(rank).or_insert(now);
+        }
     }
 
     pub fn exit(&mut self, rank: usize) {
         self.depart(rank);
-        self.ranks[rank].exited = true;
+        if !std::mem::replace(&mut self.ranks[rank].exited, true) {
+            self.exited.push(rank);
+            self.silent.remove(&rank);
+        }
     }
 
     pub fn fail(&mut self, rank: usize, failure: Failure, now: Instant) {
@@ -124,17 +137,21 @@ impl Ledger {
     }
 
     pub fn all_exited(&self) -> bool {
-        self.ranks.iter().all(|rank| rank.exited)
+        self.exited.len() == self.ranks.len()
     }
 
     pub fn first_failure_seen(&self) -> Option<Instant> {
         self.first_failure_seen
     }
 
-    /// Whether `rank` will never enter another barrier.
-    pub fn is_gone(&self, rank: usize, now: Instant) -> bool {
-        let record = &self.ranks[rank];
-        record.exited || record.silent_since.is_some_and(|since| now >= since + SETTLE)
+    /// The ranks that still run, long after they dropped their connection.
+    pub fn long_silent(&self, now: Instant) -> impl Iterator<Item = usize> {
+        self.silent.iter().filter(move |&(_, &since)| now >= since + SETTLE).map(|(&rank, _)| rank)
+    }
+
+    /// The ranks that will never enter another barrier.
+    pub fn gone(&self, now: Instant) -> impl Iterator<Item = usize> {
+        self.exited.iter().copied().chain(self.long_silent(now))
     }
 
     /// The first failure among those known.
@@ -163,8 +180,7 @@ impl Ledger {
 
     /// The next time at which an answer may change without any news.
     pub fn next_deadline(&self, now: Instant) -> Option<Instant> {
-        let running = self.ranks.iter().filter(|record| !record.exited);
-        let silences = running.filter_map(|record| Some(record.silent_since? + SETTLE));
+        let silences = self.silent.values().map(|&since| since + SETTLE);
         let waits =
             self.first_failure_seen.into_iter().flat_map(|seen| [seen + LINGER, seen + SETTLE]);
         silences.chain(waits).filter(|&deadline| deadline > now).min()

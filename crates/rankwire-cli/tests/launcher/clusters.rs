@@ -16,8 +16,24 @@ pub const SOAK_TESTS: &[(&str, fn())] =
     &[("packet_loss_loses_no_message", packet_loss_loses_no_message)];
 
 /// These need what `ci/slurm` needs.
-pub const SLURM_TESTS: &[(&str, fn())] =
-    &[("ranks_start_under_srun_and_in_an_allocation", ranks_start_under_srun_and_in_an_allocation)];
+pub const SLURM_TESTS: &[(&str, fn())] = &[
+    ("ranks_start_under_srun_and_in_an_allocation", ranks_start_under_srun_and_in_an_allocation),
+    (
+        "ranks_on_several_nodes_meet_over_pmi2_and_pmix",
+        ranks_on_several_nodes_meet_over_pmi2_and_pmix,
+    ),
+    ("in_an_allocation_one_srun_starts_all_agents", in_an_allocation_one_srun_starts_all_agents),
+];
+
+/// These need Open MPI in `target/tools`, and what `ci/hosts` needs.
+pub const OPEN_MPI_TESTS: &[(&str, fn())] =
+    &[("ranks_start_under_open_mpis_mpirun", ranks_start_under_open_mpis_mpirun)];
+
+const OPEN_MPI: &str = "$CI/../target/tools/openmpi";
+
+pub fn has_open_mpi() -> bool {
+    run(&format!("test -x {OPEN_MPI}/bin/mpirun")).code == Some(0) && is_available("hosts")
+}
 
 /// Whether the script in `ci/` finds what it needs here.
 pub fn is_available(script: &str) -> bool {
@@ -82,8 +98,74 @@ fn ranks_start_under_srun_and_in_an_allocation() {
         srun -Q --mpi=pmi2 -n 3 $RANK rank secret | uniq -c | cut -c 7
         srun -Q --mpi=pmi2 -n 2 $RANK rank exchange
         salloc -Q -n 3 $RW run echo allocated
+        ! srun -Q --mpi=cray_shasta -n 2 $RANK rank join 2>shasta; grep -q -e --mpi=pmi2 shasta
         ! srun -Q -n 2 $RANK rank join'"#);
     let ended = ended.expect(0, "use `srun --mpi=pmi2`");
     let lines = ["0 near [1]", "1 near [0]", "3", "allocated", "allocated", "allocated"];
     assert_eq!(ended.sorted_lines(), lines);
+}
+
+fn ranks_on_several_nodes_meet_over_pmi2_and_pmix() {
+    let ended = run(r#"NODES=2 $CI/slurm bash -ec 'for kind in pmi2 pmix; do
+        launch="srun -Q --mpi=$kind -N 2 -n 4 --ntasks-per-node 2 -m cyclic $RANK rank"
+        $launch directory; $launch exchange; $launch secret | uniq | wc -l
+        done'"#);
+    let lines = [
+        "0 [0, 2]",
+        "0 [0, 2]",
+        "0 [1, 3]",
+        "0 [1, 3]",
+        "0 near [2]",
+        "0 near [3]",
+        "1",
+        "1 near [0]",
+        "1 near [1]",
+    ];
+    let mut twice = lines.repeat(2);
+    twice.sort_unstable();
+    assert_eq!(ended.expect(0, "").sorted_lines(), twice);
+}
+
+fn in_an_allocation_one_srun_starts_all_agents() {
+    let ended = run(r#"cat >job <<'END'
+        set -e; export KEPT=kept
+        $RW run -l sh -c 'echo $(hostname) $SLURM_STEP_ID $SLURM_LOCALID $SLURM_CPUS_PER_TASK $KEPT'
+        echo input | $RW run --fan-out 1 cat
+        $RW run --fan-out 1 $RANK rank exchange | wc -l
+        $RW run $RANK rank panic 2>&1 | grep -o 'on node2 exited with code 101'
+        $RW run sh -c 'test $PMI_RANK != 4 || kill -9 $PPID; sleep 99' 2>&1 | grep -o 'lost ranks 4-5 on node3'
+        while pgrep -x sleep >/dev/null; do sleep 0.1; done
+END
+        NODES=3 $CI/slurm salloc -Q -N 3 --ntasks-per-node 2 -c 3 bash job"#);
+    let mut lines = Vec::from_iter(
+        (0..6).map(|rank| format!("[{rank}] node{} 0 {} 3 kept", rank / 2 + 1, rank % 2)),
+    );
+    lines.insert(0, "6".into());
+    lines.extend(
+        ["input", "lost ranks 4-5 on node3", "on node2 exited with code 101"].map(String::from),
+    );
+    assert_eq!(ended.expect(0, "").sorted_lines(), lines);
+}
+
+fn ranks_start_under_open_mpis_mpirun() {
+    let ended = run(&format!(
+        r#"prefix=$(realpath {OPEN_MPI}); $CI/hosts 2 bash -ec "
+        launch='$prefix/bin/mpirun --allow-run-as-root --bind-to none -x FI_TCP_IFACE -H host1:2,host2:2'
+        \$launch -n 3 $RANK rank directory : -n 1 $RANK rank directory
+        \$launch $RANK rank exchange
+        \$launch $RANK rank abort 2>/dev/null || echo aborted with \$?""#
+    ));
+    let lines = [
+        "0 [0, 1]",
+        "0 [0, 1]",
+        "0 [2, 3]",
+        "0 near [1]",
+        "0 near [3]",
+        "1 [2, 3]",
+        "1 near [0]",
+        "1 near [2]",
+        "aborted with 42",
+    ];
+    // mpirun may warn of races of its own.
+    assert_eq!((ended.code, ended.sorted_lines()), (Some(0), lines.into()), "{}", ended.stderr);
 }

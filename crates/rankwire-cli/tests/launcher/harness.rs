@@ -43,7 +43,11 @@ pub fn start_on(script: &str, terminal: Option<File>) -> Running {
     command.env("RW", env!("CARGO_BIN_EXE_rankwire")).env("RANK", std::env::current_exe().unwrap());
     command.env("CI", concat!(env!("CARGO_MANIFEST_DIR"), "/../../ci"));
     // Inside an allocation, jobs would otherwise go to its hosts.
-    command.env_remove("SLURM_JOB_NODELIST");
+    for name in
+        ["SLURM_JOB_NODELIST", "SLURM_JOB_ID", "PBS_NODEFILE", "LSB_MCPU_HOSTS", "PE_HOSTFILE"]
+    {
+        command.env_remove(name);
+    }
     command.env("SCRATCH", directory.path()).env("LC_ALL", "C");
     command.stdin(Stdio::null()).stdout(file("stdout")).stderr(file("stderr"));
     if let Some(terminal) = &terminal {

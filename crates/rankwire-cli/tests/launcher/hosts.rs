@@ -17,6 +17,8 @@ crate::tests![
     a_failed_rank_is_named_with_its_host,
     signals_reach_ranks_on_other_hosts,
     a_silent_link_is_reported_and_a_quiet_one_is_not,
+    agents_start_agents_and_pass_everything_through,
+    a_lost_agent_takes_its_branch_along_and_is_named,
     killing_random_processes_leaves_nothing,
 ];
 
@@ -30,7 +32,7 @@ END
 chmod +x rsh; ACROSS="$RW run --launcher-exec ./rsh"
 "#;
 
-fn across(script: &str) -> Running {
+pub fn across(script: &str) -> Running {
     start(&format!("{RSH}{script}"))
 }
 
@@ -41,6 +43,10 @@ fn ranks_go_to_the_slots_of_a_host_file_or_allocation() {
         r"printf 'a slots=2\nlocalhost\nb slots=9' >hosts; $ACROSS --hostfile hosts -n 4",
         "$ACROSS -H a,a,localhost,b",
         "SLURM_JOB_NODELIST=a,n1,b SLURM_TASKS_PER_NODE='2,1(x2)' SLURMD_NODENAME=n1 $ACROSS",
+        r"printf 'a\na\nlocalhost\nb\n' >nodes; PBS_NODEFILE=nodes $ACROSS -genvnone",
+        "LSB_MCPU_HOSTS='a 2 localhost 1 b 1' $ACROSS -genvnone",
+        r"printf 'a 2 q@a UNDEFINED\nlocalhost 1 q\nb 1 q\n' >pe; PE_HOSTFILE=pe $ACROSS -genvnone",
+        "$ACROSS --fan-out 1 -H a:2,localhost,b",
         &format!("$ACROSS -ppn 2 -host a {show} : -n 1 -host localhost {show} : -n 1 -host b"),
     ] {
         let ended = across(&format!("{launch} --tag-output {show}")).finish().expect(0, "");
@@ -122,6 +128,35 @@ fn a_silent_link_is_reported_and_a_quiet_one_is_not() {
     kill_process(Pid::from_raw(agent).unwrap(), Signal::STOP).unwrap();
     job.finish().expect(1, "lost rank 0 on a: no answer for 3s");
     quiet.finish().expect(0, "");
+}
+
+/// Seven hosts, of which the launcher starts `a` and `d`.
+const TREE: &str = "$ACROSS --fan-out 2 -H a,b,c,d,e,f,g";
+
+fn agents_start_agents_and_pass_everything_through() {
+    let script = format!(
+        "sed -i '2i echo $1 by ${{HOST:-launcher}} >>$SCRATCH/tree' rsh
+        {TREE} -n 9 $RANK rank directory | sort -u; sort tree | xargs"
+    );
+    let lines = "0 [0, 7]\n0 [1, 8]\n0 [2]\n0 [3]\n0 [4]\n0 [5]\n0 [6]\n\
+        a by launcher b by a c by a d by launcher e by d f by d g by f\n";
+    assert_eq!(across(&script).finish().expect(0, "").stdout, lines);
+    let script = format!("{TREE} sh -c 'test $HOST != g || head -c 3000000 /dev/zero' | wc -c");
+    assert_eq!(across(&script).finish().expect(0, "").stdout, "3000000\n");
+    across(&format!("{TREE} $RANK rank panic")).finish().expect(101, "on c exited with");
+    let job = across(&format!("exec {TREE} --grace 1 $RANK rank block"));
+    job.await_output("ready", 7);
+    job.signal(Signal::TERM);
+    assert_eq!(job.finish().expect(143, "still running").stdout.matches("caught").count(), 7);
+}
+
+fn a_lost_agent_takes_its_branch_along_and_is_named() {
+    let script =
+        format!("{TREE} sh -c 'test $HOST != d || {{ sleep 1; kill -9 $PPID; }}; sleep 99'");
+    across(&script).finish().expect(1, "lost ranks 3-6 on d and the 3 hosts behind it");
+    let ended = across("$ACROSS --fan-out 1 -H a,b,down sleep 99").finish();
+    let ended = ended.expect(1, "lost rank 2 on down: no agent started");
+    ended.expect(1, "add --fan-out 3\n  no route to down\n");
 }
 
 fn killing_random_processes_leaves_nothing() {

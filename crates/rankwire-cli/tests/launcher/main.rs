@@ -6,9 +6,11 @@ mod harness;
 mod hosts;
 mod rank;
 mod reports;
+mod scripts;
 mod shell;
 mod soak;
 mod streams;
+mod survival;
 mod terminal;
 mod users;
 
@@ -42,6 +44,8 @@ fn main() {
         terminal::TESTS,
         hosts::TESTS,
         reports::TESTS,
+        scripts::TESTS,
+        survival::TESTS,
     ]
     .concat();
     let mut trials: Vec<_> = all.iter().map(|test| trial("", test)).collect();
@@ -49,6 +53,7 @@ fn main() {
     for (prefix, tests, can_run) in [
         ("", shell::MPICH_TESTS, has_mpich),
         ("clusters::", clusters::SSH_TESTS, clusters::is_available("hosts")),
+        ("clusters::", clusters::OPEN_MPI_TESTS, clusters::has_open_mpi()),
         ("clusters::", clusters::SOAK_TESTS, clusters::is_available("soak")),
         ("clusters::slurm::", clusters::SLURM_TESTS, clusters::is_available("slurm")),
     ] {

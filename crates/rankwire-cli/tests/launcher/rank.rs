@@ -49,6 +49,8 @@ pub fn main(part: &str) {
             assert!(all.into_iter().eq((0..client.size()).map(payload)));
             println!("{secret:?}");
         }
+        "directory" => look_up_all(&mut client),
+        "survive" => survive(&mut client),
         "trace" => trace_and_fail(client),
         "join-again" => {
             eprintln!("{}", Client::from_env().unwrap_err());
@@ -85,6 +87,45 @@ pub fn main(part: &str) {
 
 fn barrier(client: &mut Client) {
     client.barrier_while(|| std::thread::sleep(Duration::from_millis(5))).unwrap();
+}
+
+/// Publishes twice, and fetches every share of both rounds from two threads, also during barriers.
+/// It prints its program's index and the ranks of its host.
+fn look_up_all(client: &mut Client) {
+    let share = |round: usize, rank: usize| vec![rank as u8; round * 1500 + rank];
+    let (own, size, mut rounds) = (client.rank(), client.size(), Vec::new());
+    for round in 0..2 {
+        rounds.push(client.publish(&share(round, own)).unwrap());
+        // A launcher that has fetched a rank's first share must not take that for all there is.
+        assert_eq!(rounds[round].get(size - 1 - own).unwrap(), share(round, size - 1 - own));
+    }
+    let fetch_all = || {
+        for (round, rank) in (0..2 * size).map(|index| (index % 2, index / 2)) {
+            assert_eq!(rounds[round].get(rank).unwrap(), share(round, rank));
+        }
+    };
+    std::thread::scope(|scope| {
+        scope.spawn(fetch_all);
+        (0..3).for_each(|_| client.barrier_while(fetch_all).unwrap());
+    });
+    let is_near = |&rank: &usize| rounds[0].host_of(rank) == rounds[0].host_of(own);
+    assert_eq!(rounds[0].neighbours(), Vec::from_iter((0..size).filter(is_near)));
+    println!("{} {:?}", client.program_index().unwrap_or(0), rounds[0].neighbours());
+}
+
+/// Ranks in `$VICTIMS` run the shell command in `$DEATH`. The others wait for the news, and print it.
+fn survive(client: &mut Client) {
+    let [victims, death] = ["VICTIMS", "DEATH"].map(|name| std::env::var(name).unwrap());
+    let victims: Vec<usize> = victims.split(',').map(|rank| rank.parse().unwrap()).collect();
+    let failures = client.failures().unwrap();
+    client.publish(&[]).unwrap();
+    if victims.contains(&client.rank()) {
+        exit(Command::new("sh").args(["-c", &death]).status().unwrap().code().unwrap_or(1));
+    }
+    assert!(crate::harness::eventually(|| failures.ranks().unwrap().len() == victims.len()));
+    let mut failed = failures.ranks().unwrap();
+    failed.sort_unstable();
+    println!("{failed:?}");
 }
 
 /// Through the library, every rank sends to every other, and receives by wildcard. It prints its

@@ -110,8 +110,9 @@ fn many_ranks_of_the_library_start_meet_and_stop() {
 }
 
 fn impossible_sizes_are_refused() {
-    run("$RW run -n 0 true").expect(2, "from 1 to 4096");
-    run("$RW run -n 1000000 true").expect(2, "from 1 to 4096");
+    run("$RW run -n 0 true").expect(2, "from 1 to 4194304");
+    run("$RW run -n 100000000 true").expect(2, "from 1 to 4194304");
+    run("ulimit -n 4096; $RW run -n 1000000 true").expect(1, "start fewer ranks");
     assert_eq!(run("ulimit -n 64; $RW run -n 100 echo x").expect(1, "ulimit -Hn").stdout, "");
 }
 
@@ -149,4 +150,7 @@ fn the_client_works_under_hydra() {
     let hydra = "mpiexec.hydra -launcher fork -hosts 127.0.0.1 -localhost 127.0.0.1";
     let ended = run(&format!("{hydra} -n 3 $RANK rank gather")).expect(0, "");
     assert_eq!(ended.stdout, "gathered\n".repeat(3));
+    let hydra = hydra.replace("-hosts 127.0.0.1", "-hosts 127.0.0.1,127.0.0.2");
+    let ended = run(&format!("{hydra} -n 3 $RANK rank directory")).expect(0, "");
+    assert_eq!(ended.sorted_lines(), ["0 [0, 2]", "0 [0, 2]", "0 [1]"]);
 }
