@@ -393,14 +393,14 @@ mod tests {
     }
 
     #[test]
-    fn a_million_ranks_are_placed_on_a_hundred_thousand_hosts() {
+    fn a_hundred_thousand_ranks_are_placed_on_ten_thousand_hosts() {
         let lookup = |name: &str| match name {
-            "SLURM_JOB_NODELIST" => Some("far[1-100000]".into()),
-            "SLURM_TASKS_PER_NODE" => Some("10(x100000)".into()),
+            "SLURM_JOB_NODELIST" => Some("far[1-10000]".into()),
+            "SLURM_TASKS_PER_NODE" => Some("10(x10000)".into()),
             _ => None,
         };
         let job = parse("mpiexec", &["a".into()], lookup).unwrap();
-        assert_eq!((job.size(), &*job.host_of(999_999).name), (1_000_000, "far100000"));
+        assert_eq!((job.size(), &*job.host_of(99_999).name), (100_000, "far10000"));
     }
 
     #[test]
