@@ -19,6 +19,7 @@ from .suites import (
     SUITES,
     Contender,
     Suite,
+    file_contenders,
     select,
     solver_contenders,
     sweep_contenders,
@@ -137,6 +138,8 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
     lineups = {
         name: solver_contenders(suite, ours, peers, options.tests, given["--variants"])
         if suite.is_solver
+        else file_contenders(suite, ours, peers)
+        if suite.is_files
         else yardstick_contenders(name, ours, peers, options.tests)
         if suite.needs_gpu
         else sweep_contenders(suite, ours, peers, options.tests, flags)

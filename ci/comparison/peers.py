@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import CompareError
 
-C_FLAGS = {"yardstick": ["-O2"], "solver": ["-O2"], "sweep": ["-O3", "-pthread"]}
+C_FLAGS = {"yardstick": ["-O2"], "solver": ["-O2"], "files": ["-O2"], "sweep": ["-O3", "-pthread"]}
 BARE = Path(__file__).with_name("bare.c")
 DIST = Path(__file__).resolve().parents[1] / "dist"
 PACKAGES = {

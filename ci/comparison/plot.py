@@ -92,6 +92,7 @@ def draw(suite: Suite, results: Results) -> str:
     tests = ["pingpong", "stream", "allreduce"] if suite.has_bands else ["latency", "bandwidth"]
     tests = ["put", "get"] if "put" in suite.tests else tests
     tests = ["halo/device", "faces/device", "bcast/device"] if suite.is_solver else tests
+    tests = ["write/blocks", "sync/blocks", "read/blocks"] if suite.is_files else tests
     parts = []
     for index, test in enumerate(tests):
         parts += _curves(results, test, 60 + 360 * index, colours)

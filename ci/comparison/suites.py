@@ -31,6 +31,8 @@ class Suite:
     """What the yardstick runs."""
     is_solver: bool = False
     """Whether `solver.c` runs in place of the yardstick."""
+    is_files: bool = False
+    """Whether `files.c` runs in place of the sweep."""
 
     @property
     def has_bands(self) -> bool:
@@ -55,6 +57,12 @@ SUITES = {
             is_solver=True,
         )
         for ranks in (2, 4, 8)
+    },
+    **{
+        f"files-{ranks}": Suite(
+            f"A 3-D array in one file, {ranks} ranks", ("host", "host"), ranks=ranks, is_files=True
+        )
+        for ranks in (2, 8)
     },
     "device": Suite("CUDA device memory, one node", ("device", "device"), not_in_mean=STRIDED),
     "device-rma": Suite(
@@ -117,6 +125,17 @@ def sweep_contenders(
             entrants += _openmpi(suite, openmpi, job)
     if ours:
         entrants += _variants(suite, ours, libfabric, "", [n for n in names if n in BENCH_TESTS])
+    return entrants
+
+
+def file_contenders(suite: Suite, ours: Path | None, peers: Peers) -> list[Contender]:
+    """Everybody in a suite of files, ourselves first."""
+    job: Job = [[]] * suite.ranks
+    entrants = [_ours(suite, peers.build(OURS, ours, "files"), None, job)] if ours else []
+    if mpich := peers.mpi("mpich", "files"):
+        entrants.append(_mpich(suite, mpich, None, job))
+    if openmpi := peers.mpi("openmpi", "files"):
+        entrants += _openmpi(suite, openmpi, job)
     return entrants
 
 

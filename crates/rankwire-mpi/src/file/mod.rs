@@ -122,10 +122,12 @@ pub fn file_open(
     info: Handle,
     new: Ptr<Handle>,
 ) -> Result {
-    new.set(FILE_NULL)?;
-    let (ranks, name, hints) = (comm::get(comm)?.ranks.clone(), name.text()?, info::hints(info)?);
-    let raw = RawFile::open(&ranks, &path_of(&name), mode_of(amode)?)?;
-    raw.compare("opening a file", amode)?;
+        new.set(FILE_NULL)?;
+    let ranks = comm::get(comm)?.ranks.clone();
+    let checked = name.text().and_then(|name| Ok((name, info::hints(info)?, mode_of(amode)?)));
+    let (name, hints, mode) = checked.inspect_err(|_| RawFile::decline_to_open(&ranks))?;
+    let raw = RawFile::open(&ranks, &path_of(&name), mode)?;
+raw.compare("opening a file", amode)?;
     let file = File {
         shared: SharedPointer::new(raw.ranks_in_turn())?,
         raw,

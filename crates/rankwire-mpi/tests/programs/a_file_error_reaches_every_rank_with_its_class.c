@@ -37,6 +37,7 @@ int main(void) {
     FAILS(MPI_File_open(WORLD, "/", MPI_MODE_RDONLY, MPI_INFO_NULL, &file), MPI_ERR_BAD_FILE);
     FAILS(MPI_File_open(WORLD, path, MPI_MODE_CREATE, MPI_INFO_NULL, &file), MPI_ERR_AMODE);
     FAILS(MPI_File_open(WORLD, path, rank ? NEW : MPI_MODE_RDONLY, MPI_INFO_NULL, &file), MPI_ERR_NOT_SAME);
+    FAILS(MPI_File_open(WORLD, path, rank ? NEW : 0, MPI_INFO_NULL, &file), rank ? MPI_ERR_NOT_SAME : MPI_ERR_AMODE);
     FAILS(MPI_File_delete(path, MPI_INFO_NULL), MPI_ERR_NO_SUCH_FILE);
     FAILS(MPI_File_sync(MPI_FILE_NULL), MPI_ERR_FILE);
 

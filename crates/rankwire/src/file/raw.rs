@@ -126,6 +126,11 @@ impl RawFile {
         Ok(Self { opened, independent: Queue::default(), collective: Queue::default() })
     }
 
+    /// Takes this rank's place in [`Self::open`], which then fails on the others.
+    pub fn decline_to_open(ranks: &Communicator) {
+        _ = ranks.agree_on_id("opening a file", ());
+    }
+
     pub fn delete(path: &Path) -> Result<()> {
         std::fs::remove_file(path).map_err(|error| Error::of_file("delete", path, &error))
     }

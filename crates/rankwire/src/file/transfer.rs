@@ -57,6 +57,11 @@ pub(super) fn agree(ranks: &Communicator, own: Result<()>) -> Result<()> {
     own.and(Err(Error::from_report(first, &report)))
 }
 
+/// Whether a system call can take it as it lies.
+fn is_plain(buffer: &Picked) -> bool {
+    !buffer.is_device() && !buffer.has_layout()
+}
+
 impl Opened {
     pub fn aggregation(&self) -> Aggregation {
         self.aggregation.lock().unwrap_or_else(PoisonError::into_inner).clone()
@@ -142,18 +147,25 @@ impl Opened {
     fn alone(&self, transfer: Transfer) -> Result<usize> {
         let (direction, touched) = (transfer.direction, transfer.access.touched());
         let run = || {
+            let (buffer, len) = (&transfer.loan.buffer, transfer.access.len());
+            // Asking for the size first would cost a network file system a round trip.
+            if direction == Direction::Read && transfer.access.is_contiguous() && is_plain(buffer) {
+                let read = self.read_into(touched.start as u64, &buffer.part(0, len))?;
+                let is_enough = read == len || transfer.may_pass_end;
+                return is_enough.then_some(read).ok_or_else(|| self.disk.ends_early(touched.end as u64));
+            }
             let Transfer { access, loan, .. } = self.within_file(transfer)?;
             self.move_alone(direction, &access, &loan.buffer).map(|()| access.len())
         };
         if self.is_atomic.load(Relaxed) && !touched.is_empty() {
-            self.disk.locked(direction, touched, run)
+            self.disk.locked(direction, touched.clone(), run)
         } else {
             run()
         }
     }
 
     fn move_alone(&self, direction: Direction, access: &Layout, buffer: &Picked) -> Result<()> {
-        let is_plain = !buffer.is_device() && !buffer.has_layout();
+        let is_plain = is_plain(buffer);
         let sieves = direction == Direction::Read
             && !access.is_contiguous()
             && access.mean_block() < SHORT_BLOCK;
@@ -174,15 +186,22 @@ impl Opened {
             } else if direction == Direction::Write {
                 return self.disk.write(offset as u64, part.span().bytes());
             }
-            let start = std::ptr::with_exposed_provenance_mut(part.span().address());
-            // SAFETY: it is host memory with no gaps, which was lent for this read to fill.
-            self.read_exactly(offset as u64, unsafe { std::slice::from_raw_parts_mut(start, len) })
+                        self.check_read(offset as u64, len, self.read_into(offset as u64, &part)?)
         })
     }
 
+    fn read_into(&self, offset: u64, buffer: &Picked) -> Result<usize> {
+        assert!(is_plain(buffer));
+        if buffer.is_empty() {
+            return Ok(0);
+        }
+        let start = std::ptr::with_exposed_provenance_mut(buffer.span().address());
+        // SAFETY: it is host memory with no gaps, which was lent for this read to fill.
+        self.disk.read(offset, unsafe { std::slice::from_raw_parts_mut(start, buffer.len()) })
+    }
+
     /// The file was long enough when the call began, so another program must have cut it if it is not.
-    pub fn read_exactly(&self, offset: u64, bytes: &mut [u8]) -> Result<()> {
-        let is_whole = self.disk.read(offset, bytes)? == bytes.len();
-        if is_whole { Ok(()) } else { Err(self.disk.ends_early(offset + bytes.len() as u64)) }
+    pub fn check_read(&self, offset: u64, wanted: usize, read: usize) -> Result<()> {
+        if read == wanted { Ok(()) } else { Err(self.disk.ends_early(offset + wanted as u64)) }
     }
 }
