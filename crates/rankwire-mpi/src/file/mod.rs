@@ -122,12 +122,12 @@ pub fn file_open(
     info: Handle,
     new: Ptr<Handle>,
 ) -> Result {
-        new.set(FILE_NULL)?;
+    new.set(FILE_NULL)?;
     let ranks = comm::get(comm)?.ranks.clone();
     let checked = name.text().and_then(|name| Ok((name, info::hints(info)?, mode_of(amode)?)));
     let (name, hints, mode) = checked.inspect_err(|_| RawFile::decline_to_open(&ranks))?;
     let raw = RawFile::open(&ranks, &path_of(&name), mode)?;
-raw.compare("opening a file", amode)?;
+    raw.compare("opening a file", amode)?;
     let file = File {
         shared: SharedPointer::new(raw.ranks_in_turn())?,
         raw,

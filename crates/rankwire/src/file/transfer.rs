@@ -152,7 +152,9 @@ impl Opened {
             if direction == Direction::Read && transfer.access.is_contiguous() && is_plain(buffer) {
                 let read = self.read_into(touched.start as u64, &buffer.part(0, len))?;
                 let is_enough = read == len || transfer.may_pass_end;
-                return is_enough.then_some(read).ok_or_else(|| self.disk.ends_early(touched.end as u64));
+                return is_enough
+                    .then_some(read)
+                    .ok_or_else(|| self.disk.ends_early(touched.end as u64));
             }
             let Transfer { access, loan, .. } = self.within_file(transfer)?;
             self.move_alone(direction, &access, &loan.buffer).map(|()| access.len())
@@ -186,7 +188,7 @@ impl Opened {
             } else if direction == Direction::Write {
                 return self.disk.write(offset as u64, part.span().bytes());
             }
-                        self.check_read(offset as u64, len, self.read_into(offset as u64, &part)?)
+            self.check_read(offset as u64, len, self.read_into(offset as u64, &part)?)
         })
     }
 

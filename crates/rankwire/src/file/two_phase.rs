@@ -129,7 +129,9 @@ impl TwoPhase<'_> {
             let (offset, bytes) = (share.start + range.start as u64, &mut domain[range.clone()]);
             match direction {
                 Direction::Write => self.file.disk.write(offset, bytes),
-                Direction::Read => self.file.check_read(offset, range.len(), self.file.disk.read(offset, bytes)?),
+                Direction::Read => {
+                    self.file.check_read(offset, range.len(), self.file.disk.read(offset, bytes)?)
+                }
             }
         })
     }
