@@ -10,8 +10,9 @@ use crate::environment::{self, Invitation};
 use crate::line::field;
 use crate::mapping::Mapping;
 use crate::pmix::Pmix;
+use crate::spawn::{self, Spawn};
 use crate::store::{Pmi1, Store};
-use crate::{Error, Inquiries, Secret, extension};
+use crate::{Error, Inquiries, Secret, extension, frame, names};
 
 /// How long [`Client::barrier_while`] sleeps between calls of its closure, at least and at most.
 const SHORTEST_NAP: Duration = Duration::from_millis(1);
@@ -23,6 +24,8 @@ struct Extensions {
     connection: Arc<Connection>,
     has_directory: bool,
     keeps_going: bool,
+    spawns: bool,
+    is_spawned: bool,
     inquiries_taken: bool,
 }
 
@@ -76,6 +79,8 @@ impl Client {
             connection,
             has_directory: offers("directory"),
             keeps_going: offers("keep_going"),
+            spawns: offers("spawn"),
+            is_spawned: offers("spawned"),
             inquiries_taken: false,
         });
         Ok(Client { extensions, secret, ..Client::new(store, rank, size) })
@@ -195,6 +200,82 @@ impl Client {
         })
     }
 
+    /// How many ranks the job's hosts have slots for. `None` under another launcher.
+    pub fn universe_size(&self) -> Option<usize> {
+        let size = |reply: &str| field(reply, "size")?.parse().ok();
+        self.extensions
+            .as_ref()?
+            .connection
+            .ask("cmd=get_universe_size", "universe_size", size)
+            .ok()
+    }
+
+    /// Has the launcher start a further job, and waits until every rank of that has joined it. It
+    /// calls `idle` meanwhile. One rank calls it, not all.
+    ///
+    /// The launcher waits for both jobs, and ends both if either fails. If the error is
+    /// [`Error::NotOffered`], [`Offspring`](spawn::Offspring) can start the job.
+    pub fn spawn_while(&mut self, spawn: &Spawn, mut idle: impl FnMut()) -> Result<(), Error> {
+        let (connection, payload) = (self.spawner("spawning")?, frame::encode(&spawn.anchored()?));
+        if payload.len() > extension::GATHER_LIMIT {
+            return Err(Error::SpawnFailed("its arguments and variables are too long".into()));
+        }
+        let nap = || {
+            idle();
+            spawn::NAP
+        };
+        let request = format!("cmd=rw_spawn len={}", payload.len());
+        match &connection.fence((&request, &payload), "rw_spawned", nap)?.payload[..] {
+            [] => Ok(()),
+            why => Err(Error::SpawnFailed(String::from_utf8_lossy(why).into_owned())),
+        }
+    }
+
+    /// What the rank that spawned this job gave as [`Spawn::greeting`]. `None` if none did.
+    pub fn greeting(&self) -> Result<Option<Vec<u8>>, Error> {
+        let Some(Extensions { connection, is_spawned: true, .. }) = &self.extensions else {
+            return Ok(None);
+        };
+        Ok(Some(connection.call("cmd=rw_greeting", "rw_greeted")?.payload))
+    }
+
+    /// Publishes `port` for this job and all that are related to it by spawning. False if the name
+    /// is in use.
+    pub fn publish_name(&self, name: &[u8], port: &[u8]) -> Result<bool, Error> {
+        let request = format!("cmd=publish_name service={} port={}", spell(name)?, spell(port)?);
+        Ok(self.ask_names(&request)?.is_some())
+    }
+
+    /// The port that is published under `name`, if one is.
+    pub fn lookup_name(&self, name: &[u8]) -> Result<Option<Vec<u8>>, Error> {
+        let request = format!("cmd=lookup_name service={}", spell(name)?);
+        let port = |reply: String| {
+            let port = field(&reply, "port").and_then(|digits| hex::decode(digits).ok());
+            port.ok_or_else(|| Error::bad_reply(&request, &reply))
+        };
+        self.ask_names(&request)?.map(port).transpose()
+    }
+
+    /// Takes a name back. False if it is not published.
+    pub fn unpublish_name(&self, name: &[u8]) -> Result<bool, Error> {
+        Ok(self.ask_names(&format!("cmd=unpublish_name service={}", spell(name)?))?.is_some())
+    }
+
+    /// The name service's reply; `None` if it has the name and should not, or the other way round.
+    fn ask_names(&self, request: &str) -> Result<Option<String>, Error> {
+        let reply = self.spawner("a name service")?.exchange(request, &[])?.line;
+        match field(&reply, "rc") {
+            Some("0") => Ok(Some(reply)),
+            Some("1") => Ok(None),
+            _ => Err(Error::bad_reply(request, &reply)),
+        }
+    }
+
+    fn spawner(&self, service: &'static str) -> Result<&Connection, Error> {
+        let extensions = self.extensions.as_ref().filter(|offered| offered.spawns);
+        Ok(&extensions.ok_or(Error::NotOffered(service))?.connection)
+    }
+
     /// Asks the launcher to end the whole job with `code`. No answer comes: the caller should flush
     /// its output first, and exit with the same code afterwards.
     pub fn abort(&self, code: i32) {
@@ -205,4 +286,11 @@ impl Client {
     pub fn finalize(self) -> Result<(), Error> {
         self.store.finalize()
     }
+}
+
+/// A name or a port as one word of a request.
+fn spell(bytes: &[u8]) -> Result<String, Error> {
+    (bytes.len() <= names::LENGTH_LIMIT)
+        .then(|| hex::encode(bytes))
+        .ok_or(Error::NameTooLong(bytes.len()))
 }

@@ -61,6 +61,15 @@ pub enum Error {
         /// The library's words for its status.
         status: String,
     },
+    /// The launcher is not ours, or is of a release that cannot do this.
+    #[error("this launcher does not offer {0}; start the job with rankwire's own mpiexec")]
+    NotOffered(&'static str),
+    /// A further job could not be started.
+    #[error("cannot spawn the job: {0}")]
+    SpawnFailed(String),
+    /// A name or a port is too long for the name service.
+    #[error("a name or a port has {0} bytes, but may have {limit}", limit = crate::names::LENGTH_LIMIT)]
+    NameTooLong(usize),
     /// The rank has finalized, or has dropped its client.
     #[error("this rank has left its job, and can ask the launcher nothing more")]
     Left,

@@ -11,6 +11,12 @@
 //!   of the ranks on the same host and then the mapping of ranks to hosts, each after its length.
 //! - `cmd=rw_get round=R rank=K` is answered by `cmd=rw_got len=N`: what that rank published.
 //!
+//! With `spawn=1`, beside PMI-1's requests to publish names:
+//!
+//! - `cmd=rw_spawn len=N` holds a framed `Spawn`, and is answered by `cmd=rw_spawned len=M` once
+//!   the new job's ranks have joined it: nothing, or why they never will.
+//! - `cmd=rw_greeting`, if the reply also has `spawned=1`, is answered by `cmd=rw_greeted len=N`.
+//!
 //! With `keep_going=1`:
 //!
 //! - `cmd=rw_watch known=K` is answered once more than K ranks have failed, by

@@ -14,15 +14,18 @@ pub mod frame;
 mod inquiries;
 mod line;
 mod mapping;
+mod names;
 mod pmix;
 mod secret;
 mod server;
 mod socket;
+pub mod spawn;
 mod store;
 
 pub use client::Client;
 pub use directory::{Directory, Failures};
 pub use error::Error;
 pub use inquiries::{Arrival, Event, Inquiries, Snapshot, Stage, Testimony, Wait};
+pub use names::{NameRequest, Names};
 pub use secret::Secret;
 pub use server::{Action, Server};

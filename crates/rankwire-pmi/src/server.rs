@@ -2,9 +2,11 @@
 
 use std::collections::HashMap;
 
+use crate::frame::Frames;
 use crate::line::{self, field};
 use crate::mapping::{self, Mapping};
-use crate::{Secret, extension};
+use crate::spawn::Spawn;
+use crate::{NameRequest, Secret, extension};
 
 /// What the launcher must do about the bytes that a rank sent.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -27,6 +29,10 @@ pub enum Action {
     },
     /// The sender has joined the job.
     Joined,
+    /// The sender asks for a further job, and waits for [`Server::answer_spawn`].
+    Spawn(Spawn),
+    /// The sender waits for what [`Names::serve`](crate::Names::serve) makes of this.
+    Name(NameRequest),
     /// The sender asks to end the job with this code.
     Abort(i32),
     /// The sender broke the protocol and cannot go on. The text completes "rank N ...".
@@ -41,6 +47,13 @@ enum Fence {
     Publish { round: u64 },
 }
 
+/// What the bytes after a line are.
+#[derive(Clone, Copy, Debug)]
+enum Payload {
+    Share(Fence),
+    Spawn,
+}
+
 #[derive(Debug, Default)]
 struct Member {
     program: usize,
@@ -49,8 +62,8 @@ struct Member {
     finalized: bool,
     failed: bool,
     in_fence: bool,
-    /// The fence whose share it is in the middle of sending, and the share's length.
-    announced: Option<(Fence, usize)>,
+    /// What it is in the middle of sending, and how long that is.
+    announced: Option<(Payload, usize)>,
     /// What it brought to the fence.
     share: Vec<u8>,
     /// How many failures it knows of, if it has asked to hear of more.
@@ -77,6 +90,9 @@ pub struct Server {
     /// Each round's shares, by rank.
     published: HashMap<u64, Vec<Vec<u8>>>,
     secret: Option<Secret>,
+    universe_size: usize,
+    /// From the rank that spawned this job.
+    greeting: Option<Vec<u8>>,
     keeps_going: bool,
     failed: Vec<usize>,
 }
@@ -99,6 +115,8 @@ impl Server {
             staged: HashMap::new(),
             published: HashMap::new(),
             secret: None,
+            universe_size: 0,
+            greeting: None,
             keeps_going: false,
             failed: Vec::new(),
         };
@@ -128,6 +146,17 @@ impl Server {
         Server { keeps_going, ..self }
     }
 
+    /// Says how many slots the hosts have, and what the rank that spawned the job, if any, tells it.
+    pub fn within(self, universe_size: usize, greeting: Option<Vec<u8>>) -> Server {
+        Server { universe_size, greeting, ..self }
+    }
+
+    /// Tells `rank` that the job it asked for has started, or why it has not.
+    pub fn answer_spawn(&self, rank: usize, outcome: Result<(), &str>) -> Action {
+        let why = outcome.err().unwrap_or_default();
+        Action::Reply { rank, bytes: extension::reply("rw_spawned", why.as_bytes()) }
+    }
+
     /// Takes bytes from `rank`, cut anywhere.
     pub fn receive(&mut self, rank: usize, bytes: &[u8]) -> Vec<Action> {
         let mut actions = Vec::new();
@@ -137,13 +166,13 @@ impl Server {
         self.members[rank].received.extend_from_slice(bytes);
         loop {
             let member = &mut self.members[rank];
-            let served = if let Some((fence, len)) = member.announced {
+            let served = if let Some((payload, len)) = member.announced {
                 if member.received.len() < len {
                     return actions;
                 }
-                member.share = member.received.drain(..len).collect();
+                let bytes = member.received.drain(..len).collect();
                 member.announced = None;
-                self.enter(rank, fence, &mut actions)
+                self.take_payload(rank, payload, bytes, &mut actions)
             } else if let Some(request) = line::take(&mut member.received) {
                 self.serve(rank, &request, &mut actions)
             } else {
@@ -224,7 +253,9 @@ impl Server {
             "get_maxes" => "maxes rc=0 kvsname_max=256 keylen_max=64 vallen_max=1024".into(),
             "get_my_kvsname" => format!("my_kvsname rc=0 kvsname={}", self.name),
             "get_appnum" => format!("appnum rc=0 appnum={}", member.program),
-            "get_universe_size" => format!("universe_size rc=0 size={}", self.members.len()),
+            "get_universe_size" => {
+                format!("universe_size rc=0 size={}", self.universe_size.max(self.members.len()))
+            }
             "put" => {
                 self.staged.insert(required("key")?.into(), required("value")?.into());
                 "put_result rc=0".into()
@@ -234,6 +265,15 @@ impl Server {
                 None => "get_result rc=1 msg=key_not_found".into(),
             },
             "barrier_in" if !member.in_fence => return self.enter(rank, Fence::Plain, actions),
+            command @ ("publish_name" | "lookup_name" | "unpublish_name") => {
+                let name = required("service")?.into();
+                actions.push(Action::Name(match command {
+                    "publish_name" => NameRequest::Publish { name, port: required("port")?.into() },
+                    "lookup_name" => NameRequest::Lookup { name },
+                    _ => NameRequest::Unpublish { name },
+                }));
+                return Ok(());
+            }
             "finalize" => {
                 (member.joined, member.finalized, member.known_failures) = (false, true, None);
                 "finalize_ack rc=0".into()
@@ -254,8 +294,11 @@ impl Server {
     fn offer(&self) -> String {
         let Some(secret) = self.secret else { return String::new() };
         let (version, secret) = (extension::VERSION, secret.to_hex());
-        let keeps_going = u8::from(self.keeps_going);
-        format!(" rankwire={version} secret={secret} directory=1 keep_going={keeps_going}")
+        let [keeps_going, spawned] = [self.keeps_going, self.greeting.is_some()].map(u8::from);
+        format!(
+            " rankwire={version} secret={secret} directory=1 keep_going={keeps_going} \
+             spawn=1 spawned={spawned}"
+        )
     }
 
     fn serve_extension(
@@ -288,10 +331,36 @@ impl Server {
                 self.members[rank].known_failures = Some(number("known")?);
                 self.tell_of_failures(rank, actions);
             }
+            "rw_spawn" if number("len")? <= extension::GATHER_LIMIT => {
+                self.members[rank].announced = Some((Payload::Spawn, number("len")?));
+            }
+            "rw_greeting" => {
+                let greeting = self.greeting.as_ref().ok_or_else(|| unsupported(request))?;
+                actions
+                    .push(Action::Reply { rank, bytes: extension::reply("rw_greeted", greeting) });
+            }
             // Whoever reads the socket has taken the descriptor that came with it.
             "rw_inquiries" => {}
             _ => return Err(unsupported(request)),
         }
+        Ok(())
+    }
+
+    fn take_payload(
+        &mut self,
+        rank: usize,
+        payload: Payload,
+        bytes: Vec<u8>,
+        actions: &mut Vec<Action>,
+    ) -> Result<(), String> {
+        if let Payload::Share(fence) = payload {
+            self.members[rank].share = bytes;
+            return self.enter(rank, fence, actions);
+        }
+        let mut frames = Frames::default();
+        frames.push(&bytes);
+        let spawn = frames.take().ok().flatten().ok_or("sent a garbled request to spawn a job")?;
+        actions.push(Action::Spawn(spawn));
         Ok(())
     }
 
@@ -309,7 +378,7 @@ impl Server {
                 "gave {len} bytes at start-up, but a rank of this job may give {limit}"
             ));
         }
-        self.members[rank].announced = Some((fence, len));
+        self.members[rank].announced = Some((Payload::Share(fence), len));
         Ok(())
     }
 

@@ -22,6 +22,7 @@ pages! {
     guide: "docs/guide.md",
     hangs_and_traces: "docs/hangs-and-traces.md",
     hosts: "docs/hosts.md",
+    job_scripts: "docs/job-scripts.md",
     launcher: "docs/launcher.md",
     layouts: "docs/layouts.md",
     limits: "docs/limits.md",

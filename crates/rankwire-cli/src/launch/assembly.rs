@@ -10,7 +10,7 @@ use clap::{CommandFactory, FromArgMatches};
 use super::flags::{Flags, Starter, positive_seconds};
 use super::hostfile::{self, Entry};
 use super::job::{Job, Program};
-use super::placement::{self, Dealing, Placement, Request};
+use super::placement::{self, Dealing, Placement, Request, Slots};
 use super::policy::{MapBy, RankBy, Target};
 use super::redirection::Pattern;
 use super::spelling::{self, Respelled, split_assignment};
@@ -22,10 +22,37 @@ struct Assembly<Lookup> {
     job: Job,
     placement: Placement,
     lookup: Lookup,
-    starter: Option<Starter>,
     /// What the user has said about passing on the whole environment.
     forwards_all: Option<bool>,
     directory: Option<PathBuf>,
+}
+
+fn grammar(name: &str) -> clap::Command {
+    let usage = format!("{name} [OPTIONS] PROGRAM [ARGS]... [: [OPTIONS] PROGRAM [ARGS]...]...");
+    let mut grammar = Flags::command().name("rankwire").bin_name(name).override_usage(usage);
+    grammar = grammar.no_binary_name(true).args_override_self(true);
+    grammar.build();
+    grammar
+}
+
+/// A spawned job, with its parent's `settings` and `slots`, from each program's words.
+pub fn of_parts(
+    settings: Job,
+    slots: Slots,
+    parts: impl Iterator<Item = Vec<OsString>>,
+) -> Result<Job, String> {
+    let mut grammar = grammar("mpiexec");
+    let mut assembly = Assembly::new(settings, slots, |name: &str| std::env::var(name).ok());
+    for part in parts {
+        let flags =
+            grammar.try_get_matches_from_mut(part).and_then(|it| Flags::from_arg_matches(&it));
+        let cause = |error: clap::Error| error.to_string().lines().take(1).collect::<String>();
+        assembly.add(flags.map_err(cause)?)?;
+    }
+    if assembly.job.programs.is_empty() {
+        return Err("it has no program".into());
+    }
+    assembly.finish()
 }
 
 /// Reads the words that follow `name`, and variables through `lookup`. A request for help also
@@ -35,17 +62,12 @@ pub fn parse(
     words: &[OsString],
     lookup: impl Fn(&str) -> Option<String>,
 ) -> Result<Job, clap::Error> {
-    let usage = format!("{name} [OPTIONS] PROGRAM [ARGS]... [: [OPTIONS] PROGRAM [ARGS]...]...");
-    let mut grammar = Flags::command().name("rankwire").bin_name(name).override_usage(usage);
-    grammar = grammar.no_binary_name(true).args_override_self(true);
-    grammar.build();
+    let mut grammar = grammar(name);
     // Scripts that call these names were written for launchers that do both.
     let is_mpiexec = matches!(name, "mpiexec" | "mpirun");
     let job =
         Job { forward_everything: is_mpiexec, searches_directory: is_mpiexec, ..Job::default() };
-    let placement = Placement::new(placement::own_names());
-    let mut assembly =
-        Assembly { job, placement, lookup, starter: None, forwards_all: None, directory: None };
+    let mut assembly = Assembly::new(job, Slots::default(), lookup);
     let from_file = std::cell::OnceCell::new();
     let (mut words, mut earlier_flags) = (words, Vec::new());
     loop {
@@ -89,6 +111,11 @@ pub fn parse(
 }
 
 impl<Lookup: Fn(&str) -> Option<String>> Assembly<Lookup> {
+    fn new(job: Job, slots: Slots, lookup: Lookup) -> Self {
+        let placement = Placement::new(placement::own_names(), slots);
+        Assembly { job, placement, lookup, forwards_all: None, directory: None }
+    }
+
     /// Adds one part of the command line.
     fn add(&mut self, mut flags: Flags) -> Result<(), String> {
         let map = flags.map_by.take().unwrap_or_default();
@@ -134,7 +161,8 @@ impl<Lookup: Fn(&str) -> Option<String>> Assembly<Lookup> {
         job.remote_shell = flags.launcher_exec.clone().or(job.remote_shell.take());
         let shell_flags = flags.launcher_args.iter().flat_map(|flags| flags.split_whitespace());
         job.remote_shell_flags.extend(shell_flags.map(OsString::from));
-        self.starter = flags.launcher.or(self.starter);
+        job.starter = flags.launcher.or(job.starter);
+        job.universe_size = flags.usize.filter(|&size| size > 0).or(job.universe_size);
         if flags.trace.is_some() {
             job.trace.clone_from(&flags.trace);
             job.variables.push(("RANKWIRE_TRACE".into(), "1".into()));
@@ -238,7 +266,7 @@ impl<Lookup: Fn(&str) -> Option<String>> Assembly<Lookup> {
             return hostfile::read(path).map(Some);
         } else if !flags.host.is_empty() {
             return hostfile::parse_list(&flags.host.join(",")).map(Some);
-        } else if !self.job.programs.is_empty() {
+        } else if !self.job.programs.is_empty() || self.placement.slots.taken > 0 {
             return Ok(None);
         }
         let hydras = (self.lookup)("HYDRA_HOST_FILE").filter(|path| !path.is_empty());
@@ -252,8 +280,13 @@ impl<Lookup: Fn(&str) -> Option<String>> Assembly<Lookup> {
     }
 
     fn finish(self) -> Result<Job, String> {
-        let Assembly { job, placement, lookup, starter, forwards_all, .. } = self;
-        let mut job = Job { hosts: placement.hosts, placement: placement.of_rank, ..job };
+        let Assembly { job, placement, lookup, forwards_all, .. } = self;
+        let mut job = Job {
+            hosts: placement.hosts,
+            placement: placement.of_rank,
+            slots: placement.slots,
+            ..job
+        };
         job.forward_everything = forwards_all.unwrap_or(job.forward_everything);
         if let Target::Ranked(cores) = &job.binding.target
             && cores.len() < job.size()
@@ -262,7 +295,7 @@ impl<Lookup: Fn(&str) -> Option<String>> Assembly<Lookup> {
         }
         // Both Hydra and Open MPI read it, and take a number below 1 for no limit.
         job.timeout = job.timeout.or_else(|| positive_seconds(&lookup("MPIEXEC_TIMEOUT")?).ok());
-        match starter {
+        match job.starter {
             Some(Starter::Fork) => {
                 job.hosts.truncate(1);
                 (job.hosts[0].is_local, job.placement) = (true, vec![0; job.size()]);
@@ -271,7 +304,7 @@ impl<Lookup: Fn(&str) -> Option<String>> Assembly<Lookup> {
             Some(Starter::Ssh | Starter::Lsf) => {}
             Some(Starter::Slurm) | None if job.remote_shell.is_none() && job.uses_other_hosts() => {
                 job.uses_srun = rename_for_srun(&mut job, &lookup).is_some();
-                if starter.is_some() && !job.uses_srun {
+                if job.starter.is_some() && !job.uses_srun {
                     return Err(
                         "--launcher slurm needs srun, and hosts of the current allocation".into()
                     );

@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::process::Command;
 
 use super::job::{Job, Program};
+use super::placement::Slots;
 use super::step;
 
 /// The settings of the library and of libfabric, which must agree on all hosts.
@@ -51,7 +52,12 @@ pub fn exported(job: &Job) -> io::Result<Job> {
     };
     let inherited = std::env::vars_os().filter(|(name, _)| is_forwarded(name));
     let variables = inherited.chain(job.variables.iter().cloned()).collect();
-    let mut job = Job { variables, directory: std::env::current_dir()?.into(), ..job.clone() };
+    let mut job = Job {
+        variables,
+        directory: std::env::current_dir()?.into(),
+        slots: Slots::default(),
+        ..job.clone()
+    };
     for program in &mut job.programs {
         program.directory.get_or_insert_with(|| job.directory.clone());
     }

@@ -24,7 +24,7 @@ pub struct Family {
     founded: SystemTime,
     /// Every member that we have come across, living or dead.
     known: HashSet<Pid>,
-    /// Remote shells, which must outlive the ranks. They and their descendants are not members.
+    /// Remote shells and spawned jobs' launchers, which must outlive the ranks. They and their descendants are not members.
     spared: HashSet<Pid>,
 }
 
@@ -43,6 +43,18 @@ impl Family {
 
     pub fn spare(&mut self, child: Pid) {
         self.spared.insert(child);
+    }
+
+    /// Makes a spared child a member again.
+    pub fn readmit(&mut self, child: Pid) {
+        self.spared.remove(&child);
+    }
+
+    /// Signals a spared child, unless it has been reaped and its number may be another's.
+    pub fn signal_spared(&self, child: Pid, signal: i32) {
+        if self.spared.contains(&child) {
+            sys::kill(child, signal);
+        }
     }
 
     /// Whether no member is running or waiting to be reaped.

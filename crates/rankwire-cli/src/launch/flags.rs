@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::{Parser, ValueEnum};
+use serde::{Deserialize, Serialize};
 
 use super::policy::{self, MapBy, RankBy, Target, count};
 use super::redirection::Pattern;
@@ -16,7 +17,7 @@ const MOST_SECONDS: f64 = 31_536_000.0;
 type CpuList = Vec<usize>;
 
 /// How agents are started.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
 pub enum Starter {
     Ssh,
     Rsh,
@@ -62,6 +63,9 @@ pub struct Flags {
     /// Refuse more ranks than there are slots
     #[arg(long, alias = "no-oversubscribe")]
     pub(super) nooversubscribe: bool,
+    /// The number of slots that programs are told of, in MPI_UNIVERSE_SIZE
+    #[arg(long, value_name = "N", value_parser = universe_size)]
+    pub(super) usize: Option<usize>,
     /// Working directory of this program
     #[arg(long, alias = "wd", value_name = "DIR", allow_hyphen_values = true)]
     pub(super) wdir: Option<PathBuf>,
@@ -174,6 +178,12 @@ pub struct Flags {
     /// The program and its own arguments
     #[arg(required_unless_present = "configfile", trailing_var_arg = true, value_name = "PROGRAM")]
     pub(super) command: Vec<OsString>,
+}
+
+/// Hydra's two words give 0, which leaves the hosts' slots.
+fn universe_size(text: &str) -> Result<usize, String> {
+    let is_word = ["system", "infinite"].iter().any(|word| text.eq_ignore_ascii_case(word));
+    if is_word { Ok(0) } else { count(text) }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -4,13 +4,15 @@ use std::fs::File;
 use std::io::Read;
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 /// A host file is refused past this size, so that a wrong path such as /dev/zero ends quickly.
 const SIZE_LIMIT: u64 = 16 << 20;
 
 const SPELLINGS: &str = "write `HOST`, `HOST:4` or `HOST slots=4`";
 
 /// One entry of a list of hosts.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Entry {
     pub name: String,
     /// How many ranks it takes in each round.

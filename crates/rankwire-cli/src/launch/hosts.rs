@@ -5,6 +5,7 @@ use std::io::{self, PipeReader};
 use super::agent::{Dispatch, Report};
 use super::branches::{Branches, Planting};
 use super::environment;
+use super::family::Family;
 use super::hang::name_ranks;
 use super::job::Job;
 use super::node::{News, Node, Order};
@@ -151,8 +152,9 @@ impl<'a> Hosts<'a> {
         self.branches.is_idle() && self.node.is_idle()
     }
 
-    pub fn remove_shared_memory(&self) {
-        self.node.family.remove_shared_memory();
+    /// The job's processes on this host.
+    pub fn family(&mut self) -> &mut Family {
+        &mut self.node.family
     }
 
     /// Takes the last output from the other hosts and ends their remote shells.

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::flags::Starter;
+use super::placement::Slots;
 use super::policy::Binding;
 use super::redirection::{Pattern, Redirection};
 
@@ -49,6 +51,7 @@ pub struct Job {
     /// The program that reaches other hosts, if not ssh.
     pub remote_shell: Option<OsString>,
     pub remote_shell_flags: Vec<OsString>,
+    pub starter: Option<Starter>,
     /// One `srun` starts all agents, and the hosts have Slurm's names.
     pub uses_srun: bool,
     pub fan_out: Option<usize>,
@@ -58,6 +61,12 @@ pub struct Job {
     pub forward_everything: bool,
     #[serde(skip)]
     pub trace: Option<PathBuf>,
+    /// Where spawned jobs go.
+    #[serde(skip)]
+    pub slots: Slots,
+    /// What programs are told, if not the number of slots.
+    #[serde(skip)]
+    pub universe_size: Option<usize>,
     /// The flags that were accepted and have no effect, as typed.
     #[serde(skip)]
     pub ignored: Vec<String>,

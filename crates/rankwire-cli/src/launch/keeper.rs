@@ -1,8 +1,10 @@
 //! The process that looks after the ranks, from their start until none of their family is left.
 
+use std::collections::HashSet;
 use std::io::{self, PipeReader};
 use std::time::{Duration, Instant};
 
+use rankwire_pmi::spawn::Progress;
 use rankwire_pmi::{Action, Secret, Server};
 use tokio::time::sleep_until;
 
@@ -15,7 +17,10 @@ use super::inquest::Inquest;
 use super::job::Job;
 use super::node::{News, Order};
 use super::notices::Notices;
+use super::offspring::{Bulletin, Offspring};
+use super::origin::Origin;
 use super::output::{self, Output, Relay};
+use super::registry::Registry;
 use super::signals::{self, Received};
 use super::sys::{self, Inheritance};
 use super::verdict::{Failure, Ledger, Verdict};
@@ -75,6 +80,12 @@ struct Keeper<'a> {
     casualties: Casualties,
     inquest: Inquest,
     notices: Notices,
+    offspring: Offspring,
+    registry: Registry,
+    /// Whoever spawned this job.
+    origin: Option<Origin>,
+    /// The ranks that it still waits for.
+    unjoined: HashSet<usize>,
     phase: Phase,
     interrupt: Option<Interrupt>,
     /// When `--timeout` runs out, until it has.
@@ -91,9 +102,13 @@ pub async fn run(
     inheritance: Inheritance,
     inbox: Inbox,
     stdin: Option<PipeReader>,
+    origin: Option<Origin>,
 ) -> io::Result<u8> {
     let server = Server::new(&format!("rankwire-{}", std::process::id()), job.program_indices());
     let server = server.placed_on(&job.placement).extended(Secret::random()?);
+    let greeting = origin.as_ref().map(|origin| origin.greeting.clone());
+    let server = server.within(job.universe_size.unwrap_or(job.slots.count()), greeting);
+    let registry = Registry::open(origin.as_ref().and_then(|origin| origin.registry.as_deref()))?;
     let (inquest, mut output) = (Inquest::new(job)?, Output::new(job)?);
     let hosts = tokio::select! {
         biased;
@@ -108,6 +123,10 @@ pub async fn run(
         casualties: Casualties::default(),
         inquest,
         notices: Notices::start(),
+        offspring: Offspring::new(inheritance),
+        registry,
+        unjoined: origin.iter().flat_map(|_| 0..job.size()).collect(),
+        origin,
         phase: Phase::Running,
         interrupt: None,
         time_limit: job.timeout.map(|timeout| Instant::now() + timeout),
@@ -117,11 +136,11 @@ pub async fn run(
     };
     let relay = output.start()?;
     keeper.supervise(&inbox, &relay).await?;
-    keeper.hosts.remove_shared_memory();
+    keeper.hosts.family().remove_shared_memory();
     let insisted = keeper.interrupt.filter(|last| last.is_final).map(|last| last.signal);
     let mut local_ranks = (0..job.size()).filter(|&rank| job.host_of(rank).is_local);
     let place = |culprit| Some((culprit, local_ranks.position(|rank| rank == culprit)?));
-    let conclusion = Conclusion {
+    let mut conclusion = Conclusion {
         local_culprit: keeper.culprit.and_then(place),
         interrupt: insisted.or(keeper.cause_of_failure()),
         has_casualties: !keeper.casualties.is_empty(),
@@ -133,20 +152,29 @@ pub async fn run(
         hosts: keeper.hosts,
         relay,
     };
-    Ok(conclusion.deliver(&inbox).await)
+    let Some(origin) = keeper.origin else { return Ok(conclusion.deliver(&inbox).await) };
+    // Why a job did not start is an error of the call that asked for it, and is not printed.
+    let why_not = (!keeper.unjoined.is_empty()).then(|| {
+        let unjoined = || "its ranks ended without joining it; each must call MPI_Init".into();
+        conclusion.verdict.message.take().unwrap_or_else(unjoined)
+    });
+    let code = conclusion.deliver(&inbox).await;
+    origin.report(&why_not.map_or(Progress::Ended(code), Progress::Failed));
+    Ok(code)
 }
 
 impl Keeper<'_> {
     async fn supervise(&mut self, inbox: &Inbox, relay: &Relay) -> io::Result<()> {
         let mut front_lives = true;
         let mut children_changed = true;
+        let mut lifeline = self.origin.as_ref().map(Origin::lifeline).transpose()?;
         loop {
             let developments = self.hosts.developments(std::mem::take(&mut children_changed))?;
             let now = Instant::now();
             developments.into_iter().for_each(|development| self.take_in(development, now));
             self.look_for_stranded_ranks(now);
             self.report_hang(now);
-            let childless = self.ledger.all_exited() && self.hosts.is_idle();
+            let childless = self.is_over() && self.hosts.is_idle();
             let deadline = self.advance(now, childless);
             if childless
                 || matches!(self.phase, Phase::Killing { since, .. } if now > since + KILL_PATIENCE)
@@ -157,17 +185,57 @@ impl Keeper<'_> {
             let deadline = others.into_iter().chain([deadline]).flatten().min();
             tokio::select! {
                 stirred = self.hosts.stirred() => stirred?,
+                bulletin = self.offspring.next() => self.hear_of_offspring(bulletin),
+                Some(None) = async { Some(lifeline.as_ref()?.read().await) } => {
+                    lifeline = None;
+                    self.kill_at_once();
+                }
                 () = sleep_until(deadline.unwrap_or(now).into()), if deadline.is_some() => {}
                 received = inbox.next(front_lives) => match received {
                     Some(Received { signal: libc::SIGCHLD, .. }) => children_changed = true,
                     Some(received) => self.pass_on(received, relay),
                     None => {
                         front_lives = false;
-                        let at = Instant::now();
-                        self.interrupt = Some(Interrupt { signal: libc::SIGKILL, at, is_final: true });
-                        self.phase = Phase::Grace { until: at };
+                        self.kill_at_once();
                     }
                 },
+            }
+        }
+    }
+
+    /// Whether all ranks have exited, and all the jobs that they spawned.
+    fn is_over(&self) -> bool {
+        self.ledger.all_exited() && self.offspring.is_empty()
+    }
+
+    /// Whoever the job ran for has gone.
+    fn kill_at_once(&mut self) {
+        let at = Instant::now();
+        self.interrupt = Some(Interrupt { signal: libc::SIGKILL, at, is_final: true });
+        self.phase = Phase::Grace { until: at };
+    }
+
+    fn hear_of_offspring(&mut self, (launcher, rank, progress): Bulletin) {
+        let now = Instant::now();
+        if !matches!(progress, Progress::Started) {
+            self.hosts.family().readmit(launcher);
+        }
+        match progress {
+            Progress::Started => self.perform(rank, self.server.answer_spawn(rank, Ok(())), now),
+            Progress::Failed(why) => {
+                self.perform(rank, self.server.answer_spawn(rank, Err(&why)), now)
+            }
+            Progress::Ended(0) => {}
+            Progress::Ended(code) => {
+                let message =
+                    format!("a job that {} spawned has failed", self.job.describe_rank(rank));
+                let verdict =
+                    Verdict { code, message: self.interrupt.is_none().then_some(message) };
+                if self.goes_on(now) {
+                    self.casualties.add_finisher(Some(verdict));
+                } else if self.ledger.first_failure_seen().is_none() {
+                    self.verdict.get_or_insert(verdict);
+                }
             }
         }
     }
@@ -270,7 +338,30 @@ impl Keeper<'_> {
                 self.hosts.order_host(host, Order::Release(bytes))
             }
             Action::Release(bytes) => self.hosts.order_all(&Order::Release(bytes)),
-            Action::Joined => self.hosts.order_for(rank, Order::FollowJoiner(rank)),
+            Action::Joined => {
+                self.hosts.order_for(rank, Order::FollowJoiner(rank));
+                if self.unjoined.remove(&rank) && self.unjoined.is_empty() {
+                    self.origin.iter().for_each(|origin| origin.report(&Progress::Started));
+                }
+            }
+            Action::Spawn(spawn) => {
+                let (parent, family) = ((self.job, rank), self.hosts.family());
+                if let Err(error) = self.offspring.start(parent, spawn, &self.registry, family) {
+                    self.perform(
+                        rank,
+                        self.server.answer_spawn(rank, Err(&error.to_string())),
+                        now,
+                    );
+                }
+            }
+            Action::Name(request) => match self.registry.serve(request) {
+                Ok(bytes) => self.hosts.order_for(rank, Order::Reply { rank, bytes }),
+                Err(error) => {
+                    let what =
+                        format!("asked for the published names, which cannot be read: {error}");
+                    self.ledger.fail(rank, Failure::Misbehaved(what), now);
+                }
+            },
             Action::Abort(code) => self.ledger.fail(rank, Failure::Aborted(code), now),
             Action::Violation(what) => self.ledger.fail(rank, Failure::Misbehaved(what), now),
         }
@@ -290,7 +381,7 @@ impl Keeper<'_> {
             return;
         };
         let failing = self.verdict.is_some() || self.ledger.first_failure_seen().is_some();
-        if failing || self.ledger.all_exited() {
+        if failing || self.is_over() {
             return;
         }
         let state =
@@ -314,6 +405,7 @@ impl Keeper<'_> {
     fn end_all(&mut self, signal: i32) {
         self.signal_all(&[libc::SIGSTOP]);
         self.signal_all(&[signal]);
+        self.offspring.signal(signal, self.hosts.family());
         self.signal_all(&[libc::SIGCONT]);
     }
 
@@ -368,7 +460,7 @@ impl Keeper<'_> {
                         Phase::Grace { until: now + self.job.grace_after_failure() }
                     }
                 }
-                Phase::Running if self.ledger.all_exited() => {
+                Phase::Running if self.is_over() => {
                     Phase::Stragglers { until: now + STRAGGLER_TIME }
                 }
                 Phase::Running => return None,
@@ -441,6 +533,10 @@ impl Keeper<'_> {
         let is_ending = signals::ENDING.contains(&signal);
         if is_ending && !self.note_interrupt(signal, from_terminal) {
             return;
+        }
+        // `end_all` passes on the others.
+        if from_terminal || !is_ending || sys::is_ignored(signal) {
+            self.offspring.signal(signal, self.hosts.family());
         }
         // Ranks hear of a new size from the terminal before their stand-ins have it.
         let resized = signal == libc::SIGWINCH && relay.resize();

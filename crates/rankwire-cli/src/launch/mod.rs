@@ -36,11 +36,14 @@ mod link;
 mod made_up_host;
 mod node;
 mod notices;
+mod offspring;
+mod origin;
 mod output;
 mod placement;
 mod policy;
 mod rankfile;
 mod redirection;
+mod registry;
 mod remote;
 mod replacement;
 mod signals;
@@ -71,6 +74,13 @@ pub fn main(name: &str, words: &[OsString]) -> ExitCode {
             agent::run(words != [agent::FLAG]).unwrap_or_else(|error| cannot_start(&error)),
         );
     }
+    if words == [rankwire_pmi::spawn::FLAG] {
+        let ended = origin::Origin::accept().and_then(|accepted| match accepted {
+            Some((origin, job)) => run(&job, Some(origin)),
+            None => Ok(1),
+        });
+        return ExitCode::from(ended.unwrap_or_else(|error| cannot_start(&error)));
+    }
     let job = match assembly::parse(name, words, |name| std::env::var(name).ok()) {
         Ok(job) => job,
         Err(usage) => {
@@ -78,17 +88,17 @@ pub fn main(name: &str, words: &[OsString]) -> ExitCode {
             return ExitCode::from(usage.exit_code() as u8);
         }
     };
-    ExitCode::from(run(&job).unwrap_or_else(|error| cannot_start(&error)))
+    ExitCode::from(run(&job, None).unwrap_or_else(|error| cannot_start(&error)))
 }
 
-fn run(job: &job::Job) -> io::Result<u8> {
+fn run(job: &job::Job, origin: Option<origin::Origin>) -> io::Result<u8> {
     if !job.ignored.is_empty() {
         say(&format!("ignored what only tunes another MPI: {}", job.ignored.join(", ")));
     }
     job.redirection.apply_to_launcher()?;
     let (stdin, feed) = (!job.host_of(0).is_local).then(io::pipe).transpose()?.unzip();
     front::run("launcher", feed, async move |inheritance, inbox| {
-        keeper::run(job, inheritance, inbox, stdin).await
+        keeper::run(job, inheritance, inbox, stdin, origin).await
     })
 }
 

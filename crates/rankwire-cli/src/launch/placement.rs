@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::hostfile::Entry;
 use super::job::{Host, MOST_RANKS};
 use super::policy::Binding;
@@ -33,6 +35,19 @@ pub struct Request<'a> {
     pub binding: &'a Binding,
 }
 
+/// A job's list of hosts, and how many ranks have had a turn in it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Slots {
+    pub list: Option<Vec<Entry>>,
+    pub taken: usize,
+}
+
+impl Slots {
+    pub fn count(&self) -> usize {
+        self.list.iter().flatten().map(|entry| entry.slots).sum()
+    }
+}
+
 /// The places given out so far.
 pub struct Placement {
     pub hosts: Vec<Host>,
@@ -43,7 +58,7 @@ pub struct Placement {
     /// Each host's index, by its name in lower case and its port.
     indices: HashMap<(String, Option<u16>), usize>,
     loads: Vec<usize>,
-    list: Option<Vec<Entry>>,
+    pub slots: Slots,
     per_group: Option<(usize, Level)>,
     dealing: Dealing,
     /// The entry whose turn it is, and how many ranks it has had in this turn.
@@ -89,17 +104,23 @@ fn interleaved(mut hosts: Vec<Entry>, count: usize) -> Vec<Entry> {
 }
 
 impl Placement {
-    pub fn new(own_names: Vec<String>) -> Placement {
+    /// It goes on after the slots that are taken.
+    pub fn new(own_names: Vec<String>, slots: Slots) -> Placement {
+        let mut turn = (0, slots.taken % slots.count().max(1));
+        for entry in slots.list.iter().flatten() {
+            let Some(left) = turn.1.checked_sub(entry.slots) else { break };
+            turn = (turn.0 + 1, left);
+        }
         Placement {
             hosts: Vec::new(),
             of_rank: Vec::new(),
             own_names,
             indices: HashMap::new(),
             loads: Vec::new(),
-            list: None,
+            slots,
             per_group: None,
             dealing: Dealing::default(),
-            turn: (0, 0),
+            turn,
         }
     }
 
@@ -109,7 +130,9 @@ impl Placement {
         if request.hosts.is_some() || request.per_group.is_some() {
             self.turn = (0, 0);
         }
-        self.list = request.hosts.or(self.list.take());
+        if request.hosts.is_some() {
+            self.slots = Slots { list: request.hosts, taken: 0 };
+        }
         self.per_group = request.per_group.or(self.per_group);
         self.dealing.by_host |= request.dealing.by_host;
         self.dealing.by_line |= request.dealing.by_line;
@@ -122,6 +145,7 @@ impl Placement {
         if size > MOST_RANKS {
             return Err(format!("a job has at most {MOST_RANKS} ranks, not {size}"));
         }
+        self.slots.taken += ranks;
         if self.dealing.by_host {
             entries = interleaved(entries, size);
         }
@@ -152,7 +176,7 @@ impl Placement {
         let ranks_that_fit = || (count(binding.unit()) / binding.width.unwrap_or(1)).max(1);
         let own_slots = || if fills_cores || within_slots { ranks_that_fit() } else { 1 };
         let here = || vec![Entry::new(&self.own_names[0], own_slots())];
-        let mut entries = self.list.clone().unwrap_or_else(here);
+        let mut entries = self.slots.list.clone().unwrap_or_else(here);
         for entry in &mut entries {
             if self.own_names.iter().any(|own| own.eq_ignore_ascii_case(&entry.name))
                 && is_plain(entry)
@@ -225,7 +249,7 @@ mod tests {
 
     /// Each program is (ranks, hosts, ranks per host), with 0 and "" for what is not given.
     fn place(programs: &[(usize, &str, usize)]) -> Result<String, String> {
-        let mut placement = Placement::new(vec!["m".into(), "localhost".into()]);
+        let mut placement = Placement::new(vec!["m".into(), "localhost".into()], Slots::default());
         for &(ranks, hosts, per_host) in programs {
             let [ranks, per_host] = [ranks, per_host].map(|count| (count > 0).then_some(count));
             let (hosts, per_group) = (parse_list(hosts).ok(), per_host.map(|it| (it, Level::Host)));

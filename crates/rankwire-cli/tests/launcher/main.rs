@@ -9,6 +9,7 @@ mod reports;
 mod scripts;
 mod shell;
 mod soak;
+mod spawning;
 mod streams;
 mod survival;
 mod terminal;
@@ -31,6 +32,9 @@ fn main() {
     if words.get(1).is_some_and(|word| word == "rank") {
         return rank::main(&words[2]);
     }
+    if words.get(1).is_some_and(|word| word == "parent") {
+        return spawning::parent(&words[2..]);
+    }
     let trial = |prefix: &str, &(name, test): &(&str, fn())| {
         Trial::test(format!("{prefix}{name}"), move || {
             test();
@@ -45,6 +49,7 @@ fn main() {
         hosts::TESTS,
         reports::TESTS,
         scripts::TESTS,
+        spawning::TESTS,
         survival::TESTS,
     ]
     .concat();

@@ -50,6 +50,7 @@ pub fn main(part: &str) {
             println!("{secret:?}");
         }
         "directory" => look_up_all(&mut client),
+        "child" => crate::spawning::child(&client),
         "survive" => survive(&mut client),
         "trace" => trace_and_fail(client),
         "join-again" => {

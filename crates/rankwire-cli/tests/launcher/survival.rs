@@ -8,6 +8,7 @@ use crate::hosts::across;
 crate::tests![
     survivors_learn_of_the_dead_and_finish,
     survivors_outlive_a_lost_host,
+    jobs_outlive_random_deaths,
     losses_count_unless_a_rank_has_finalized,
     an_abort_a_signal_or_a_death_in_start_up_still_ends_the_job,
 ];
@@ -36,6 +37,11 @@ fn survivors_outlive_a_lost_host() {
     );
     let ended = job.finish().expect(0, "lost ranks 1-2 on b").expect(0, "without ranks 1-2");
     assert_eq!(ended.stdout, "[1, 2]\n".repeat(2));
+}
+
+fn jobs_outlive_random_deaths() {
+    let ended = run("$CI/kill-runs --rankwire $RW --keep-going --limit 15 6").expect(0, "");
+    assert!(ended.stdout.starts_with("6 runs ended well"), "{ended:?}");
 }
 
 fn losses_count_unless_a_rank_has_finalized() {
