@@ -487,6 +487,9 @@ impl Keeper<'_> {
                     if now > since + HOST_PATIENCE {
                         self.hosts.abandon_others();
                     }
+                    if now > since + 3 * HOST_PATIENCE {
+                        self.offspring.abandon(self.hosts.family());
+                    }
                     Phase::Killing { since, next_round: now + KILL_INTERVAL }
                 }
             };

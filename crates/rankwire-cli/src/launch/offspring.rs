@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::io;
+use std::net::Shutdown;
 use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixStream;
 use std::process::Command;
@@ -13,7 +14,7 @@ use tokio::sync::mpsc;
 
 use super::agent;
 use super::family::Family;
-use super::job::Job;
+use super::job::{Job, MOST_RANKS};
 use super::link::End;
 use super::origin::Heritage;
 use super::registry::Registry;
@@ -22,11 +23,16 @@ use super::sys::{ChildSetup, Inheritance};
 /// What has become of a job, with its launcher and the rank that asked for it.
 pub type Bulletin = (Pid, usize, Progress);
 
+struct Running {
+    size: usize,
+    socket: UnixStream,
+}
+
 /// The spawned jobs that have not ended.
 pub struct Offspring {
     inheritance: Inheritance,
-    /// Their launchers, and the ranks that each has.
-    running: HashMap<Pid, usize>,
+    /// By their launchers.
+    running: HashMap<Pid, Running>,
     bulletins: (mpsc::UnboundedSender<Bulletin>, mpsc::UnboundedReceiver<Bulletin>),
 }
 
@@ -44,18 +50,19 @@ impl Offspring {
         registry: &Registry,
         family: &mut Family,
     ) -> io::Result<()> {
-        let heritage = Heritage::new(parent, self.running.values().sum(), registry);
+        let heritage =
+            Heritage::new(parent, self.running.values().map(|job| job.size).sum(), registry);
         let size = spawn.programs.iter().fold(0, |all, it| it.ranks.saturating_add(all));
         let commission = frame::encode(&Commission { spawn, heritage: frame::encode(&heritage) });
         let (ours, theirs) = UnixStream::pair()?;
-        let (from, to) = (End::reading(ours.try_clone()?)?, End::writing(ours)?);
+        let (from, to) = (End::reading(ours.try_clone()?)?, End::writing(ours.try_clone()?)?);
         let words = agent::command_line(spawn::FLAG)?;
         let mut command = Command::new(&words[0]);
         ChildSetup { inheritance: self.inheritance, cpus: None, socket: None }.attach(&mut command);
         let launcher = command.args(&words[1..]).stdin(OwnedFd::from(theirs)).spawn();
         let launcher = launcher.map(|child| Pid::from_child(&child))?;
         family.spare(launcher);
-        self.running.insert(launcher, size.min(super::job::MOST_RANKS));
+        self.running.insert(launcher, Running { size: size.min(MOST_RANKS), socket: ours });
         let bulletins = self.bulletins.0.clone();
         tokio::spawn(async move {
             // A launcher that cannot read this has ended, which is seen next.
@@ -74,8 +81,19 @@ impl Offspring {
         bulletin
     }
 
+    /// For SIGKILL it hangs up instead, so that each launcher lives to clean up after its ranks.
     pub fn signal(&self, signal: i32, family: &Family) {
-        self.running.keys().for_each(|&launcher| family.signal_spared(launcher, signal));
+        for (&launcher, Running { socket, .. }) in &self.running {
+            match signal {
+                libc::SIGKILL => drop(socket.shutdown(Shutdown::Write)),
+                _ => family.signal_spared(launcher, signal),
+            }
+        }
+    }
+
+    /// Leaves the launchers to be killed with the rest of `family`.
+    pub fn abandon(&self, family: &mut Family) {
+        self.running.keys().for_each(|&launcher| family.readmit(launcher));
     }
 
     pub fn is_empty(&self) -> bool {
