@@ -30,6 +30,11 @@ PARTS = {
         timeout=60,
         c_source="crates/rankwire-mpi/tests/programs/driven/any_memory.c",
     ),
+    "mpi-streams": Part(
+        "rankwire-mpi",
+        timeout=60,
+        c_source="crates/rankwire-mpi/tests/programs/driven/cuda_streams.c",
+    ),
     "time-copies": Part("gpu-mem", "time_copies", arguments=(), is_test=False),
 }
 

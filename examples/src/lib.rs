@@ -11,16 +11,34 @@ pub use crate::output::Output;
 
 /// Runs one rank of a program. An error is printed, and ends the whole job.
 pub fn run(program: &str, rank: impl FnOnce(&Communicator) -> Result<()>) {
-    let report = |error: anyhow::Error| eprintln!("{program}: {error:#}");
-    let outcome = rankwire::init().and_then(|world| {
-        if let Err(error) = rank(&world) {
-            report(error);
-            world.abort(1);
-        }
-        world.finalize()
-    });
+    exit_on_error(program, rankwire::init().and_then(|world| run_rank(program, world, rank)));
+}
+
+/// As [`run`], with the ranks as threads of this process.
+pub fn run_on_threads(
+    program: &str,
+    ranks: usize,
+    rank: impl Fn(&Communicator) -> Result<()> + Sync,
+) {
+    let outcomes = rankwire::local(ranks, |world| run_rank(program, world, &rank));
+    exit_on_error(program, outcomes.and_then(|all| all.into_iter().collect()));
+}
+
+fn run_rank(
+    program: &str,
+    world: Communicator,
+    rank: impl FnOnce(&Communicator) -> Result<()>,
+) -> rankwire::Result<()> {
+    if let Err(error) = rank(&world) {
+        eprintln!("{program}: {error:#}");
+        world.abort(1);
+    }
+    world.finalize()
+}
+
+fn exit_on_error(program: &str, outcome: rankwire::Result<()>) {
     if let Err(error) = outcome {
-        report(error.into());
+        eprintln!("{program}: {:#}", anyhow::Error::from(error));
         std::process::exit(1);
     }
 }

@@ -5,6 +5,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_void;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
 use std::sync::OnceLock;
 
@@ -111,6 +112,13 @@ impl Pointer {
         let device = u32::try_from(self.ordinal).ok();
         Attributes::new(self.kind(), device, extent.start, extent.len(), id, self.context)
     }
+}
+
+/// The id of a run of mappings, which changes when any of them is replaced. The driver counts its
+/// own ids up from 1, and never gets as far as these.
+fn id_of_run(earlier: u64, last: u64) -> u64 {
+    const FIRST: u64 = 1 << 58;
+    FIRST + BuildHasherDefault::<DefaultHasher>::new().hash_one((earlier, last)) % FIRST
 }
 
 struct Driver {
@@ -233,13 +241,13 @@ impl Driver {
         while extent.end < start.saturating_add(len) {
             let next = self.describe(extent.end)?;
             let continues = next.kind() == MemoryKind::CudaVirtual && next.base == first.base;
-            let end = self.mapping(extent.end).unwrap_or_else(|| granule(extent.end)).end;
+            let mapping = self.mapping(extent.end);
+            let end = mapping.clone().unwrap_or_else(|| granule(extent.end)).end;
             if !continues || next.is_mapped == 0 || end <= extent.end {
                 break;
             }
             extent.end = end;
-            // Later mappings can be replaced while the first keeps its id.
-            id = None;
+            id = id.filter(|_| mapping.is_some()).map(|id| id_of_run(id, next.id));
         }
         Ok(first.attributes(extent, id))
     }

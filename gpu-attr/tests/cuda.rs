@@ -111,8 +111,9 @@ fn virtual_memory_ends_at_its_first_hole() {
     [first, second, fourth].into_iter().for_each(map);
 
     let both = query(first + 1, 2 * STEP - 1).unwrap();
-    let expected = (MemoryKind::CudaVirtual, base as usize, 2 * STEP, None);
-    assert_eq!((both.kind(), both.base(), both.size(), both.id()), expected);
+    let expected = (MemoryKind::CudaVirtual, base as usize, 2 * STEP);
+    assert_eq!((both.kind(), both.base(), both.size()), expected);
+    assert!(both.id().is_some() && both.id() != query(first, 1).unwrap().id());
     let across = query(first, 4 * STEP);
     let stops =
         matches!(across, Err(Error::OutOfBounds { available, .. }) if available == 2 * STEP);

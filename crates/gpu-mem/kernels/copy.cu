@@ -83,7 +83,7 @@ template <u32 CAPACITY> __device__ __forceinline__ void copy_batch(const Batch<C
 #pragma unroll 1
   for (u32 step = CAPACITY / 2; step > 0; step /= 2)
     if (index + step < batch.count && batch.first_block[index + step] <= blockIdx.x) index += step;
-  copy_tile(batch.rects[index], blockIdx.x - batch.first_block[index]);
+  if (!is_cancelled(batch.signal)) copy_tile(batch.rects[index], blockIdx.x - batch.first_block[index]);
   finish(batch.signal);
 }
 
@@ -105,9 +105,41 @@ struct Table {
 // One block for each small rectangle of a table in mapped host memory.
 extern "C" __global__ void __launch_bounds__(THREADS) copy_table(const Table table) {
   __shared__ Rect rect;
-  if (threadIdx.x == 0) rect = table.rects[blockIdx.x];
+  if (!is_cancelled(table.signal)) {
+    if (threadIdx.x == 0) rect = table.rects[blockIdx.x];
+    __syncthreads();
+#pragma unroll 1
+    for (u32 index = 0; copy_tile(rect, index); index++) {}
+  }
+  finish(table.signal);
+}
+
+constexpr u32 MOST_LINES = 64;
+
+// Copies that the CPU lists after the launch has been queued, in mapped host memory.
+struct List {
+  u64 count;
+  struct {
+    u64 to, from, len;
+  } lines[MOST_LINES];
+};
+
+// The blocks share out the tiles of each line.
+extern "C" __global__ void __launch_bounds__(THREADS) copy_list(const volatile List *list) {
+  __shared__ u64 words[sizeof(List) / sizeof(u64)];
+  const volatile u64 *source = &list->count;
+  // One trip over the bus serves a list of one line.
+  if (threadIdx.x < 4) words[threadIdx.x] = source[threadIdx.x];
+  __syncthreads();
+  u32 count = words[0];
+  if (threadIdx.x >= 4 && threadIdx.x <= 3 * count) words[threadIdx.x] = source[threadIdx.x];
   __syncthreads();
 #pragma unroll 1
-  for (u32 index = 0; copy_tile(rect, index); index++) {}
-  finish(table.signal);
+  for (u32 line = 0; line < count; line++) {
+    const u64 *own = words + 1 + 3 * line;
+    Rect rect = {(u8 *)own[0], (const u8 *)own[1], 0, 0, (u32)own[2], 1};
+    u32 first = (blockIdx.x + line * (gridDim.x / count)) % gridDim.x;
+#pragma unroll 1
+    for (u32 index = first; copy_tile(rect, index); index += gridDim.x) {}
+  }
 }

@@ -21,6 +21,7 @@ mod strided;
 pub use allocation::{Allocation, copy_now};
 pub use copies::{Copies, Counts};
 pub use cuda::Fence;
+pub use cuda::direct::{CopyList, DirectStream, Word, adopt_cuda_stream};
 pub use cuda::pool::{DriverPool, HandleKind, PoolExport, PoolMemory, share_current_pool};
 pub use cuda::turns::{TURN, Turns};
 pub use device::{Device, DeviceInfo, Uuid};

@@ -35,6 +35,14 @@ struct Transfer {
     done: usize,
     /// Goes in place of the bytes.
     note: Option<Note>,
+    /// The device memory that a received fragment is meant for, and the token for having filled it.
+    onward: Option<(Span, Token)>,
+}
+
+impl Transfer {
+    fn new(lane: u64, buffer: Buffer, token: Token) -> Self {
+        Self { lane, buffer, token, done: 0, note: None, onward: None }
+    }
 }
 
 #[derive(Default)]
@@ -54,8 +62,14 @@ pub struct Fragments {
 }
 
 impl Fragments {
-    pub fn receive(&mut self, from: usize, lane: u64, buffer: Buffer, token: Token) {
-        self.receiving.insert(lane, (from, Transfer { lane, buffer, token, done: 0, note: None }));
+    pub fn receive(
+        &mut self,
+        from: usize,
+        (lane, buffer, token): (u64, Buffer, Token),
+        onward: Option<(Span, Token)>,
+    ) {
+        self.receiving
+            .insert(lane, (from, Transfer { onward, ..Transfer::new(lane, buffer, token) }));
     }
 
     /// Has the next poll report a fragment that was copied at once.
@@ -69,24 +83,25 @@ impl Fragments {
         self.sent.extend(self.receiving.extract_if(waits).map(|(_, (_, it))| (it.token, 0)));
     }
 
-    /// Sends a part of the staging memory, which may be copied from where it lies.
+    /// Sends host memory that may be copied from where it lies.
     pub fn lend(
         &mut self,
         (node, offers): (&mut Access<'_>, &mut Offers),
         member: usize,
-        lane: u64,
-        span: Span,
-        token: Token,
+        (lane, span, token): (u64, Span, Token),
+        is_staged: bool,
     ) {
         let (blocks, loan) = (Strided::contiguous(span), Loan::Lent { member, lane });
-        let offer = (span.len() >= loans::SHORTEST)
-            .then(|| offers.offer(node, member, blocks, loan.token()).ok());
-        let note = offer.flatten().map(|offer| Note { offer: offer.0, len: span.len() as u64 });
-        self.enqueue(member, Transfer { lane, buffer: span.into(), token, done: 0, note });
+        let shortest = if is_staged { loans::SHORTEST } else { loans::SHORTEST_FROM_USER };
+        let (len, is_staged) = (span.len() as u64, is_staged.into());
+        let offer =
+            (span.len() >= shortest).then(|| offers.offer(node, member, blocks, loan.token()).ok());
+        let note = offer.flatten().map(|offer| Note { offer: offer.0, len, is_staged });
+        self.enqueue(member, Transfer { note, ..Transfer::new(lane, span.into(), token) });
     }
 
     pub fn send(&mut self, to: usize, lane: u64, buffer: Buffer, token: Token) {
-        self.enqueue(to, Transfer { lane, buffer, token, done: 0, note: None });
+        self.enqueue(to, Transfer::new(lane, buffer, token));
     }
 
     fn enqueue(&mut self, to: usize, fragment: Transfer) {
@@ -167,7 +182,9 @@ impl Fragments {
             let Some(note) = fragment.note else { continue };
             let (offer, token) = (Offer(note.offer), Loan::Borrowed { lane }.token());
             // After a refusal the sender sends cells.
-            let into = fragment.buffer.contiguous().map(|span| span.part(0, note.len as usize));
+            fragment.onward.take_if(|(to, _)| note.is_staged == 0 || to.len() as u64 != note.len);
+            let into = fragment.onward.map(|(target, _)| target).or(fragment.buffer.contiguous());
+            let into = into.map(|span| span.part(0, note.len as usize));
             if into
                 .is_none_or(|into| offers.accept(node, member, offer, into.into(), token).is_err())
             {
@@ -189,10 +206,10 @@ impl Fragments {
                 None => {}
             },
             Loan::Borrowed { lane } if is_copied => {
-                if let Some((_, Transfer { token, note: Some(note), .. })) =
+                if let Some((_, Transfer { token, note: Some(note), onward, .. })) =
                     self.receiving.remove(&lane)
                 {
-                    sink.fragment_done(token, note.len as usize);
+                    sink.fragment_done(onward.map_or(token, |it| it.1), note.len as usize);
                 }
             }
             Loan::Borrowed { lane } => {

@@ -15,6 +15,8 @@ pub struct NodeHeader {
     pub losses: AtomicU32,
     /// One more than the first of those, which is the one to blame.
     pub first_lost: AtomicU32,
+    /// 1 once a member has said that it cannot map another's GPU memory.
+    pub has_told_of_ipc: AtomicU32,
 }
 
 /// What others need to know of a member.

@@ -27,7 +27,7 @@ mod transport;
 mod watch;
 
 pub use config::Config;
-pub use copying::{IpcCounts, take_back};
+pub use copying::{IpcCounts, Offered, Pull, Reachable, take_back};
 pub use endpoint::Endpoint;
 pub use region::{demote, prefetch, prefetch_for_write};
 pub use shared_buffer::SharedBuffer;

@@ -1,13 +1,15 @@
-//! Fragments that are copied straight out of the sender's staging memory.
+//! Fragments that are copied straight out of the sender's memory.
 //!
-//! The sender offers the fragment, and writes a note in place of its cells. A staged GPU message
-//! is then copied by a CPU once, not twice, and both ranks share that work.
+//! The sender offers the fragment, and writes a note in place of its cells. A receiver's GPU then
+//! copies from the sender's staging itself. Into host memory, both ranks share the one copy.
 
 use bytemuck::{Pod, Zeroable};
 use rankwire_core::{LANE_BITS, Token};
 
 /// Below this, the offer costs more than the second copy.
 pub const SHORTEST: usize = 32 << 10;
+/// The same for a part of a user's host buffer, which a system call copies.
+pub const SHORTEST_FROM_USER: usize = 256 << 10;
 const MARK: u64 = Token::OF_TRANSPORT;
 
 /// Names the offer of a fragment.
@@ -16,6 +18,8 @@ const MARK: u64 = Token::OF_TRANSPORT;
 pub struct Note {
     pub offer: u64,
     pub len: u64,
+    /// 1 if it lies in staging memory that the receiver's GPU can be given to copy from.
+    pub is_staged: u64,
 }
 
 /// The fragment that an offer moves.

@@ -211,6 +211,18 @@ impl Node {
         DescriptorSocket::send(&self.members[member].address, self.me, label, descriptor)
     }
 
+    /// Says once for the job that a driver has refused to map a peer's GPU memory.
+    pub fn tell_of_refused_ipc(&self, why: &str) {
+        if self.members[0].rank == 0 && self.header.has_told_of_ipc.swap(1, Release) == 0 {
+            eprintln!(
+                "rankwire: rank {} cannot map another rank's GPU memory, so messages between GPUs \
+                 may pass through the host: {why}; let each rank see all of the node's GPUs, which \
+                 under Slurm takes --gpu-bind=none, or set RANKWIRE_IPC=0",
+                self.members[self.me].rank
+            );
+        }
+    }
+
     /// Takes a descriptor that `sender` has left.
     pub fn take_descriptor(&mut self, sender: usize, label: Label) -> Option<OwnedFd> {
         if !self.passed.contains_key(&(sender, label)) {

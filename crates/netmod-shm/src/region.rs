@@ -84,6 +84,7 @@ impl Region {
     /// Fills the page tables of a page-aligned range in one call, where the kernel can. False if
     /// there is no memory for it.
     pub fn prefault(&self, offset: usize, len: usize) -> bool {
+        let (offset, len) = from_page_start(offset, len, rustix::param::page_size());
         let start = self.at(offset, len).as_ptr().cast();
         // SAFETY: the range is ours, and this advice changes no byte.
         let advised = unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateWrite) };
@@ -197,4 +198,20 @@ pub fn prefetch_for_write<T>(address: *const T) {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) address.addr(), options(nostack, preserves_flags, nomem));
     }
     let _ = address;
+}
+
+/// Widens a range to start on a page, as `madvise` requires. Arm's pages may have 64 KiB.
+fn from_page_start(offset: usize, len: usize, page: usize) -> (usize, usize) {
+    (offset - offset % page, len + offset % page)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_ring_is_prefaulted_from_the_start_of_its_page_whatever_the_page_size() {
+        assert_eq!(from_page_start(68 << 10, 100, 4 << 10), (68 << 10, 100));
+        assert_eq!(from_page_start(68 << 10, 100, 64 << 10), (64 << 10, 4196));
+    }
 }

@@ -12,7 +12,7 @@ use rankwire_core::{
     Remote, SharedMemory, Sink, Sleep, Token, Transport,
 };
 
-use crate::copying::{self, Copiers, Offers};
+use crate::copying::{self, Copiers, Gpu, Offered, Offers, Pull, Reachable};
 use crate::fragments::Fragments;
 use crate::loans::Loan;
 use crate::mail::{self, Mail};
@@ -27,6 +27,8 @@ const OFFER_FROM: usize = EAGER + 1;
 const MAPPED_OFFER_FROM: usize = 8 << 10;
 /// For these sizes a put or a get by the kernel beats one that the target carries out.
 const ACCESS: Range<usize> = (4 << 10) + 1..160 << 10;
+/// From this size a GPU uploads a fragment from its sender's staging, which must be pinned for that.
+const UPLOAD_FROM: usize = 64 << 10;
 /// How often a rank that only polls looks for lost peers.
 const CHORES_EVERY: Duration = Duration::from_millis(20);
 const PLAIN_POLLS: u32 = 15;
@@ -90,6 +92,38 @@ impl ShmTransport {
     /// What has been done with GPU memory so far.
     pub fn ipc_counts(&self) -> IpcCounts {
         self.copiers.gpu.counts()
+    }
+
+    /// Offers the buffer of a stream call to a peer's, unless the peer could not map it. The
+    /// stream's kernels reach it, and are those of `context`.
+    pub fn offer_on_stream(&mut self, peer: usize, span: &Span, context: usize) -> Option<Offered> {
+        let member = self.member(peer).ok()?;
+        self.node.watch(member);
+        self.copiers.gpu.offer_on_stream(&self.node, member, (span, context))
+    }
+
+    /// Gives the receiver of such an offer what it has asked for. It calls no driver.
+    pub fn serve_offer(&self, peer: usize, offered: &Offered) {
+        self.member(peer).into_iter().for_each(|member| offered.serve(&self.node, member));
+    }
+
+    /// Takes up a peer's offer, for a receive into `own` memory on a stream of `context`.
+    pub fn pull(
+        &mut self,
+        peer: usize,
+        note: u64,
+        own: Attributes,
+        context: usize,
+    ) -> Option<Pull> {
+        let member = self.member(peer).ok()?;
+        self.node.watch(member);
+        Some(Gpu::pull(&self.node, member, note, (own, context)))
+    }
+
+    /// Where that stream finds the offered buffer. It calls no driver.
+    pub fn reach(&mut self, peer: usize, pull: &mut Pull) -> Reachable {
+        let Ok(member) = self.member(peer) else { return Reachable::Never };
+        self.copiers.gpu.reach_for_stream(&mut self.node, member, pull)
     }
 
     #[inline]
@@ -291,20 +325,27 @@ impl Transport<Attributes> for ShmTransport {
         self.receive_laid_out(fragment, &fragment.span.into())
     }
 
+    fn receive_for_gpu(
+        &mut self,
+        Fragment { peer, lane, span, token, .. }: Fragment<Attributes>,
+        target: Span,
+        delivered: Token,
+    ) -> Result<Posted, Fault> {
+        let member = self.member(peer)?;
+        require_host(&span)?;
+        let can_upload = self.copiers.gpu.may_map() && !self.node.shares_process(member);
+        let onward = (can_upload && target.len() >= UPLOAD_FROM).then_some((target, delivered));
+        self.fragments.receive(member, (lane, span.into(), token), onward);
+        Ok(Posted::Taken)
+    }
+
     fn send_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
-        if fragment.registration != BOTH_WAYS {
-            return self.send_laid_out(fragment, &fragment.span.into());
-        }
-        require_host(&fragment.span)?;
+        let Fragment { peer, lane, span, registration, token } = fragment;
+        require_host(&span)?;
         self.plain_polls = 0;
-        let (member, Fragment { lane, span, token, .. }) = (self.member(fragment.peer)?, fragment);
-        self.fragments.lend(
-            (&mut self.copiers.on(&mut self.node), &mut self.offers),
-            member,
-            lane,
-            span,
-            token,
-        );
+        let (member, is_staged) = (self.member(peer)?, registration == BOTH_WAYS);
+        let copying = (&mut self.copiers.on(&mut self.node), &mut self.offers);
+        self.fragments.lend(copying, member, (lane, span, token), is_staged);
         Ok(Posted::Taken)
     }
 
@@ -319,7 +360,7 @@ impl Transport<Attributes> for ShmTransport {
     ) -> Result<Posted, Fault> {
         let member = self.member(fragment.peer)?;
         require_host(&fragment.span)?;
-        self.fragments.receive(member, fragment.lane, part.clone(), fragment.token);
+        self.fragments.receive(member, (fragment.lane, part.clone(), fragment.token), None);
         Ok(Posted::Taken)
     }
 
@@ -342,8 +383,7 @@ impl Transport<Attributes> for ShmTransport {
     fn offer(&mut self, peer: usize, blocks: Strided, token: Token) -> Result<Offer, Reason> {
         let member = self.member(peer).map_err(|_| OTHER_NODE)?;
         if blocks.span.is_device() {
-            self.copiers.gpu.contention.note_message(&self.node, member);
-            self.copiers.gpu.contention.admit(&self.node, member, &blocks)?;
+            self.copiers.gpu.admit(&self.node, member, &blocks)?;
         }
         self.plain_polls = 0;
         self.node.watch(member);
@@ -394,8 +434,12 @@ impl Transport<Attributes> for ShmTransport {
         }
     }
 
-    fn stages_own_copy(&self, len: usize) -> bool {
-        self.copiers.gpu.contention.stages_own_copy(len)
+    fn avoids_gpu(&mut self, len: usize) -> bool {
+        self.copiers.gpu.contention.avoids_gpu(len)
+    }
+
+    fn as_any(&mut self) -> Option<&mut dyn std::any::Any> {
+        Some(self)
     }
 
     fn withdraw(&mut self, offer: Offer) -> bool {

@@ -202,6 +202,17 @@ pub trait Transport<A>: Send {
     /// Posts the receiving half of a fragment. It is always posted before the sending half.
     fn receive_fragment(&mut self, fragment: Fragment<A>) -> Result<Posted, Fault>;
 
+    /// Like [`Self::receive_fragment`], into staging from which the bytes would go on to `target`. A
+    /// transport that can fill all of `target` itself does so, and reports the token `delivered`.
+    fn receive_for_gpu(
+        &mut self,
+        fragment: Fragment<A>,
+        _target: Span<A>,
+        _delivered: Token,
+    ) -> Result<Posted, Fault> {
+        self.receive_fragment(fragment)
+    }
+
     /// Posts the sending half of a fragment. Fragments finish in any order.
     fn send_fragment(&mut self, fragment: Fragment<A>) -> Result<Posted, Fault>;
 
@@ -297,9 +308,15 @@ pub trait Transport<A>: Send {
     /// Hears that a collective has named one rank to make all copies on a GPU that the node shares.
     fn follow_gpu_leader(&mut self, _is_leader: bool) {}
 
-    /// Whether a copy within this rank's GPU had better be a message, which would now be staged.
-    fn stages_own_copy(&self, _len: usize) -> bool {
+    /// Whether work on `len` bytes within this rank's GPU had better go through host memory, since
+    /// it would wait for another process. Each question counts towards the next trial of the GPU.
+    fn avoids_gpu(&mut self, _len: usize) -> bool {
         false
+    }
+
+    /// The transport as its own type, for what the engine has no part in.
+    fn as_any(&mut self) -> Option<&mut dyn std::any::Any> {
+        None
     }
 
     /// Makes `len` bytes of zeroed memory that `peers`, which share this rank's node, can then

@@ -79,7 +79,7 @@ impl Header {
 #[derive(Clone, Copy, Debug, Default, Pod, Zeroable)]
 #[repr(C)]
 pub(crate) struct Terms {
-    /// The largest fragment that it can send.
+    /// The largest fragment that it can send. In a gated RTS, its owner's note or 0.
     pub chunk: u64,
     /// Its transport's offer, or 0.
     pub offer: u64,

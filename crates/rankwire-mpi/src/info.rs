@@ -84,7 +84,11 @@ pub fn info_free(info: Ptr<Handle>) -> Result {
 }
 
 pub fn info_set(info: Handle, key: Ptr<u8>, value: Ptr<u8>) -> Result {
-    let (key, value) = (read_key(key)?, value.text()?);
+    set(info, key, value.text()?)
+}
+
+pub fn set(info: Handle, key: Ptr<u8>, value: Vec<u8>) -> Result {
+    let key = read_key(key)?;
     let fits = value.len() <= MAX_INFO_VAL as usize;
     ensure!(fits, ERR_INFO_VALUE, "a value has at most {MAX_INFO_VAL} bytes");
     INFOS.with(info, |info| match info.iter_mut().find(|entry| entry.0 == key) {

@@ -43,9 +43,11 @@ pub mod file;
 #[doc(hidden)]
 pub mod info;
 mod job;
+pub mod kernel;
 pub mod layout;
 mod p2p;
 pub mod partitioned;
+mod peer_memory;
 pub mod pool;
 mod progress;
 mod request;

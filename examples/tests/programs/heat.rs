@@ -13,6 +13,7 @@ pub const TRIALS: Trials = named![
     cuda_agrees_with_the_host_over_shared_memory,
     cuda_agrees_with_the_host_over_tcp,
     cuda_agrees_with_the_host_when_ordered_on_a_stream,
+    cuda_agrees_with_the_host_as_a_graph,
 ];
 
 const SMALL: &str = "--width 67 --height 45 --steps 60";
@@ -34,6 +35,7 @@ fn agree(folder: &Folder, transport: &str, flags: &str, runs: &[(usize, &str)]) 
 fn any_number_of_ranks_agrees_on_the_host(folder: &Folder) {
     agree(folder, "shm", "--memory host", &[(2, WIDE), (3, SMALL), (4, SMALL), (7, SMALL)]);
     agree(folder, "ofi", "--memory host", &[(2, SMALL), (4, WIDE)]);
+    agree(folder, "shm", "--memory host --threads 3", &[(1, SMALL)]);
 }
 
 fn ranks_with_one_cell_each_agree(folder: &Folder) {
@@ -62,6 +64,7 @@ fn mistakes_are_named_and_leave_the_old_picture(folder: &Folder) {
     let without_gpu = folder.launch(2, "heat --memory device").env("CUDA_VISIBLE_DEVICES", "");
     without_gpu.fails_saying("--memory host");
     folder.launch(2, "heat --memory host --stream").fails_saying("--stream needs");
+    folder.launch(2, "heat --memory host --graph").fails_saying("--graph needs");
     assert_eq!((folder.names(), folder.read("heat.png")), (vec!["heat.png".into()], b"old".into()));
 }
 
@@ -78,4 +81,12 @@ fn cuda_agrees_with_the_host_when_ordered_on_a_stream(folder: &Folder) {
     let long = "--width 256 --height 256 --steps 1500";
     agree(folder, "shm", "--stream", &[(1, SMALL), (2, long), (4, WIDE)]);
     agree(folder, "ofi", "--stream", &[(2, WIDE)]);
+}
+
+fn cuda_agrees_with_the_host_as_a_graph(folder: &Folder) {
+    // The last steps are left over from the graph.
+    let odd = "--width 67 --height 45 --steps 67";
+    agree(folder, "shm", "--graph", &[(1, odd), (2, WIDE), (4, odd)]);
+    agree(folder, "shm", "--graph --threads 3", &[(1, odd)]);
+    agree(folder, "ofi", "--graph", &[(2, odd)]);
 }

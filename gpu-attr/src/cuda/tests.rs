@@ -59,7 +59,9 @@ fn a_range_crosses_mappings_but_neither_holes_nor_reservations() {
             other => panic!("{other:?}"),
         };
         let both = driver.query(BASE + 1, 2 * STEP - 1).unwrap().unwrap();
-        assert_eq!((both.base(), both.size(), both.id()), (BASE, 2 * STEP, None));
+        assert_eq!((both.base(), both.size()), (BASE, 2 * STEP));
+        let ids = [BASE, BASE + STEP].map(|start| driver.query(start, 1).unwrap().unwrap().id());
+        assert_eq!(both.id(), ids[0].zip(ids[1]).map(|(first, last)| id_of_run(first, last)));
         assert_eq!(available(BASE + 1, 2 * STEP), 2 * STEP - 1);
         assert_eq!(available(BASE, usize::MAX), 2 * STEP);
         assert_eq!(available(BASE + 2 * STEP, 1), 0);

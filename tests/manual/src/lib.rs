@@ -23,6 +23,7 @@ pages! {
     hangs_and_traces: "docs/hangs-and-traces.md",
     hosts: "docs/hosts.md",
     job_scripts: "docs/job-scripts.md",
+    kernels: "docs/kernels.md",
     launcher: "docs/launcher.md",
     layouts: "docs/layouts.md",
     limits: "docs/limits.md",

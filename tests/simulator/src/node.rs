@@ -183,7 +183,7 @@ impl single_copy::Node<RegionId> for Access<'_> {
         self.gpu.staging.as_mut().expect("it lent the room").give_back(room);
     }
 
-    fn copy_into_staging(&mut self, room: Span, from: Span, key: usize) {
+    fn copy_into_staging(&mut self, room: Span, from: Span, key: usize, _shares_gpu: bool) {
         self.gpu.queued.push(GpuCopy { to: room.into(), from: from.into(), peer: self.rank, key });
     }
 

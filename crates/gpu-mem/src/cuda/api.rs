@@ -202,6 +202,25 @@ impl From<Rect> for BatchedRect {
     }
 }
 
+/// A `CUstreamBatchMemOpParams` for a 32-bit word.
+#[repr(C)]
+pub(super) struct WordOperation {
+    kind: c_uint,
+    address: usize,
+    value: u64,
+    rest: [u64; 3],
+}
+
+impl WordOperation {
+    pub fn wait(address: usize, at_least: u32) -> Self {
+        Self { kind: 1, address, value: at_least.into(), rest: [0; 3] }
+    }
+
+    pub fn write(address: usize, value: u32) -> Self {
+        Self { kind: 2, ..Self::wait(address, value) }
+    }
+}
+
 /// A `CUpointer_attribute`.
 #[derive(Clone, Copy)]
 pub(super) enum PointerAttribute {
@@ -267,10 +286,13 @@ functions! {
 
     stream_create = "cuStreamCreateWithPriority"(stream: *mut usize, flags: c_uint, priority: c_int);
     stream_destroy = "cuStreamDestroy_v2"(stream: usize);
+    stream_context = "cuStreamGetCtx"(stream: usize, context: *mut usize);
     stream_query = "cuStreamQuery"(stream: usize);
     stream_synchronize = "cuStreamSynchronize"(stream: usize);
     stream_is_capturing = "cuStreamIsCapturing"(stream: usize, status: *mut c_uint);
     stream_write = "cuStreamWriteValue32_v2"(stream: usize, to: usize, value: u32, flags: c_uint);
+    stream_words = "cuStreamBatchMemOp_v2"(
+        stream: usize, count: c_uint, operations: *const WordOperation, flags: c_uint);
     event_create = "cuEventCreate"(event: *mut usize, flags: c_uint);
     event_destroy = "cuEventDestroy_v2"(event: usize);
     event_record = "cuEventRecord"(event: usize, stream: usize);
@@ -424,5 +446,5 @@ impl Drop for Current {
 const _: () = {
     assert!(size_of::<Copy2d>() == 128 && size_of::<Properties>() == 88);
     assert!(size_of::<Access>() == 12 && size_of::<BatchAttributes>() == 24);
-    assert!(size_of::<BatchedRect>() == 112);
+    assert!(size_of::<BatchedRect>() == 112 && size_of::<WordOperation>() == 48);
 };

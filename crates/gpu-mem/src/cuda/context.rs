@@ -53,8 +53,12 @@ impl Context {
     }
 
     /// The context that some memory was allocated or mapped in.
-    pub fn owning(api: &'static Api, memory: &Attributes) -> Result<Arc<Self>, Fault> {
+    pub fn of(api: &'static Api, memory: &Attributes) -> Result<Arc<Self>, Fault> {
         let handle = memory.context();
+        if handle == 0 {
+            // Pool and virtual memory belong to a device, and any context on it can use them.
+            return Self::primary(api, memory.device().unwrap_or(0) as c_int);
+        }
         Self::find_or_add(
             |known| known.handle == handle,
             || {
@@ -69,6 +73,19 @@ impl Context {
                 unsafe { Self::new(api, handle) }
             },
         )
+    }
+
+    /// The context of a stream. That of a default stream is the current one.
+    ///
+    /// # Safety
+    /// The stream is live.
+    pub unsafe fn of_stream(api: &'static Api, stream: usize) -> Result<Arc<Self>, Fault> {
+        let mut handle = 0;
+        // SAFETY: the output is ours, and names a context that lives as long as the stream.
+        unsafe {
+            api.stream_context(stream, &mut handle).check("find a stream's context")?;
+            Self::find_or_add(|known| known.handle == handle, || Self::new(api, handle))
+        }
     }
 
     /// A live context that we have met, unless finding it would mean waiting.

@@ -25,11 +25,12 @@ struct Description {
     driver_data: Opaque,
     gpu: Uuid,
     process: u64,
-    /// The exporter's number for the pool, or 0 for a `cuMemAlloc` allocation, or [`VIRTUAL`].
+    /// The exporter's number for the pool, or 0 for a `cuMemAlloc` allocation, or of [`VIRTUAL`].
     pool: u64,
 }
 
-const VIRTUAL: u64 = u64::MAX;
+/// Virtual memory in one mapping, and in several.
+const VIRTUAL: [u64; 2] = [u64::MAX, u64::MAX - 1];
 
 impl Description {
     fn to_ticket(&self) -> Ticket {
@@ -88,12 +89,12 @@ pub(super) fn export(
         }
         MemoryKind::CudaManaged => return never("CUDA cannot share managed memory"),
         MemoryKind::CudaVirtual if memory.id().is_none() => {
-            return never("the buffer spans several mappings of virtual memory");
+            return never("the driver does not say which mappings the buffer lies in");
         }
         MemoryKind::CudaVirtual => {
-            let fd = virtual_memory::export(api, memory.base())
+            let (fd, is_socket) = virtual_memory::export(api, memory)
                 .map_err(because("the virtual memory was not created for sharing"))?;
-            (VIRTUAL, Some(fd))
+            (VIRTUAL[usize::from(is_socket)], Some(fd))
         }
         _ => return never("CUDA cannot share pinned host memory"),
     };
@@ -168,7 +169,8 @@ pub(super) fn map(
         return Ok(Box::new(Owned { context, address, origin: Origin::Peer }));
     }
     let fd = fd.ok_or_else(|| Refusal::new("the memory's file descriptor did not arrive", ""))?;
-    if description.pool == VIRTUAL {
+    if VIRTUAL.contains(&description.pool) {
+        let fd = (fd, description.pool == VIRTUAL[1]);
         return Ok(Box::new(virtual_memory::import(&context, fd, len).map_err(refused)?));
     }
     let reach = |pool: &Pool| {

@@ -8,9 +8,10 @@ use rankwire_core::{Fault, Token};
 
 use super::api::Current;
 use super::context::Context;
-use super::kernels::{MANY_RUNS, TABLE_LEN, Tables};
+use super::kernels::{CopyKernel, MANY_RUNS, TABLE_LEN, Tables};
 use super::memcpy::Memcpy;
 use super::method::{self, MAX_RUNS, MOST_ENGINE_COST, Method, Way, goes_alone, is_long_line};
+use super::packer::Packer;
 use super::pins::Pins;
 use super::queue::{Flag, Queue};
 use super::turns::{TURN, Turns};
@@ -27,8 +28,10 @@ pub(super) struct CudaLane {
     uploads: Queue,
     /// Takes all that may need a free multiprocessor, so that staging never waits behind it.
     compute: Queue,
+    packer: Packer,
     pins: Pins,
     tables: Tables,
+    packer_tables: Tables,
     _flags: Pages,
     context: Arc<Context>,
     /// The way of each job being started.
@@ -37,6 +40,8 @@ pub(super) struct CudaLane {
     runs: Vec<Rect>,
     bases: (usize, usize),
     tokens: Vec<Token>,
+    /// Its jobs, if it is for the packer.
+    packed: Vec<Job>,
     /// Jobs that never reached a queue.
     failed: Ended,
     turns: Turns<8>,
@@ -48,7 +53,7 @@ pub(super) struct CudaLane {
 impl CudaLane {
     pub fn new(context: Arc<Context>) -> Result<Self, Fault> {
         let current = context.enter()?;
-        let flags = Pages::new(3 * FLAG_SPACING)?;
+        let flags = Pages::new(4 * FLAG_SPACING)?;
         let mut pins = Pins::new(context.clone());
         let (host, mut device) = (flags.address(), 0);
         // SAFETY: the flags outlive the pins, here and in the lane, and the output is ours.
@@ -56,16 +61,18 @@ impl CudaLane {
             pins.add(host, flags.len())?;
             context.api.host_device_pointer(&mut device, host, 0).check("map host memory")?;
         }
-        let queue = |index: usize| {
-            let offset = index * FLAG_SPACING;
-            let flag = Flag { host: host + offset, device: device + offset };
-            // SAFETY: each queue gets its own zeroed word, which is unpinned after it has dropped.
-            unsafe { Queue::new(&context, &current, flag) }
-        };
+        let flag =
+            |at: usize| Flag { host: host + at * FLAG_SPACING, device: device + at * FLAG_SPACING };
+        // SAFETY: each queue gets its own zeroed words, which are unpinned after it has dropped.
+        let queue = |index| unsafe { Queue::new(&context, &current, flag(index)) };
         Ok(Self {
             downloads: queue(0)?,
             uploads: queue(1)?,
             compute: queue(2)?,
+            // SAFETY: as above.
+            packer: unsafe { Packer::new(&context, &current, flag(3)) }?,
+            packer_tables: Tables::default(),
+            packed: Vec::new(),
             pins,
             tables: Tables::default(),
             _flags: flags,
@@ -93,8 +100,9 @@ impl CudaLane {
         let layouts = jobs.iter().filter(|job| job.is_layout && is_staged(job));
         let cost: usize = layouts.map(|job| method::engine_cost(&job.rect)).sum();
         let module = &self.context.kernels.copy;
-        let packs =
-            cost > MOST_ENGINE_COST && module.load_if_idle(&self.context, current).is_some();
+        let packs = cost > MOST_ENGINE_COST
+            && self.packer.is_available()
+            && module.load_if_idle(&self.context, current).is_some();
 
         let (mut mapped, mut wants_kernel) = (None, false);
         self.ways.clear();
@@ -105,12 +113,13 @@ impl CudaLane {
                     false => (Way::Download, &job.from, job.to.base()),
                 };
                 let is_managed = gpu.attributes.kind() == MemoryKind::CudaManaged;
-                if (is_managed || packs && job.is_layout)
+                let is_packed = packs && job.is_layout && CopyKernel::takes(&job.rect);
+                if (is_managed || is_packed)
                     && self.is_local(gpu)
                     && (mapped == Some(host) || self.pins.is_mapped(host))
                 {
                     mapped = Some(host);
-                    Way::Mapped
+                    if is_managed { Way::Mapped } else { Way::Packed }
                 } else {
                     way
                 }
@@ -148,6 +157,14 @@ impl CudaLane {
         if self.runs.is_empty() {
             return;
         }
+        if way == Way::Packed {
+            let (jobs, tables) =
+                (std::mem::take(&mut self.packed), (&mut self.packer_tables, &mut self.pins));
+            // SAFETY: `route` has found the packer and the kernel fit for these jobs.
+            unsafe { self.packer.launch(&mut self.runs, jobs, tables, &mut self.driver_calls) };
+            self.runs.clear();
+            return self.tokens.clear();
+        }
         let queue = match way {
             Way::Download => &mut self.downloads,
             Way::Upload => &mut self.uploads,
@@ -171,7 +188,7 @@ impl CudaLane {
             let launched = kernel.filter(|_| method == Method::Kernel).is_some_and(|kernel| {
                 let is_long = runs.len() > 2 * MANY_RUNS;
                 let table = is_long.then(|| self.tables.take(queue.running(), &mut self.pins));
-                let signal = signal.unwrap_or_default();
+                let signal = signal.unwrap_or_default().at_end();
                 kernel.launch(stream, runs, table.flatten(), signal, calls).is_ok()
             });
             if launched {
@@ -214,6 +231,7 @@ impl Lane for CudaLane {
                     unsafe { self.submit(way) };
                 }
                 self.gather(job);
+                self.packed.extend((way == Way::Packed).then_some(*job));
                 if alone {
                     // SAFETY: as above.
                     unsafe { self.submit(way) };
@@ -249,6 +267,12 @@ impl Lane for CudaLane {
     }
 
     fn poll(&mut self, ended: &mut Ended) {
+        let mut taken_back = self.packer.poll(ended);
+        if !taken_back.is_empty() {
+            taken_back.iter_mut().for_each(|job| job.is_layout = false);
+            // SAFETY: the jobs have not come out of a poll, so their ranges are still allocated.
+            unsafe { self.start(&mut taken_back) };
+        }
         self.compute.poll(ended);
         self.uploads.poll(ended);
         let has_ended = |&mut (_, group): &mut _| group < self.uploads.running().start;

@@ -49,8 +49,14 @@ impl Drop for Pool {
 pub(super) enum Origin {
     Device,
     Pinned,
-    Pool { _kept: Arc<Pool> },
-    Reservation { len: usize, mapped: bool },
+    Pool {
+        _kept: Arc<Pool>,
+    },
+    /// With the lengths of the mappings that lie in it, one after another.
+    Reservation {
+        len: usize,
+        mapped: Vec<usize>,
+    },
     Peer,
 }
 
@@ -82,9 +88,11 @@ impl Drop for Owned {
                 Origin::Device | Origin::Pool { .. } => api.free(address),
                 Origin::Pinned => api.free_host(address),
                 Origin::Peer => api.ipc_close(address),
-                Origin::Reservation { len, mapped } => {
-                    if mapped {
-                        let _ = api.virtual_unmap(address, len);
+                Origin::Reservation { len, ref mapped } => {
+                    let mut start = address;
+                    for &len in mapped {
+                        let _ = api.virtual_unmap(start, len);
+                        start += len;
                     }
                     api.virtual_free(address, len)
                 }

@@ -13,8 +13,10 @@ use crate::strided::Rect;
 pub(super) enum Way {
     Download,
     Upload,
-    /// To or from host memory that kernels reach, where the copy engines are no use or too slow.
+    /// Between managed memory and host memory that kernels reach. The copy engines are no use.
     Mapped,
+    /// Many short rows to or from such host memory, for which the copy engines are slow.
+    Packed,
     /// Between two buffers that kernels of the lane's context can reach.
     Local,
     /// To or from another device or context.
@@ -22,11 +24,11 @@ pub(super) enum Way {
 }
 
 impl Way {
-    pub const ALL: [Self; 5] =
-        [Self::Local, Self::Mapped, Self::Upload, Self::Download, Self::Foreign];
+    pub const ALL: [Self; 6] =
+        [Self::Local, Self::Mapped, Self::Packed, Self::Upload, Self::Download, Self::Foreign];
 
     pub fn suits_kernel(self) -> bool {
-        matches!(self, Self::Local | Self::Mapped)
+        matches!(self, Self::Local | Self::Mapped | Self::Packed)
     }
 }
 
@@ -58,7 +60,7 @@ pub(super) const MOST_ENGINE_COST: usize = 4096;
 pub(super) fn goes_alone(way: Way, len: usize) -> bool {
     match way {
         // Each chunk of a pipeline must be seen to end before the next does.
-        Way::Download | Way::Upload | Way::Mapped => len >= 128 << 10,
+        Way::Download | Way::Upload | Way::Mapped | Way::Packed => len >= 128 << 10,
         // A driver call is nothing beside these, and the driver's copy is tuned to the chip.
         Way::Local | Way::Foreign => len >= 32 << 20,
     }

@@ -2,6 +2,7 @@
 
 mod api;
 mod context;
+pub(crate) mod direct;
 mod fence;
 mod imported;
 mod ipc;
@@ -10,6 +11,7 @@ mod lane;
 mod memcpy;
 mod memory;
 mod method;
+mod packer;
 mod pins;
 pub(crate) mod pool;
 mod queue;
@@ -77,11 +79,7 @@ impl Driver for Cuda {
     }
 
     fn owner(&self, memory: &Attributes) -> Result<Arc<dyn Gpu>, Fault> {
-        match memory.context() {
-            // Pool and virtual memory belong to a device, and any context on it can use them.
-            0 => self.open(memory.device().unwrap_or(0)),
-            _ => Ok(Context::owning(api()?, memory)?),
-        }
+        Ok(Context::of(api()?, memory)?)
     }
 
     fn new_stream(&self, device: &Device) -> Result<Box<dyn Commands>, Fault> {

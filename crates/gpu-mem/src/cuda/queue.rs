@@ -90,7 +90,7 @@ impl Queue {
     pub fn begin(&mut self) -> ((&'static Api, usize), Option<Signal>) {
         self.mark_last_group();
         let (flag, value) = (self.flag.device, self.last_value.wrapping_add(1));
-        let signal = self.counter.map(|counter| Signal { flag, value, counter });
+        let signal = self.counter.map(|counter| Signal::new(flag, value, counter));
         ((self.context.api, self.stream), signal)
     }
 

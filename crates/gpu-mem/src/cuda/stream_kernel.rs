@@ -51,9 +51,12 @@ impl StreamKernel {
             reaches(run.to, run.to_pitch) && reaches(run.from, run.from_pitch)
         };
         let mut runs = copies.iter().all(is_reached).then(|| copies.to_vec())?;
-        let signal = Signal { flag, value: 1, counter: self.counter };
+        let signal = Signal::new(flag, 1, self.counter);
         // SAFETY: the context is current and reaches the runs, which are short and fit one launch.
-        unsafe { kernel.launch((self.context.api, stream), &mut runs, None, signal, &mut 0) }.ok()
+        unsafe {
+            kernel.launch((self.context.api, stream), &mut runs, None, signal.at_end(), &mut 0)
+        }
+        .ok()
     }
 
     fn reaches(&self, address: usize, len: usize) -> bool {

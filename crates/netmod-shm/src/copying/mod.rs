@@ -9,12 +9,11 @@ use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
 use rankwire_core::single_copy::{
-    self, CpuCopy, Handle, Launch, MOST_SLOTS, NoStaging, Side, Slot, Tuning, Why,
+    self, CpuCopy, Handle, Launch, MOST_SLOTS, NoStaging, Side, Slot, StreamSlot, Tuning, Why,
 };
 use rankwire_core::{Fault, Reason};
 
-use self::gpu::Gpu;
-pub use self::gpu::{IpcCounts, take_back};
+pub use self::gpu::{Gpu, IpcCounts, Offered, Pull, Reachable, take_back};
 use self::host::Host;
 use crate::node::Node;
 use crate::region::{Apart, Shared, View};
@@ -22,6 +21,9 @@ use crate::{Config, EAGER, Span};
 
 /// How long a closing rank waits for a live peer to end a copy.
 const LETTING_GO: Duration = Duration::from_secs(30);
+
+/// The most offers that a rank's stream calls have open. Further calls go through the host.
+const STREAM_SLOTS: usize = 512;
 
 pub type Offers = single_copy::SingleCopy<Attributes, View<Table>>;
 type Transfer = single_copy::Transfer<Attributes>;
@@ -31,6 +33,7 @@ type Transfer = single_copy::Transfer<Attributes>;
 pub struct Table {
     answered: Apart<[AtomicU8; MOST_SLOTS]>,
     slots: [Slot; MOST_SLOTS],
+    on_streams: [StreamSlot; STREAM_SLOTS],
 }
 
 // SAFETY: only atomics.
@@ -182,8 +185,8 @@ impl single_copy::Node<Attributes> for Access<'_> {
         self.gpu.staging.give_back(room);
     }
 
-    fn copy_into_staging(&mut self, room: Span, from: Span, key: usize) {
-        self.gpu.copy_into_staging(room, from, key);
+    fn copy_into_staging(&mut self, room: Span, from: Span, key: usize, shares_gpu: bool) {
+        self.gpu.copy_into_staging(room, from, key, shares_gpu);
     }
 
     #[inline]

@@ -96,8 +96,8 @@ pub enum Collective {
     Reduce(Reduction),
 }
 
-/// Where the ranks combine a large reduction, or hold a long broadcast. They must agree on it. It changes the messages and
-/// who does the work, but never the order in which operands are combined.
+/// Where the ranks combine a large reduction, or hold a long copy. They must agree on it. It changes
+/// the messages and who does the work, but never the order in which operands are combined.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Placement {
     /// Every rank uses its CPU.
@@ -144,16 +144,18 @@ impl Call {
         self.has_room && !matches!(self.collective, Collective::Allgather { .. })
     }
 
-    /// Its length, if it is a broadcast whose ranks must first agree on a [`Placement`].
+    /// The length of its result, if it is a broadcast or an allgather whose ranks must first agree
+    /// on a [`Placement`].
     #[inline]
-    pub fn long_broadcast(&self, ranks: usize, is_one_node: bool) -> Option<usize> {
+    pub fn long_copy(&self, ranks: usize, is_one_node: bool) -> Option<usize> {
         const LONG: usize = 512 << 10;
-        match self.collective {
-            Collective::Broadcast { len, .. } if len >= LONG && ranks > 2 && is_one_node => {
-                Some(len)
-            }
-            _ => None,
-        }
+        (ranks > 2 && is_one_node).then_some(())?;
+        let len = match &self.collective {
+            &Collective::Broadcast { len, .. } => len,
+            Collective::Allgather { blocks, .. } => (0..ranks).map(|it| blocks.of(it).len()).sum(),
+            _ => 0,
+        };
+        (len >= LONG).then_some(len)
     }
 
     /// The reduction, if this is one for which the ranks must first agree on a [`Placement`].

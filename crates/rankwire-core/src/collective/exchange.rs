@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::rooted::{RADIX, knomial, radix_for};
 use super::schedule::{ALIGNMENT, Seat, WINDOW};
 use super::topology::distances;
-use super::{Area, Blocks, Place, Schedule};
+use super::{Area, Blocks, Place, Placement, Schedule};
 
 /// Up to this many bytes in all, an allgather takes the fewest rounds rather than the fewest
 /// copies.
@@ -32,6 +32,9 @@ impl Schedule {
             self.copy(own.part(0..len), input);
             self.wait();
             input = own;
+        }
+        if let Placement::OneGpu { leader } = self.placement {
+            return self.allgather_through(leader, seat, input, blocks);
         }
         let total: usize = (0..seat.size).map(|rank| blocks.of(rank).len()).sum();
         let (size, mean) = (seat.size, total.div_ceil(seat.size));
@@ -60,6 +63,25 @@ impl Schedule {
             self.wait();
         }
         leaving.for_each(|from| self.send(before(size - 1), from));
+    }
+
+    /// One rank takes in every block and hands out all of them, so that it makes every copy.
+    fn allgather_through(&mut self, leader: usize, seat: Seat<'_>, input: Place, blocks: &Blocks) {
+        let block = |rank| Area::Output.at(blocks.of(rank));
+        // The ranks may lay out varying blocks differently.
+        let parts: Vec<_> = match *blocks {
+            Blocks::Even(len) => vec![Area::Output.at(0..len * seat.size)],
+            Blocks::Varying(_) => (0..seat.size).map(block).collect(),
+        };
+        if seat.rank != leader {
+            self.send(leader, input);
+            self.wait();
+            return parts.iter().for_each(|&to| self.receive(leader, to));
+        }
+        self.copy(block(leader), input);
+        self.with_each_other(seat, |this, peer| this.receive(peer, block(peer)));
+        self.wait();
+        self.with_each_other(seat, |this, peer| parts.iter().for_each(|&it| this.send(peer, it)));
     }
 
     /// Bruck's algorithm: each round doubles the run of blocks held, which starts with the rank's

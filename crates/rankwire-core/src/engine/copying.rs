@@ -77,7 +77,7 @@ impl<A: Copy> Engine<A> {
                     self.copy_ended(purpose, verdict);
                 }
             }
-            Purpose::Offer(_) | Purpose::Accept(_) | Purpose::Access(_) => {
+            Purpose::Offer(_) | Purpose::Accept(_) | Purpose::Access(_) | Purpose::Delivered(_) => {
                 unreachable!("the token is not a copy's")
             }
         }

@@ -116,7 +116,12 @@ impl<A: Copy> Engine<A> {
         let posted = match (is_send, plain) {
             (true, Some(_)) => transport.send_fragment(fragment),
             (true, None) => transport.send_laid_out(fragment, part),
-            (false, Some(_)) => transport.receive_fragment(fragment),
+            (false, Some(_)) => match part.contiguous().filter(|_| chunk.is_some()) {
+                Some(target) if target.is_device() => {
+                    transport.receive_for_gpu(fragment, target, Purpose::Delivered(key).token())
+                }
+                _ => transport.receive_fragment(fragment),
+            },
             (false, None) => transport.receive_laid_out(fragment, part),
         };
         self.may_be_undrained = true;
@@ -265,7 +270,7 @@ impl<A: Copy> Engine<A> {
         id
     }
 
-    fn end_fragment(&mut self, fragment: u32) {
+    pub(super) fn end_fragment(&mut self, fragment: u32) {
         let id = self.forget_fragment(fragment);
         let request: &mut Request<A> = &mut self.requests[id];
         let (is_send, transfer) = (request.kind() == RequestKind::Send, request.transfer_mut());

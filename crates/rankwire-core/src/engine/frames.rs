@@ -18,6 +18,7 @@ impl<A: Copy> Sink for Engine<A> {
     fn fragment_done(&mut self, token: Token, len: usize) {
         match Purpose::of(token) {
             Purpose::Fragment(fragment) => self.fragment_crossed(fragment, len),
+            Purpose::Delivered(fragment) => self.end_fragment(fragment),
             Purpose::Access(id) => self.let_go(id),
             _ => {}
         }

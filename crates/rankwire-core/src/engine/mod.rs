@@ -14,6 +14,7 @@ mod delivery;
 mod endpoint;
 mod fragments;
 mod frames;
+mod gated;
 mod inventory;
 mod lending;
 mod loss;

@@ -5,7 +5,7 @@ use bytemuck::bytes_of;
 use super::backlog::Queue;
 use super::copying::Direction;
 use super::outbox::Outgoing;
-use super::transfer::{Answer, Payload};
+use super::transfer::{Answer, Payload, Sender};
 use super::{Engine, Purpose};
 use crate::credit::cost;
 use crate::wire::{Cts, Header, Terms, flag, kind};
@@ -49,7 +49,7 @@ impl<A: Copy> Engine<A> {
     pub fn send(&mut self, envelope: Envelope, buffer: &Buffer<A>, mode: SendMode) -> Started {
         match self.send_inline(envelope, buffer, mode) {
             Some(route) => Started::Sent(route),
-            None => Started::Request(self.send_by_request(envelope, buffer, mode)),
+            None => Started::Request(self.send_by_request(envelope, buffer, mode, 0)),
         }
     }
 
@@ -91,7 +91,13 @@ impl<A: Copy> Engine<A> {
     }
 
     #[inline(never)]
-    fn send_by_request(&mut self, to: Envelope, buffer: &Buffer<A>, mode: SendMode) -> RequestId {
+    pub(super) fn send_by_request(
+        &mut self,
+        to: Envelope,
+        buffer: &Buffer<A>,
+        mode: SendMode,
+        note: u64,
+    ) -> RequestId {
         // A transport may just have refused the fast path with a fault.
         self.break_down_on_fault();
         let (mut plan, len, peer) = (self.plan_buffer(to.peer, buffer), buffer.len(), to.peer);
@@ -121,7 +127,8 @@ impl<A: Copy> Engine<A> {
         request.buffer.set_from(buffer);
         (request.capacity, request.gated) = (len, mode.gated);
         request.report.describe(to, len, plan.path);
-        let flags = &mut request.begin_transfer().sender.flags;
+        let Sender { flags, terms, .. } = &mut request.begin_transfer().sender;
+        terms.chunk = note;
         if obstacle.is_none() {
             *flags = u8::from(mode.gated) * flag::GATED;
             if is_small {

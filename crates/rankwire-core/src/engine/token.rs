@@ -11,6 +11,8 @@ pub(super) enum Purpose {
     Accept(RequestId),
     Access(RequestId),
     Fragment(u32),
+    /// A fragment that its transport has put into the GPU's buffer, past the staging chunk.
+    Delivered(u32),
     Group(u32),
 }
 
@@ -25,6 +27,7 @@ impl Purpose {
             Self::Fragment(key) => (4, key),
             Self::Group(key) => (5, key),
             Self::Access(id) => (6, id.0),
+            Self::Delivered(key) => (7, key),
         };
         Token(kind << 32 | u64::from(key))
     }
@@ -40,6 +43,7 @@ impl Purpose {
             4 => Self::Fragment(key),
             5 => Self::Group(key),
             6 => Self::Access(RequestId(key)),
+            7 => Self::Delivered(key),
             _ => unreachable!("the token is not the engine's"),
         }
     }

@@ -187,7 +187,8 @@ impl Gpu {
             return Wait::Change;
         }
         let now = *self.now.get_or_insert_with(|| node.now());
-        let has_turn = if transfer.shares_gpu { node.has_turn(peer) } else { end == End::Receiver };
+        let takes_turns = transfer.shares_gpu && !work.is_unable(end) && !work.is_unable(other);
+        let has_turn = if takes_turns { node.has_turn(peer) } else { end == End::Receiver };
         match (work.is_bouncing(), end) {
             (true, End::Sender) if !work.is_filled() => {
                 return self.fill(node, slot, key, transfer);
@@ -208,7 +209,7 @@ impl Gpu {
             Launch::Unclaimed => Wait::Change,
             Launch::Refused(claimed) => give_up(node, slot, transfer, claimed, Why::NotMapped),
             Launch::Queued(len) => {
-                if transfer.shares_gpu && !has_turn {
+                if takes_turns && !has_turn {
                     node.set_turn(peer, me);
                 }
                 self.note_copy(transfer, GpuCopy { len, is_staged: work.is_bouncing() })
@@ -241,7 +242,7 @@ impl Gpu {
             return give_up(node, slot, transfer, 0, Why::NoBounce);
         }
         slot.describe(End::Sender, &side, node.handle());
-        node.copy_into_staging(room, rest.part(0, len), key);
+        node.copy_into_staging(room, rest.part(0, len), key, transfer.shares_gpu);
         self.note_copy(transfer, GpuCopy { len, is_staged: true })
     }
 

@@ -36,11 +36,12 @@ impl Tuning {
         let most = if is_whole { len } else { len.div_ceil(2).next_multiple_of(PAGE) };
         let Some(share) = slot.claim(end, len, most.min(self.claim)) else { return Wait::Change };
         // A staging sender must keep its GPU busy, so it copies only once in a poll.
-        let is_staging = end == End::Sender && transfer.token.is_transports();
+        let is_staging = end == End::Sender && transfer.is_fragment();
         *budget = if is_staging { 0 } else { budget.saturating_sub(share) };
         let offset = if end == End::Receiver { transfer.done } else { len - transfer.done - share };
         let (own, theirs) = (transfer.span.part(offset, share), &transfer.theirs);
-        let in_hand = len.saturating_mul(in_hand);
+        // Fragments that are in hand together are a part of something longer.
+        let in_hand = len.saturating_mul(in_hand << u8::from(transfer.is_fragment()));
         match node.copy_on_cpu(CpuCopy { end, own, peer, theirs, offset, in_hand }) {
             Ok(()) => {
                 transfer.done += share;

@@ -104,7 +104,7 @@ pub trait Node<A> {
     fn give_back_staging(&mut self, room: Span<A>);
 
     /// Queues a copy between two of this member's own spans.
-    fn copy_into_staging(&mut self, room: Span<A>, from: Span<A>, key: usize);
+    fn copy_into_staging(&mut self, room: Span<A>, from: Span<A>, key: usize, shares_gpu: bool);
 
     /// Starts the queued copies.
     fn launch(&mut self);

@@ -70,7 +70,7 @@ pub struct Side {
     pub size: usize,
     /// Never reused by its process: a GPU allocation's key, or a shared buffer's arena offset.
     pub key: u64,
-    /// A digest of the GPU's UUID, if exported.
+    /// A digest of the GPU's UUID, for device memory of another process than the peer's. Else 0.
     pub gpu: u32,
     /// 0 for memory of no GPU backend.
     pub backend: u8,

@@ -128,6 +128,17 @@ impl Work {
     }
 }
 
+pub(super) fn load_handle(words: &[AtomicU64; HANDLE_LEN / 8]) -> Handle {
+    bytemuck::cast(words.each_ref().map(|word| word.load(Relaxed)))
+}
+
+#[inline]
+pub(super) fn store_handle(words: &[AtomicU64; HANDLE_LEN / 8], handle: &Handle) {
+    for (word, bytes) in words.iter().zip(handle.as_chunks().0) {
+        word.store(u64::from_ne_bytes(*bytes), Relaxed);
+    }
+}
+
 /// The shared state of one offer.
 #[derive(Default)]
 #[repr(C, align(128))]
@@ -158,8 +169,7 @@ impl Slot {
 
     /// The handle of an end's buffer, if that is exported.
     pub fn handle(&self, end: End) -> Handle {
-        let words = self.handles[end as usize].each_ref().map(|it| it.load(Relaxed).to_ne_bytes());
-        words.as_flattened().try_into().expect("a handle is whole words")
+        load_handle(&self.handles[end as usize])
     }
 
     /// Writes what the next change of `state` or `work` publishes.
@@ -172,9 +182,7 @@ impl Slot {
             self.shapes[end as usize].store(side.shape.to_word(), Relaxed);
         }
         let Some(handle) = handle.filter(|_| side.is(Side::EXPORTED)) else { return };
-        for (word, bytes) in self.handles[end as usize].iter().zip(handle.as_chunks().0) {
-            word.store(u64::from_ne_bytes(*bytes), Relaxed);
-        }
+        store_handle(&self.handles[end as usize], handle);
     }
 
     pub(super) fn open(&self, generation: u64) {

@@ -75,13 +75,16 @@ impl<A: Copy> Transfer<A> {
             len: if end == End::Receiver { own.len } else { theirs.len },
             seen: None,
             wait: Wait::Nothing,
-            shares_gpu: own.is(Side::EXPORTED)
-                && theirs.is(Side::EXPORTED)
-                && own.gpu == theirs.gpu,
+            shares_gpu: own.gpu != 0 && own.gpu == theirs.gpu,
             waiting_since: None,
             copy: None,
             staging: None,
         }
+    }
+
+    /// Whether it moves a fragment of a message, and not a whole one.
+    pub fn is_fragment(&self) -> bool {
+        self.token.is_transports()
     }
 
     /// Whether this end only waits to see what the other's GPU does.
@@ -98,5 +101,22 @@ impl<A: Copy> Transfer<A> {
     pub(super) fn ending(&self) -> Option<(Work, Result<(), Reason>)> {
         let work = self.seen.filter(|_| self.copy.is_none())?;
         Some((work, work.verdict(self.len)?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Only copies on a shared GPU take turns, are timed, and so may change their routes.
+    #[test]
+    fn ranks_with_a_gpu_each_do_not_count_as_sharing_one() {
+        let shares = |own, theirs| {
+            let sides = [own, theirs].map(|gpu| Side { gpu, ..Side::default() });
+            let held = (Span::empty(()), Token(0));
+            Transfer::new(End::Receiver, 1, (1, 0), held, sides.each_ref()).shares_gpu
+        };
+        let pairs = [(3, 3), (3, 5), (3, 0), (0, 0)];
+        assert_eq!(pairs.map(|(own, theirs)| shares(own, theirs)), [true, false, false, false]);
     }
 }

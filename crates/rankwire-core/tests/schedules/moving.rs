@@ -77,6 +77,25 @@ fn broadcast_placed(topology: &Topology, root: usize, count: usize, placement: P
 
 /// A gather, or without a root an allgather.
 pub fn gather(topology: &Topology, root: Option<usize>, counts: Counts, in_place: bool) -> Cost {
+    gather_placed(topology, root, (counts, in_place), Placement::Host)
+}
+
+#[test]
+fn on_a_shared_gpu_an_allgather_goes_through_the_leader() {
+    for (size, leader, in_place) in [(3, 0, false), (4, 2, true), (9, 8, false)] {
+        let (topology, placement) = (Topology::new(vec![0; size]), Placement::OneGpu { leader });
+        for counts in [Counts::Even(100), Counts::Uneven(100)] {
+            assert_eq!(gather_placed(&topology, None, (counts, in_place), placement).depth, 2);
+        }
+    }
+}
+
+fn gather_placed(
+    topology: &Topology,
+    root: Option<usize>,
+    (counts, in_place): (Counts, bool),
+    placement: Placement,
+) -> Cost {
     let (blocks, total) = counts.layout(0, topology.size());
     let input = |rank| pattern(rank, words(&blocks, rank).len());
     let mut all = vec![UNTOUCHED; total];
@@ -93,7 +112,8 @@ pub fn gather(topology: &Topology, root: Option<usize>, counts: Counts, in_place
             Some(root) => Collective::Gather { root, own, blocks },
             None => Collective::Allgather { own, blocks },
         };
-        (Rank { call: Call::new(collective, in_place && gathers), input, output }, expected)
+        let call = Call { placement, ..Call::new(collective, in_place && gathers) };
+        (Rank { call, input, output }, expected)
     };
     check(topology, (0..topology.size()).map(rank))
 }

@@ -5,6 +5,7 @@ pub mod duplicate;
 pub mod graph;
 pub mod group;
 mod lending;
+pub mod stream;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock};
@@ -35,6 +36,7 @@ pub struct Comm {
     pub name: Mutex<Vec<u8>>,
     pub attributes: Attributes,
     pub attachment: Attachment,
+    stream: Option<stream::Attached>,
 }
 
 pub static COMMS: SharedRegistry<Comm> = SharedRegistry::new("communicator", ERR_COMM, COMM_NULL);
@@ -121,6 +123,7 @@ impl Comm {
             name,
             attributes,
             attachment,
+            stream: None,
         }
     }
 
@@ -213,7 +216,7 @@ pub fn comm_split_type(
 pub fn comm_free(comm: Ptr<Handle>) -> Result {
     let handle = comm.get()?;
     let deleted = COMMS.held(handle).and_then(|it| attributes::delete_all(&it.attributes, handle));
-    deleted.map_err(|error| error.on(handle))?;
+    deleted.and_then(|()| stream::finish(&*get(handle)?)).map_err(|error| error.on(handle))?;
     lending::retire(handle, || COMMS.free(comm))
 }
 

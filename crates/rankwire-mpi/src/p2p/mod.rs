@@ -19,7 +19,7 @@ use crate::status::{Outcome, Status};
 
 /// The messages that a receive or a probe accepts. `None` for `MPI_PROC_NULL`.
 #[inline(always)]
-fn pattern(comm: &Comm, source: i32, tag: i32) -> Result<Option<(Source, Tag)>> {
+pub fn pattern(comm: &Comm, source: i32, tag: i32) -> Result<Option<(Source, Tag)>> {
     let tag = if tag == ANY_TAG { Tag::Any } else { Tag::Exactly(checked_tag(tag)?) };
     Ok(match source {
         PROC_NULL => None,

@@ -205,6 +205,19 @@ fn ready(request: Handle, partitions: impl Iterator<Item = i32> + Clone) -> Resu
     })
 }
 
+pub fn psend_for_kernels(request: Handle, for_kernels: Ptr<u8>) -> Result {
+    with_partitioned(request, |Partitioned { end, data }| {
+        let (End::Send(Some(end)), Some(bytes)) = (end, data.whole.dense()) else {
+            return Err(fail!(
+                ERR_REQUEST,
+                "kernels mark only a send to a rank, of data without gaps"
+            ));
+        };
+        // SAFETY: the program keeps its memory for as long as it keeps the request.
+        for_kernels.cast().set(unsafe { end.for_kernels(&bytes.lend()) }?)
+    })
+}
+
 pub fn pready(partition: i32, request: Handle) -> Result {
     ready(request, [partition].into_iter())
 }

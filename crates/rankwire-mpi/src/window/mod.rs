@@ -262,6 +262,10 @@ pub fn win_free(place: Ptr<Handle>) -> Result {
     WINDOWS.free(place).map(drop)
 }
 
+pub fn win_for_kernels(handle: Handle, for_kernels: Ptr<u8>) -> Result {
+    for_kernels.cast().set(get(handle)?.raw.for_kernels()?)
+}
+
 pub fn win_get_group(handle: Handle, new: Ptr<Handle>) -> Result {
     group::GROUPS.publish(get(handle)?.raw.ranks().group(), new)
 }

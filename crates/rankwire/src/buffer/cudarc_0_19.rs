@@ -148,3 +148,8 @@ kernel_argument! {
     &'b GpuView<'_, T>: |view| view.0.address;
     &'b mut GpuViewMut<'_, T>: |view| view.0.address;
 }
+
+// SAFETY: each has the layout of its struct in `rankwire.cuh`.
+unsafe impl cudarc::driver::DeviceRepr for crate::kernel::KernelWindow {}
+// SAFETY: as above.
+unsafe impl cudarc::driver::DeviceRepr for crate::kernel::KernelPartitions {}

@@ -63,7 +63,7 @@ impl Messages {
         let transport = site.context.members.find(own).and_then(|it| site.engine.transport(it));
         to.is_device()
             && from.is_device()
-            && transport.is_some_and(|it| it.stages_own_copy(to.len()))
+            && transport.is_some_and(|it| it.avoids_gpu(to.len()))
             && self.receive(site, own, tag, to, false).and(self.send(site, own, tag, from)).is_ok()
     }
 

@@ -61,7 +61,7 @@ enum Phase {
     StagingOut,
     /// It goes by messages, and GPU work may still use its buffers.
     Gated,
-    /// The ranks agree where a large reduction is combined, or a long broadcast lies.
+    /// The ranks agree where a large reduction is combined, or a long copy lies.
     Census,
     Scheduled,
     /// It only waits for its messages and copies.

@@ -9,8 +9,9 @@ use rankwire_core::{Envelope, RequestId, Started};
 use spin::mutex::SpinMutex;
 
 use super::{check_count, check_index, label, scoped};
-use crate::buffer::{Loan, bytes_of};
+use crate::buffer::{Loan, Span, bytes_of};
 use crate::communicator::Context;
+use crate::kernel::{KernelPartitions, Marks};
 use crate::p2p::{Call, Handshake, NONBLOCKING, error_of, park_until};
 use crate::progress::{Activity, Purpose, Step, Worker};
 use crate::request::Held;
@@ -52,6 +53,9 @@ struct State {
     unready: usize,
     posted: Vec<RequestId>,
     error: Option<Error>,
+    marks: Option<Marks>,
+    /// The memory whose partitions a kernel marks.
+    marked: Option<Span>,
 }
 
 impl Communicator {
@@ -97,7 +101,9 @@ impl<T: Pod> PartitionedSend<T> {
     {
         let round = Departures { shared: Arc::clone(&self.shared), borrows: PhantomData };
         // SAFETY: every round ends before its call returns.
-        scoped(unsafe { self.start() }, true, || body(&round)).map(|(outcome, _)| outcome)
+        let request = unsafe { self.start() };
+        let _forgetting = Forgetting(&self.shared);
+        scoped(request, true, || body(&round)).map(|(outcome, _)| outcome)
     }
 
     /// Starts a round for a binding.
@@ -108,6 +114,15 @@ impl<T: Pod> PartitionedSend<T> {
     pub unsafe fn start(&self) -> Request<()> {
         let round = Round { shared: Arc::clone(&self.shared), has_begun: false };
         Request::start(Held::new((), false), &self.shared.context, Box::new(round))
+    }
+
+    /// [`Departures::for_kernels`] for a binding. It holds in all later rounds.
+    ///
+    /// # Safety
+    /// The memory stays for as long as this value does.
+    #[doc(hidden)]
+    pub unsafe fn for_kernels(&self, whole: &impl Buffer) -> Result<KernelPartitions> {
+        self.shared.for_kernels(whole.lend())
     }
 
     /// [`Departures::ready`] for a binding. Unless it `is_last`, it may wait to share a system call.
@@ -128,9 +143,64 @@ impl<'env, T: Pod> Departures<'env, T> {
     {
         self.shared.ready(index, partition.lend_spread(), true)
     }
+
+    /// The handle by which a [kernel](crate::kernel) marks the partitions of `whole` as ready, while
+    /// it runs. Wait for that kernel before the round's body ends.
+    pub fn for_kernels<B>(&self, whole: &'env B) -> Result<KernelPartitions>
+    where
+        B: Buffer<Element = T> + ?Sized,
+    {
+        self.shared.for_kernels(whole.lend())
+    }
+}
+
+/// Forgets the memory that a round has borrowed for its kernels.
+struct Forgetting<'a>(&'a Shared);
+
+impl Drop for Forgetting<'_> {
+    fn drop(&mut self) {
+        let _entered = self.0.context.progress.enter();
+        self.0.state.lock().marked = None;
+    }
 }
 
 impl Shared {
+    /// The kernel itself says when its bytes exist, so the loan's gate is not waited for.
+    fn for_kernels(&self, whole: Result<Loan>) -> Result<KernelPartitions> {
+        let (whole, due) = (*whole?.span(), self.status.len);
+        if whole.len() != due {
+            let text = format!("the buffer has {} bytes, and the message {due}", whole.len());
+            return self.call.explain(&self.context, Err(Error::invalid(text)));
+        }
+        let lacking = {
+            let (_entered, state) = (self.context.progress.enter(), self.state.lock());
+            state.marks.is_none().then_some(state.is_ready.len())
+        };
+        let made = lacking.map(|count| Marks::new(&whole, count)).transpose()?;
+        let mut entered = self.context.progress.enter();
+        let mut state = self.state.lock();
+        state.marks = state.marks.take().or(made);
+        state.marked = Some(whole);
+        state.round.into_iter().for_each(|round| entered.worker.engine.resume(round));
+        let handle = state.marks.as_ref().expect("they have been made").handle();
+        drop(state);
+        entered.hand_over();
+        Ok(handle)
+    }
+
+    /// Sends the partitions that a kernel has marked, and says whether there were any.
+    fn send_marked(&self, state: &mut State, worker: &mut Worker) -> bool {
+        let (Some(whole), before) = (state.marked, state.unready) else { return false };
+        for index in 0..state.is_ready.len() {
+            let marks = state.marks.as_ref().filter(|_| !state.is_ready[index]);
+            if let Some(mut loan) = marks.and_then(|marks| marks.take(&whole, index)) {
+                self.post(state, worker, index, &mut loan);
+            }
+        }
+        worker.engine.flush();
+        state.unready < before
+    }
+
     fn ready(&self, index: usize, mut loan: Result<Loan>, is_last: bool) -> Result<()> {
         let mut entered = self.context.progress.enter();
         let mut state = self.state.lock();
@@ -182,8 +252,12 @@ impl Activity for Round {
             state.is_ready.fill(false);
             (state.round, state.unready) = (worker.advancing, state.is_ready.len());
         }
-        if state.unready > 0 {
-            return Step::Parked;
+        let has_moved = shared.send_marked(&mut state, worker);
+        match state.unready {
+            0 => {}
+            _ if has_moved => return Step::Moved,
+            _ if state.marked.is_some() => return Step::Polling,
+            _ => return Step::Parked,
         }
         while let Some(&id) = state.posted.last() {
             let Some(report) = worker.engine.take_report(id) else { return park_until(worker, id) };
@@ -198,6 +272,7 @@ impl Activity for Round {
     /// Sends an empty message for each partition that is not ready, so that the receiver fails too.
     fn cancel(&mut self, worker: &mut Worker) -> bool {
         let mut state = self.shared.state.lock();
+        self.shared.send_marked(&mut state, worker);
         for index in 0..state.is_ready.len() {
             if !state.is_ready[index] {
                 let text =

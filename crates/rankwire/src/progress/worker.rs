@@ -132,6 +132,13 @@ impl Worker {
         }
     }
 
+    /// As [`Self::start_send`], for a long loan with a gate, whose RTS carries a note.
+    pub fn send_with_note(&mut self, envelope: Envelope, loan: &mut Loan, note: u64) -> RequestId {
+        let id = abort_on_panic(|| self.engine.send_with_note(envelope, &loan.buffer, note));
+        self.keep_gate(id, loan);
+        id
+    }
+
     /// Posts a receive, and takes the loan's gate. Its memory must stay until the receive has ended.
     #[inline(always)]
     pub fn receive(&mut self, pattern: Pattern, loan: &mut Loan) -> RequestId {

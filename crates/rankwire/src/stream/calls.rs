@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
-use super::messages::{Message, Messages};
+use super::lists::Lists;
+use super::messages::{Message, Messages, Observer};
 use super::passage::{Access, Passage};
+use super::pulls::Pulls;
 use super::{Group, Queued, Region, Stream, StreamBuffer, StreamBufferMut, keeper};
 use crate::buffer::Loan;
 use crate::communicator::Context;
@@ -53,7 +55,7 @@ impl OnStream<'_> {
     pub fn group<'a>(&'a self, list: impl FnOnce(&mut Group<'a>)) -> Result<Queued> {
         self.prepare()?;
         let context = &self.world.context;
-        self.start_together(context, Group::collect(context, &self.stream, list)?)
+        self.start_together(context, Group::collect(context, &self.stream, list)?, None)
     }
 
     /// Queues one step of a [`Persistent`], such as a halo exchange, as a [`group`](Self::group).
@@ -61,6 +63,14 @@ impl OnStream<'_> {
     /// As in a group, a message may be shorter than its receive.
     pub fn step<B: StreamBufferMut>(&self, messages: &mut Persistent<B>) -> Result<Queued> {
         self.prepare()?;
+        self.start_together(&self.world.context, self.members(messages)?, None)
+    }
+
+    /// The messages of a `Persistent`, each with its part of the buffer.
+    pub(super) fn members<'a, B: StreamBufferMut>(
+        &'a self,
+        messages: &'a mut Persistent<B>,
+    ) -> Result<Vec<(Message, Region<'a>)>> {
         let (context, buffer, listed) = messages.parts();
         if !Arc::ptr_eq(context, &self.world.context) {
             let text = "the messages were listed on another communicator; call `on` on that one";
@@ -75,19 +85,24 @@ impl OnStream<'_> {
         if let Some((_, first)) = members.first_mut() {
             first.guard = whole.guard.take();
         }
-        self.start_together(context, members)
+        Ok(members)
     }
 
-    fn start_together(
+    pub(super) fn start_together(
         &self,
         context: &Arc<Context>,
         members: Vec<(Message, Region<'_>)>,
+        observer: Option<Observer>,
     ) -> Result<Queued> {
         let (messages, regions): (Vec<_>, Vec<_>) = members.into_iter().unzip();
-        let regions = regions.into_iter().zip(messages.iter().map(Message::access)).collect();
-        self.run(regions, |passage| {
-            let loans = (0..).map(|place| passage.loan(place));
-            Ok(Box::new(Messages::new(context, passage, messages.into_iter().zip(loans).collect())))
+        let mut regions: Vec<_> =
+            regions.into_iter().zip(messages.iter().map(Message::access)).collect();
+        let (pulls, lists) = Pulls::plan((context, &self.stream), &messages, &mut regions)?;
+        self.run(regions, lists, |passage| {
+            let all = messages.into_iter().zip((0..).map(|place| passage.loan(place))).collect();
+            let mut work = Box::new(Messages::new(context, passage, all, pulls));
+            work.observer = observer;
+            Ok(work)
         })
     }
 
@@ -126,10 +141,11 @@ impl OnStream<'_> {
     pub(super) fn run(
         &self,
         regions: Vec<(Region<'_>, Access)>,
+        lists: Option<Lists>,
         work: impl FnOnce(&Arc<Passage>) -> Result<Box<dyn Activity>>,
     ) -> Result<Queued> {
         let listed = regions.iter().map(|(region, access)| (region, *access));
-        let passage = Passage::new(&self.stream, listed, false)?;
+        let passage = Passage::new(&self.stream, listed, lists)?;
         let (held, work) = (Held::new((), false), work(&passage)?);
         // SAFETY: the passage is new, and the regions are dropped below.
         let queued = unsafe { Queued::start(self.world, &self.stream, &passage, held, work) };
@@ -148,42 +164,31 @@ impl OnStream<'_> {
     ) -> Queued<B> {
         let context = &self.world.context;
         let planned = self.prepare().and(message).and_then(|message| {
-            let placed = lend(held.get()).and_then(|loan| self.place(loan, message.access()));
+            let placed = lend(held.get()).and_then(|loan| self.place(loan, message));
             Ok((message, message.call.explain(context, placed)?))
         });
         match planned {
             Err(error) => Queued::failed(self.world, held, error),
-            Ok((message, (passage, loan))) => {
-                let work = Box::new(Messages::new(context, &passage, vec![(message, loan)]));
+            Ok((message, (passage, loan, pulls))) => {
+                let work = Box::new(Messages::new(context, &passage, vec![(message, loan)], pulls));
                 // SAFETY: the passage is new, and the buffer is held until the stream has passed.
                 unsafe { Queued::start(self.world, &self.stream, &passage, held, work) }
             }
         }
     }
 
-    /// The passage of an owned buffer, and the loan that stands for it. Host memory needs no relay.
-    fn place(&self, mut loan: Loan, access: Access) -> Result<(Arc<Passage>, Loan)> {
+    /// The passage of an owned buffer, and the loan that stands for it.
+    fn place(&self, mut loan: Loan, message: Message) -> Result<(Arc<Passage>, Loan, Pulls)> {
         if let Some(mut gate) = loan.gate.take() {
             while !gate.is_open().map_err(Error::of_fault)? {
                 std::thread::yield_now();
             }
         }
-        let span = *loan.span();
-        if !span.is_device() {
-            let passage = Passage::new(&self.stream, [], true)?;
-            if !loan.buffer.has_layout() {
-                // SAFETY: the span is the loan's, and the CPU can access it. Calling pinned memory
-                // plain keeps transports from asking the driver about it.
-                loan =
-                    unsafe { Loan::known(span.address(), span.len(), gpu_attr::Attributes::HOST) };
-            }
-            return Ok((Arc::clone(&passage), passage.gated(loan)));
-        }
         // SAFETY: the caller holds the buffer until the stream has passed.
-        let region =
-            unsafe { Region::new(&self.stream, span.address(), span.len(), span.attributes()) }?;
-        let region = Region { buffer: loan.buffer, ..region };
-        let passage = Passage::new(&self.stream, [(&region, access)], false)?;
-        Ok((Arc::clone(&passage), passage.loan(0)))
+        let mut regions = [(unsafe { Region::of(&self.stream, loan) }?, message.access())];
+        let (pulls, lists) =
+            Pulls::plan((&self.world.context, &self.stream), &[message], &mut regions)?;
+        let passage = Passage::new(&self.stream, [(&regions[0].0, regions[0].1)], lists)?;
+        Ok((Arc::clone(&passage), passage.loan(0), pulls))
     }
 }

@@ -31,7 +31,7 @@ impl OnStream<'_> {
     }
 
     /// `regions` are the input, unless the output holds it, and the output.
-    fn collective<T>(
+    pub(super) fn collective<T>(
         &self,
         name: &'static str,
         regions: Result<(Option<Region<'_>>, Region<'_>)>,
@@ -43,7 +43,7 @@ impl OnStream<'_> {
             let regions = [(output, Access::Modify)]
                 .into_iter()
                 .chain(input.map(|input| (input, Access::Read)));
-            self.run(regions.collect(), |passage| {
+            self.run(regions.collect(), None, |passage| {
                 let (input, output) = (has_input.then(|| passage.loan(1)), Some(passage.loan(0)));
                 let mut task = Task::barrier();
                 describe(task.lend(context, [input, output], size_of::<T>()))?;

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rankwire_core::{Envelope, Failure, Pattern, Reason, RequestId};
 
 use super::passage::{Access, Passage};
+use super::pulls::Pulls;
 use crate::buffer::Loan;
 use crate::communicator::Context;
 use crate::p2p::{Call, NONBLOCKING};
@@ -43,8 +44,33 @@ impl Message {
         Ok(Self { call, address })
     }
 
-    fn is_receive(&self) -> bool {
+    /// Its tag, unless it may be any.
+    pub fn tag(&self) -> Option<u32> {
+        match self.address {
+            Address::To(envelope) => Some(envelope.tag),
+            Address::From(pattern) => pattern.tag,
+        }
+    }
+
+    pub fn is_receive(&self) -> bool {
         matches!(self.address, Address::From(_))
+    }
+
+    /// The other end, as a rank of the job, unless it may be any.
+    pub fn peer(&self) -> Option<u32> {
+        match self.address {
+            Address::To(envelope) => Some(envelope.peer),
+            Address::From(pattern) => pattern.source,
+        }
+    }
+
+    /// Whether both are receives, and some message would match either.
+    pub fn competes_with(&self, other: &Self) -> bool {
+        let may_agree = |both: [Option<u32>; 2]| both.contains(&None) || both[0] == both[1];
+        self.is_receive()
+            && other.is_receive()
+            && may_agree([self.peer(), other.peer()])
+            && may_agree([self.tag(), other.tag()])
     }
 
     pub fn access(&self) -> Access {
@@ -52,10 +78,15 @@ impl Message {
     }
 }
 
+/// Hears of the end of a message, by its place in the call, before the stream goes on.
+pub(super) type Observer = Box<dyn FnMut(usize, &Result<Status>) + Send>;
+
 /// Posts its messages at once, so that they take their places in matching, and collects them.
 pub(super) struct Messages {
     context: Arc<Context>,
     passage: Arc<Passage>,
+    pulls: Pulls,
+    pub observer: Option<Observer>,
     unposted: Vec<(Message, Loan)>,
     /// Each with its place in the call, which is also its region's.
     posted: Vec<(Message, RequestId, usize)>,
@@ -65,8 +96,15 @@ pub(super) struct Messages {
 }
 
 impl Messages {
-    pub fn new(context: &Arc<Context>, passage: &Arc<Passage>, all: Vec<(Message, Loan)>) -> Self {
+    pub fn new(
+        context: &Arc<Context>,
+        passage: &Arc<Passage>,
+        all: Vec<(Message, Loan)>,
+        pulls: Pulls,
+    ) -> Self {
         Self {
+            pulls,
+            observer: None,
             context: Arc::clone(context),
             passage: Arc::clone(passage),
             posted: Vec::with_capacity(all.len()),
@@ -79,9 +117,13 @@ impl Messages {
     fn post(&mut self, worker: &mut Worker) {
         for (place, (message, mut loan)) in self.unposted.drain(..).enumerate() {
             let id = match message.address {
-                Address::To(envelope) => worker.start_send(envelope, &mut loan, NONBLOCKING),
+                Address::To(envelope) => match self.pulls.note(place) {
+                    Some(note) => worker.send_with_note(envelope, &mut loan, note),
+                    None => worker.start_send(envelope, &mut loan, NONBLOCKING),
+                },
                 Address::From(pattern) => worker.receive(pattern, &mut loan),
             };
+            self.pulls.note_posted(place, id);
             self.posted.push((message, id, place));
         }
     }
@@ -94,9 +136,10 @@ impl Messages {
         }
         let mut outcome = Call::outcome(&self.context, request);
         worker.engine.free(id);
-        if let (Ok(status), Some(_)) = (&mut outcome, &self.passage.relay) {
+        if let (Ok(status), true) = (&mut outcome, self.passage.is_relayed(place)) {
             (status.path.staged, status.path.reason) = (true, RELAYED);
         }
+        self.observer.iter_mut().for_each(|observer| observer(place, &outcome));
         if self.outcome.is_ok() && (place == self.speaker || outcome.is_err()) {
             self.outcome = outcome;
         }
@@ -119,10 +162,14 @@ impl Activity for Messages {
         if self.outcome.as_ref().is_err_and(|error| error.kind() != ErrorKind::Truncated) {
             self.cancel(worker);
         }
-        let mut step = if arrival == Ok(false) { Step::Polling } else { Step::Waiting };
+        let mut step = match self.pulls.advance(worker, &self.passage) {
+            true => Step::Moved,
+            false if arrival == Ok(false) || !self.pulls.are_settled() => Step::Polling,
+            false => Step::Waiting,
+        };
         let mut posted = std::mem::take(&mut self.posted);
         posted.retain(|&(_, id, place)| {
-            if !worker.engine.requests()[id].has_ended() {
+            if !(worker.engine.requests()[id].has_ended() && self.pulls.has_let_go(place)) {
                 return true;
             }
             self.note(worker, id, place);
@@ -134,7 +181,8 @@ impl Activity for Messages {
             return Step::Done(self.outcome.clone());
         }
         let only_sends = !self.posted.iter().any(|(message, ..)| message.is_receive());
-        if only_sends && self.passage.has_own_relay() && !self.passage.try_release() {
+        let is_free = only_sends && self.pulls.are_settled() && self.passage.has_own_relay();
+        if is_free && !self.passage.try_release() {
             return Step::Polling;
         }
         step

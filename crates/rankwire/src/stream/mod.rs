@@ -20,15 +20,24 @@
 //!
 //! The stream itself copies between the buffers and pinned host memory, and waits on a flag while
 //! the CPU moves the bytes. Once a call has returned it needs no other stream and, on CUDA, no
-//! driver call, so neither a shared hardware queue nor a loading kernel can block it.
+//! driver call, so neither a shared hardware queue nor a loading kernel can block it. A large
+//! message between two such calls on one node is copied by the receiver's stream instead.
+//!
+//! Messages that repeat can be [connected](OnStream::connect) once. They then need no CPU within a
+//! node, and a CUDA graph can replay them.
 
 mod calls;
 mod collectives;
+mod connected;
+#[doc(hidden)]
+pub mod enqueue;
 mod fence;
 mod group;
 pub(crate) mod keeper;
+mod lists;
 mod messages;
 mod passage;
+mod pulls;
 mod queued;
 mod region;
 
@@ -40,6 +49,7 @@ use std::sync::Arc;
 use gpu_attr::Backend;
 
 pub use self::calls::OnStream;
+pub use self::connected::Connected;
 pub(crate) use self::fence::Fence;
 pub use self::group::Group;
 pub use self::queued::Queued;
@@ -131,8 +141,8 @@ impl Stream {
         let text = if self.backend() == Backend::Cuda && self.commands().handles().1 == PER_THREAD {
             "the per-thread default stream differs from thread to thread; create a stream"
         } else if self.commands().is_capturing().map_err(Error::of_fault)? {
-            "the stream is being captured into a graph, which cannot replay this call; make it \
-             outside the capture, between launches of the graph"
+            "the stream is being captured into a graph, which cannot replay this call; `connect` \
+             its messages first and capture that, or make it between launches of the graph"
         } else {
             return Ok(());
         };

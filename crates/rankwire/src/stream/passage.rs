@@ -6,6 +6,9 @@
 //!
 //! A small receive has a second place in the relay, where its message can land before the stream
 //! arrives. The stream then finds itself released, and never stands still.
+//!
+//! Host memory needs no place there: it is lent as it lies, from the arrival to the release.
+//! A large region that may be [pulled](super::pulls) is copied only as the [`Lists`] say.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -15,6 +18,7 @@ use gpu_attr::Attributes;
 use gpu_mem::{Flag, Rect};
 use rankwire_core::Fault;
 
+use super::lists::Lists;
 use super::{Region, Stream, keeper};
 use crate::buffer::{Loan, Picked};
 use crate::progress::Gate;
@@ -23,7 +27,7 @@ use crate::{Error, Result};
 /// With this much in relays, a stream's calls share one, and so must wait for their sends.
 const PRIVATE_BYTES: usize = 128 << 20;
 /// The longest receive that gets a second place.
-const LONGEST_EARLY: usize = 256 << 10;
+pub(super) const LONGEST_EARLY: usize = 256 << 10;
 static RELAY_BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// Host memory between a stream and the engine.
@@ -59,6 +63,10 @@ pub(super) enum Access {
     /// A message overwrites its start, and [`Passage::note_filled`] hears how far.
     Receive,
     Modify,
+    /// As `Read`, unless a peer pulls it.
+    Offer,
+    /// As `Receive`, unless it is pulled from a peer.
+    Pull,
 }
 
 /// A region's place in the relay.
@@ -69,12 +77,22 @@ struct Part {
     /// Where it is lent, and copied back from. Another place than `saved` is lent at once.
     lent: usize,
     len: usize,
-    is_written: bool,
+    access: Access,
+    /// Set once a region that might have been pulled goes through the relay, or cannot.
+    opening: OnceLock<Result<(), Fault>>,
     /// The bytes at `lent` that a message has written.
     filled: AtomicUsize,
 }
 
 impl Part {
+    fn is_on_host(&self) -> bool {
+        !self.buffer.is_device()
+    }
+
+    fn is_listed(&self) -> bool {
+        matches!(self.access, Access::Offer | Access::Pull)
+    }
+
     /// The bytes at `lent` that hold neither a message nor what the region held.
     fn unfilled(&self) -> usize {
         if self.lent == self.saved { 0 } else { self.len - self.filled.load(Relaxed) }
@@ -89,6 +107,7 @@ pub(crate) struct Passage {
     passed: Box<dyn Flag>,
     parts: Vec<Part>,
     pub(super) relay: Option<Arc<Relay>>,
+    pub(super) lists: Option<Lists>,
     /// Why the relay cannot be trusted.
     fault: OnceLock<Fault>,
     /// Set if the stream will never say that it has passed.
@@ -96,20 +115,20 @@ pub(crate) struct Passage {
 }
 
 impl Passage {
-    /// With `must_wait` the stream waits even if no region is written.
-    pub fn new<'a>(
+    pub(super) fn new<'a>(
         stream: &Stream,
         regions: impl IntoIterator<Item = (&'a Region<'a>, Access)>,
-        must_wait: bool,
+        lists: Option<Lists>,
     ) -> Result<Arc<Self>> {
         let (mut parts, mut end) = (Vec::new(), 0);
         for (region, access) in regions {
-            let (buffer, len) = (region.buffer.clone(), region.buffer.len());
+            let buffer = region.buffer.clone();
+            let len = if buffer.is_device() { buffer.len() } else { 0 };
             let (saved, room) = (end, len.next_multiple_of(64));
-            let is_early = access == Access::Receive && len <= LONGEST_EARLY;
+            let is_early = access == Access::Receive && (1..=LONGEST_EARLY).contains(&len);
             let lent = if is_early { saved + room } else { saved };
-            let (is_written, filled) = (access != Access::Read, AtomicUsize::new(0));
-            parts.push(Part { buffer, saved, lent, len, is_written, filled });
+            let (opening, filled) = Default::default();
+            parts.push(Part { buffer, saved, lent, len, access, opening, filled });
             end = lent + room;
         }
         let make = || {
@@ -118,8 +137,7 @@ impl Passage {
             if relay.as_ref().is_some_and(|relay| relay.turn.is_some()) {
                 parts.iter_mut().for_each(|part| part.lent = part.saved);
             }
-            let waits = must_wait
-                || parts.iter().any(|part| part.is_written)
+            let waits = parts.iter().any(|part| part.access != Access::Read || part.is_on_host())
                 || relay.as_ref().is_some_and(|relay| relay.turn.is_some());
             let flag = || stream.commands().flag();
             let (arrived, released, passed) = (flag()?, waits.then(flag).transpose()?, flag()?);
@@ -131,6 +149,7 @@ impl Passage {
                 passed,
                 parts,
                 relay,
+                lists,
                 fault,
                 is_lost,
             }))
@@ -144,11 +163,34 @@ impl Passage {
 
     /// The host copy of a region. The passage must be kept until the loan's work has ended.
     pub fn loan(self: &Arc<Self>, region: usize) -> Loan {
-        let Part { saved, lent, len, .. } = self.parts[region];
+        let part @ &Part { saved, lent, len, .. } = &self.parts[region];
+        if part.is_on_host() {
+            return self.gated(Loan { buffer: part.buffer.clone(), gate: None }, None);
+        }
         // SAFETY: the relay is host memory. The stream leaves it alone from arrival to release,
         // and a second place until release.
         let loan = unsafe { Loan::known(self.relay_start() + lent, len, Attributes::HOST) };
-        if lent == saved { self.gated(loan) } else { loan }
+        match lent == saved {
+            true => self.gated(loan, part.is_listed().then_some(region)),
+            false => loan,
+        }
+    }
+
+    /// Where a region's host copy lies.
+    pub(super) fn place_in_relay(&self, region: usize) -> usize {
+        self.relay_start() + self.parts[region].lent
+    }
+
+    /// Lets the message of a region that might have been pulled use the relay.
+    pub(super) fn open(&self, region: usize, verdict: Result<(), Fault>) {
+        self.parts[region].opening.get_or_init(|| verdict);
+    }
+
+    /// Whether a region's message has used the relay.
+    pub(super) fn is_relayed(&self, region: usize) -> bool {
+        let uses_relay =
+            |part: &Part| part.len > 0 && (!part.is_listed() || part.opening.get().is_some());
+        self.parts.get(region).is_some_and(uses_relay)
     }
 
     /// Says that a receive has ended well, with a message of `len` bytes.
@@ -158,9 +200,9 @@ impl Passage {
         }
     }
 
-    /// Holds a loan back until the stream has arrived.
-    pub fn gated(self: &Arc<Self>, mut loan: Loan) -> Loan {
-        loan.gate = Some(Box::new(Arrival(Arc::clone(self))));
+    /// Holds a loan back until the stream has arrived, and a `listed` region has been opened.
+    fn gated(self: &Arc<Self>, mut loan: Loan, listed: Option<usize>) -> Loan {
+        loan.gate = Some(Box::new(Arrival(Arc::clone(self), listed)));
         loan
     }
 
@@ -177,21 +219,27 @@ impl Passage {
     pub(super) unsafe fn queue(&self, stream: &Stream) {
         let (commands, start) = (stream.commands(), self.relay_start());
         let (mut out, mut back) = (Vec::new(), Vec::new());
-        for Part { buffer, saved, lent, len, is_written, .. } in &self.parts {
+        let copied = self.parts.iter().filter(|part| !part.is_listed());
+        for Part { buffer, saved, lent, len, access, .. } in copied {
             // SAFETY: the part's places lie in the relay, and only their addresses are used.
             let place = |at| *unsafe { Loan::known(start + at, *len, Attributes::HOST) }.span();
             if *len > 0 {
                 buffer.pair_with(place(saved), |own, packed| out.push(Rect::between(packed, own)));
             }
-            if *len > 0 && *is_written {
+            if *len > 0 && *access != Access::Read {
                 buffer.pair_with(place(lent), |own, packed| back.push(Rect::between(own, packed)));
             }
         }
+        let lists = self.lists.as_ref().inspect(|lists| lists.await_promises());
         // SAFETY: the regions last as they promise, and the keeper has the rest until `passed`.
         unsafe {
             let queued = commands
                 .copy_and_signal(&out, &*self.arrived)
+                .and_then(|()| lists.map_or(Ok(()), |lists| lists.queue_early(stream)))
                 .and_then(|()| self.released.as_deref().map_or(Ok(()), |flag| commands.wait(flag)))
+                .and_then(|()| {
+                    lists.and_then(|it| it.late.as_ref()).map_or(Ok(()), |it| it.queue())
+                })
                 .and_then(|()| commands.copy_and_signal(&back, &*self.passed));
             if let Err(fault) = queued {
                 self.fault.get_or_init(|| fault);
@@ -223,6 +271,7 @@ impl Passage {
     /// Whether sends may go on after the release, since no later call writes their bytes.
     pub(super) fn has_own_relay(&self) -> bool {
         self.relay.as_ref().is_some_and(|relay| relay.turn.is_none())
+            && !self.parts.iter().any(Part::is_on_host)
     }
 
     /// Lets the stream go on, and says whether it could: what a message has not filled is made up
@@ -245,9 +294,24 @@ impl Passage {
                 unsafe { at(part.lent).copy_from_nonoverlapping(at(part.saved), part.unfilled()) };
             }
         }
+        self.lists.iter().for_each(|lists| self.finish_lists(lists));
         self.is_released.store(true, Relaxed);
         self.released.iter().for_each(|flag| flag.set());
         true
+    }
+
+    /// Lists the copies of what has come through the relay.
+    fn finish_lists(&self, lists: &Lists) {
+        lists.early().into_iter().for_each(|early| early.start.set());
+        for (region, part) in self.parts.iter().enumerate() {
+            if let (Some(late), Access::Pull, true) =
+                (&lists.late, part.access, self.is_relayed(region))
+            {
+                let (to, from) = (part.buffer.span().address(), self.place_in_relay(region));
+                // SAFETY: the stream keeps both, and the activity that lists has ended.
+                unsafe { late.push(to, from, part.filled.load(Relaxed)) };
+            }
+        }
     }
 
     pub(super) fn has_passed(&self) -> bool {
@@ -255,10 +319,14 @@ impl Passage {
     }
 }
 
-struct Arrival(Arc<Passage>);
+struct Arrival(Arc<Passage>, Option<usize>);
 
 impl Gate for Arrival {
     fn is_open(&mut self) -> Result<bool, Fault> {
-        self.0.has_arrived()
+        match self.1.map(|region| self.0.parts[region].opening.get()) {
+            Some(None) => Ok(false),
+            Some(Some(Err(fault))) => Err(fault.clone()),
+            _ => self.0.has_arrived(),
+        }
     }
 }

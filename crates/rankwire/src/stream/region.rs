@@ -71,6 +71,26 @@ impl Region<'_> {
         Err(Error::invalid(text))
     }
 
+    /// As [`Self::new`], for a loan of any memory.
+    ///
+    /// # Safety
+    /// The memory stays allocated until the stream has passed the call.
+    pub(super) unsafe fn of(stream: &Stream, loan: Loan) -> Result<Self> {
+        let span = *loan.span();
+        // SAFETY: passed on. Calling pinned memory plain keeps transports from asking the driver
+        // about it.
+        let buffer = unsafe {
+            if span.is_device() {
+                Self::new(stream, span.address(), span.len(), span.attributes())?;
+            }
+            match span.is_device() || loan.buffer.has_layout() {
+                true => loan.buffer,
+                false => Loan::known(span.address(), span.len(), Attributes::HOST).buffer,
+            }
+        };
+        Ok(Self { buffer, guard: None })
+    }
+
     /// The bytes that a layout picks of a region without gaps.
     pub(crate) fn pick(&self, layout: &Layout) -> Result<Picked> {
         let whole = Loan { buffer: self.buffer.clone(), gate: None };

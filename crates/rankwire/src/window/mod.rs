@@ -118,6 +118,15 @@ impl<B: BufferMut + Send + 'static> Window<B> {
         self.raw.await_signals(count)
     }
 
+    /// The handle by which [kernels](crate::kernel) put into the window and wait for signals. The
+    /// first call is a collective, and every rank's buffer must be CUDA device memory.
+    ///
+    /// Kernels take no locks, and their signals are counted apart from [`signalled`](Self::signalled).
+    /// They must have ended before their rank frees the window.
+    pub fn for_kernels(&mut self) -> Result<crate::kernel::KernelWindow> {
+        self.raw.for_kernels()
+    }
+
     /// Waits until every rank has called it, and gives the buffer back.
     pub fn free(mut self) -> Result<B> {
         let buffer = self.buffer.take().expect("only this and a drop take it");

@@ -1,6 +1,7 @@
 //! Heat spreads over a plate whose rows are shared among the ranks.
 
 mod gpu;
+mod graph;
 mod host;
 mod picture;
 mod streamed;
@@ -40,6 +41,12 @@ struct Options {
     /// Queue the exchanges on the GPU's stream, so that the host never waits in the loop
     #[arg(long)]
     stream: bool,
+    /// Record the steps and their exchanges as a CUDA graph, and replay that
+    #[arg(long, conflicts_with = "stream")]
+    graph: bool,
+    /// Run so many ranks as threads of this process, whose kernels share a GPU without taking turns
+    #[arg(long, value_parser = value_parser!(u8).range(1..=64))]
+    threads: Option<u8>,
     /// The PNG to write
     #[arg(long, short, default_value = "heat.png")]
     output: PathBuf,
@@ -47,7 +54,11 @@ struct Options {
 
 fn main() {
     let options = Options::parse();
-    rankwire_examples::run("heat", |world| simulate(world, &options));
+    let rank = |world: &Communicator| simulate(world, &options);
+    match options.threads {
+        Some(threads) => rankwire_examples::run_on_threads("heat", threads.into(), rank),
+        None => rankwire_examples::run("heat", rank),
+    }
 }
 
 fn simulate(world: &Communicator, options: &Options) -> Result<()> {
@@ -62,7 +73,9 @@ fn simulate(world: &Communicator, options: &Options) -> Result<()> {
     let cuda = Cuda::open(world, options.memory, include_str!("../../../kernels/heat.ptx"))?;
     let (place, (cells, time)) = match &cuda {
         Some(cuda) if options.stream => ("pool", streamed::run(world, cuda, &strip, *steps)?),
+        Some(cuda) if options.graph => ("device", graph::run(world, cuda, &strip, *steps)?),
         None if options.stream => bail!("--stream needs device memory on a CUDA GPU; leave it out"),
+        None if options.graph => bail!("--graph needs device memory on a CUDA GPU; leave it out"),
         Some(cuda) => ("device", gpu::blocking(world, cuda, &strip, *steps)?),
         None => ("host", host::blocking(world, &strip, *steps)?),
     };

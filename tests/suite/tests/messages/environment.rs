@@ -46,6 +46,14 @@ pub fn cases() -> Vec<Case> {
             .env("RANKWIRE_LIBFABRIC", "/nowhere/libfabric.so.1"),
         missing("a_missing_provider_names_what_to_install", "FI_PROVIDER=absent")
             .env("FI_PROVIDER", "absent"),
+        Case::on_gpu(
+            Backend::LevelZero,
+            "a_refused_mapping_is_told_once_with_its_cure",
+            3,
+            pass_round,
+        )
+        .env("TEST_GPU", "refuse-ipc-open")
+        .then(|outcome| assert_eq!(outcome.stderr.matches("--gpu-bind=none").count(), 1)),
         Case::program("forbidden_copies_take_the_ring_with_one_notice", 2, forbid_copies)
             .env("RANKWIRE_LOG", "info")
             .then(|job| {
@@ -104,4 +112,12 @@ fn look_for_toolkits() {
     for name in ["bindgen", "clang-sys", "cc", "cmake", "pkg-config", "system-deps"] {
         assert!(!uses(name), "the build uses {name}");
     }
+}
+
+fn pass_round(world: &rankwire::Communicator, gpu: &rankwire_suite::Gpu) {
+    let [mut own, mut came] = [(); 2].map(|()| gpu.device().alloc::<u8>(100_000).unwrap());
+    let (next, last) = ((world.rank() + 1) % 3, (world.rank() + 2) % 3);
+    own.write(0, &[world.rank() as u8; 100_000]).unwrap();
+    world.sendrecv(&own, next, 0, &mut came, last, 0).unwrap();
+    assert!(came.to_vec().unwrap() == [last as u8; 100_000]);
 }

@@ -31,15 +31,15 @@ pub const SHARED_GPU: &[Check] = named![
 pub const TIMINGS: &[Check] = named![time_a_halo_step, time_pool_and_plain_buffers];
 pub const FAULT: &[Check] = named![a_call_behind_a_faulting_kernel_fails];
 
-const LEN: usize = 1024;
+pub const LEN: usize = 1024;
 
-fn load(stream: &Arc<CudaStream>) -> CudaFunction {
+pub fn load(stream: &Arc<CudaStream>) -> CudaFunction {
     let module = stream.context().load_module(include_str!("add.ptx").into()).unwrap();
     module.load_function("add").unwrap()
 }
 
 /// Launches `add`, whose two buffers of `LEN` words are the arguments so far.
-fn add(launch: &mut LaunchArgs<'_>, addend: &'static u32, nanoseconds: &'static u64) {
+pub fn add(launch: &mut LaunchArgs<'_>, addend: &'static u32, nanoseconds: &'static u64) {
     let config =
         LaunchConfig { grid_dim: (1, 1, 1), block_dim: (LEN as u32, 1, 1), shared_mem_bytes: 0 };
     // SAFETY: these are the kernel's arguments, and each thread takes one word.

@@ -1,10 +1,14 @@
 //! Tests of pools and of stream-ordered calls on launched ranks.
 
+mod bandwidth;
+mod connected;
 mod cuda;
 mod exit;
 mod failures;
+mod in_kernels;
 mod order;
 mod pools;
+mod pulls;
 mod work;
 
 use rankwire::{Backend, Communicator};
@@ -18,17 +22,33 @@ macro_rules! named {
     ($($check:ident),* $(,)?) => { &[$((stringify!($check), $check)),*] };
 }
 
-/// Runs checks in one job, naming each first so that a hang can be placed.
+/// Names each check first, so that a hang can be placed.
+fn run(world: &Communicator, gpu: &Gpu, checks: &[Check]) {
+    for (name, check) in checks {
+        eprintln!("{name}");
+        check(world, gpu);
+        world.barrier().unwrap();
+    }
+}
+
+/// Runs checks in one job of two ranks.
 fn job(backend: Backend, name: &str, checks: &'static [Check]) -> Case {
-    let case = Case::on_gpu(backend, name, 2, move |world, gpu| {
-        for (name, check) in checks {
-            eprintln!("{name}");
-            check(world, gpu);
-            world.barrier().unwrap();
-        }
-    });
+    job_of(2, backend, name, checks)
+}
+
+fn job_of(ranks: usize, backend: Backend, name: &str, checks: &'static [Check]) -> Case {
+    let case = Case::on_gpu(backend, name, ranks, move |world, gpu| run(world, gpu, checks));
     // What a trial prints says how a real driver behaved.
     case.then(|outcome| print!("{}", outcome.stdout))
+}
+
+/// Runs checks on ranks that are threads of one process, whose kernels run at the same time.
+fn on_threads(name: &str, checks: &'static [Check]) -> Case {
+    let rank = move |world: Communicator| run(&world, &Gpu::open(Backend::Cuda, 0), checks);
+    let case = Case::program(format!("{name}_on_threads"), 1, move || {
+        _ = rankwire::local(2, rank).unwrap()
+    });
+    case.with(Backend::Cuda).then(|outcome| print!("{}", outcome.stdout))
 }
 
 fn main() -> std::process::ExitCode {
@@ -62,6 +82,30 @@ fn main() -> std::process::ExitCode {
         job(Backend::Cuda, "routes_suit_a_shared_gpu", cuda::SHARED_GPU).alone(),
         job(Backend::Cuda, "speeds_are_printed", cuda::TIMINGS).alone(),
         job(Backend::Cuda, "a_faulted_kernel_fails_the_call", cuda::FAULT).alone(),
+    ]);
+    let (steps, kernels, pulled) =
+        ("connected_steps_repeat", "kernels_communicate", "large_messages_are_pulled");
+    cases.extend([
+        job(Backend::Cuda, pulled, pulls::CHECKS).alone(),
+        on_threads(pulled, pulls::CHECKS).alone(),
+        job(Backend::Cuda, steps, connected::CHECKS),
+        job(Backend::Cuda, steps, connected::CHECKS).over(Setup::Tcp),
+        job_of(3, Backend::Cuda, "connected_steps_repeat_on_three_ranks", connected::CHECKS),
+        on_threads(steps, connected::CHECKS),
+        job(Backend::Cuda, "a_connected_partner_may_leave", connected::IN_NODE),
+        Case::on_gpu(
+            Backend::LevelZero,
+            "connecting_is_refused",
+            2,
+            connected::other_backends_are_refused,
+        ),
+        job(Backend::Cuda, kernels, in_kernels::CHECKS).alone(),
+        job(Backend::Cuda, kernels, in_kernels::CHECKS).over(Setup::Tcp).alone(),
+        on_threads(kernels, in_kernels::CHECKS).alone(),
+        job(Backend::Cuda, "a_full_gpu_holds_no_staged_layout_up", in_kernels::FULL_GPU).alone(),
+        job(Backend::Cuda, "virtual_memory_may_span_mappings", bandwidth::CHECKS),
+        job(Backend::Cuda, "speeds_of_large_messages_are_printed", bandwidth::TIMINGS).alone(),
+        on_threads("speeds_of_kernels_are_printed", in_kernels::TIMINGS).alone(),
     ]);
     rankwire_suite::main(cases)
 }

@@ -71,6 +71,7 @@ pub(in crate::cuda) struct CopyKernel {
     few: usize,
     many: usize,
     table: usize,
+    list: usize,
 }
 
 impl Program for CopyKernel {
@@ -78,7 +79,7 @@ impl Program for CopyKernel {
 
     fn new(function: impl Fn(&CStr) -> Result<usize, Fault>) -> Result<Self, Fault> {
         let (few, many) = (function(c"copy_few")?, function(c"copy_many")?);
-        Ok(Self { few, many, table: function(c"copy_table")? })
+        Ok(Self { few, many, table: function(c"copy_table")?, list: function(c"copy_list")? })
     }
 }
 
@@ -88,7 +89,25 @@ impl CopyKernel {
         run.width.max(run.height) <= i32::MAX as usize
     }
 
-    /// Queues runs, which it may reorder, and adds its launches to `calls`. The last one signals.
+    /// Queues the copies that a [`CopyList`](crate::CopyList) will hold by then, of about `len` bytes.
+    ///
+    /// # Safety
+    /// The context is current, and the kernel reaches the list and what it names until it has ended.
+    pub unsafe fn launch_list(
+        &self,
+        (api, stream): (&Api, usize),
+        list: usize,
+        len: usize,
+    ) -> Status {
+        /// Enough to keep any GPU's memory busy. Each reads the list over the bus.
+        const MOST_BLOCKS: usize = 1024;
+        let blocks = len.div_ceil(2 * TILE).clamp(1, MOST_BLOCKS) as u32;
+        // SAFETY: the parameter is the list's address, and the caller vouches for the rest.
+        unsafe { launch(api, self.list, blocks, &list, stream) }
+    }
+
+    /// Queues runs, which it may reorder, and adds its launches to `calls`. `signal_for` is told
+    /// whether a launch is the last.
     ///
     /// # Safety
     /// The context is current and the kernel `takes` the runs. Until the launches have ended, it
@@ -98,7 +117,7 @@ impl CopyKernel {
         (api, stream): (&Api, usize),
         runs: &mut [Rect],
         table: Option<&mut [Entry]>,
-        signal: Signal,
+        mut signal_for: impl FnMut(bool) -> Signal,
         calls: &mut u64,
     ) -> Result<(), Status> {
         let mut count = |status: Status| status.into_result().inspect(|()| *calls += 1);
@@ -111,16 +130,16 @@ impl CopyKernel {
                     listed += 1;
                 }
             }
-            let signal = if listed == runs.len() { signal } else { Signal::default() };
-            let parameter = Table { signal, entries: table.as_ptr().expose_provenance() };
             if listed > 0 {
+                let signal = signal_for(listed == runs.len());
+                let parameter = Table { signal, entries: table.as_ptr().expose_provenance() };
                 // SAFETY: the caller vouches for the table and its runs.
                 count(unsafe { launch(api, self.table, listed as u32, &parameter, stream) })?;
             }
         }
         let mut batches = runs[listed..].chunks(MANY_RUNS).peekable();
         while let Some(runs) = batches.next() {
-            let signal = if batches.peek().is_none() { signal } else { Signal::default() };
+            let signal = signal_for(batches.peek().is_none());
             // SAFETY: each batch has its function's layout, and the caller vouches for the runs.
             count(unsafe {
                 if runs.len() <= FEW_RUNS {

@@ -51,7 +51,20 @@ impl Kernels {
 pub(super) struct Signal {
     pub flag: usize,
     pub value: u32,
-    pub counter: u32,
+    pub counter: u16,
+    /// 1 if the CPU may stop the launch before it starts.
+    pub is_cancellable: u16,
+}
+
+impl Signal {
+    pub fn new(flag: usize, value: u32, counter: u32) -> Self {
+        Self { flag, value, counter: counter as u16, is_cancellable: 0 }
+    }
+
+    /// Gives this signal to the last of several launches, and none to the others.
+    pub fn at_end(self) -> impl FnMut(bool) -> Self {
+        move |is_last| if is_last { self } else { Self::default() }
+    }
 }
 
 /// # Safety

@@ -16,12 +16,6 @@ use crate::Strided;
 use crate::copying::take_turns;
 use crate::node::Node;
 
-/// A longer message takes more time over the bus than a turn does.
-const LONGEST_STAGED: usize = 256 << 10;
-/// Of two ranks, the later one can make every copy with no turn at all.
-const LONGEST_STAGED_IN_PAIR: usize = 8 << 10;
-/// A rank's copy to itself needs no handshake and no copy by a CPU.
-const LONGEST_STAGED_TO_SELF: usize = 1 << 20;
 /// A rank that has not polled for this long has been at its own work.
 const ABSENCE: Duration = Duration::from_micros(40);
 /// No GPU that is worth sharing copies within itself more slowly.
@@ -92,25 +86,75 @@ impl Contention {
         }
     }
 
-    /// Whether a rank's copy of `len` bytes within its GPU had better go as a message.
-    pub fn stages_own_copy(&self, len: usize) -> bool {
-        self.turns.is_paused() && !self.has_leader && len <= LONGEST_STAGED_TO_SELF
+    /// Whether copies keep off the compute engine at present.
+    #[inline]
+    fn is_staging(&self) -> bool {
+        self.turns.is_paused() && !self.has_leader
+    }
+
+    /// As [`Transport::avoids_gpu`](rankwire_core::Transport::avoids_gpu).
+    pub fn avoids_gpu(&mut self, len: usize) -> bool {
+        len <= longest_staged(Copy::Own) && !self.turns.allows_copy() && !self.has_leader
     }
 
     /// Fails if device memory had better be staged than offered.
     #[inline]
-    pub fn admit(&self, node: &Node, peer: usize, blocks: &Strided) -> Result<(), Reason> {
-        let longest = match node.members.len() {
-            _ if peer == node.me => LONGEST_STAGED_TO_SELF,
-            2 => LONGEST_STAGED_IN_PAIR,
-            _ => LONGEST_STAGED,
+    pub fn admit(
+        &self,
+        node: &Node,
+        peer: usize,
+        blocks: &Strided,
+        is_exported: impl FnOnce() -> bool,
+    ) -> Result<(), Reason> {
+        // Packing a layout may take the compute engine too.
+        if !self.is_staging() || blocks.count > 1 {
+            return Ok(());
+        }
+        let copy = match node.members.len() {
+            _ if blocks.span.attributes().kind() == MemoryKind::CudaManaged => Copy::Managed,
+            _ if peer == node.me => Copy::Own,
+            _ if !is_exported() => Copy::Bounced,
+            2 => Copy::InPair,
+            _ => Copy::AmongMany,
         };
-        // Staging managed memory takes the compute engine too, and so may packing.
-        let is_staged = self.turns.is_paused()
-            && !self.has_leader
-            && blocks.count == 1
-            && blocks.span.len() <= longest
-            && blocks.span.attributes().kind() != MemoryKind::CudaManaged;
-        if is_staged { Err(CONTENDED) } else { Ok(()) }
+        if blocks.span.len() <= longest_staged(copy) { Err(CONTENDED) } else { Ok(()) }
+    }
+}
+
+/// How a message would be copied if it were not staged.
+#[derive(Clone, Copy)]
+enum Copy {
+    /// Within this rank.
+    Own,
+    /// By IPC between the node's only two ranks. The later one can copy with no turn at all.
+    InPair,
+    /// By IPC, on a node with more ranks.
+    AmongMany,
+    /// Through device staging, with a turn at each end.
+    Bounced,
+    /// The same, and staging it takes those turns too.
+    Managed,
+}
+
+/// A longer message takes more time over the bus than the turns that it would save.
+fn longest_staged(copy: Copy) -> usize {
+    match copy {
+        Copy::InPair => 8 << 10,
+        Copy::Own | Copy::AmongMany | Copy::Managed => 1 << 20,
+        Copy::Bounced => 4 << 20,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn work_keeps_off_the_gpu_only_after_a_wait_and_only_while_it_is_short() {
+        let (mut contention, lens) = (Contention::default(), [1, 1 << 20, (1 << 20) + 1]);
+        assert_eq!(lens.map(|len| contention.avoids_gpu(len)), [false; 3]);
+        contention.turns.note(true);
+        assert_eq!(lens.map(|len| contention.avoids_gpu(len)), [true, true, false]);
+        assert!((0..1000).any(|_| !contention.avoids_gpu(1)), "the GPU is never tried again");
     }
 }

@@ -3,7 +3,7 @@
 use std::hash::BuildHasher;
 
 use gpu_attr::{Attributes, Backend};
-use gpu_mem::Handle;
+use gpu_mem::{Device, Handle, Uuid};
 use rankwire_core::Reason;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 
@@ -25,22 +25,24 @@ pub fn key(memory: &Attributes) -> u64 {
     memory.id().map_or(0, |id| id << BACKEND_BITS | u64::from(backend_number(memory)))
 }
 
+/// The digest of an allocation's GPU or 0, and its handle or why it has none.
+type Known = (u32, Result<Handle, Reason>);
+
 #[derive(Default)]
 pub struct Exports {
-    /// The handle and a digest of its GPU's UUID.
-    known: FxHashMap<u64, Result<(Handle, u32), Reason>>,
+    known: FxHashMap<u64, Known>,
     /// The key of the allocation that was last asked for and has a handle, and what is known of it.
     latest: Option<(u64, Handle, u32)>,
     lender: Option<Lender>,
 }
 
 impl Exports {
-    /// The digest of the allocation's GPU, if it has a handle. That is then [`Self::handle`].
+    /// The digest of the allocation's GPU, and whether it has a handle. That is then [`Self::handle`].
     #[inline]
-    pub fn get(&mut self, node: &Node, memory: &Attributes) -> Result<u32, Reason> {
+    pub fn get(&mut self, node: &Node, memory: &Attributes) -> (u32, Result<(), Reason>) {
         match (key(memory), &self.latest) {
-            (0, _) => Err(NO_ID),
-            (key, &Some((latest, _, gpu))) if key == latest => Ok(gpu),
+            (0, _) => (0, Err(NO_ID)),
+            (key, &Some((latest, _, gpu))) if key == latest => (gpu, Ok(())),
             (key, _) => self.look_up(node, key, memory),
         }
     }
@@ -52,31 +54,26 @@ impl Exports {
     }
 
     #[inline(never)]
-    fn look_up(&mut self, node: &Node, key: u64, memory: &Attributes) -> Result<u32, Reason> {
+    fn look_up(&mut self, node: &Node, key: u64, memory: &Attributes) -> (u32, Result<(), Reason>) {
         let known = self.known.get(&key).copied();
-        let (handle, gpu) = known.unwrap_or_else(|| self.export(node, key, memory))?;
-        self.latest = Some((key, handle, gpu));
-        Ok(gpu)
+        let (gpu, handle) = known.unwrap_or_else(|| self.export(node, key, memory));
+        (gpu, handle.map(|handle| self.latest = Some((key, handle, gpu))))
     }
 
     #[cold]
-    fn export(
-        &mut self,
-        node: &Node,
-        key: u64,
-        memory: &Attributes,
-    ) -> Result<(Handle, u32), Reason> {
+    fn export(&mut self, node: &Node, key: u64, memory: &Attributes) -> Known {
+        let digest = |uuid: Uuid| FxBuildHasher.hash_one(uuid) as u32 | 1;
         // The export's descriptor is closed here, since it would keep freed memory alive.
         // A peer that needs one asks for it.
         let outcome = match gpu_mem::export(memory) {
             Ok(export) => {
                 self.lender.get_or_insert_with(|| Lender::new(node)).note(key);
-                Ok((export.handle, FxBuildHasher.hash_one(export.handle.uuid()) as u32))
+                (digest(export.handle.uuid()), Ok(export.handle))
             }
             Err(refusal) => {
                 let (kind, base) = (memory.kind(), memory.base());
                 tracing::debug!("{kind} memory at {base:#x} is not exported: {refusal}");
-                Err(Reason(refusal.reason))
+                (Device::of(memory).map_or(0, |it| digest(it.uuid())), Err(Reason(refusal.reason)))
             }
         };
         if self.known.len() >= REMEMBERED {

@@ -2,17 +2,19 @@
 //!
 //! Unmapping may wait for the user's kernels, which may in turn wait for a message, so it never
 //! happens in a poll. A thread does it, started with the first mapping. That thread also lets idle
-//! mappings expire and answers recalls, while the rank sleeps or computes.
+//! mappings expire and answers recalls, while the rank sleeps or computes, and maps for stream calls.
 
+use std::collections::hash_map::Entry as Slot;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Mutex};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use gpu_attr::Attributes;
-use gpu_mem::{Copies, ExitHold, Mapping};
+use gpu_attr::{Attributes, MemoryKind};
+use gpu_mem::{Copies, Device, ExitHold, Handle, Mapping, Uuid};
 use rankwire_core::single_copy::Side;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::thread::futex;
 
 use super::recall;
@@ -22,24 +24,37 @@ use crate::region::{Region, View};
 use crate::watch::coarse_now;
 use crate::{Config, lock};
 
+/// The most refused mappings remembered.
+const MOST_REFUSALS: usize = 4096;
+
 /// A peer's buffer in this process.
 pub enum Mapped {
-    Device(Mapping),
+    /// With the GPU that it is mapped for.
+    Device(Mapping, Uuid),
     /// A shared host buffer, and the copier that has pinned it.
     Host(Region, Arc<Mutex<Copies>>),
 }
 
 impl Mapped {
+    /// Maps a peer's allocation for the GPU and context of some memory of this rank's.
+    pub fn open(own: &Attributes, handle: &Handle, fd: Option<OwnedFd>) -> Result<Self, String> {
+        let device = Device::of(own).map_err(|fault| fault.to_string())?;
+        // SAFETY: the peer exported the handle. The mapping is used only for offers that name its
+        // allocation by a key that is never reused, so only while the allocation lives.
+        let mapping = unsafe { Mapping::open(&device, handle, fd.as_ref().map(AsFd::as_fd)) };
+        mapping.map(|it| Self::Device(it, device.uuid())).map_err(|refusal| refusal.to_string())
+    }
+
     pub fn start(&self) -> (usize, Attributes) {
         match self {
-            Self::Device(mapping) => (mapping.address(), *mapping.attributes()),
+            Self::Device(mapping, _) => (mapping.address(), *mapping.attributes()),
             Self::Host(region, _) => (region.address(), Attributes::HOST),
         }
     }
 
     /// A mapping dies with its context, whose handle and addresses a new one may get.
     fn is_alive(&self) -> bool {
-        let Self::Device(mapping) = self else { return true };
+        let Self::Device(mapping, _) = self else { return true };
         let now = gpu_attr::query(std::ptr::with_exposed_provenance(mapping.address()), 1);
         now.is_ok_and(|now| now.id() == mapping.attributes().id())
     }
@@ -83,19 +98,45 @@ struct Entry {
     /// Where it lies in its owner's process.
     base: usize,
     size: usize,
-    /// A bounce buffer, which neither expires nor counts towards the bounds.
+    /// A peer's staging memory, which neither expires nor counts towards the bounds.
     is_lasting: bool,
     used_at: Duration,
     use_number: u64,
 }
 
 impl Entry {
+    /// Several runs of virtual memory may share mappings, and all be alive.
+    fn may_overlap(&self) -> bool {
+        self.mapped.start().1.kind() == MemoryKind::CudaVirtual
+    }
+
     fn is_idle(&self) -> bool {
         Arc::strong_count(&self.mapped) == 1
     }
 }
 
+/// What the cache knows of a buffer that a stream call wants.
+pub enum Wanted {
+    Unknown,
+    Pending,
+    Refused,
+    /// With the GPU that it is mapped for.
+    Mapped(Arc<Mapped>, Uuid),
+}
+
+/// A mapping for the thread to make.
+struct Order {
+    key: Key,
+    theirs: Side,
+    export: (Handle, Option<OwnedFd>),
+    own: Attributes,
+}
+
 struct Cache {
+    orders: Vec<Order>,
+    /// What has been ordered and is not yet mapped or refused.
+    pending: FxHashSet<Key>,
+    refused: FxHashSet<Key>,
     config: Config,
     entries: FxHashMap<Key, Entry>,
     uses: u64,
@@ -107,6 +148,38 @@ struct Cache {
 }
 
 impl Cache {
+    fn insert(&mut self, key: Key, theirs: &Side, mapped: Arc<Mapped>, is_lasting: bool) {
+        self.uses += 1;
+        let (&Side { base, size, .. }, used_at, use_number) = (theirs, coarse_now(), self.uses);
+        let entry = Entry { mapped, base, size, is_lasting, used_at, use_number };
+        // A poll and the thread may both have mapped it.
+        match self.entries.entry(key) {
+            Slot::Vacant(slot) => _ = slot.insert(entry),
+            Slot::Occupied(_) => {
+                self.evicted.push(entry);
+                self.unmapping += 1;
+            }
+        }
+        self.trim();
+    }
+
+    fn refuse(&mut self, key: Key, theirs: &Side, why: &str) {
+        tracing::info!("cannot map a peer's buffer at {:#x}: {why}", theirs.base);
+        if self.refused.len() >= MOST_REFUSALS {
+            self.refused.clear();
+        }
+        self.refused.insert(key);
+    }
+
+    /// Evicts the allocations whose addresses their owner has reused for `theirs`.
+    fn make_way(&mut self, key: &Key, theirs: &Side) {
+        self.evict(|old, entry| {
+            let overlaps =
+                entry.base < theirs.base + theirs.size && theirs.base < entry.base + entry.size;
+            old.member == key.member && old.buffer != key.buffer && overlaps && !entry.may_overlap()
+        });
+    }
+
     fn evict(&mut self, mut is_unwanted: impl FnMut(&Key, &Entry) -> bool) {
         let before = self.evicted.len();
         let unwanted =
@@ -141,6 +214,9 @@ pub struct Mappings {
 impl Mappings {
     pub fn new(config: &Config) -> Self {
         let cache = Cache {
+            orders: Vec::new(),
+            pending: FxHashSet::default(),
+            refused: FxHashSet::default(),
             config: config.clone(),
             entries: FxHashMap::default(),
             uses: 0,
@@ -171,15 +247,58 @@ impl Mappings {
         Some(Arc::clone(&entry.mapped))
     }
 
-    /// Evicts the allocations whose addresses their owner has reused for `theirs`. Returns whether
-    /// all unmapping has ended, which a driver may need before it maps the new one.
+    /// As [`Self::find`], with no driver call. A stream's context outlives its mappings.
+    pub fn find_for_stream(&self, key: &Key) -> Wanted {
+        let cache = &mut *lock(&self.cache);
+        match cache.entries.get_mut(key) {
+            Some(entry) => {
+                cache.uses += 1;
+                (entry.used_at, entry.use_number) = (coarse_now(), cache.uses);
+                let &Mapped::Device(_, gpu) = &*entry.mapped else { return Wanted::Refused };
+                Wanted::Mapped(Arc::clone(&entry.mapped), gpu)
+            }
+            None if cache.pending.contains(key) => Wanted::Pending,
+            None if cache.refused.contains(key) => Wanted::Refused,
+            None => Wanted::Unknown,
+        }
+    }
+
+    /// Has the thread map a peer's buffer for the GPU and context of some `own` memory.
+    pub fn map_later(
+        &mut self,
+        node: &Node,
+        (key, theirs): (Key, Side),
+        export: (Handle, Option<OwnedFd>),
+        own: Attributes,
+    ) -> std::io::Result<()> {
+        self.start(node)?;
+        let mut cache = lock(&self.cache);
+        cache.make_way(&key, &theirs);
+        cache.pending.insert(key);
+        cache.orders.push(Order { key, theirs, export, own });
+        self.note_holding();
+        Ok(())
+    }
+
+    fn note_holding(&self) {
+        let (_, header) = self.thread.as_ref().expect("the thread has been started");
+        header.unmapping.0.holds_mappings.store(1, SeqCst);
+        recall::rouse(&header.unmapping.0);
+    }
+
+    pub fn is_refused(&self, key: &Key) -> bool {
+        lock(&self.cache).refused.contains(key)
+    }
+
+    pub fn refuse(&self, key: Key, theirs: &Side, why: &str) {
+        lock(&self.cache).refuse(key, theirs, why);
+    }
+
+    /// Evicts what stands in the way of mapping `theirs`. Returns whether all unmapping has ended,
+    /// which a driver may need before it maps that.
     pub fn make_way(&self, key: &Key, theirs: &Side) -> bool {
         let mut cache = lock(&self.cache);
-        cache.evict(|old, entry| {
-            let overlaps =
-                entry.base < theirs.base + theirs.size && theirs.base < entry.base + entry.size;
-            old.member == key.member && old.buffer != key.buffer && overlaps
-        });
+        cache.make_way(key, theirs);
         self.hand_over(&cache);
         cache.unmapping == 0
     }
@@ -202,22 +321,9 @@ impl Mappings {
     }
 
     pub fn insert(&self, key: Key, theirs: &Side, mapped: Mapped, is_lasting: bool) -> Arc<Mapped> {
-        let (_, header) = self.thread.as_ref().expect("the thread has been started");
-        let mapped = Arc::new(mapped);
-        let mut cache = lock(&self.cache);
-        cache.uses += 1;
-        let entry = Entry {
-            mapped: Arc::clone(&mapped),
-            base: theirs.base,
-            size: theirs.size,
-            is_lasting,
-            used_at: coarse_now(),
-            use_number: cache.uses,
-        };
-        cache.entries.insert(key, entry);
-        cache.trim();
-        header.unmapping.0.holds_mappings.store(1, SeqCst);
-        recall::rouse(&header.unmapping.0);
+        let (mapped, mut cache) = (Arc::new(mapped), lock(&self.cache));
+        cache.insert(key, theirs, Arc::clone(&mapped), is_lasting);
+        self.note_holding();
         mapped
     }
 
@@ -228,6 +334,16 @@ impl Mappings {
             recall::rouse(&header.unmapping.0);
             let _ = thread.join();
         }
+    }
+}
+
+fn carry_out(Order { key, theirs, export: (handle, fd), own }: Order, shared: &Mutex<Cache>) {
+    let mapped = Mapped::open(&own, &handle, fd);
+    let mut cache = lock(shared);
+    cache.pending.remove(&key);
+    match mapped {
+        Ok(mapped) => cache.insert(key, &theirs, Arc::new(mapped), false),
+        Err(why) => cache.refuse(key, &theirs, &why),
     }
 }
 
@@ -244,17 +360,22 @@ fn keep_tidy(shared: &Mutex<Cache>, unmapping: &Unmapping) {
         });
         cache.trim();
         let evicted = std::mem::take(&mut cache.evicted);
+        let orders = std::mem::take(&mut cache.orders);
         drop(cache);
 
         let count = evicted.len();
         match ExitHold::take() {
-            Some(_hold) => drop(evicted),
+            Some(_hold) => {
+                drop(evicted);
+                orders.into_iter().filter(|_| !is_closing).for_each(|it| carry_out(it, shared));
+            }
             None => std::mem::forget(evicted),
         }
 
         let mut cache = lock(shared);
         cache.unmapping -= count;
-        let holds_any = !cache.entries.is_empty() || cache.unmapping != 0;
+        let holds_any =
+            !(cache.entries.is_empty() && cache.pending.is_empty()) || cache.unmapping != 0;
         unmapping.holds_mappings.store(u32::from(holds_any && !is_closing), SeqCst);
         let may_expire = cache.entries.values().any(|entry| !entry.is_lasting);
         drop(cache);

@@ -4,6 +4,7 @@ mod contention;
 mod exports;
 mod launches;
 mod mappings;
+mod on_stream;
 mod reach;
 mod recall;
 mod rows;
@@ -21,6 +22,8 @@ use self::contention::Contention;
 use self::exports::Exports;
 use self::launches::Launches;
 use self::mappings::Mapped;
+use self::on_stream::StreamSlots;
+pub use self::on_stream::{Offered, Pull, Reachable};
 use self::reach::Reach;
 pub use self::reach::send_descriptor;
 pub use self::recall::take_back;
@@ -28,7 +31,7 @@ use self::rows::{Merger, ROWS};
 use self::staging::DeviceStaging;
 use super::Transfer;
 use crate::node::Node;
-use crate::{Config, Span};
+use crate::{Config, Span, Strided};
 
 /// What a transport has done with GPU memory so far.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -54,6 +57,7 @@ pub struct Gpu {
     launches: Launches,
     merger: Merger,
     pub staging: DeviceStaging,
+    stream_slots: StreamSlots,
     /// What keeps a peer's buffer mapped, by the key of the copy that uses it.
     in_use: FxHashMap<usize, Arc<Mapped>>,
     ended: Vec<(Token, Result<(), Fault>)>,
@@ -72,6 +76,7 @@ impl Gpu {
             launches: Launches::default(),
             merger: Merger::default(),
             staging: DeviceStaging::new(config.bounce_bytes),
+            stream_slots: StreamSlots::default(),
             in_use: FxHashMap::default(),
             ended: Vec::new(),
             clock: [Instant::now(); 2],
@@ -92,6 +97,20 @@ impl Gpu {
 
     pub fn is_gathering(&self) -> bool {
         self.launches.is_gathering(self.clock[1])
+    }
+
+    /// Whether the user allows mapping peers' memory for a GPU.
+    pub fn may_map(&self) -> bool {
+        self.config.ipc
+    }
+
+    /// Notes that device memory is about to be sent, and fails if it had better be staged.
+    #[inline]
+    pub fn admit(&mut self, node: &Node, peer: usize, blocks: &Strided) -> Result<(), Reason> {
+        self.contention.note_message(node, peer);
+        let exports = &mut self.exports;
+        let is_exported = || exports.get(node, blocks.span.attributes()).1.is_ok();
+        self.contention.admit(node, peer, blocks, is_exported)
     }
 
     /// Adds what a peer needs to know of a span's GPU. An error says why it has no handle.
@@ -121,7 +140,9 @@ impl Gpu {
         if lies_on_gpu && self.config.bounce_bytes > 0 && is_worth_it {
             side.traits |= Side::BOUNCES;
         }
-        side.gpu = self.exports.get(node, memory)?;
+        let exported;
+        (side.gpu, exported) = self.exports.get(node, memory);
+        exported?;
         side.traits |= Side::EXPORTED;
         Ok(())
     }
@@ -197,7 +218,10 @@ impl Gpu {
         Launch::Queued(len)
     }
 
-    pub fn copy_into_staging(&mut self, room: Span, from: Span, key: usize) {
+    pub fn copy_into_staging(&mut self, room: Span, from: Span, key: usize, shares_gpu: bool) {
+        if shares_gpu && self.times_copies(&from) {
+            self.contention.note_copy(from.len(), !self.launches.is_running());
+        }
         self.launches.queue(room.into(), from.into(), key);
         self.copies += 1;
     }

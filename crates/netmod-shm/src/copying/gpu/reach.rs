@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use gpu_attr::Attributes;
-use gpu_mem::{Copies, Device, Handle, Mapping};
+use gpu_mem::{Copies, Handle};
 use rankwire_core::single_copy::{Side, Slot};
-use rustc_hash::FxHashSet;
 
 use super::exports;
 use super::mappings::{Key, Mapped, Mappings};
@@ -19,8 +18,6 @@ use crate::{Config, Span};
 
 /// How long a copy waits for the unmapping thread, which may be held up by the user's kernels.
 pub const UNMAPPING_WAIT: Duration = Duration::from_millis(100);
-/// The most refused mappings remembered.
-const REMEMBERED: usize = 4096;
 
 /// How a peer's buffer will be reached, once its bytes are claimed.
 pub enum Way {
@@ -33,7 +30,6 @@ pub enum Way {
 pub struct Reach {
     pub mappings: Mappings,
     pub opened: u64,
-    refused: FxHashSet<Key>,
     /// The members and allocations whose descriptor some transfer has asked for.
     asked: Vec<(usize, u64)>,
     /// The allocation that a rank of this process last offered.
@@ -45,7 +41,6 @@ impl Reach {
         Self {
             mappings: Mappings::new(config),
             opened: 0,
-            refused: FxHashSet::default(),
             asked: Vec::new(),
             neighbour: Attributes::HOST,
         }
@@ -67,7 +62,7 @@ impl Reach {
         if let Some(mapped) = self.mappings.find(&key) {
             return Some(Way::Cached(mapped));
         }
-        if self.refused.contains(&key) {
+        if self.mappings.is_refused(&key) {
             return Some(Way::Refused);
         }
         if !self.mappings.make_way(&key, &theirs) && may_wait {
@@ -120,11 +115,16 @@ impl Reach {
                 let started = self.mappings.start(node).map_err(|error| error.to_string());
                 let mapped = started.and_then(|()| match pinning {
                     Some((copies, owner)) => map_host(node, transfer, copies, owner),
-                    None => map_device(slot, transfer, descriptor),
+                    None => {
+                        let handle = Handle(slot.handle(transfer.end.other()));
+                        Mapped::open(transfer.span.attributes(), &handle, descriptor)
+                            .inspect_err(|why| node.tell_of_refused_ipc(why))
+                    }
                 });
-                let mapped = mapped.map_err(|text| self.refuse(node, key, transfer, &text)).ok()?;
+                let mapped = mapped.map_err(|why| self.mappings.refuse(key, theirs, &why)).ok()?;
                 self.opened += 1;
-                self.mappings.insert(key, theirs, mapped, slot.work().is_bouncing())
+                let is_staging = slot.work().is_bouncing() || transfer.is_fragment();
+                self.mappings.insert(key, theirs, mapped, is_staging)
             }
         };
         let (start, attributes) = mapped.start();
@@ -133,15 +133,6 @@ impl Reach {
         // SAFETY: the peer lent this part of what `mapped` maps, and the caller keeps that.
         let span = unsafe { Span::new(address, extent, theirs.is(Side::DEVICE), attributes) };
         Some((span, Some(mapped)))
-    }
-
-    fn refuse(&mut self, node: &Node, key: Key, transfer: &Transfer, text: &str) {
-        let (rank, base) = (node.members[transfer.peer].rank, transfer.theirs.base);
-        tracing::info!("cannot map the buffer of rank {rank} at {base:#x}: {text}");
-        if self.refused.len() >= REMEMBERED {
-            self.refused.clear();
-        }
-        self.refused.insert(key);
     }
 
     fn span_in_process(&mut self, theirs: &Side) -> Option<Span> {
@@ -157,15 +148,6 @@ impl Reach {
         let span = unsafe { Span::new(theirs.address, extent, is_device, self.neighbour) };
         (self.neighbour.is_device() == is_device).then_some(span)
     }
-}
-
-fn map_device(slot: &Slot, transfer: &Transfer, fd: Option<OwnedFd>) -> Result<Mapped, String> {
-    let device = Device::of(transfer.span.attributes()).map_err(|fault| fault.to_string())?;
-    let handle = Handle(slot.handle(transfer.end.other()));
-    // SAFETY: the peer exported the handle. The mapping is used only for offers that name its
-    // allocation by a key that is never reused, so only while the allocation lives.
-    let mapping = unsafe { Mapping::open(&device, &handle, fd.as_ref().map(AsFd::as_fd)) };
-    mapping.map(Mapped::Device).map_err(|refusal| refusal.to_string())
 }
 
 fn map_host(

@@ -27,7 +27,7 @@ impl Run {
         {
             interpreter.gpu = site.workshop.lock().gpu_for(combiner, task.areas().map(|it| *it));
             (reduction.len, interpreter.gpu.clone())
-        } else if let Some(len) = task.call.long_broadcast(ranks, is_one_node) {
+        } else if let Some(len) = task.call.long_copy(ranks, is_one_node) {
             let data = Some(task.output.span()).filter(|it| it.is_device());
             (len, data.and_then(|it| Device::of(it.attributes()).ok()))
         } else {

@@ -144,9 +144,12 @@ impl Run {
             return Ok(if goes_on { Step::Done(Phase::Shared) } else { Step::Polling });
         }
         let is_on_gpu = task.areas().iter().any(|span| span.is_device());
-        let Some(len) =
-            reduction.map(|it| it.len).filter(|&len| is_on_gpu && len <= SMALL_REDUCTION)
-        else {
+        let own = site.context.members.in_job(site.context.rank)?;
+        let suits_cpu = |&len: &usize| {
+            len <= SMALL_REDUCTION
+                || site.engine.transport(own).is_some_and(|it| it.avoids_gpu(len))
+        };
+        let Some(len) = reduction.filter(|_| is_on_gpu).map(|it| it.len).filter(suits_cpu) else {
             return Ok(Step::Done(Phase::Shared));
         };
         let (operand, scratch) =

@@ -7,8 +7,8 @@ mod operations;
 mod run;
 mod setup;
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32};
+use std::sync::{Arc, OnceLock};
 
 use qcell::QCell;
 use rankwire_core::rma::{Failure, Origin, Ticket};
@@ -23,6 +23,7 @@ pub use super::exposed::Operations;
 use super::exposed::{ControlMemory, Own};
 use crate::buffer::Span;
 use crate::communicator::Context;
+use crate::kernel::{KernelWindow, WindowForKernels};
 use crate::p2p::error_of;
 use crate::progress::{Activity, Entered, Step, Worker};
 use crate::request::Held;
@@ -66,6 +67,7 @@ pub struct RawWindow {
     /// How ranks beyond the node reach this one's memory, and one of those ranks.
     exposure: Option<(Exposure, u32)>,
     epochs: Epochs,
+    for_kernels: OnceLock<WindowForKernels>,
     /// Counts the calls that a program may spin on.
     idle_calls: AtomicU32,
     /// Counts the copies that this rank has sent to itself.
@@ -94,6 +96,17 @@ impl RawWindow {
     /// Where a rank's memory lies in this process, if it is mapped.
     pub fn address(&self, rank: usize) -> Result<Option<usize>> {
         self.part(rank).map(|part| part.mapped.as_ref().map(|it| it.memory.address()))
+    }
+
+    /// As [`Window::for_kernels`](super::Window::for_kernels).
+    pub fn for_kernels(&self) -> Result<KernelWindow> {
+        if let Some(made) = self.for_kernels.get() {
+            return Ok(made.handle);
+        }
+        let parts = self.parts.iter().map(|part| (part.len, part.on_gpu.as_ref().map(|it| it.0)));
+        let made = WindowForKernels::new(&self.ranks, &parts.collect::<Vec<_>>())
+            .map_err(|error| error.during("readying a window for kernels"))?;
+        Ok(self.for_kernels.get_or_init(|| made).handle)
     }
 
     /// How many signals this rank has been sent.

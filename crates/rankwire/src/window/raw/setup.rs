@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
-use gpu_mem::{Device, HANDLE_LEN, Handle, Mapping};
+use gpu_mem::Device;
 use rankwire_core::rma::Origin;
 use rankwire_core::{Attached, Exposure, Mappable, Remote};
 
 use super::{ControlMemory, Mapped, Operations, Own, Part, RawWindow};
 use crate::buffer::{Lend, Loan, Span, host_span};
 use crate::collective::{InPlace, Op};
+use crate::kernel::WindowForKernels;
+use crate::peer_memory::PeerMemory;
 use crate::progress::Step;
 use crate::window::control::Control;
 use crate::window::exposed::Server;
@@ -43,10 +45,7 @@ struct Card {
     /// Whether the provider reaches the memory, and how.
     is_exposed: usize,
     remote: Remote,
-    /// Of device memory that the node's other ranks can map: how far into its allocation it starts.
-    in_allocation: usize,
-    is_exported: usize,
-    handle: [[u8; 8]; HANDLE_LEN / 8],
+    on_gpu: PeerMemory,
 }
 
 impl RawWindow {
@@ -129,7 +128,7 @@ impl RawWindow {
             )))
         });
         let origin = Arc::new(context.progress.guard(Origin::new(context.id)));
-        let (epochs, idle_calls, copies) = Default::default();
+        let (epochs, for_kernels, idle_calls, copies) = Default::default();
         Ok(Self {
             ranks,
             parts,
@@ -139,6 +138,7 @@ impl RawWindow {
             server,
             exposure,
             epochs,
+            for_kernels,
             idle_calls,
             copies,
         })
@@ -163,6 +163,7 @@ impl RawWindow {
     /// Waits until no rank uses the window any more. Only after a success is its memory free.
     pub fn free(&self) -> Result<()> {
         self.epochs.check_closed()?;
+        self.for_kernels.get().into_iter().for_each(|it| it.flush(&self.ranks));
         // Not a barrier, which a rank that is still in a fence would take for its own.
         self.ranks
             .allreduce(InPlace, &mut 0_u8, Op::Max)
@@ -180,12 +181,13 @@ impl RawWindow {
                 .into_iter()
                 .for_each(|it| it.conceal(exposure));
         }
-        Ok(())
+        self.for_kernels.get().map_or(Ok(()), |it| it.close(&self.ranks))
     }
 }
 
 impl Drop for RawWindow {
     fn drop(&mut self) {
+        self.for_kernels.take().into_iter().for_each(WindowForKernels::retire);
         if let Some(server) = self.server {
             self.enter().adopt(server, Box::new(()));
         }
@@ -221,12 +223,7 @@ fn describe(ranks: &Communicator, memory: Option<Span>, must_map: bool) -> (Cont
     let Some(memory) = memory else { return (ControlMemory::new(false), card) };
     (card.len, card.is_device) = (memory.len(), memory.is_device().into());
     if memory.is_device() {
-        let may_map = ranks.membership.allows_ipc() && !memory.is_empty();
-        let export = may_map.then(|| gpu_mem::export(memory.attributes()).ok()).flatten();
-        if let Some(export) = export.filter(|it| it.fd.is_none()) {
-            card.in_allocation = memory.address() - memory.attributes().base();
-            (card.is_exported, card.handle) = (1, bytemuck::cast(export.handle.0));
-        }
+        card.on_gpu = PeerMemory::describe(ranks, memory);
         return (ControlMemory::new(false), card);
     }
     let is_shared =
@@ -268,19 +265,6 @@ fn share_out(parts: &mut [Part], cards: &[Card]) {
     }
 }
 
-/// Maps a peer's device memory for the GPU that holds this rank's `own`.
-fn map_on_gpu(own: Span, card: &Card) -> Option<(Span, Option<Mapping>)> {
-    let device = Device::of(own.attributes()).ok().filter(|_| card.is_exported != 0)?;
-    // SAFETY: the peer exported it, and keeps it until the window is freed. The span is inside it.
-    unsafe {
-        let mapping = Mapping::open(&device, &Handle(bytemuck::cast(card.handle)), None)
-            .inspect_err(|refusal| tracing::info!("cannot map a peer's window: {refusal}"))
-            .ok()?;
-        let start = mapping.address() + card.in_allocation;
-        Some((Span::new(start, card.len, true, *mapping.attributes()), Some(mapping)))
-    }
-}
-
 /// Maps a rank's memory if that can be done. `own` is this rank's.
 fn reach(ranks: &Communicator, own: Option<Span>, rank: usize, card: &Card) -> Part {
     let (peer, nodes) = (ranks.context.members.find(rank).unwrap_or(0), &ranks.membership.nodes);
@@ -319,7 +303,9 @@ fn reach(ranks: &Communicator, own: Option<Span>, rank: usize, card: &Card) -> P
     let remote = by_provider.or((is_near && !is_far).then_some(by_kernel));
     let on_gpu = own.filter(Span::is_device).and_then(|own| match rank == ranks.rank() {
         true => Some((own, None)),
-        false => (!is_far && ranks.membership.allows_ipc()).then(|| map_on_gpu(own, card))?,
+        false if is_far => None,
+        // SAFETY: the peer keeps it until the window is freed.
+        false => unsafe { card.on_gpu.open(ranks, &Device::of(own.attributes()).ok()?) },
     });
     Part {
         mapped,
