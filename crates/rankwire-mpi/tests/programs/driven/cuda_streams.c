@@ -72,10 +72,10 @@ int main(void) {
     check_steps(rank, size, 3), check_steps(rank, size, ROOM);
 
     /* Host memory, in the stream's order. */
-    MPI_Request request;
+    MPI_Request request, sent;
     MPIX_Irecv_enqueue(&token, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, comm, &request);
-    MPIX_Isend_enqueue(&rank, 1, MPI_INT, next, 6, comm, &(MPI_Request){0});
-    MPIX_Wait_enqueue(&request, MPI_STATUS_IGNORE);
+    MPIX_Isend_enqueue(&rank, 1, MPI_INT, next, 6, comm, &sent);
+    MPIX_Wait_enqueue(&request, MPI_STATUS_IGNORE), MPIX_Wait_enqueue(&sent, MPI_STATUS_IGNORE);
     MPIX_Allreduce_enqueue(MPI_IN_PLACE, &token, 1, MPI_INT, MPI_MAX, comm);
     CUDA(cuStreamSynchronize, stream);
     CHECK(token == size - 1);
