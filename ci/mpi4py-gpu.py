@@ -44,7 +44,7 @@ def exercise(name: str, arange: Callable[[int], Any], synchronize: Callable[[], 
 def main() -> None:
     library = mpi.Get_library_version().strip("\0")
     if not library.startswith("rankwire"):
-        raise SystemExit(f"mpi4py runs on {library}; put PREFIX/lib in LD_LIBRARY_PATH")
+        raise SystemExit(f"mpi4py runs on {library}; install our wheel or use --replace-mpi")
     cupy, torch = map(importlib.import_module, ["cupy", "torch"])
     exercise(
         f"CuPy {cupy.__version__}",

@@ -1,17 +1,27 @@
 //! Writes `mpi.h`.
 
-use crate::table::{Constant, Function, HANDLES, Parameter, prefixed};
+use crate::table::{Abi, Constant, Function, HANDLES, Parameter, prefixed};
 
-pub fn header(constants: &[Constant], functions: &[Function]) -> String {
-    let handles =
-        HANDLES.map(|kind| format!("typedef struct MPI_ABI_{kind} *{};\n", prefixed(kind)));
+/// It declares each function once for each of the `prefixes`.
+pub fn header(abi: Abi, functions: &[Function], prefixes: &[&str]) -> String {
+    let handles = HANDLES.map(|kind| match abi {
+        Abi::Mpich if kind != "File" => format!("typedef int {};\n", prefixed(kind)),
+        _ => format!("typedef struct MPI_ABI_{kind} *{};\n", prefixed(kind)),
+    });
+    let public = "    int MPI_SOURCE, MPI_TAG, MPI_ERROR;\n";
+    let status = match abi {
+        Abi::Standard => format!("{public}    int MPI_internal[5];\n"),
+        Abi::Mpich => format!("    int MPI_internal[2];\n{public}"),
+    };
+    let prototypes = functions.iter().flat_map(|it| prefixes.iter().map(|p| prototype(it, p)));
     include_str!("../abi/mpi.h.in")
+        .replace("@STATUS@", &status)
         .replace("@HANDLES@", &handles.concat())
-        .replace("@CONSTANTS@", &constants.iter().map(define).collect::<String>())
-        .replace("@FUNCTIONS@", &functions.iter().map(prototypes).collect::<String>())
+        .replace("@CONSTANTS@", &abi.constants().iter().map(define).collect::<String>())
+        .replace("@FUNCTIONS@", &prototypes.collect::<String>())
 }
 
-fn define(Constant { c_type, name, value }: &Constant) -> String {
+fn define(Constant { c_type, name, value, .. }: &Constant) -> String {
     let name = prefixed(name);
     match *c_type {
         // Build systems read the version with the preprocessor, or as text.
@@ -21,19 +31,21 @@ fn define(Constant { c_type, name, value }: &Constant) -> String {
     }
 }
 
-fn c_type(base: &str) -> String {
+pub fn c_type(base: &str) -> String {
     if base.starts_with(char::is_uppercase) { prefixed(base) } else { base.to_owned() }
 }
 
-fn declaration(parameter: &Parameter) -> String {
+pub fn declaration(parameter: &Parameter, c_type: &str) -> String {
     let qualifier = if parameter.is_const { "const " } else { "" };
-    format!("{qualifier}{} {}", c_type(parameter.base), parameter.declarator).trim_end().to_owned()
+    format!("{qualifier}{c_type} {}", parameter.declarator).trim_end().to_owned()
 }
 
-fn prototypes(function: &Function) -> String {
-    let list: Vec<_> =
-        function.parameters.iter().chain(&function.trailing).map(declaration).collect();
-    let list = if list.is_empty() { "void".to_owned() } else { list.join(", ") };
-    let (returns, name) = (c_type(function.returns), &function.name);
-    format!("{returns} {name}({list});\n{returns} P{name}({list});\n")
+pub fn parameter_list(list: Vec<String>) -> String {
+    if list.is_empty() { "void".to_owned() } else { list.join(", ") }
+}
+
+fn prototype(function: &Function, prefix: &str) -> String {
+    let all = function.parameters.iter().chain(&function.trailing);
+    let list = parameter_list(all.map(|it| declaration(it, &c_type(it.base))).collect());
+    format!("{} {prefix}{}({list});\n", c_type(function.returns), function.name)
 }

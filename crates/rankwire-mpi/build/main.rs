@@ -1,20 +1,45 @@
-//! Makes the header, the exported symbols and the docs' table from the tables in `abi/`.
+//! Makes the header, the exported symbols and the docs' table from the tables in `abi/`, and the
+//! generated parts of what `bindings/Makefile` builds: MPICH's ABI and Fortran.
 
 mod c;
+mod fortran;
+mod mpich;
 mod rust;
 mod table;
+mod wrapper;
 
 use std::path::PathBuf;
+
+use table::Abi;
 
 fn main() -> std::io::Result<()> {
     println!("cargo::rerun-if-changed=build");
     println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libmpi_abi.so.1");
     let out = PathBuf::from(std::env::var_os("OUT_DIR").expect("cargo sets OUT_DIR"));
-    let (constants, functions) = (table::constants(), table::functions());
-    std::fs::write(out.join("mpi.h"), c::header(&constants, &functions))?;
-    std::fs::write(out.join("constants.rs"), rust::constants(&constants))?;
-    std::fs::write(out.join("exports.rs"), functions.iter().map(rust::export).collect::<String>())?;
-    std::fs::write(out.join("functions.md"), docs_table(&functions))
+    let functions = table::functions();
+    let mut files = vec![
+        ("mpi.h".to_owned(), c::header(Abi::Standard, &functions, &["", "P"])),
+        ("constants.rs".to_owned(), rust::constants(&table::constants())),
+        ("exports.rs".to_owned(), functions.iter().map(rust::export).collect()),
+        ("functions.md".to_owned(), docs_table(&functions)),
+    ];
+    let mut binding = |name: &str, text| files.push((format!("bindings/{name}"), text));
+    binding("rankwire_mpi.h", c::header(Abi::Standard, &functions, &["rankwire_"]));
+    binding("handle_kinds.h", wrapper::handle_kinds());
+    binding("mpich_values.h", mpich::values());
+    binding("mpich_functions.h", mpich::functions(&functions));
+    binding("fortran_functions.h", fortran::entries::all(&functions));
+    binding("mpi_interfaces.inc", fortran::interfaces::all(&functions, false));
+    binding("f08_interfaces.inc", fortran::interfaces::all(&functions, true));
+    binding("f08_handles.inc", fortran::constants::handle_types());
+    binding("f08_operators.inc", fortran::constants::handle_operators());
+    for (folder, abi) in [("standard", Abi::Standard), ("mpich", Abi::Mpich)] {
+        std::fs::create_dir_all(out.join("bindings").join(folder))?;
+        binding(&format!("{folder}/mpi.h"), c::header(abi, &functions, &["", "P"]));
+        binding(&format!("{folder}/constants.inc"), fortran::constants::parameters(abi, false));
+        binding(&format!("{folder}/f08_constants.inc"), fortran::constants::parameters(abi, true));
+    }
+    files.iter().try_for_each(|(name, text)| std::fs::write(out.join(name), text))
 }
 
 fn docs_table(functions: &[table::Function]) -> String {

@@ -4,7 +4,7 @@ use crate::table::{Constant, Form, Function, HANDLES, Parameter, prefixed};
 
 pub fn constants(constants: &[Constant]) -> String {
     let (mut text, mut names) = (String::new(), String::new());
-    for Constant { c_type, name, value } in constants {
+    for Constant { c_type, name, value, .. } in constants {
         let rust_type = match *c_type {
             "int" => "i32",
             "MPI_Offset" => "i64",
@@ -22,6 +22,7 @@ pub fn constants(constants: &[Constant]) -> String {
             names += &format!("({value}, {:?}),", prefixed(name));
         }
     }
+    text += &format!("pub const HANDLE_KINDS: [&str; {}] = {HANDLES:?};\n", HANDLES.len());
     text + &format!(
         "/// Error classes and datatypes, whose values differ.\npub const NAMES: &[(usize, &str)] = &[{names}];\n"
     )
@@ -41,7 +42,7 @@ fn scalar(base: &str) -> &'static str {
 /// A parameter's type at the boundary, and the argument that the implementation gets for it.
 fn crossing(parameter: &Parameter, name: &str) -> (String, String) {
     let element = scalar(parameter.base);
-    match (parameter.declarator.contains(['*', '[']), parameter.varies) {
+    match (parameter.is_pointer(), parameter.varies) {
         (true, true) => (format!("Ptr<{element}>"), format!("Integers::from({name})")),
         (true, false) => (format!("Ptr<{element}>"), name.to_owned()),
         (false, true) if element == "i32" => (element.to_owned(), format!("i64::from({name})")),
@@ -49,11 +50,15 @@ fn crossing(parameter: &Parameter, name: &str) -> (String, String) {
     }
 }
 
+fn kind(base: &str) -> usize {
+    HANDLES.iter().position(|it| *it == base).expect("only handles are converted")
+}
+
 pub fn export(function: &Function) -> String {
     let Function { module, family, name, .. } = function;
     let (mut declared, mut passed, mut comm) = (Vec::new(), Vec::new(), None);
     // Further arguments of a variadic call are the caller's to clean up, and are never read.
-    let all = function.parameters.iter().chain(&function.trailing).filter(|it| it.base != "...");
+    let all = function.all();
     for (index, parameter) in all.enumerate() {
         let local = format!("_p{index}");
         let (rust_type, argument) = crossing(parameter, &local);
@@ -80,16 +85,22 @@ pub fn export(function: &Function) -> String {
     let body = match *module {
         "unsupported" => format!("crate::boundary::unsupported({name:?}, {comm})"),
         "conversion" if scalar(function.returns) == "i32" => {
-            format!("crate::conversion::to_int({passed})")
+            format!(
+                "crate::integers::rankwire_to_int({}, {passed})",
+                kind(function.parameters[0].base)
+            )
         }
-        "conversion" => format!("crate::conversion::from_int({:?}, {passed})", function.returns),
+        "conversion" => {
+            format!("crate::integers::rankwire_from_int({}, {passed})", kind(function.returns))
+        }
         _ if function.returns != "int" || family.starts_with("X_Query") => call,
         _ => format!("crate::boundary::enter({name:?}, {comm}, || {call})"),
     };
     // A tool that replaces the MPI_ name calls the PMPI_ one, so neither may call the other.
+    // MPICH's ABI has both names for itself, and calls the third.
     let signature = format!("({}) -> {}", declared.join(", "), scalar(function.returns));
     let arguments = (0..declared.len()).map(|index| format!("_p{index},")).collect::<String>();
-    let symbols = ["", "P"].map(|p| {
+    let symbols = ["", "P", "rankwire_"].map(|p| {
         format!("#[unsafe(no_mangle)]\nextern \"C\" fn {p}{name}{signature} {{ do_{name}({arguments}) }}\n")
     });
     format!("#[inline(never)]\nextern \"C\" fn do_{name}{signature} {{ {body} }}\n")

@@ -33,18 +33,49 @@ fn rows(table: &'static str) -> impl Iterator<Item = (&'static str, &'static str
     )
 }
 
+#[derive(Clone, Copy)]
 pub struct Constant {
     pub c_type: &'static str,
+    /// What its heading says after the type.
+    pub set: &'static str,
     pub name: &'static str,
     pub value: &'static str,
 }
 
 pub fn constants() -> Vec<Constant> {
+    constants_in(include_str!("../abi/constants.txt"))
+}
+
+/// The constants whose values MPICH's ABI has of its own.
+pub fn mpich_constants() -> Vec<Constant> {
+    constants_in(include_str!("../abi/mpich.txt"))
+}
+
+pub fn absent_functions() -> impl Iterator<Item = &'static str> {
+    rows(include_str!("../abi/mpich-absent.txt")).flat_map(|(_, line)| line.split(' '))
+}
+
+/// The ABIs that are generated.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Abi {
+    Standard,
+    Mpich,
+}
+
+impl Abi {
+    pub fn constants(self) -> Vec<Constant> {
+        let own = if self == Self::Mpich { mpich_constants() } else { Vec::new() };
+        let chosen = |it: Constant| *own.iter().find(|own| own.name == it.name).unwrap_or(&it);
+        constants().into_iter().map(chosen).collect()
+    }
+}
+
+fn constants_in(table: &'static str) -> Vec<Constant> {
     let mut all = Vec::new();
-    for (heading, line) in rows(include_str!("../abi/constants.txt")) {
-        let c_type = heading.split(':').next().unwrap_or(heading);
+    for (heading, line) in rows(table) {
+        let (c_type, set) = heading.split_once(": ").unwrap_or((heading, ""));
         let pairs = line.split(' ').map(|pair| pair.split_once('=').expect("NAME=VALUE"));
-        all.extend(pairs.map(|(name, value)| Constant { c_type, name, value }));
+        all.extend(pairs.map(|(name, value)| Constant { c_type, set, name, value }));
     }
     all
 }
@@ -67,6 +98,34 @@ impl Parameter {
         let (small, large) = types.split_once('|').unwrap_or((types, types));
         let base = if is_large { large } else { small };
         Self { is_const: bare != text, base, declarator, varies: small != large }
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.declarator.trim_start_matches('*').split('[').next().unwrap_or_default()
+    }
+
+    pub fn is_pointer(&self) -> bool {
+        self.declarator.contains(['*', '['])
+    }
+
+    pub fn is_array(&self) -> bool {
+        self.declarator.contains('[')
+            || ["statuses", "weights"].iter().any(|it| self.name().ends_with(it))
+    }
+
+    pub fn is_handle(&self) -> bool {
+        HANDLES.contains(&self.base)
+    }
+
+    pub fn is_callback(&self) -> bool {
+        self.base.contains("_function")
+    }
+
+    /// Whether it is a choice buffer, and not a `void *` that stands for some other pointer.
+    pub fn is_buffer(&self) -> bool {
+        let others =
+            ["attribute_val", "extra_state", "baseptr", "buffer_addr", "user_data", "obj_handle"];
+        self.base == "void" && !others.contains(&self.name())
     }
 }
 
@@ -92,6 +151,17 @@ pub struct Function {
     pub form: Form,
     /// Whether this is the large-count form, if the implementation asks.
     pub width: Option<bool>,
+}
+
+impl Function {
+    /// Every named parameter of this form.
+    pub fn all(&self) -> impl Iterator<Item = &Parameter> + Clone {
+        self.parameters.iter().chain(&self.trailing).filter(|it| it.base != "...")
+    }
+
+    pub fn has(&self, name: &str) -> bool {
+        self.all().any(|it| it.name() == name)
+    }
 }
 
 pub fn functions() -> Vec<Function> {

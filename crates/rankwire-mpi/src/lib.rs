@@ -17,8 +17,11 @@ mod datatype;
 mod environment;
 mod error;
 mod file;
+mod foreign;
 mod handlers;
+mod handover;
 mod info;
+mod integers;
 mod memory;
 mod op;
 mod p2p;
@@ -28,6 +31,8 @@ mod session;
 mod status;
 mod tools;
 mod window;
+
+pub use self::handover::{MpiComm, MpiError, from_c, init, to_c};
 
 /// The standard's constants, without their prefix. Some are of use only to C.
 #[allow(dead_code)]

@@ -144,7 +144,7 @@ impl<T> Registry<T> {
         let why = match handle {
             _ if handle == self.null => "is the null handle",
             1..FIRST_SLOT => "is a predefined handle that cannot be used here",
-            _ => "has been freed, or was never made",
+            _ => crate::foreign::origin(handle).unwrap_or("has been freed, or was never made"),
         };
         fail!(self.class, "the {} {handle:#x} {why}", self.noun)
     }

@@ -11,6 +11,8 @@ use std::sync::LazyLock;
 
 use libtest_mimic::{Arguments, Trial};
 
+#[path = "abi/bindings.rs"]
+mod bindings;
 #[path = "abi/launched.rs"]
 mod launched;
 
@@ -174,6 +176,10 @@ fn main() -> ExitCode {
             .with_ignored_flag(mpich_header().is_none()),
     ]);
     trials.extend(launched::TESTS.map(|(name, test)| trial(name, test)));
+    let bindings = bindings::tests().into_iter();
+    trials.extend(
+        bindings.map(|(name, test, can_run)| trial(name, test).with_ignored_flag(!can_run)),
+    );
     let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
     libtest_mimic::run(&arguments, trials).exit_code()
 }

@@ -162,6 +162,11 @@ fn publish(comm: Option<Comm>, new: Ptr<Handle>) -> Result {
     new.set(comm.handle())
 }
 
+/// Gives C a handle to a communicator that Rust has made.
+pub fn adopt(ranks: Communicator, new: Ptr<Handle>) -> Result {
+    publish(Some(get(COMM_WORLD)?.child(ranks)), new)
+}
+
 pub fn comm_rank(comm: Handle, rank: Ptr<i32>) -> Result {
     rank.set(lend(comm)?.ranks.rank() as i32)
 }

@@ -6,6 +6,7 @@ pub mod array;
 pub mod construct;
 mod contents;
 pub mod external;
+pub mod fortran;
 pub mod pack;
 pub mod predefined;
 pub mod query;

@@ -1,0 +1,8 @@
+!     The predefined callbacks.
+      external MPI_DUP_FN, MPI_NULL_COPY_FN, MPI_NULL_DELETE_FN
+      external MPI_COMM_DUP_FN, MPI_COMM_NULL_COPY_FN
+      external MPI_TYPE_DUP_FN, MPI_TYPE_NULL_COPY_FN
+      external MPI_WIN_DUP_FN, MPI_WIN_NULL_COPY_FN
+      external MPI_COMM_NULL_DELETE_FN, MPI_TYPE_NULL_DELETE_FN
+      external MPI_WIN_NULL_DELETE_FN
+      external MPI_CONVERSION_FN_NULL, MPI_CONVERSION_FN_NULL_C

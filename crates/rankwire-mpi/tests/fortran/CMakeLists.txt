@@ -1,0 +1,8 @@
+cmake_minimum_required(VERSION 3.13)
+project(sections C Fortran)
+find_package(MPI REQUIRED)
+if(NOT (MPI_Fortran_HAVE_F77_HEADER AND MPI_Fortran_HAVE_F90_MODULE AND MPI_Fortran_HAVE_F08_MODULE))
+  message(FATAL_ERROR "FindMPI missed one of Fortran's bindings")
+endif()
+add_executable(sections sections.f90)
+target_link_libraries(sections MPI::MPI_Fortran)
