@@ -153,7 +153,8 @@ async fn keep(inheritance: Inheritance, inbox: Inbox, from: End, to: End) -> io:
     let (reports, outgoing) = mpsc::channel(4);
     let (to_agent, orders) = mpsc::unbounded_channel();
     let linked = link.run((frames, from, to), outgoing, |order| drop(to_agent.send(order)));
-    let mut agent = Agent { host, node, branches, orders, reports, kept_open };
+    let mut agent =
+        Agent { host, is_in_step: listeners.is_some(), node, branches, orders, reports, kept_open };
     let ended = tokio::select! {
         _ = linked => Ok(0),
         signal = agent.serve(failure, relay, &inbox) => signal.map(|signal| {
@@ -177,6 +178,8 @@ async fn read_assignment(from: &End, frames: &mut Frames) -> io::Result<Assignme
 
 struct Agent {
     host: usize,
+    /// Slurm signals the ranks along with their agent, and gives them time to end by themselves.
+    is_in_step: bool,
     node: Node,
     branches: Branches,
     orders: mpsc::UnboundedReceiver<Dispatch>,
@@ -242,7 +245,8 @@ impl Agent {
                 received = inbox.next(true) => {
                     let signal = received.map_or(libc::SIGKILL, |Received { signal, .. }| signal);
                     children_changed = signal == libc::SIGCHLD;
-                    if received.is_none() || signals::ENDING.contains(&signal) && !sys::is_ignored(signal) {
+                    let is_ending = signals::ENDING.contains(&signal) && !sys::is_ignored(signal);
+                    if received.is_none() || is_ending && !self.is_in_step {
                         return Ok(Some(signal));
                     }
                 }

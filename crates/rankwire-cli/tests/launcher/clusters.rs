@@ -11,6 +11,12 @@ pub const SSH_TESTS: &[(&str, fn())] = &[
     ("a_cut_between_ranks_alone_fails_their_calls", a_cut_between_ranks_alone_fails_their_calls),
 ];
 
+/// These need nothing but time.
+pub const LARGE_TESTS: &[(&str, fn())] = &[(
+    "more_than_4096_ranks_start_on_a_tree_of_hosts",
+    more_than_4096_ranks_start_on_a_tree_of_hosts,
+)];
+
 /// These need what `ci/soak` needs.
 pub const SOAK_TESTS: &[(&str, fn())] =
     &[("packet_loss_loses_no_message", packet_loss_loses_no_message)];
@@ -86,6 +92,11 @@ fn container_bridges_do_not_mislead() {
 /// The launcher still reaches both hosts, so only the ranks can tell.
 fn a_cut_between_ranks_alone_fails_their_calls() {
     exchange_after("bridge link set dev link$n isolated on").expect(101, "cannot reach rank");
+}
+
+fn more_than_4096_ranks_start_on_a_tree_of_hosts() {
+    let script = "$ACROSS -H $(seq -s , -f h%g 70) -ppn 60 printenv PMI_RANK | sort -n | cmp - <(seq 0 4199)";
+    crate::hosts::across(script).finish().expect(0, "");
 }
 
 fn packet_loss_loses_no_message() {

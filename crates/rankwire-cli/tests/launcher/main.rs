@@ -57,6 +57,7 @@ fn main() {
     let has_mpich = Command::new("mpichversion").output().is_ok();
     for (prefix, tests, can_run) in [
         ("", shell::MPICH_TESTS, has_mpich),
+        ("clusters::", clusters::LARGE_TESTS, true),
         ("clusters::", clusters::SSH_TESTS, clusters::is_available("hosts")),
         ("clusters::", clusters::OPEN_MPI_TESTS, clusters::has_open_mpi()),
         ("clusters::", clusters::SOAK_TESTS, clusters::is_available("soak")),
