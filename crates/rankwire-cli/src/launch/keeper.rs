@@ -14,6 +14,7 @@ use super::hang::{self, State};
 use super::hosts::{Development, Hosts};
 use super::inbox::Inbox;
 use super::inquest::Inquest;
+use super::interrupts::Interrupts;
 use super::job::Job;
 use super::node::{News, Order};
 use super::notices::Notices;
@@ -33,12 +34,6 @@ const KILL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// A process that outlives SIGKILL this long is stuck in the kernel, or is another user's.
 const KILL_PATIENCE: Duration = Duration::from_secs(10);
-
-/// `timeout` and `pkill` reach the launcher twice; a repeat within this time is the same request.
-const REPEAT_WINDOW: Duration = Duration::from_millis(100);
-
-/// A second Ctrl-C within this time ends ranks that caught the first.
-const SECOND_PRESS_WINDOW: Duration = Duration::from_secs(2);
 
 /// A host that has not confirmed the killing by then is left to its agent.
 const HOST_PATIENCE: Duration = Duration::from_secs(1);
@@ -63,15 +58,6 @@ enum Phase {
     },
 }
 
-/// A signal that asked the job to end.
-#[derive(Clone, Copy)]
-struct Interrupt {
-    signal: i32,
-    at: Instant,
-    /// False for a single Ctrl-C, which a program may catch and carry on from.
-    is_final: bool,
-}
-
 struct Keeper<'a> {
     job: &'a Job,
     hosts: Hosts<'a>,
@@ -87,7 +73,7 @@ struct Keeper<'a> {
     /// The ranks that it still waits for.
     unjoined: HashSet<usize>,
     phase: Phase,
-    interrupt: Option<Interrupt>,
+    interrupts: Interrupts,
     /// When `--timeout` runs out, until it has.
     time_limit: Option<Instant>,
     verdict: Option<Verdict>,
@@ -128,7 +114,7 @@ pub async fn run(
         unjoined: origin.iter().flat_map(|_| 0..job.size()).collect(),
         origin,
         phase: Phase::Running,
-        interrupt: None,
+        interrupts: Interrupts::default(),
         time_limit: job.timeout.map(|timeout| Instant::now() + timeout),
         verdict: None,
         culprit: None,
@@ -137,7 +123,7 @@ pub async fn run(
     let relay = output.start()?;
     keeper.supervise(&inbox, &relay).await?;
     keeper.hosts.family().remove_shared_memory();
-    let insisted = keeper.interrupt.filter(|last| last.is_final).map(|last| last.signal);
+    let insisted = keeper.interrupts.insisted();
     let mut local_ranks = (0..job.size()).filter(|&rank| job.host_of(rank).is_local);
     let place = |culprit| Some((culprit, local_ranks.position(|rank| rank == culprit)?));
     let mut conclusion = Conclusion {
@@ -211,7 +197,7 @@ impl Keeper<'_> {
     /// Whoever the job ran for has gone.
     fn kill_at_once(&mut self) {
         let at = Instant::now();
-        self.interrupt = Some(Interrupt { signal: libc::SIGKILL, at, is_final: true });
+        self.interrupts.note(libc::SIGKILL, false, at);
         self.phase = Phase::Grace { until: at };
     }
 
@@ -230,7 +216,7 @@ impl Keeper<'_> {
                 let message =
                     format!("a job that {} spawned has failed", self.job.describe_rank(rank));
                 let verdict =
-                    Verdict { code, message: self.interrupt.is_none().then_some(message) };
+                    Verdict { code, message: self.interrupts.last().is_none().then_some(message) };
                 if self.goes_on(now) {
                     self.casualties.add_finisher(Some(verdict));
                 } else if self.ledger.first_failure_seen().is_none() {
@@ -300,11 +286,10 @@ impl Keeper<'_> {
 
     /// Whether the job would outlive a rank that died now.
     fn goes_on(&self, now: Instant) -> bool {
-        let is_interrupted = |last: Interrupt| last.is_final || now < last.at + SECOND_PRESS_WINDOW;
         self.job.keep_going
             && self.verdict.is_none()
             && self.ledger.first_failure_seen().is_none()
-            && !self.interrupt.is_some_and(is_interrupted)
+            && self.interrupts.cause_of_failure(now).is_none()
             && !output::stdout_is_closed()
     }
 
@@ -508,7 +493,7 @@ impl Keeper<'_> {
 
     /// The verdict on ranks that outlast the grace that an interrupt gave them.
     fn judge_overdue(&self) -> Option<Verdict> {
-        let (rank, signal) = (self.running_ranks().next()?, self.interrupt?.signal);
+        let (rank, signal) = (self.running_ranks().next()?, self.interrupts.last()?);
         let message = (signal != libc::SIGKILL).then(|| {
             format!(
                 "rank {rank}{} was still running {:?} after {}, so the job was killed; --grace \
@@ -523,9 +508,7 @@ impl Keeper<'_> {
 
     /// The signal that brought the first failure about, if one did.
     fn cause_of_failure(&self) -> Option<i32> {
-        let (interrupt, failed) = (self.interrupt?, self.ledger.first_failure_seen()?);
-        (interrupt.is_final || failed < interrupt.at + SECOND_PRESS_WINDOW)
-            .then_some(interrupt.signal)
+        self.interrupts.cause_of_failure(self.ledger.first_failure_seen()?)
     }
 
     fn running_ranks(&self) -> impl Iterator<Item = usize> {
@@ -570,16 +553,10 @@ impl Keeper<'_> {
             return true;
         }
         let at = Instant::now();
-        let follows_within = |window| {
-            self.interrupt.is_some_and(|last| last.signal == signal && at < last.at + window)
-        };
-        if follows_within(REPEAT_WINDOW) {
+        if !self.interrupts.note(signal, from_terminal, at) {
             return false;
         }
-        let is_final = !from_terminal
-            || follows_within(SECOND_PRESS_WINDOW)
-            || self.interrupt.is_some_and(|last| last.is_final);
-        self.interrupt = Some(Interrupt { signal, at, is_final });
+        let is_final = self.interrupts.insisted().is_some();
         if is_final && matches!(self.phase, Phase::Running | Phase::Stragglers { .. }) {
             self.phase = Phase::Grace { until: at + self.job.grace() };
         }

@@ -28,6 +28,7 @@ mod hostfile;
 mod hosts;
 mod inbox;
 mod inquest;
+mod interrupts;
 mod job;
 mod keeper;
 mod lines;

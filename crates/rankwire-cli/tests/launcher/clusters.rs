@@ -145,6 +145,7 @@ fn in_an_allocation_one_srun_starts_all_agents() {
         $RW run --fan-out 1 $RANK rank exchange | wc -l
         $RW run $RANK rank panic 2>&1 | grep -o 'on node2 exited with code 101'
         $RW run sh -c 'test $PMI_RANK != 4 || kill -9 $PPID; sleep 99' 2>&1 | grep -o 'lost ranks 4-5 on node3'
+        $RW run -n 1 $RANK parent 3 sh -c '$RANK rank join; echo spawned on $(hostname)'
         while pgrep -x sleep >/dev/null; do sleep 0.1; done
 END
         NODES=3 $CI/slurm salloc -Q -N 3 --ntasks-per-node 2 -c 3 bash job"#);
@@ -155,6 +156,7 @@ END
     lines.extend(
         ["input", "lost ranks 4-5 on node3", "on node2 exited with code 101"].map(String::from),
     );
+    lines.extend([1, 2, 2].map(|node| format!("spawned on node{node}")));
     assert_eq!(ended.expect(0, "").sorted_lines(), lines);
 }
 
