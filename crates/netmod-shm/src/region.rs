@@ -182,6 +182,7 @@ pub fn demote(start: *const u8, len: usize) {
 }
 
 /// The reader would overtake the hints for a longer run.
+#[cfg(target_arch = "x86_64")]
 const DEMOTED_UP_TO: usize = 2048 + 64;
 
 /// Asks for sole ownership of a cache line, so that a later store to it need not wait.

@@ -3,6 +3,7 @@
 use std::ffi::{CString, c_char};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
+use std::sync::{Mutex, PoisonError};
 
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
@@ -11,8 +12,10 @@ unsafe extern "C" {
 /// Runs `work` with a variable set, unless the user has set it.
 ///
 /// `setenv` may free the list that another thread's `getenv` is reading. So this puts a longer copy
-/// in its place and frees neither. Callers take turns, under the lock of the signal handlers.
-pub(crate) fn with_default<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T {
+/// in its place and frees neither. Calls must not nest.
+pub fn with_default<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T {
+    static TURN: Mutex<()> = Mutex::new(());
+    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
     if std::env::var_os(name).is_some() {
         return work();
     }

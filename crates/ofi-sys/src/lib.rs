@@ -17,6 +17,7 @@ mod library;
 mod signals;
 
 pub use bindings::*;
+pub use environment::with_default;
 pub use library::{Library, LoadError, SONAME};
 pub use signals::keeping_signal_handlers;
 

@@ -68,6 +68,14 @@ impl Offering {
         matches!(self.core(), "tcp" | "net")
     }
 
+    /// Whether it is rxm over verbs, which needs care when a connection closes.
+    ///
+    /// Up to libfabric 2.6, rxm frees a connection and only then handles its unread completions.
+    /// A message among them, such as a credit, has it post a receive to the freed connection.
+    pub fn is_rxm_over_verbs(&self) -> bool {
+        self.provider == "verbs;ofi_rxm"
+    }
+
     /// Whether users know its NIC by this name.
     pub fn is_on(&self, nic: &str) -> bool {
         self.domain == nic || self.nic.name == nic
@@ -178,6 +186,12 @@ impl Info {
             }
         }
         Ok(list)
+    }
+
+    pub(super) fn try_clone(&self) -> Result<Self, Fault> {
+        // SAFETY: the tree is alive, and of this library's making.
+        let tree = unsafe { Tree::copy(self.library(), self.raw()) }?;
+        Ok(Self { tree, offering: self.offering.clone() })
     }
 
     pub(super) fn library(&self) -> Library {

@@ -11,6 +11,9 @@ use slab::Slab;
 use super::transfer::Operations;
 use super::{Descriptor, Info, Offering, call};
 
+/// Empties rxm's own queue of 4,096 receives, of which each read handles 32.
+const READS_BEFORE_CLOSING: usize = 128;
+
 /// One enabled endpoint with its queue, address vector and regions.
 pub(crate) struct Fabric {
     pub offering: Offering,
@@ -25,6 +28,7 @@ pub(crate) struct Fabric {
     vector: *mut fid_av,
     regions: Slab<*mut fid_mr>,
     next_key: u64,
+    is_enabled: bool,
     wait_descriptor: Option<c_int>,
     /// Some providers keep pointers into it.
     info: Info,
@@ -56,6 +60,22 @@ pub(crate) struct RegionRequest {
 impl Fabric {
     /// Opens an endpoint for up to `peers` addresses and `operations` operations at a time.
     pub fn open(info: Info, peers: usize, operations: usize) -> Result<Self, Fault> {
+        // A shared receive queue outlives the connections, needs no credits, and does not grow with
+        // the number of peers. Some NICs have none.
+        if info.offering.is_rxm_over_verbs() {
+            let copy = info.try_clone()?;
+            match with_default("FI_OFI_RXM_USE_SRX", "1", || Self::open_as(copy, peers, operations))
+            {
+                Ok(fabric) => return Ok(fabric),
+                Err(fault) => {
+                    tracing::info!("trying again without a shared receive queue: {fault}")
+                }
+            }
+        }
+        Self::open_as(info, peers, operations)
+    }
+
+    fn open_as(info: Info, peers: usize, operations: usize) -> Result<Self, Fault> {
         let mut fabric = Self {
             offering: info.offering.clone(),
             tag_mask: 0,
@@ -68,10 +88,12 @@ impl Fabric {
             vector: null_mut(),
             regions: Slab::new(),
             next_key: 1,
+            is_enabled: false,
             wait_descriptor: None,
             info,
         };
         keeping_signal_handlers(|| fabric.open_objects(peers, operations))?;
+        fabric.is_enabled = true;
         Ok(fabric)
     }
 
@@ -260,6 +282,9 @@ impl Fabric {
 
 impl Drop for Fabric {
     fn drop(&mut self) {
+        if self.is_enabled && self.offering.is_rxm_over_verbs() {
+            (0..READS_BEFORE_CLOSING).for_each(|_| drop(self.read(&mut Vec::new())));
+        }
         // SAFETY: each object is null or open, and is closed after those that depend on it.
         unsafe {
             // Closing the endpoint ends its operations. Some providers want its regions to go first.

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use libtest_mimic::{Arguments, Trial};
-use netmod_ofi::{Config, Endpoint, OfiTransport};
+use netmod_ofi::{Config, Endpoint, OfiTransport, Rails};
 
 /// In libfabric 1.x, shm completes long sends in the order of posting, across all peers.
 const BEYOND_OLD_SHM: &str = "shm::a_peer_that_does_not_poll_holds_up_no_other";
@@ -44,6 +44,9 @@ pub fn run(library: Option<PathBuf>, is_present: bool) -> ExitCode {
             }));
         }
     }
+    if let Ok(name) = std::env::var("TEST_PROVIDER") {
+        trials.extend(on_a_fabric(Config { provider: Some(name), ..base.clone() }));
+    }
     for &(name, test) in startup::TESTS.iter().chain(strangers::TESTS) {
         let config = base.clone();
         let trial = Trial::test(name, move || {
@@ -53,6 +56,19 @@ pub fn run(library: Option<PathBuf>, is_present: bool) -> ExitCode {
         trials.push(trial.with_ignored_flag(!is_present));
     }
     libtest_mimic::run(&Arguments::from_args(), trials).exit_code()
+}
+
+/// The conformance suite on a provider that needs a NIC: on one, and on all of a lone rank's.
+fn on_a_fabric(config: Config) -> Vec<Trial> {
+    let (name, single) = (config.provider.clone().unwrap_or_default(), config.clone());
+    let mut trials =
+        transport_conformance::trials(&name, move |size| connect(&vec![single.clone(); size]));
+    trials.extend(transport_conformance::boxed_trials(&format!("{name}::all_nics"), move |size| {
+        let all: Vec<_> = (0..size).map(|rank| Rails::open(rank, size, &config).unwrap()).collect();
+        let addresses: Vec<_> = all.iter().map(|rails| Some(rails.address())).collect();
+        all.into_iter().map(|rails| rails.connect(&addresses).unwrap()).collect()
+    }));
+    trials
 }
 
 /// One endpoint for each configuration, and their addresses.

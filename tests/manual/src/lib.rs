@@ -30,6 +30,7 @@ pages! {
     layouts: "docs/layouts.md",
     limits: "docs/limits.md",
     mpi: "docs/mpi.md",
+    networks: "docs/networks.md",
     performance: "docs/performance.md",
     pools: "docs/pools.md",
     security: "docs/security.md",

@@ -55,13 +55,14 @@ pub(crate) fn launch(case: &Case) -> Outcome {
     let [stdout, stderr] = ["stdout", "stderr"].map(|name| folder.path().join(name));
     let mut command = command(case);
     command.stdout(File::create(&stdout).unwrap()).stderr(File::create(&stderr).unwrap());
+    let slowdown = env::var("TEST_SLOWDOWN").map_or(1, |it| it.parse().expect("a whole number"));
     let started = Instant::now();
     let mut job = command.stdin(Stdio::null()).spawn().expect("the launcher starts");
     let code = loop {
         if let Some(status) = job.try_wait().unwrap() {
             break status.code();
         }
-        if started.elapsed() > case.timeout {
+        if started.elapsed() > case.timeout * slowdown {
             kill_process(Pid::from_child(&job), Signal::TERM).unwrap();
             job.wait().unwrap();
             break None;

@@ -32,6 +32,7 @@
 //! | `TEST_LIBFABRIC2` | the folder of libfabric 2.x |
 //! | `TEST_LIBFABRIC_CUDA` | the folder of a libfabric built with CUDA, as by `ci/libfabric-cuda` |
 //! | `TEST_UNDER` | a command, such as `valgrind -q`, under which every rank runs |
+//! | `TEST_SLOWDOWN` | a factor for every case's time limit, as under an emulator |
 //! | `TEST_SOAK` | if set, the staging test runs 1,000 rounds in place of 20 |
 
 mod buffer;

@@ -10,7 +10,7 @@ use half::f16;
 use rankwire::collective::Op;
 
 use super::Function;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 use super::long_double::LongDouble;
 use crate::abi::*;
 use crate::args::Handle;
@@ -83,9 +83,9 @@ pub(super) fn combine(op: Op, element: (Class, i64)) -> Option<Function> {
         (Class::Complex, 4) => complex::<f16>(op),
         (Class::Complex, 8) => complex::<f32>(op),
         (Class::Complex, 16) => complex::<f64>(op),
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         (Class::LongDouble, _) => real::<LongDouble>(op),
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         (Class::LongDoubleComplex, _) => complex::<LongDouble>(op),
         _ => None,
     }
@@ -115,7 +115,7 @@ pub(super) fn locate(wants_least: bool, pair: Handle) -> Option<Function> {
         TWO_INT | TWO_INTEGER => locator::<i32, i32>,
         TWO_REAL => locator::<f32, f32>,
         TWO_DOUBLE_PRECISION => locator::<f64, f64>,
-        #[cfg(target_arch = "x86_64")]
+        #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
         LONG_DOUBLE_INT => locator::<LongDouble, i32>,
         _ => return None,
     }(wants_least))

@@ -2,7 +2,8 @@
 
 use std::sync::OnceLock;
 mod arithmetic;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+#[cfg_attr(target_arch = "aarch64", path = "quadruple.rs")]
 mod long_double;
 mod user;
 
