@@ -13,7 +13,7 @@ pub fn header(abi: Abi, functions: &[Function], prefixes: &[&str]) -> String {
         Abi::Standard => format!("{public}    int MPI_internal[5];\n"),
         Abi::Mpich => format!("    int MPI_internal[2];\n{public}"),
     };
-    let prototypes = functions.iter().flat_map(|it| prefixes.iter().map(|p| prototype(it, p)));
+    let prototypes = functions.iter().flat_map(|it| prefixes.iter().map(|p| prototype(abi, it, p)));
     include_str!("../abi/mpi.h.in")
         .replace("@STATUS@", &status)
         .replace("@HANDLES@", &handles.concat())
@@ -44,7 +44,9 @@ pub fn parameter_list(list: Vec<String>) -> String {
     if list.is_empty() { "void".to_owned() } else { list.join(", ") }
 }
 
-fn prototype(function: &Function, prefix: &str) -> String {
+fn prototype(abi: Abi, function: &Function, prefix: &str) -> String {
+    let is_narrow = function.is_narrow && abi == Abi::Standard && matches!(prefix, "" | "P");
+    let c_type = |base| c_type(if is_narrow && base == "Count" { "int" } else { base });
     let all = function.parameters.iter().chain(&function.trailing);
     let list = parameter_list(all.map(|it| declaration(it, &c_type(it.base))).collect());
     format!("{} {prefix}{}({list});\n", c_type(function.returns), function.name)

@@ -151,6 +151,8 @@ pub struct Function {
     pub form: Form,
     /// Whether this is the large-count form, if the implementation asks.
     pub width: Option<bool>,
+    /// Whether programs for the standard ABI see an `int` where it takes a count.
+    pub is_narrow: bool,
 }
 
 impl Function {
@@ -210,6 +212,7 @@ fn family(module: &'static str, row: &'static str) -> Vec<Function> {
                 trailing: parse(&trailing),
                 form,
                 width: marks.contains("+width").then_some(is_large),
+                is_narrow: marks.contains("+narrow") && !is_large,
             });
         }
     }

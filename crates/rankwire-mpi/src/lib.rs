@@ -25,6 +25,7 @@ mod integers;
 mod memory;
 mod op;
 mod p2p;
+mod partition_count;
 mod registry;
 mod request;
 mod session;

@@ -116,6 +116,19 @@ impl Region {
         Some(Spread { buffer: LaidOut::new(Bytes::at(start, len).lend(), &layout), is_device })
     }
 
+    /// Whether the process has memory at its last item, and at all others if it is dense.
+    pub fn is_mapped(&self) -> bool {
+        let last =
+            (self.count - 1).wrapping_mul(self.datatype.extent).wrapping_add(self.datatype.true_lb);
+        let Bytes { start, len, .. } =
+            self.dense().unwrap_or_else(|| Bytes::at(self.origin.wrapping_add(last) as usize, 1));
+        let within = start % rustix::param::page_size();
+        let page = std::ptr::with_exposed_provenance_mut(start - within);
+        // SAFETY: with this flag it changes nothing, and fails if a page is not mapped.
+        let is_on_host = || unsafe { libc::msync(page, len + within, libc::MS_ASYNC) } == 0;
+        is_on_gpu(start, len).is_ok_and(|is_on_gpu| is_on_gpu || is_on_host())
+    }
+
     /// Its message, for as long as the program leaves it alone.
     fn outgoing(&self) -> Result<Bytes> {
         self.dense().map_or_else(|| self.snapshot(), Ok)
