@@ -1,13 +1,74 @@
 //! The address that ranks exchange: an endpoint's name, and what must agree for it to be of use.
 
 use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::sync::Arc;
 
+use ofi_sys::fi_addr_t;
 use rankwire_core::Fault;
 
-use crate::fabric::Offering;
+use crate::fabric::{Fabric, Offering};
+use crate::siblings;
 
 /// Changes whenever addresses or messages change their layout.
 const MAGIC: &[u8] = b"ofi2";
+
+/// Gives a rank's address, or `None` if this transport does not serve it. It may ask the launcher.
+pub type Lookup = Arc<dyn Fn(usize) -> Result<Option<Vec<u8>>, Fault> + Send + Sync>;
+
+/// Finds the peers' addresses, each when it is first needed.
+pub(crate) struct Book {
+    lookup: Lookup,
+    own_name: Vec<u8>,
+}
+
+impl Book {
+    pub fn new(lookup: Lookup, own_name: Vec<u8>) -> Self {
+        Self { lookup, own_name }
+    }
+
+    fn name_of(&self, ours: &Offering, rank: usize) -> Result<Option<Vec<u8>>, Fault> {
+        (self.lookup)(rank)?.map(|it| decode(ours, rank, &it).map(<[u8]>::to_vec)).transpose()
+    }
+
+    fn is_sibling(&self, name: &[u8]) -> bool {
+        name != self.own_name && siblings::share_a_process(name, &self.own_name)
+    }
+
+    /// The least name of the ranks in this process, if it has several and that matters. It does
+    /// only to a provider that reaches no further than the node.
+    pub fn first_sibling(&self, ours: &Offering, size: usize) -> Result<Option<Vec<u8>>, Fault> {
+        let ranks = if self.own_name.starts_with(siblings::SCHEME) { 0..size } else { 0..0 };
+        let names: Vec<_> = ranks.map(|rank| self.name_of(ours, rank)).collect::<Result<_, _>>()?;
+        let least = names.into_iter().flatten().filter(|name| self.is_sibling(name)).min();
+        Ok(least.map(|name| name.min(self.own_name.clone())))
+    }
+
+    /// Gives the provider a rank's address. Returns its name for that, and where the rank listens
+    /// if over TCP.
+    #[cold]
+    pub fn insert(
+        &self,
+        fabric: &mut Fabric,
+        rank: usize,
+    ) -> Result<(fi_addr_t, Option<SocketAddr>), Fault> {
+        let name = self.name_of(&fabric.offering, rank)?.ok_or_else(|| not_served(rank))?;
+        let listener = socket_address(&name).filter(|_| fabric.offering.is_tcp());
+        let spelling = if self.is_sibling(&name) { siblings::alias(&name) } else { name };
+        let address = fabric.insert(&spelling).ok_or_else(|| {
+            Fault::Transport(format!(
+                "libfabric provider {} does not accept the address of rank {rank}; set FI_PROVIDER \
+                 to a provider that reaches all ranks",
+                fabric.offering.provider
+            ))
+        })?;
+        Ok((address, listener))
+    }
+}
+
+#[cold]
+pub(crate) fn not_served(rank: usize) -> Fault {
+    Fault::Transport(format!("the libfabric transport was given no address for rank {rank}"))
+}
 
 /// The provider and its wire protocol, in words.
 fn dialect(offering: &Offering) -> String {

@@ -32,6 +32,8 @@ pub struct Config {
     pub connect_timeout: Duration,
     /// Ranks with different keys drop each other's messages.
     pub key: Key,
+    /// Whether an error of the provider loses only its peer. That takes a job that outlives ranks.
+    pub keeps_going: bool,
 }
 
 impl Default for Config {
@@ -49,6 +51,7 @@ impl Default for Config {
             cache_entries: 256,
             connect_timeout: Duration::from_secs(20),
             key: Key::default(),
+            keeps_going: false,
         }
     }
 }

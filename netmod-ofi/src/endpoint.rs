@@ -1,18 +1,18 @@
 //! Starts the transport in two steps, with an exchange of addresses between them.
 
-use ofi_sys::{FI_HMEM_SYSTEM, fi_addr_t};
-use rankwire_core::Fault;
+use ofi_sys::FI_HMEM_SYSTEM;
+use rankwire_core::{Fault, PeerMap};
 
 use crate::choice::{self, Candidate};
 use crate::fabric::{Arena, Descriptor, Fabric, Info, RegionRequest};
 use crate::fragments::Fragments;
 use crate::inbox::Inbox;
-use crate::link::{Link, Peer};
+use crate::link::Link;
 use crate::nics::{self, Order};
 use crate::outbox::Outbox;
-use crate::siblings::{self, OwnedLink};
+use crate::siblings::OwnedLink;
 use crate::watch::Watch;
-use crate::{Config, OfiTransport, Provider, address, fallback};
+use crate::{Config, Lookup, OfiTransport, Provider, address, fallback};
 
 const ARENA_BYTES: usize = Outbox::BYTES + Inbox::BYTES;
 const _: () = assert!(ARENA_BYTES < 11 << 20);
@@ -91,31 +91,36 @@ impl Endpoint {
             let (given, size) = (addresses.len(), self.size);
             return Err(Fault::Transport(format!("{given} addresses were given for {size} ranks")));
         }
+        let served: Vec<_> = (0..self.size).filter(|&rank| addresses[rank].is_some()).collect();
+        let addresses = addresses.to_vec();
+        self.connect_lazily(std::sync::Arc::new(move |rank| Ok(addresses[rank].clone())), &served)
+    }
+
+    /// As [`Self::connect`], but a peer's address is looked up when it is first sent to. Only those
+    /// of `checked` are looked up now, to find a mismatch early.
+    pub fn connect_lazily(self, lookup: Lookup, checked: &[usize]) -> Result<OfiTransport, Fault> {
         // Declared before the fabric, so that an early return closes the fabric first.
         let arena = Arena::new(ARENA_BYTES)?;
         let mut fabric = self.fabric;
         fabric.tag_mask = self.config.key.tag_mask(fabric.offering.tag_bits);
         let arena_descriptor = register(&mut fabric, &arena)?;
-        let (mut peers, mut listeners) = (Vec::new(), Vec::new());
-        let mut in_process = Vec::new();
-        for (rank, address) in addresses.iter().enumerate() {
-            let Some(address) = address else {
-                peers.push(None);
-                listeners.push(None);
-                continue;
-            };
-            let name = address::decode(&fabric.offering, rank, address)?;
-            let is_sibling = name != self.name && siblings::share_a_process(name, &self.name);
-            let spelling = if is_sibling { siblings::alias(name) } else { name.to_vec() };
-            let address = insert(&mut fabric, rank, &spelling)?;
-            peers.push(Some(Peer::new(address, &self.config.key, self.rank, rank as u32)));
-            listeners.push(address::socket_address(name).filter(|_| fabric.offering.is_tcp()));
-            in_process.extend(is_sibling.then_some(name));
-        }
-        let first_sibling = in_process.into_iter().min().map(|name| name.min(&self.name));
-        let watch = Watch::new(self.config.connect_timeout, listeners);
-        let link = Link { fabric, arena, arena_descriptor, rank: self.rank, peers, watch };
-        let link = OwnedLink::new(link, first_sibling);
+        let book = address::Book::new(lookup, self.name);
+        let first_sibling = book.first_sibling(&fabric.offering, self.size)?;
+        let link = Link {
+            fabric,
+            arena,
+            arena_descriptor,
+            rank: self.rank,
+            size: self.size,
+            peers: PeerMap::around(self.rank, self.size),
+            book,
+            key: self.config.key,
+            watch: Watch::new(self.config.connect_timeout),
+            keeps_going: self.config.keeps_going,
+            losses: Vec::new(),
+        };
+        let mut link = OwnedLink::new(link, first_sibling.as_deref());
+        checked.iter().try_for_each(|&rank| link.address_of(rank).map(drop))?;
         OfiTransport::new(link, self.provider, &self.config)
     }
 }
@@ -151,15 +156,5 @@ fn register(fabric: &mut Fabric, arena: &Arena) -> Result<Descriptor, Fault> {
     fabric.register(request).map(|region| region.descriptor).map_err(|code| {
         let what = format!("register {len} bytes of packet buffers (is ulimit -l lower?)");
         fabric.fault(&what, code)
-    })
-}
-
-fn insert(fabric: &mut Fabric, rank: usize, name: &[u8]) -> Result<fi_addr_t, Fault> {
-    fabric.insert(name).ok_or_else(|| {
-        Fault::Transport(format!(
-            "libfabric provider {} does not accept the address of rank {rank}; set FI_PROVIDER to \
-             a provider that reaches all ranks",
-            fabric.offering.provider
-        ))
     })
 }

@@ -125,6 +125,22 @@ impl Fragments {
         Ok(())
     }
 
+    /// The peer of a pending operation.
+    pub fn peer_of(&self, operation: usize) -> Option<usize> {
+        let (Direction::Send(Sent { peer, .. }) | Direction::Receive { peer }) =
+            self.pending.get(operation - Self::FIRST_OPERATION)?.1;
+        Some(peer)
+    }
+
+    /// Asks the provider to give back the fragments that are pending with a lost peer.
+    pub fn forsake(&mut self, link: &mut Link, peer: usize) {
+        let operations = self.pending.iter().map(|(key, _)| Self::FIRST_OPERATION + key);
+        operations
+            .filter(|&it| self.peer_of(it) == Some(peer))
+            .for_each(|it| link.fabric.cancel(it));
+        self.was_receive_refused = false;
+    }
+
     /// What a pending operation is for, as a verb phrase.
     pub fn purpose(&self, operation: usize) -> Option<String> {
         Some(match self.pending.get(operation - Self::FIRST_OPERATION)?.1 {

@@ -77,6 +77,10 @@ impl Inbox {
         if len > CAPACITY {
             return Err(malformed());
         }
+        if peer.is_lost {
+            self.unposted.push(slot);
+            return Ok(());
+        }
         let sender = header.sender as usize;
         peer.note_received(len);
         peer.note_arrived(header.received);
@@ -110,6 +114,22 @@ impl Inbox {
             self.drop_stranger(slot);
         }
         is_strangers
+    }
+
+    /// Takes back a receive in which a peer's message broke off, and names that peer.
+    #[cold]
+    pub fn take_broken(&mut self, link: &Link, operation: usize) -> Option<usize> {
+        let slot = operation - Self::FIRST_OPERATION;
+        self.unposted.push(slot);
+        // SAFETY: the slot's receive has ended.
+        let bytes = unsafe { link.arena.bytes(offset(slot)..offset(slot) + Header::LEN) };
+        Header::read(bytes).map(|header| header.sender as usize)
+    }
+
+    /// Frees the slots of a lost peer's messages that wait for an earlier one.
+    pub fn forsake(&mut self, peer: usize) {
+        let stuck = self.early.extract_if(.., |early| early.header.sender as usize == peer);
+        self.unposted.extend(stuck.map(|early| early.slot));
     }
 
     #[cold]

@@ -30,6 +30,7 @@ mod siblings;
 mod transport;
 mod watch;
 
+pub use address::Lookup;
 pub use config::Config;
 pub use describe::{Description, Provider, describe};
 pub use endpoint::Endpoint;

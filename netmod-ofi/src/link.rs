@@ -9,9 +9,10 @@
 use std::ffi::c_int;
 
 use ofi_sys::fi_addr_t;
-use rankwire_core::{Fault, Posted, Remote};
+use rankwire_core::{Fault, PeerMap, Posted, Remote};
 
 use crate::Key;
+use crate::address::{Book, not_served};
 use crate::fabric::{Arena, Buffer, Descriptor, Fabric};
 use crate::message::Header;
 use crate::watch::Watch;
@@ -28,7 +29,9 @@ const OVERHEAD: u64 = 64;
 
 /// The traffic with one peer, in bytes with overhead.
 pub(crate) struct Peer {
-    address: fi_addr_t,
+    /// Known from the first send.
+    address: Option<fi_addr_t>,
+    pub is_lost: bool,
     sent: u64,
     arrived: u64,
     pub received: u64,
@@ -38,9 +41,17 @@ pub(crate) struct Peer {
 }
 
 impl Peer {
-    pub fn new(address: fi_addr_t, key: &Key, own: u32, rank: u32) -> Self {
+    pub fn new(key: &Key, own: u32, rank: u32) -> Self {
         let (our_proof, its_proof) = (key.proof(own, rank), key.proof(rank, own));
-        Self { address, sent: 0, arrived: 0, received: 0, our_proof, its_proof }
+        Self {
+            address: None,
+            is_lost: false,
+            sent: 0,
+            arrived: 0,
+            received: 0,
+            our_proof,
+            its_proof,
+        }
     }
 
     /// Notes that the peer has received this much in all.
@@ -76,21 +87,63 @@ pub(crate) struct Link {
     pub arena: Arena,
     pub arena_descriptor: Descriptor,
     pub rank: u32,
-    pub peers: Vec<Option<Peer>>,
+    pub size: usize,
+    pub peers: PeerMap<Option<Peer>>,
+    pub book: Book,
+    pub key: Key,
     pub watch: Watch,
+    pub keeps_going: bool,
+    /// The lost peers that the next poll reports.
+    pub losses: Vec<usize>,
 }
 
 impl Link {
     #[inline]
     pub fn peer(&mut self, rank: usize) -> Result<&mut Peer, Fault> {
-        self.peers.get_mut(rank).and_then(Option::as_mut).ok_or_else(|| not_served(rank))
+        if rank >= self.size {
+            return Err(not_served(rank));
+        }
+        Ok(self.peers[rank].get_or_insert_with(|| Peer::new(&self.key, self.rank, rank as u32)))
+    }
+
+    /// The provider's name for a rank, which is looked up on first need.
+    #[inline]
+    pub fn address_of(&mut self, rank: usize) -> Result<fi_addr_t, Fault> {
+        if let Some(address) = self.peer(rank)?.address {
+            return Ok(address);
+        }
+        let (address, listener) = self.book.insert(&mut self.fabric, rank)?;
+        self.watch.listeners.extend(listener.map(|listener| (rank, listener)));
+        Ok(*self.peer(rank)?.address.insert(address))
     }
 
     /// The peer that wrote a header; `None` if a stranger did.
     #[inline]
     pub fn author(&mut self, header: &Header) -> Option<&mut Peer> {
-        let peer = self.peers.get_mut(header.sender as usize)?.as_mut();
-        peer.filter(|peer| peer.its_proof == header.proof)
+        let sender = header.sender as usize;
+        let known = self.peers.get(sender).as_ref().map(|peer| peer.its_proof);
+        let proof = known.unwrap_or_else(|| self.key.proof(header.sender, self.rank));
+        (proof == header.proof).then(|| self.peer(sender).ok())?
+    }
+
+    /// Has the next poll report a peer as lost, once.
+    #[cold]
+    pub fn lose(&mut self, rank: usize) {
+        if self.peer(rank).is_ok_and(|peer| !std::mem::replace(&mut peer.is_lost, true)) {
+            self.losses.push(rank);
+        }
+    }
+
+    /// Turns a fault that concerns one peer into its loss, if the job goes on without peers.
+    #[cold]
+    pub fn blame(&mut self, rank: usize, fault: Fault) -> Result<Posted, Fault> {
+        if !self.keeps_going {
+            return Err(fault);
+        } else if !self.peer(rank)?.is_lost {
+            tracing::warn!("rank {rank} is taken for dead: {fault}");
+        }
+        self.lose(rank);
+        Ok(Posted::Busy)
     }
 
     /// The `len` bytes at `offset` in the arena.
@@ -116,7 +169,7 @@ impl Link {
         offset: usize,
         len: usize,
     ) -> Result<Posted, Fault> {
-        let to = self.peer(rank)?.address;
+        let to = self.address_of(rank)?;
         // SAFETY: as the caller promises.
         let outcome = self.fabric.inject(to, unsafe { self.arena.bytes(offset..offset + len) });
         self.account(rank, len, outcome)
@@ -134,8 +187,8 @@ impl Link {
         rank: usize,
         tag: Option<u64>,
     ) -> Result<Option<Sent>, Fault> {
-        let peer = self.peer(rank)?;
-        let (to, confirmed) = (peer.address, peer.needs_confirmation(buffer.len));
+        let (to, confirmed) =
+            (self.address_of(rank)?, self.peer(rank)?.needs_confirmation(buffer.len));
         // SAFETY: as the caller promises.
         let outcome = unsafe { self.fabric.send(operation, buffer, to, tag, confirmed) };
         if self.account(rank, buffer.len, outcome)? == Posted::Busy {
@@ -156,7 +209,7 @@ impl Link {
         (rank, remote): (usize, Remote),
         writes: bool,
     ) -> Result<Option<Sent>, Fault> {
-        let to = self.peer(rank)?.address;
+        let to = self.address_of(rank)?;
         // SAFETY: as the caller promises.
         let outcome = unsafe { self.fabric.access(operation, buffer, (to, remote), writes) };
         let posted = outcome
@@ -190,11 +243,6 @@ impl Link {
     }
 }
 
-#[cold]
-fn not_served(rank: usize) -> Fault {
-    Fault::Transport(format!("the libfabric transport was given no address for rank {rank}"))
-}
-
 #[cfg(test)]
 mod tests {
     use rankwire_core::MAX_HEAD;
@@ -204,7 +252,7 @@ mod tests {
 
     fn after_sending(payload: usize) -> Peer {
         let sent = (Header::LEN + PREFIX + MAX_HEAD + payload) as u64 + OVERHEAD;
-        Peer { sent, ..Peer::new(0, &Key::default(), 0, 1) }
+        Peer { sent, ..Peer::new(&Key::default(), 0, 1) }
     }
 
     #[test]

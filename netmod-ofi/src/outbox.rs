@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use rankwire_core::{Fault, Posted};
+use rankwire_core::{Fault, PeerMap, Posted};
 
 use crate::link::{Link, Peer, Sent};
 use crate::message::{self, CAPACITY, GRID, Header, PREFIX};
@@ -45,11 +45,14 @@ struct Queue {
     /// The slots that are queued or pending.
     held: usize,
     is_listed: bool,
+    is_lost: bool,
 }
 
 /// The sending half of the packet path. It has the first operations and bytes of the arena.
 pub(crate) struct Outbox {
-    queues: Vec<Queue>,
+    queues: PeerMap<Queue>,
+    /// The slots that are pending with lost peers, and may stay so.
+    stranded: usize,
     /// The peers that may have messages queued.
     listed: Vec<usize>,
     /// Stacks, so that the buffer used next is still in the cache.
@@ -66,11 +69,12 @@ impl Outbox {
     pub const BYTES: usize = GRID / 2 + LARGE_SLOTS * CAPACITY + SMALL_SLOTS * SMALL;
 
     /// An outbox with at most `places` sends pending.
-    pub fn new(peers: usize, places: usize) -> Self {
+    pub fn new(rank: u32, peers: usize, places: usize) -> Self {
         Self {
             places: Share::new(places, peers),
             is_stale: false,
-            queues: (0..peers).map(|_| Queue::default()).collect(),
+            queues: PeerMap::around(rank, peers),
+            stranded: 0,
             listed: Vec::new(),
             free_small: (LARGE_SLOTS..Self::OPERATIONS).rev().map(Slot).collect(),
             free_large: (0..LARGE_SLOTS).rev().map(Slot).collect(),
@@ -79,7 +83,7 @@ impl Outbox {
     }
 
     pub fn is_drained(&self) -> bool {
-        self.free_small.len() + self.free_large.len() == Self::OPERATIONS
+        self.free_small.len() + self.free_large.len() + self.stranded == Self::OPERATIONS
     }
 
     /// Whether packets wait for a flush or for the provider.
@@ -101,7 +105,7 @@ impl Outbox {
         head: &[u8],
         payload: &[u8],
     ) -> Result<Posted, Fault> {
-        link.peer(peer)?;
+        link.address_of(peer)?;
         let needed = PREFIX + head.len() + payload.len();
         if !self.make_room(link, peer, needed)? {
             return Ok(Posted::Busy);
@@ -179,7 +183,8 @@ impl Outbox {
         let (mut moved, mut kept) = (false, 0);
         for index in 0..self.listed.len() {
             let peer = self.listed[index];
-            moved |= self.flush_peer(link, peer)?;
+            moved |=
+                self.flush_peer(link, peer).or_else(|it| link.blame(peer, it).map(|_| true))?;
             let queue = &mut self.queues[peer];
             queue.is_listed = !queue.messages.is_empty();
             if queue.is_listed {
@@ -225,6 +230,17 @@ impl Outbox {
         Ok(moved)
     }
 
+    /// Throws away what is queued for a lost peer, and no longer waits for what is pending.
+    pub fn forsake(&mut self, link: &mut Link, peer: usize) {
+        while let Some(Message { slot, .. }) = self.queues[peer].messages.pop_front() {
+            self.give_back(peer, slot);
+        }
+        self.listed.retain(|&other| other != peer);
+        self.queues[peer].is_lost = true;
+        self.stranded += self.queues[peer].held;
+        link.watch.taken(peer);
+    }
+
     /// The peer of a pending operation.
     pub fn peer_of(&self, operation: usize) -> usize {
         self.pending[operation].peer
@@ -234,6 +250,7 @@ impl Outbox {
     pub fn complete(&mut self, link: &mut Link, operation: usize) -> Result<(), Fault> {
         let sent = self.pending[operation];
         self.give_back(sent.peer, Slot(operation));
+        self.stranded -= usize::from(self.queues[sent.peer].is_lost);
         self.places.give_back(sent.peer);
         self.is_stale = true;
         link.finish(sent)

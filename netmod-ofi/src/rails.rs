@@ -6,17 +6,20 @@
 
 use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 
+use std::sync::Arc;
+
 use gpu_attr::Attributes;
 use rankwire_core::{
     Exposure, Fault, Fragment, Limits, Posted, Reason, Registration, Remote, Sink, Sleep, Span,
     Transport,
 };
+use rustc_hash::FxHashMap;
 use rustix::event::epoll;
 use rustix::io::Errno;
 use slab::Slab;
 
 use crate::endpoint::Opened;
-use crate::{Config, Endpoint, OfiTransport, Provider};
+use crate::{Config, Endpoint, Lookup, OfiTransport, Provider};
 
 /// The most NICs that one rank uses.
 pub const MOST_RAILS: usize = 8;
@@ -53,24 +56,39 @@ impl Rails {
         self.0.endpoints.iter().map(Endpoint::address).flat_map(framed).collect()
     }
 
-    /// As [`Endpoint::connect`]. Ranks need not have the same number of NICs.
+    /// As [`Endpoint::connect`].
     pub fn connect(
         self,
         addresses: &[Option<Vec<u8>>],
     ) -> Result<Box<dyn Transport<Attributes>>, Fault> {
-        let parts: Vec<_> = addresses.iter().map(|it| it.as_deref().map(split)).collect();
+        let served: Vec<_> = (0..addresses.len()).filter(|&it| addresses[it].is_some()).collect();
+        let addresses = addresses.to_vec();
+        self.connect_lazily(
+            Arc::new(move |rank| Ok(addresses.get(rank).cloned().flatten())),
+            &served,
+        )
+    }
+
+    /// As [`Endpoint::connect_lazily`]. Ranks need not have the same number of NICs.
+    pub fn connect_lazily(
+        self,
+        lookup: Lookup,
+        checked: &[usize],
+    ) -> Result<Box<dyn Transport<Attributes>>, Fault> {
         let connect = |(rail, endpoint): (usize, Endpoint)| {
-            let on_rail = |parts: &Option<Vec<&[u8]>>| Some(parts.as_ref()?.get(rail)?.to_vec());
-            endpoint.connect(&parts.iter().map(on_rail).collect::<Vec<_>>())
+            let lookup = Arc::clone(&lookup);
+            let on_rail =
+                move |rank| Ok(lookup(rank)?.and_then(|it| Some(split(&it).get(rail)?.to_vec())));
+            endpoint.connect_lazily(Arc::new(on_rail), if rail == 0 { checked } else { &[] })
         };
         let mut rails: Vec<_> =
             self.0.endpoints.into_iter().enumerate().map(connect).collect::<Result<_, _>>()?;
         if rails.len() == 1 {
             return Ok(Box::new(rails.remove(0)));
         }
-        let shared = |parts: &Option<Vec<_>>| parts.as_ref().map_or(1, Vec::len).min(rails.len());
         Ok(Box::new(Striped {
-            shared: parts.iter().map(|it| shared(it) as u8).collect(),
+            shared: FxHashMap::default(),
+            lookup,
             rails,
             registrations: Slab::new(),
             polls_until_idle_poll: 0,
@@ -97,7 +115,8 @@ fn split(address: &[u8]) -> Vec<&[u8]> {
 struct Striped {
     rails: Vec<OfiTransport>,
     /// How many rails each peer has in common with this rank.
-    shared: Vec<u8>,
+    shared: FxHashMap<usize, u16>,
+    lookup: Lookup,
     /// What each rail calls a registered span.
     registrations: Slab<[Registration; MOST_RAILS]>,
     polls_until_idle_poll: u32,
@@ -110,10 +129,13 @@ impl Striped {
     fn route(
         &mut self,
         fragment: Fragment<Attributes>,
-    ) -> (&mut OfiTransport, Fragment<Attributes>) {
+    ) -> Result<(&mut OfiTransport, Fragment<Attributes>), Fault> {
+        if !self.shared.contains_key(&fragment.peer) {
+            let theirs = (self.lookup)(fragment.peer)?.map_or(1, |address| split(&address).len());
+            self.shared.insert(fragment.peer, theirs.min(self.rails.len()) as u16);
+        }
         // The low bits of a lane count the fragments of its message.
-        let shared = self.shared.get(fragment.peer).copied().unwrap_or(1);
-        self.on(usize::from(fragment.lane as u16 % u16::from(shared)), fragment)
+        Ok(self.on(usize::from(fragment.lane as u16 % self.shared[&fragment.peer]), fragment))
     }
 
     fn on(
@@ -162,12 +184,12 @@ impl Transport<Attributes> for Striped {
     }
 
     fn receive_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
-        let (rail, fragment) = self.route(fragment);
+        let (rail, fragment) = self.route(fragment)?;
         rail.receive_fragment(fragment)
     }
 
     fn send_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
-        let (rail, fragment) = self.route(fragment);
+        let (rail, fragment) = self.route(fragment)?;
         rail.send_fragment(fragment)
     }
 
@@ -187,6 +209,11 @@ impl Transport<Attributes> for Striped {
     ) -> Result<Posted, Fault> {
         let (rail, fragment) = self.on(0, fragment);
         rail.access(fragment, remote, writes)
+    }
+
+    fn give_up_on(&mut self, peer: usize) {
+        self.rails.iter_mut().for_each(|rail| rail.give_up_on(peer));
+        self.polls_until_idle_poll = 0;
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use crate::link::Link;
 
-const SCHEME: &[u8] = b"fi_shm://";
+pub(crate) const SCHEME: &[u8] = b"fi_shm://";
 
 /// The links of a job's ranks in this process that have ended. They close with the last one.
 type Ended = Mutex<Vec<Link>>;

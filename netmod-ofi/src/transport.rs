@@ -25,6 +25,9 @@ const STAGED_TCP_FRAGMENT: usize = 320 << 10;
 /// Shorter puts and gets share a message, where each of the provider's would cost a system call.
 const TCP_ACCESS_FROM: usize = 8 << 10;
 
+/// More than the injected messages that can be under way to a peer when it dies.
+const MOST_NAMELESS_FAILURES: u32 = 1 << 16;
+
 /// The libfabric transport of one rank.
 pub struct OfiTransport {
     /// Dropped first: closing the endpoint is what makes the provider let go of all memory.
@@ -34,6 +37,8 @@ pub struct OfiTransport {
     fragments: Fragments,
     registry: Registry,
     completions: Vec<Completion>,
+    /// Counts the failures in a row that named no operation.
+    nameless_failures: u32,
     limits: Limits,
     provider: Provider,
 }
@@ -62,19 +67,20 @@ impl OfiTransport {
         };
         // Buffers are used in turn, so fewer are warmer; over plain TCP the rest waits in sockets.
         let is_plain_tcp = offering.is_tcp() && offering.provider == offering.core();
-        let wanted = if is_plain_tcp { 4 + 2 * link.peers.len() } else { usize::MAX };
+        let wanted = if is_plain_tcp { 4 + 2 * link.size } else { usize::MAX };
         // Packets and fragments each get a share of the provider's queues that the other cannot take.
         let slots = wanted.min(offering.receive_depth / 2).clamp(1, Inbox::OPERATIONS);
         let mut transport = Self {
-            outbox: Outbox::new(link.peers.len(), offering.send_depth / 2),
-            inbox: Inbox::new(link.peers.len(), slots),
+            outbox: Outbox::new(link.rank, link.size, offering.send_depth / 2),
+            inbox: Inbox::new(link.size, slots),
             fragments: Fragments::new(
-                link.peers.len(),
+                link.size,
                 offering.send_depth / 2,
                 offering.receive_depth.saturating_sub(slots),
             ),
             registry: Registry::new(config, limits.hmem),
             completions: Vec::new(),
+            nameless_failures: 0,
             limits,
             provider,
             link,
@@ -94,6 +100,44 @@ impl OfiTransport {
         !self.fragments.is_empty()
             || self.link.watch.has_stalls()
             || self.fragments.was_receive_refused()
+    }
+
+    /// Loses the peer of a failed operation, which then counts as complete, unless it is final.
+    #[cold]
+    fn outlive(&mut self, failure: Failure) -> Result<(), Fault> {
+        let (operation, fault) = (failure.operation, self.fault(failure));
+        let peer = match operation {
+            _ if !self.link.keeps_going => None,
+            // An injected message has no operation, so the launcher must tell whose death failed it.
+            None if self.nameless_failures < MOST_NAMELESS_FAILURES => {
+                self.nameless_failures += 1;
+                tracing::info!("{fault}");
+                return Ok(());
+            }
+            None => None,
+            Some(operation @ Inbox::FIRST_OPERATION..Fragments::FIRST_OPERATION) => {
+                self.inbox.take_broken(&self.link, operation)
+            }
+            Some(operation) => {
+                self.completions.push(Completion { operation, len: 0 });
+                match operation {
+                    ..Inbox::FIRST_OPERATION => Some(self.outbox.peer_of(operation)),
+                    _ => self.fragments.peer_of(operation),
+                }
+            }
+        };
+        let Some(peer) = peer else { return Err(fault) };
+        self.link.blame(peer, fault).map(drop)
+    }
+
+    #[cold]
+    fn report_losses(&mut self, sink: &mut dyn Sink) {
+        for peer in std::mem::take(&mut self.link.losses) {
+            self.outbox.forsake(&mut self.link, peer);
+            self.inbox.forsake(peer);
+            self.fragments.forsake(&mut self.link, peer);
+            sink.peer_lost(peer);
+        }
     }
 
     #[cold]
@@ -122,7 +166,9 @@ impl Transport<Attributes> for OfiTransport {
     fn send_packet(&mut self, peer: usize, head: &[u8], payload: &[u8]) -> Result<Posted, Fault> {
         assert!(head.len() <= MAX_HEAD && payload.len() <= EAGER, "packet beyond the limits");
         let _entered = self.registry.enter();
-        self.outbox.push(&mut self.link, peer, head, payload)
+        self.outbox
+            .push(&mut self.link, peer, head, payload)
+            .or_else(|it| self.link.blame(peer, it))
     }
 
     fn flush(&mut self) -> Result<(), Fault> {
@@ -149,8 +195,10 @@ impl Transport<Attributes> for OfiTransport {
     fn send_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
         let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
         // On a single connection, packets that were left behind would wait for the whole fragment.
-        self.outbox.flush_peer(&mut self.link, fragment.peer)?;
-        self.fragments.send(&mut self.link, &fragment, descriptor, None)
+        self.outbox
+            .flush_peer(&mut self.link, fragment.peer)
+            .and_then(|_| self.fragments.send(&mut self.link, &fragment, descriptor, None))
+            .or_else(|fault| self.link.blame(fragment.peer, fault))
     }
 
     fn expose(&mut self, span: Span<Attributes>) -> Option<Exposure> {
@@ -168,7 +216,13 @@ impl Transport<Attributes> for OfiTransport {
         writes: bool,
     ) -> Result<Posted, Fault> {
         let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
-        self.fragments.send(&mut self.link, &fragment, descriptor, Some((remote, writes)))
+        self.fragments
+            .send(&mut self.link, &fragment, descriptor, Some((remote, writes)))
+            .or_else(|fault| self.link.blame(fragment.peer, fault))
+    }
+
+    fn give_up_on(&mut self, peer: usize) {
+        self.link.lose(peer);
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
@@ -179,8 +233,15 @@ impl Transport<Attributes> for OfiTransport {
             match failure.operation {
                 Some(operation @ Inbox::FIRST_OPERATION..Fragments::FIRST_OPERATION)
                     if self.inbox.excuse(&mut self.link, operation) => {}
-                _ => return Err(self.fault(failure)),
+                _ => self.outlive(failure)?,
             }
+        } else {
+            self.nameless_failures = 0;
+        }
+        // The engine must know of a loss before the peer's fragments end.
+        let has_losses = !self.link.losses.is_empty();
+        if has_losses {
+            self.report_losses(sink);
         }
         for &Completion { operation, len } in &self.completions {
             match operation {
@@ -192,7 +253,7 @@ impl Transport<Attributes> for OfiTransport {
             }?;
         }
         self.inbox.post(&mut self.link)?;
-        Ok(flushed || !self.completions.is_empty())
+        Ok(flushed || has_losses || !self.completions.is_empty())
     }
 
     fn is_drained(&self) -> bool {
@@ -206,7 +267,7 @@ impl Transport<Attributes> for OfiTransport {
         if is_retrying {
             return Sleep::Timed;
         }
-        if self.outbox.needs_flush() {
+        if self.outbox.needs_flush() || !self.link.losses.is_empty() {
             return Sleep::NotNow;
         }
         let _entered = self.registry.enter();

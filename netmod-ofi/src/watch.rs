@@ -18,8 +18,8 @@ use crate::fabric::Offering;
 /// The peers to which the last send was refused.
 pub(crate) struct Watch {
     timeout: Duration,
-    /// Where each rank listens, if over TCP.
-    listeners: Vec<Option<SocketAddr>>,
+    /// Where each rank that has been sent to listens, if over TCP.
+    pub listeners: FxHashMap<usize, SocketAddr>,
     stalls: FxHashMap<usize, Stall>,
 }
 
@@ -33,8 +33,8 @@ enum Stall {
 }
 
 impl Watch {
-    pub fn new(timeout: Duration, listeners: Vec<Option<SocketAddr>>) -> Self {
-        Self { timeout, listeners, stalls: FxHashMap::default() }
+    pub fn new(timeout: Duration) -> Self {
+        Self { timeout, listeners: FxHashMap::default(), stalls: FxHashMap::default() }
     }
 
     /// Whether a send awaits a retry, which no descriptor announces.
@@ -52,7 +52,7 @@ impl Watch {
     #[cold]
     pub fn refused(&mut self, rank: usize, offering: &Offering) -> Result<(), Fault> {
         let stall = self.stalls.entry(rank).or_insert_with(|| Stall::Young(Instant::now()));
-        match (&*stall, self.listeners[rank]) {
+        match (&*stall, self.listeners.get(&rank).copied()) {
             (Stall::Young(since), Some(listener)) if since.elapsed() > self.timeout / 4 => {
                 let family =
                     if listener.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };

@@ -51,14 +51,20 @@ impl Endpoint {
         if addresses.len() != self.size {
             return Err(misuse(format!("{} addresses for {} ranks", addresses.len(), self.size)));
         }
-        let mut ranks = Vec::new();
-        for (rank, bytes) in addresses.iter().enumerate() {
-            if rank == self.rank {
-                ranks.push((rank, self.address));
-            } else if let Some(bytes) = bytes {
-                ranks.push((rank, self.parse_neighbour(rank, bytes)?));
-            }
+        let served = addresses.iter().enumerate();
+        self.connect_to(served.filter_map(|(rank, bytes)| Some((rank, bytes.as_deref()?))))
+    }
+
+    /// As [`Self::connect`], given only the ranks to be served, each with its address.
+    pub fn connect_to<'a>(
+        self,
+        served: impl Iterator<Item = (usize, &'a [u8])>,
+    ) -> Result<ShmTransport, Fault> {
+        let mut ranks = vec![(self.rank, self.address)];
+        for (rank, bytes) in served.filter(|&(rank, _)| rank != self.rank) {
+            ranks.push((rank, self.parse_neighbour(rank, bytes)?));
         }
+        ranks.sort_by_key(|&(rank, _)| rank);
         if ranks.len() > MAX_MEMBERS {
             let count = ranks.len();
             return Err(misuse(format!("{count} ranks on one node; run at most {MAX_MEMBERS}")));

@@ -413,6 +413,14 @@ impl Transport<Attributes> for ShmTransport {
         self.copiers.host.mappings.locate(span)
     }
 
+    fn give_up_on(&mut self, peer: usize) {
+        if let Ok(member) = self.member(peer) {
+            self.node.watch(member);
+            self.node.look_thoroughly();
+            self.plain_polls = 0;
+        }
+    }
+
     fn expose_to(&mut self, peer: usize) -> bool {
         self.member(peer).is_ok_and(|peer| self.copiers.host.mappings.expose_to(&self.node, peer))
     }

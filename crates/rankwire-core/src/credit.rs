@@ -88,7 +88,7 @@ impl Budget {
 
     /// Takes back what it can of a sender's loans, from the credit that the sender is owed.
     pub fn reclaim(&mut self, account: &mut Account) {
-        let repaid = account.owed.min(account.window - self.share);
+        let repaid = account.owed.min(account.window.saturating_sub(self.share));
         self.free += repaid;
         (account.window, account.owed) = (account.window - repaid, account.owed - repaid);
     }

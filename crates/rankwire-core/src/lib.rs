@@ -13,6 +13,8 @@ mod fault;
 pub mod file;
 mod layout;
 mod matcher;
+mod node_map;
+mod peer_map;
 mod plan;
 mod report;
 mod request;
@@ -24,15 +26,20 @@ mod span;
 mod spares;
 mod staging;
 mod stats;
+mod survey;
 mod transport;
 mod wire;
 
 pub use buffer::{Buffer, Strided};
 pub use copier::Copier;
-pub use engine::{Claimed, Config, Engine, Holdings, Observer, SendMode, Started};
+pub use engine::{
+    Claimed, Config, Engine, Holdings, Links, Observer, Roster, SendMode, Started, Vote,
+};
 pub use envelope::{Envelope, Pattern};
 pub use fault::Fault;
 pub use layout::{Axis, Layout, LayoutError, Order, Run};
+pub use node_map::NodeMap;
+pub use peer_map::PeerMap;
 pub use plan::{Path, Plan, plan};
 pub use report::{Failure, Report};
 pub use request::{Request, RequestId, RequestKind, Requests};
@@ -41,6 +48,7 @@ pub use slots::Slots;
 pub use span::Span;
 pub use staging::StagingPool;
 pub use stats::{Stats, Tally, Traffic};
+pub use survey::{RADIX, Survey};
 pub use transport::{
     Attached, Exposure, Fragment, LANE_BITS, Limits, MAX_HEAD, Mappable, Offer, Posted,
     Registration, Remote, SharedMemory, Sink, Sleep, Token, Transport,

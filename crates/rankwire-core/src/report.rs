@@ -7,7 +7,7 @@ use crate::{Envelope, Fault, Path};
 pub enum Failure {
     /// The message is longer than the receive, which holds its first bytes.
     Truncated,
-    /// The receive was cancelled before it matched.
+    /// It was cancelled before it matched.
     Cancelled,
     /// The peer finalized without sending, or without receiving, this message.
     PeerFinalized,
@@ -15,6 +15,8 @@ pub enum Failure {
     SenderFailed,
     /// This many operations are pending already.
     TooMany(usize),
+    /// Some rank has revoked the communicator.
+    Revoked,
     /// This rank has finalized.
     Finalized,
     /// A transport, a GPU or a peer has failed.

@@ -330,6 +330,10 @@ pub trait Transport<A>: Send {
         None
     }
 
+    /// Hears from elsewhere that a peer has died. A poll then [reports](Sink::peer_lost) it, unless
+    /// one has already.
+    fn give_up_on(&mut self, _peer: usize) {}
+
     /// Does a bounded amount of work and reports events. Returns whether anything moved.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault>;
 

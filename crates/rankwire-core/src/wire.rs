@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{LANE_BITS, MAX_HEAD};
 
 /// Changes with every change to the frames; ranks compare it at start-up.
-pub const WIRE_VERSION: u32 = 3;
+pub const WIRE_VERSION: u32 = 4;
 
 /// What a frame is, and so what follows its [`Header`].
 pub(crate) mod kind {
@@ -27,6 +27,10 @@ pub(crate) mod kind {
     pub const GOODBYE: u8 = 7;
     /// Nothing: the sender wants a `GOODBYE` when the receiver finalizes.
     pub const KNOCK: u8 = 8;
+    /// The serial of an earlier RTS, which the sender wants back unless it has matched.
+    pub const CANCEL: u8 = 9;
+    /// Words about a revocation or an agreement.
+    pub const NOTICE: u8 = 10;
 }
 
 pub(crate) mod flag {
@@ -42,8 +46,16 @@ pub(crate) mod flag {
     pub const UNPAID: u8 = 16;
     /// RTS: the sender asks for more credit.
     pub const ASKS: u8 = 32;
+    /// CTS: the message had not matched when its `CANCEL` came, and never will.
+    pub const CANCELLED: u8 = 64;
+    /// CTS: the message was turned away, since its communicator is revoked.
+    pub const REVOKED: u8 = 128;
+    /// Notice: the next such frame continues it.
+    pub const MORE: u8 = 1;
     /// All that an RTS may carry.
     pub const OF_RTS: u8 = GATED | PAID | UNPAID | ASKS;
+    /// Never sent: the receiver notes that a matched probe has taken an RTS.
+    pub const CLAIMED: u8 = 64;
     /// Never sent: the receiver notes that it has answered an RTS with a CTS for one payload.
     pub const CLEARED: u8 = 128;
 }

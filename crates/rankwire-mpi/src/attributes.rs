@@ -115,7 +115,7 @@ pub fn copy_all(attributes: &Attributes, object: Handle) -> Result<Attributes> {
 
 /// The program gets a pointer to the value, which must stay.
 fn predefined(id: i32, comm: &comm::Comm) -> Option<&'static AtomicI32> {
-    static VALUES: [AtomicI32; 7] = [const { AtomicI32::new(0) }; 7];
+    static VALUES: [AtomicI32; 8] = [const { AtomicI32::new(0) }; 8];
     let value = match id {
         TAG_UB => i32::MAX,
         IO => ANY_SOURCE,
@@ -123,6 +123,7 @@ fn predefined(id: i32, comm: &comm::Comm) -> Option<&'static AtomicI32> {
         WTIME_IS_GLOBAL => 0,
         APPNUM => comm.ranks.program_index()?.try_into().ok()?,
         LASTUSEDCODE => error::last_used_class(),
+        X_FT => comm.ranks.outlives_ranks().into(),
         _ => return None,
     };
     Some(&VALUES[(id - TAG_UB) as usize]).inspect(|place| place.store(value, Relaxed))
@@ -142,7 +143,7 @@ pub fn comm_set_attr(comm: Handle, id: i32, value: Ptr<u8>) -> Result {
 
 pub fn comm_get_attr(comm: Handle, id: i32, out: Ptr<u8>, flag: Ptr<i32>) -> Result {
     let comm = comm::get(comm)?;
-    if !(TAG_UB..=UNIVERSE_SIZE).contains(&id) {
+    if !(TAG_UB..=X_FT).contains(&id) {
         return get(&comm.attributes, key(Owner::Comm, id)?, out, flag);
     }
     let value = predefined(id, &comm);

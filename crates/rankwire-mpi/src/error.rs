@@ -100,7 +100,11 @@ impl From<rankwire::Error> for Error {
             ErrorKind::InvalidArgument => ERR_ARG,
             ErrorKind::Truncated => ERR_TRUNCATE,
             ErrorKind::Mismatch => ERR_NOT_SAME,
+            ErrorKind::PeerFailed if comm::any().is_some_and(|it| it.outlives_ranks()) => {
+                X_ERR_PROC_FAILED
+            }
             ErrorKind::PeerFailed => ERR_PROC_ABORTED,
+            ErrorKind::Revoked => X_ERR_REVOKED,
             ErrorKind::OutsideWindow => ERR_RMA_RANGE,
             ErrorKind::WrongEpoch => ERR_RMA_SYNC,
             ErrorKind::Unsupported => ERR_UNSUPPORTED_OPERATION,

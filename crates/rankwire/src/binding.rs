@@ -258,11 +258,12 @@ impl Pool {
         self.0.worker.engine.complete(id);
     }
 
-    /// Cancels a request if it has not matched, and says whether it did.
+    /// Cancels a request if it has not matched, and says whether it did. A send learns that later.
     ///
     /// # Safety
     /// As for [`Self::give_up`].
     pub unsafe fn cancel(&mut self, id: RequestId) -> bool {
+        self.0.worker.engine.cancel_send(id);
         self.0.cancel(id)
     }
 

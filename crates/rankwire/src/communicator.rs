@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use qcell::QCell;
+use rankwire_core::collective::Topology;
 use rustc_hash::FxHashMap;
 
 use crate::collective::{Channel, MessageSpace};
@@ -30,7 +31,13 @@ pub(crate) struct Context {
     /// Even. Users' messages carry it, and those of collectives the next number.
     pub id: u32,
     pub rank: usize,
+    /// The ranks that its messages name, which in an inter-communicator are the remote group.
     pub members: Members,
+    pub groups: Groups,
+    /// All its ranks. The engine knows the communicator while this is kept.
+    pub roster: Option<Arc<Members>>,
+    /// Made for the first collective, and shared with duplicates.
+    pub topology: Arc<OnceLock<Topology>>,
     /// That of a persistent collective, whose messages stay apart from the communicator's.
     pub own_space: Option<Box<MessageSpace>>,
     /// See [`binding::allow_spare_room`](crate::binding::allow_spare_room).
@@ -38,10 +45,77 @@ pub(crate) struct Context {
     pub channel: OnceLock<Box<QCell<Channel>>>,
 }
 
+/// How a communicator's ranks are divided.
+#[derive(Clone)]
+pub(crate) enum Groups {
+    One,
+    /// It is an inter-communicator.
+    Two(Box<Inter>),
+    /// It carries an inter-communicator's collectives, and this many ranks are of the first group.
+    Joined(usize),
+}
+
+#[derive(Clone)]
+pub(crate) struct Inter {
+    pub local: Members,
+    /// Whether the local group comes first in `both`.
+    pub is_first: bool,
+    /// Both groups as one, under the same id.
+    pub both: Arc<Context>,
+}
+
 impl Context {
     pub fn new(progress: Arc<Progress>, id: u32, rank: usize, members: Members) -> Self {
-        let (own_space, allows_spare_room, channel) = Default::default();
-        Self { progress, id, rank, members, own_space, allows_spare_room, channel }
+        let (topology, own_space, allows_spare_room, channel) = Default::default();
+        let groups = Groups::One;
+        Self {
+            progress,
+            id,
+            rank,
+            members,
+            groups,
+            roster: None,
+            topology,
+            own_space,
+            allows_spare_room,
+            channel,
+        }
+    }
+
+    /// The same ranks under an id. That of a persistent collective gets a space of its own.
+    pub fn twin(&self, progress: &Arc<Progress>, id: u32, is_persistent: bool) -> Self {
+        let mut groups = self.groups.clone();
+        if let Groups::Two(inter) = &mut groups {
+            inter.both = Arc::new(inter.both.twin(progress, id, is_persistent));
+        }
+        Self {
+            groups,
+            topology: Arc::clone(&self.topology),
+            roster: self.roster.clone().filter(|_| is_persistent),
+            own_space: is_persistent.then(Box::default),
+            allows_spare_room: self.allows_spare_room().into(),
+            ..Self::new(Arc::clone(progress), id, self.rank, self.members.clone())
+        }
+    }
+
+    #[inline(always)]
+    pub fn inter(&self) -> Option<&Inter> {
+        match &self.groups {
+            Groups::Two(inter) => Some(inter),
+            _ => None,
+        }
+    }
+
+    /// The group of which this rank is a member.
+    #[inline(always)]
+    pub fn local(&self) -> &Members {
+        self.inter().map_or(&self.members, |inter| &inter.local)
+    }
+
+    /// The context that has all the ranks, and carries the collectives.
+    #[inline(always)]
+    pub fn whole(self: &Arc<Self>) -> &Arc<Self> {
+        self.inter().map_or(self, |inter| &inter.both)
     }
 
     #[inline]
@@ -62,14 +136,14 @@ impl Context {
     }
 }
 
-/// The job's ranks that are in a communicator, in its order.
+/// The job's ranks that are in a communicator, in its order. Cheap to clone.
 #[derive(Clone, Debug)]
 pub(crate) enum Members {
     /// The job's first so many ranks, in its order.
     First(usize),
     Listed {
-        in_job: Vec<u32>,
-        position: FxHashMap<u32, u32>,
+        in_job: Arc<[u32]>,
+        position: Arc<FxHashMap<u32, u32>>,
     },
 }
 
@@ -78,7 +152,13 @@ impl Members {
         if in_job.iter().copied().eq(0..in_job.len() as u32) {
             return Self::First(in_job.len());
         }
-        Self::Listed { position: in_job.iter().copied().zip(0..).collect(), in_job }
+        let position = Arc::new(in_job.iter().copied().zip(0..).collect());
+        Self::Listed { position, in_job: in_job.into() }
+    }
+
+    /// The job's rank of each member.
+    pub fn iter(&self) -> impl Iterator<Item = u32> + Clone {
+        (0..self.len()).filter_map(|rank| self.find(rank))
     }
 
     #[inline]
@@ -128,16 +208,30 @@ impl Members {
     }
 }
 
+impl rankwire_core::Roster for Members {
+    fn size(&self) -> u32 {
+        self.len() as u32
+    }
+
+    fn peer(&self, position: u32) -> u32 {
+        self.find(position as usize).expect("the engine names a member")
+    }
+
+    fn position(&self, peer: u32) -> Option<u32> {
+        Members::position(self, peer)
+    }
+}
+
 impl Communicator {
-    /// A communicator of the same job. Its members have agreed on `id`.
-    pub(crate) fn new(
-        membership: Arc<Membership>,
-        progress: Arc<Progress>,
-        id: u32,
-        rank: usize,
-        members: Members,
-    ) -> Self {
-        let context = Context::new(progress, id, rank, members);
+    /// Its members have agreed on the context's id.
+    pub(crate) fn new(membership: Arc<Membership>, mut context: Context) -> Self {
+        if context.id != crate::topology::FOUNDERS_ID {
+            let whole = context.inter().map_or(&context, |inter| &inter.both);
+            let (roster, own) = (Arc::new(whole.members.clone()), whole.rank as u32);
+            let known = Arc::downgrade(&roster);
+            context.progress.enter().worker.engine.enrol(context.id, known, own);
+            context.roster = Some(roster);
+        }
         Self { context: Arc::new(context), membership }
     }
 
@@ -147,16 +241,22 @@ impl Communicator {
         self.context.rank
     }
 
-    /// The number of ranks.
+    /// The number of ranks. An inter-communicator counts those of this rank's group.
     #[inline]
     pub fn size(&self) -> usize {
-        self.context.members.len()
+        self.context.local().len()
     }
 
     /// This rank's number among the job's ranks on its node, by which to pick a GPU.
     pub fn local_rank(&self) -> usize {
         let Membership { nodes, rank, .. } = &*self.membership;
-        nodes[..*rank].iter().filter(|&&node| node == nodes[*rank]).count()
+        nodes.neighbours(*rank).take_while(|other| other < rank).count()
+    }
+
+    /// A number for this rank's node, which the job's other nodes do not have.
+    #[doc(hidden)]
+    pub fn node(&self) -> usize {
+        self.membership.nodes.node_of(self.membership.rank)
     }
 
     /// Which of the programs on the launcher's command line this rank runs: MPI's `MPI_APPNUM`.
@@ -168,7 +268,7 @@ impl Communicator {
     /// Leaves the job, for all of this rank's communicators.
     ///
     /// Every send is delivered first, dropped ones too. Receives that have not matched fail, as do
-    /// later calls. It returns once every rank has finalized.
+    /// later calls. It returns once every rank has finalized, or has died in a job that outlives it.
     pub fn finalize(self) -> Result<()> {
         self.membership.finalize()
     }

@@ -28,6 +28,8 @@ pub enum ErrorKind {
     PeerFinalized,
     /// A peer died, or could not do its part.
     PeerFailed,
+    /// Some rank has revoked the communicator.
+    Revoked,
     /// This rank has finalized.
     Finalized,
     /// A stated limit was passed.

@@ -26,6 +26,7 @@ fn main() -> ExitCode {
     let ring: Trials = named![each_rank_hears_the_one_before];
     let programs = [
         ("ring", ring),
+        ("primes", named![the_count_is_right_though_ranks_die]),
         ("heat", heat::TRIALS),
         ("relay", relay::TRIALS),
         ("cholesky", cholesky::TRIALS),
@@ -54,4 +55,9 @@ fn each_rank_hears_the_one_before(folder: &Folder) {
     for (rank, before) in [(0, 2), (1, 0), (2, 1)] {
         assert!(printed.contains(&format!("rank {rank} got {before} from")), "{printed}");
     }
+}
+
+fn the_count_is_right_though_ranks_die(folder: &Folder) {
+    let printed = folder.launch(4, "--keep-going primes --lose 0 --lose 2").succeeds();
+    assert!(printed.contains("2 ranks found 78498 primes below 1000000"), "{printed}");
 }

@@ -211,6 +211,16 @@ impl Fabric {
         })
     }
 
+    /// Has a pending operation end with an error, unless the provider has begun it.
+    pub fn cancel(&mut self, operation: usize) {
+        let context = self.operations.scratch(operation).cast();
+        // SAFETY: the endpoint is open, and the context is only compared.
+        unsafe {
+            let endpoint = self.endpoint;
+            let _: isize = call!((*endpoint).ops, cancel(&raw mut (*endpoint).fid, context));
+        }
+    }
+
     /// Lets the provider work, and appends some of the operations that have ended.
     #[inline]
     pub fn read(&mut self, completions: &mut Vec<Completion>) -> Result<(), Failure> {

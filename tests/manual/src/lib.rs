@@ -29,6 +29,7 @@ pages! {
     launcher: "docs/launcher.md",
     layouts: "docs/layouts.md",
     limits: "docs/limits.md",
+    recovery: "docs/recovery.md",
     mpi: "docs/mpi.md",
     networks: "docs/networks.md",
     performance: "docs/performance.md",

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use rankwire_core::{
-    Claimed, Engine, Envelope, Failure, Fault, Pattern, Report, RequestId, SendMode, Started,
-    Transport,
+    Claimed, Engine, Envelope, Failure, Fault, Links, Pattern, Report, RequestId, SendMode,
+    Started, Transport,
 };
 
 use crate::buffers::UserBuffer;
@@ -61,10 +61,14 @@ impl Job {
             let transport = |link| -> Box<dyn Transport<RegionId>> {
                 Box::new(SimulatedTransport::new(fabric.clone(), rank, link))
             };
-            let links: Vec<_> = (0..setup.ranks).map(|peer| setup.link(rank, peer)).collect();
+            let founders = if setup.adds_peers { 0 } else { setup.ranks };
+            let first = rank - rank % setup.node_size.max(1);
+            let near = (first..founders.min(first + setup.node_size)).map(|peer| (peer as u32, 1));
+            let links = Links::new(founders, 0, near);
             let (transports, host) = (vec![transport(0), transport(1)], UNTRACKED);
             let copier = Box::new(SimulatedCopier::new(fabric.clone()));
-            let engine = Engine::new(transports, &links, copier, host, setup.config);
+            let mut engine = Engine::new(transports, links, copier, host, setup.config);
+            (founders..setup.ranks).for_each(|peer| _ = engine.add_peer(setup.link(rank, peer)));
             let (model, pending, unwatched, claimed) = Default::default();
             Rank { engine, model, pending, unwatched, claimed }
         };
@@ -280,11 +284,23 @@ impl Job {
         self.ranks[rank].model.close();
     }
 
-    /// Ends a rank at once, and has the others go on.
-    pub fn lose(&mut self, victim: usize) {
+    /// Ends a rank at once, and tells nobody. What it has sent is still on its way.
+    pub fn end_silently(&mut self, victim: usize) {
         (self.is_doomed, self.victim) = (true, Some(victim));
         self.fabric.get().setup.survives = true;
         self.ranks[victim].engine.abandon(Fault::PeerLost(victim));
+    }
+
+    /// Makes progress on a rank whose engine is called directly, so that the model knows nothing.
+    /// Returns how many packets it took in.
+    pub fn progress_unmodelled(&mut self, rank: usize) -> usize {
+        self.ranks[rank].engine.progress();
+        self.fabric.get().arrivals.drain(..).count()
+    }
+
+    /// Ends a rank at once, and has the others go on.
+    pub fn lose(&mut self, victim: usize) {
+        self.end_silently(victim);
         for rank in (0..self.ranks.len()).filter(|&rank| rank != victim) {
             self.fabric.get().report_death(rank, victim);
         }

@@ -39,6 +39,8 @@ pub struct Setup {
     pub copies_strided: bool,
     /// Whether the first fragment of a transfer waits until no other comes.
     pub has_stragglers: bool,
+    /// Whether the engines add their peers while running, as they would those of another job.
+    pub adds_peers: bool,
 }
 
 impl Setup {
@@ -79,6 +81,7 @@ impl Setup {
             takes_layouts: true,
             copies_strided: true,
             has_stragglers: false,
+            adds_peers: false,
         }
     }
 

@@ -239,6 +239,15 @@ impl Transport<RegionId> for SimulatedTransport {
         }
     }
 
+    fn give_up_on(&mut self, peer: usize) {
+        let fabric = &mut *self.fabric.get();
+        let port = self.port(fabric);
+        let is_due = port.events.iter().any(|it| matches!(it, Event::Lost(lost) if *lost == peer));
+        if !is_due && !port.lost.contains(&peer) {
+            fabric.report_death(self.rank, peer);
+        }
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let events = self.fabric.get().advance(self.rank, self.link)?;
         let (mut moved, mut verdicts) = (!events.is_empty(), Vec::new());

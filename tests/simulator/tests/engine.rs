@@ -275,3 +275,13 @@ fn one_sided_operations_follow_the_model() {
         Job::new(seed, setup).use_window(6);
     });
 }
+
+#[test]
+fn peers_that_are_added_while_running_follow_the_model() {
+    for_seeds(20, |seed| {
+        let mut job = Job::new(seed, Setup { adds_peers: true, ..Setup::random(seed, 3) });
+        job.churn(1000);
+        job.drain();
+        job.finalize();
+    });
+}

@@ -127,6 +127,9 @@ pub struct Call {
     pub has_room: bool,
     /// This rank combines in scratch memory only, copying its input there and its result back.
     pub staged: bool,
+    /// Data passes from each of the topology's two groups to the other. A root is then counted
+    /// among all ranks, and blocks among the other group's, except those of a reduction.
+    pub is_between_groups: bool,
     /// What the ranks have agreed.
     pub placement: Placement,
 }
@@ -135,7 +138,15 @@ impl Call {
     /// A call that is not staged, placed on the host.
     #[inline]
     pub fn new(collective: Collective, in_place: bool) -> Self {
-        Self { collective, in_place, has_room: false, staged: false, placement: Placement::Host }
+        let placement = Placement::Host;
+        Self {
+            collective,
+            in_place,
+            has_room: false,
+            staged: false,
+            is_between_groups: false,
+            placement,
+        }
     }
 
     /// Whether a message may be shorter than its receive. Those of an allgather are whole blocks.
@@ -149,7 +160,7 @@ impl Call {
     #[inline]
     pub fn long_copy(&self, ranks: usize, is_one_node: bool) -> Option<usize> {
         const LONG: usize = 512 << 10;
-        (ranks > 2 && is_one_node).then_some(())?;
+        (ranks > 2 && is_one_node && !self.is_between_groups).then_some(())?;
         let len = match &self.collective {
             &Collective::Broadcast { len, .. } => len,
             Collective::Allgather { blocks, .. } => (0..ranks).map(|it| blocks.of(it).len()).sum(),
@@ -162,7 +173,9 @@ impl Call {
     #[inline]
     pub fn large_reduction(&self) -> Option<&Reduction> {
         match &self.collective {
-            Collective::Reduce(reduction) if reduction.len > SMALL_REDUCTION => Some(reduction),
+            Collective::Reduce(reduction) if reduction.len > SMALL_REDUCTION => {
+                (!self.is_between_groups).then_some(reduction)
+            }
             _ => None,
         }
     }

@@ -44,7 +44,7 @@ impl Schedule {
         }
         // A ring that visits the ranks node by node enters each node once.
         let nodes = seat.topology.grouping(true);
-        let before = |distance| nodes.order[(nodes.position[seat.rank] + size - distance) % size];
+        let before = |distance| nodes.rank_at((nodes.position(seat.rank) + size - distance) % size);
         // A block far above the mean goes in segments, or each round would wait for all of it.
         let segments = |distance| {
             let whole = if distance == 0 { input } else { block(before(distance)) };

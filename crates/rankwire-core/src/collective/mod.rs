@@ -5,6 +5,7 @@
 
 mod call;
 mod exchange;
+mod inter;
 mod neighbours;
 mod ranges;
 mod reduction;
@@ -14,6 +15,7 @@ mod tag;
 mod topology;
 
 pub use call::{Blocks, Call, Collective, Placement, Reduction, SMALL_REDUCTION, Share};
+pub use inter::NOT_THE_ROOT;
 pub use neighbours::{Bundle, Edge, Edges, bundle};
 pub use ranges::Ranges;
 pub use reduction::Order;

@@ -15,7 +15,7 @@ use super::{
 /// On one node, what a rank receives should still be in its cache when it is combined.
 const CACHED_SEGMENT: usize = 512 << 10;
 /// Between nodes, each message also has to pay for its handshake.
-const NETWORK_SEGMENT: usize = 4 << 20;
+pub(super) const NETWORK_SEGMENT: usize = 4 << 20;
 /// A GPU combines this much in little more than the time that it takes to start.
 const GPU_SEGMENT: usize = 16 << 20;
 
@@ -163,6 +163,23 @@ impl Schedule {
         (end < len).then_some(end)
     }
 
+    /// Combines the inputs at rank 0, and says where in its scratch memory the result is.
+    pub(super) fn reduce_to_first(
+        &mut self,
+        seat: Seat<'_>,
+        input: Place,
+        commutes: bool,
+        staged: bool,
+    ) -> Place {
+        let (result, spare) = (self.scratch(input.len), self.scratch(input.len));
+        let mut partial = Partial { value: input, result, spare };
+        if staged {
+            self.settle(&mut partial);
+        }
+        self.reduce_to_root(seat, commutes, 0, partial);
+        result
+    }
+
     /// Moves the partial result to where the result belongs, if it is not there.
     #[inline]
     fn settle(&mut self, partial: &mut Partial) {
@@ -286,14 +303,14 @@ impl Schedule {
 
         // The slices are packed node by node, unless the input is like that already.
         let nodes = seat.topology.grouping(reduction.commutes);
-        let next = |end: &mut usize, &rank| Some(replace(end, *end + slice(rank).len)..*end);
-        let ranges: Ranges = nodes.order.iter().scan(0, next).collect();
+        let next = |end: &mut usize, rank| Some(replace(end, *end + slice(rank).len)..*end);
+        let ranges: Ranges = nodes.order().scan(0, next).collect();
         let (packed, len) =
-            (|rank: usize| ranges[nodes.position[rank]].clone(), ranges[seat.size - 1].end);
+            (|rank: usize| ranges[nodes.position(rank)].clone(), ranges[seat.size - 1].end);
         let (result, spare) = (self.scratch(len), self.scratch(len));
         let mut partial = Partial { value: input, result, spare };
-        if staged || !is_whole || !nodes.order.is_sorted() {
-            nodes.order.iter().for_each(|&rank| self.copy(result.part(packed(rank)), slice(rank)));
+        if staged || !is_whole || !nodes.order().is_sorted() {
+            nodes.order().for_each(|rank| self.copy(result.part(packed(rank)), slice(rank)));
             self.wait();
             partial.value = result;
         }

@@ -79,6 +79,8 @@ pub struct Schedule {
     reserved: usize,
     scratch_len: usize,
     pub(super) placement: Placement,
+    /// Is added to the peers of the steps that are being planned within one of two groups.
+    pub(super) first_peer: usize,
 }
 
 impl Schedule {
@@ -98,6 +100,7 @@ impl Schedule {
         let seat = Seat { topology, rank, size: topology.size(), in_place: call.in_place };
         let mut next = None;
         match &call.collective {
+            _ if call.is_between_groups => next = self.between_groups(seat, call, start),
             Collective::Barrier => self.barrier(seat),
             &Collective::Broadcast { root, len } => match call.placement {
                 Placement::OneGpu { .. } => self.broadcast_from_root(seat, root, len),
@@ -143,13 +146,13 @@ impl Schedule {
 
     #[inline]
     pub(super) fn send(&mut self, peer: usize, from: Place) {
-        self.steps.push(Step::Send { peer, from });
+        self.steps.push(Step::Send { peer: self.first_peer + peer, from });
     }
 
     #[inline]
     pub(super) fn receive(&mut self, peer: usize, to: Place) {
         let to = self.written(to);
-        self.steps.push(Step::Receive { peer, to });
+        self.steps.push(Step::Receive { peer: self.first_peer + peer, to });
     }
 
     /// Copies that continue each other become one, since each may cost a driver call.

@@ -64,22 +64,24 @@ impl Call {
     #[inline(always)]
     pub fn signature(&self) -> u32 {
         let even = |blocks: &Blocks| match blocks {
-            Blocks::Even(len) if !self.has_room => *len as u64 + 1,
+            Blocks::Even(len) if !(self.has_room | self.is_between_groups) => *len as u64 + 1,
             _ => 0,
         };
+        // Two groups have different blocks.
+        let digest = |blocks: &Blocks| if self.is_between_groups { 0 } else { blocks.digest() };
         let (kind, root, len, detail) = match &self.collective {
             Collective::Barrier => (0, 0, 0, 0),
             Collective::Broadcast { root, len } => (1, *root, *len as u64, 0),
             Collective::Gather { root, blocks, .. } => (2, *root, even(blocks), 0),
             Collective::Scatter { root, blocks, .. } => (3, *root, even(blocks), 0),
-            Collective::Allgather { blocks, .. } => (4, 0, blocks.digest(), 0),
+            Collective::Allgather { blocks, .. } => (4, 0, digest(blocks), 0),
             Collective::Alltoall { received, .. } => (5, 0, even(received), self.in_place.into()),
             Collective::Reduce(reduction) => {
                 let len = reduction.len as u64;
                 let (kind, root, len) = match &reduction.share {
                     Share::All => (6, 0, len),
                     Share::Root(root) => (7, *root, len),
-                    Share::Scattered(blocks) => (8, 0, blocks.digest()),
+                    Share::Scattered(blocks) => (8, 0, digest(blocks)),
                     Share::Inclusive => (9, 0, len),
                     Share::Exclusive => (10, 0, len),
                 };

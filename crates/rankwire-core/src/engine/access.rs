@@ -24,7 +24,7 @@ impl<A: Copy> Engine<A> {
         );
         let is_taken = !span.is_device() || limits.hmem && self.config.hmem_allowed;
         let obstacle =
-            self.obstacle(self.requests.count(kind)).or_else(|| self.silence_of(Some(to.peer)));
+            self.obstacle(self.requests.count(kind)).or_else(|| self.silence_of(to.peer));
         (is_taken && obstacle.is_none()).then_some(())?;
         let registration = self.transport_for(to.peer).register(span, !writes).ok()?;
         let (id, request) = self.requests.insert(kind);

@@ -154,6 +154,19 @@ impl Arrivals {
         self.matcher.take(pattern)
     }
 
+    /// Keeps the sender of a claimed message from cancelling it.
+    pub fn note_claimed(&mut self, key: u32) {
+        if let Message::Announced(announcement) = self.unmatched[key as usize] {
+            self.announcements[announcement as usize].flags |= flag::CLAIMED;
+        }
+    }
+
+    /// Takes out a message that is not claimed.
+    pub fn withdraw(&mut self, key: u32) -> (Envelope, Message) {
+        self.matcher.remove(key);
+        self.take(key)
+    }
+
     /// Takes a claimed message out.
     #[inline]
     pub fn take(&mut self, key: u32) -> (Envelope, Message) {

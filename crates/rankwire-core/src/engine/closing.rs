@@ -23,7 +23,7 @@ impl<A: Copy> Engine<A> {
         for (envelope, message) in self.arrivals.take_all() {
             self.turn_away(envelope, message);
         }
-        for peer in 0..self.endpoints.ranks() as u32 {
+        for peer in self.endpoints.contacts().to_vec() {
             if self.endpoints.find(peer).is_some_and(|endpoint| endpoint.is_in_touch()) {
                 self.say_goodbye(peer);
             }
@@ -78,6 +78,11 @@ impl<A: Copy> Engine<A> {
         self.fault.as_ref()
     }
 
+    /// Why nothing can be posted any more, if this engine has stopped or is closing.
+    pub fn stoppage(&self) -> Option<Failure> {
+        self.obstacle(0)
+    }
+
     /// Stops for good. Every request ends with the fault, once nothing touches its buffer.
     pub fn abandon(&mut self, fault: Fault) {
         self.note(fault);
@@ -116,8 +121,13 @@ impl<A: Copy> Engine<A> {
 
     pub(super) fn turn_away(&mut self, envelope: Envelope, message: Message) {
         self.stats.unreceived += 1;
+        self.refuse(envelope, message, Failure::Finalized);
+    }
+
+    /// Throws a message away, and tells its sender why if that waits for an answer.
+    pub(super) fn refuse(&mut self, envelope: Envelope, message: Message, why: Failure) {
         let id = self.receive_into_nowhere(envelope, message);
-        self.requests[id].report.fail(Failure::Finalized);
+        self.requests[id].report.fail(why);
     }
 
     /// Says it once, and only if this rank is closing.

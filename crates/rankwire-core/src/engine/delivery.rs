@@ -107,7 +107,7 @@ impl<A: Copy> Engine<A> {
 
     /// Answers an RTS: takes its offer, or sends a CTS for a payload or for fragments.
     fn answer(&mut self, id: RequestId, key: u32) {
-        if let Some(failure @ Failure::Fault(_)) = self.silence_of(Some(self.requests[id].peer())) {
+        if let Some(failure @ Failure::Fault(_)) = self.silence_of(self.requests[id].peer()) {
             self.requests[id].report.fail(failure);
             self.retire_message(id);
             return self.let_go(id);
@@ -126,15 +126,19 @@ impl<A: Copy> Engine<A> {
             return;
         }
         let request = &self.requests[id];
-        let (len, is_unwanted) =
-            (request.buffer.len(), request.failure() == Some(&Failure::Finalized));
+        let (len, refusal) = match request.failure() {
+            Some(Failure::Finalized) => (request.buffer.len(), flag::UNWANTED),
+            Some(Failure::Cancelled) => (0, flag::CANCELLED),
+            Some(Failure::Revoked) => (0, flag::REVOKED),
+            _ => (request.buffer.len(), 0),
+        };
         let mut cts = Cts { send, receive: id.0, accepted: len as u64, ..Cts::default() };
         if len > self.endpoints.limits(peer).eager {
             self.retire_message(id);
             cts.chunk = terms.chunk.min(self.prepare_fragments(id) as u64);
             return self.expect_fragments(id, cts);
         }
-        self.enqueue(peer, Outgoing::Cts(cts, u8::from(is_unwanted) * flag::UNWANTED));
+        self.enqueue(peer, Outgoing::Cts(cts, refusal));
         if len == 0 {
             self.retire_message(id);
             self.let_go(id);

@@ -3,8 +3,8 @@
 use std::collections::VecDeque;
 
 use super::outbox::Outgoing;
-use crate::credit::Account;
-use crate::{Limits, Registration, Span, Transport};
+use crate::credit::{Account, Budget};
+use crate::{Limits, PeerMap, Registration, Span, Transport};
 
 /// One rank's state of its connection to another.
 pub(super) struct Endpoint {
@@ -50,30 +50,73 @@ impl Endpoint {
     }
 }
 
-/// The endpoints, by rank. Each is made when it is first needed.
+/// Which transport serves each rank of a job, by its index.
+#[derive(Clone, Debug)]
+pub struct Links {
+    ranks: usize,
+    usual: usize,
+    /// Rising by rank.
+    listed: Vec<(u32, usize)>,
+}
+
+impl Links {
+    /// `listed` gives the transports of the ranks on this one's node, and `usual` serves the rest.
+    pub fn new(ranks: usize, usual: usize, listed: impl IntoIterator<Item = (u32, usize)>) -> Self {
+        let mut listed: Vec<_> = listed.into_iter().collect();
+        listed.sort_unstable();
+        Self { ranks, usual, listed }
+    }
+
+    fn of(&self, peer: u32) -> usize {
+        let place = self.listed.binary_search_by_key(&peer, |&(rank, _)| rank);
+        place.map_or(self.usual, |place| self.listed[place].1)
+    }
+}
+
+/// The endpoints, by peer. Each is made when it is first needed.
+///
+/// The job's ranks are the first peers. Those of other jobs follow, in the order of their adding.
 pub(super) struct Endpoints {
-    made: Vec<Option<Box<Endpoint>>>,
-    links: Vec<u8>,
+    made: PeerMap<Option<Box<Endpoint>>>,
+    contacts: Vec<u32>,
+    links: Links,
+    added: usize,
     limits: Vec<Limits>,
     first_credit: usize,
 }
 
 impl Endpoints {
-    /// `links` gives each rank's transport, as an index into `limits`.
-    pub fn new(links: &[usize], limits: Vec<Limits>, first_credit: usize) -> Self {
-        let made = links.iter().map(|_| None).collect();
-        Self { made, links: links.iter().map(|&link| link as u8).collect(), limits, first_credit }
+    /// `limits` are those of each transport.
+    pub fn new(links: Links, limits: Vec<Limits>, room: usize) -> (Self, Budget) {
+        let budget = Budget::new(room, links.ranks);
+        let middle = links.listed.get(links.listed.len() / 2).map_or(0, |&(rank, _)| rank);
+        let (made, first_credit) = (PeerMap::around(middle, links.ranks), budget.share());
+        (Self { made, contacts: Vec::new(), links, added: 0, limits, first_credit }, budget)
     }
 
-    /// The number of ranks in the job.
+    /// The number of peers, this rank among them.
     #[inline]
     pub fn ranks(&self) -> usize {
-        self.made.len()
+        self.links.ranks + self.added
+    }
+
+    /// The peers whose endpoints have been made.
+    pub fn contacts(&self) -> &[u32] {
+        &self.contacts
+    }
+
+    /// The budget has no share for such a peer, nor its budget for us, so both start with a loan.
+    pub fn add(&mut self, link: usize) -> u32 {
+        let peer = self.ranks() as u32;
+        self.added += 1;
+        self.contacts.push(peer);
+        self.made[peer as usize] = Some(Endpoint::new(link, &self.limits[link], 0));
+        peer
     }
 
     #[inline]
     pub fn link(&self, peer: u32) -> usize {
-        self.links[peer as usize].into()
+        self.find(peer).map_or_else(|| self.links.of(peer), |endpoint| endpoint.link)
     }
 
     #[inline]
@@ -83,22 +126,27 @@ impl Endpoints {
 
     #[inline(always)]
     pub fn find(&self, peer: u32) -> Option<&Endpoint> {
-        self.made.get(peer as usize)?.as_deref()
+        self.made.get(peer as usize).as_deref()
     }
 
     #[inline(always)]
     pub fn find_mut(&mut self, peer: u32) -> Option<&mut Endpoint> {
-        self.made.get_mut(peer as usize)?.as_deref_mut()
+        self.made[peer as usize].as_deref_mut()
     }
 
-    /// The endpoint of a rank of the job, made now if need be.
+    /// The endpoint of a peer, made now if need be.
     #[inline(always)]
     pub fn get(&mut self, peer: u32) -> &mut Endpoint {
-        let Self { made, links, limits, first_credit } = self;
+        let Self { made, contacts, links, limits, first_credit, .. } = self;
         made[peer as usize].get_or_insert_with(|| {
-            let link = usize::from(links[peer as usize]);
+            contacts.push(peer);
+            let link = links.of(peer);
             Endpoint::new(link, &limits[link], *first_credit)
         })
+    }
+
+    pub fn is_lost(&self, peer: u32) -> bool {
+        self.find(peer).is_some_and(|endpoint| endpoint.is_lost)
     }
 
     #[inline]

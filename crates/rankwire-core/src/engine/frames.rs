@@ -4,7 +4,7 @@ use super::arrivals::{Announcement, Holder, Message};
 use super::{Engine, Purpose};
 use crate::credit::cost;
 use crate::wire::{Cts, Header, Ready, Rts, flag, kind, split, whole};
-use crate::{Envelope, Fault, Reason, RequestId, Route, Sink, Token};
+use crate::{Envelope, Failure, Fault, Reason, RequestId, Route, Sink, Token};
 
 impl<A: Copy> Sink for Engine<A> {
     fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {
@@ -127,10 +127,12 @@ impl<A: Copy> Engine<A> {
                 }
                 self.payload_arrived(key, is_whole.then_some(payload));
             }
-            (kind::CTS, 0 | flag::UNWANTED) => {
+            (kind::CTS, 0 | flag::UNWANTED | flag::CANCELLED | flag::REVOKED) => {
                 let cts: Cts = whole(rest)?;
                 self.cts_arrived(peer, cts, header.flags)?;
             }
+            (kind::CANCEL, 0) => self.cancel_arrived(peer, whole(rest)?),
+            (kind::NOTICE, flags @ (0 | flag::MORE)) => self.notice_arrived(peer, flags, rest)?,
             (kind::KNOCK, 0) if rest.is_empty() => self.peer_knocked(peer),
             (kind::CREDIT, 0) if rest.is_empty() => {}
             (kind::GOODBYE, 0) if rest.is_empty() && !self.endpoints.has_finalized(peer) => {
@@ -153,10 +155,10 @@ impl<A: Copy> Engine<A> {
         let (send, len, holder) = (u32::try_from(send).ok()?, len as usize, Holder::Unmatched(0));
         let announcement = Announcement { peer, serial, len, send, terms, flags, holder };
         let key = self.arrivals.announcements.insert_with(|| announcement) as u32;
-        if is_small || announcement.is(flag::GATED) {
+        let receive = self.posted.take(envelope);
+        if is_small || announcement.is(flag::GATED) || receive.is_none() {
             self.arrivals.by_serial.insert((peer, serial), key);
         }
-        let receive = self.posted.take(envelope);
         if receive.is_none() {
             self.await_room(key);
         }
@@ -205,6 +207,10 @@ impl<A: Copy> Engine<A> {
     fn admit(&mut self, envelope: Envelope, message: Message, receive: Option<RequestId>) {
         match receive {
             Some(id) => self.pair(id, envelope, message),
+            None if self.is_revoked(envelope.communicator) => {
+                self.refuse(envelope, message, Failure::Revoked);
+                self.say_goodbye(envelope.peer);
+            }
             None if self.is_closing => {
                 self.turn_away(envelope, message);
                 self.say_goodbye(envelope.peer);

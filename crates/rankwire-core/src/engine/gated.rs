@@ -28,7 +28,7 @@ impl<A: Copy> Engine<A> {
 
     /// Why nothing more can pass between this rank and a peer, if one of them has failed.
     pub fn fault_of(&self, peer: u32) -> Option<Fault> {
-        match self.silence_of(Some(peer)) {
+        match self.silence_of(peer) {
             Some(Failure::Fault(fault)) => Some(fault),
             _ => self.fault().cloned(),
         }

@@ -1,35 +1,195 @@
 //! Fails the endpoint of a peer that has died, and leaves the others working.
 
-use rustc_hash::FxHashSet;
+use std::sync::{Arc, Weak};
+
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Engine;
+use super::agreement::Agreement;
+use super::notices::Notices;
+use super::revocation::Revocation;
 use super::transfer::Payload;
 use crate::{Failure, Fault, Pattern, Request, RequestId, RequestKind};
 
-impl<A: Copy> Engine<A> {
-    /// The first peer that has died.
-    pub fn lost_peer(&self) -> Option<u32> {
-        self.lost_peer
+/// The peers that are a communicator's members, in an order that all of them share.
+pub trait Roster: Send + Sync {
+    /// How many there are.
+    fn size(&self) -> u32;
+    /// The member at a position.
+    fn peer(&self, position: u32) -> u32;
+    /// The position of a peer, if it is a member.
+    fn position(&self, peer: u32) -> Option<u32>;
+}
+
+/// A communicator's members, and this rank's position among them.
+#[derive(Clone)]
+pub(super) struct Seat {
+    pub roster: Arc<dyn Roster>,
+    pub own: u32,
+}
+
+struct Enrolled {
+    roster: Weak<dyn Roster>,
+    own: u32,
+    /// So many of its failed members no longer fail a receive from any source.
+    acknowledged: usize,
+}
+
+/// What a rank needs to go on after others have died. A communicator is named by its even id.
+#[derive(Default)]
+pub(super) struct Recovery {
+    /// The peers that are lost, or that an agreement has found failed, as they became known.
+    pub failed: Vec<u32>,
+    communicators: FxHashMap<u32, Enrolled>,
+    /// How many were left when the freed ones were last dropped.
+    survivors: usize,
+    pub revoked: FxHashMap<u32, Revocation>,
+    pub agreements: FxHashMap<u32, Agreement>,
+    pub notices: Notices,
+    /// The lost peers that their transports may not know of in every part.
+    untold: Vec<u32>,
+}
+
+impl Recovery {
+    pub fn seat(&self, communicator: u32) -> Option<Seat> {
+        let enrolled = self.communicators.get(&communicator)?;
+        Some(Seat { roster: enrolled.roster.upgrade()?, own: enrolled.own })
     }
 
-    /// Why nothing more will come from a source, if that is so. Any source may have been a lost one.
+    /// Any peer may be a member of a communicator that is not enrolled.
+    fn failed_in(&self, communicator: u32) -> impl Iterator<Item = u32> {
+        let seat = self.seat(communicator & !1);
+        let is_member =
+            move |&peer: &u32| seat.as_ref().is_none_or(|it| it.roster.position(peer).is_some());
+        self.failed.iter().copied().filter(is_member)
+    }
+
+    pub fn acknowledged(&self, communicator: u32) -> usize {
+        self.communicators.get(&communicator).map_or(0, |it| it.acknowledged)
+    }
+}
+
+fn loss_of(peer: u32) -> Failure {
+    Failure::Fault(Fault::PeerLost(peer as usize))
+}
+
+impl<A: Copy> Engine<A> {
+    /// Tells the engine a communicator's members, for as long as the roster is kept. Messages carry
+    /// its even id or the next, and `own` is this rank's position.
+    pub fn enrol(&mut self, communicator: u32, roster: Weak<dyn Roster>, own: u32) {
+        let Recovery { communicators, survivors, revoked, .. } = &mut *self.recovery;
+        if communicators.len() > 2 * *survivors + 8 {
+            communicators.retain(|_, enrolled| enrolled.roster.strong_count() > 0);
+            *survivors = communicators.len();
+        }
+        communicators.insert(communicator, Enrolled { roster, own, acknowledged: 0 });
+        if revoked.contains_key(&communicator) {
+            self.revoke(communicator);
+        }
+    }
+
+    /// The first peer that has died.
+    pub fn lost_peer(&self) -> Option<u32> {
+        self.recovery.failed.first().copied()
+    }
+
+    /// Hears from the launcher that a peer has died. A poll then fails what depends on it.
+    pub fn hear_of_death(&mut self, peer: u32) {
+        self.transport(peer).into_iter().for_each(|it| it.give_up_on(peer as usize));
+    }
+
+    /// A communicator's members that are known to have failed, in the order in which that became known.
+    pub fn failed_members(&self, communicator: u32) -> Vec<u32> {
+        self.recovery.failed_in(communicator).collect()
+    }
+
+    /// Lets receives from any source wait again despite the first `count` of those. Gives how many
+    /// are acknowledged now.
+    pub fn acknowledge(&mut self, communicator: u32, count: usize) -> usize {
+        let count = self.recovery.failed_in(communicator).take(count).count();
+        let Some(enrolled) = self.recovery.communicators.get_mut(&communicator) else { return 0 };
+        enrolled.acknowledged = enrolled.acknowledged.max(count);
+        enrolled.acknowledged
+    }
+
+    /// Whether any peer has failed or any communicator is revoked.
+    #[inline(always)]
+    pub fn has_trouble(&self) -> bool {
+        self.has_trouble
+    }
+
+    /// Why work that needs all of a communicator's ranks cannot end well, if that is so.
+    pub fn trouble_in(&self, communicator: u32) -> Option<Failure> {
+        let among_peers = || {
+            let failed = || self.recovery.failed_in(communicator).next().map(loss_of);
+            self.is_revoked(communicator).then_some(Failure::Revoked).or_else(failed)
+        };
+        self.obstacle(0).or_else(|| self.has_trouble.then(among_peers)?)
+    }
+
+    /// Why nothing more will come from a peer, if that is so.
     #[inline]
-    pub(super) fn silence_of(&self, source: Option<u32>) -> Option<Failure> {
-        let lost = |peer: u32| Failure::Fault(Fault::PeerLost(peer as usize));
-        let Some(peer) = source else { return self.lost_peer.map(lost) };
+    pub(super) fn silence_of(&self, peer: u32) -> Option<Failure> {
         let endpoint = self.endpoints.find(peer).filter(|endpoint| endpoint.has_finalized)?;
-        Some(if endpoint.is_lost { lost(peer) } else { Failure::PeerFinalized })
+        Some(if endpoint.is_lost { loss_of(peer) } else { Failure::PeerFinalized })
+    }
+
+    /// Why a pattern should not be waited for. Any source may have been a member that has failed.
+    #[inline]
+    pub(super) fn silence_for(
+        &self,
+        Pattern { communicator, source, .. }: Pattern,
+    ) -> Option<Failure> {
+        match source {
+            _ if self.is_revoked(communicator) => Some(Failure::Revoked),
+            Some(peer) => self.silence_of(peer),
+            None if self.has_trouble => {
+                let acknowledged = self.recovery.acknowledged(communicator);
+                self.recovery.failed_in(communicator).nth(acknowledged).map(loss_of)
+            }
+            None => None,
+        }
+    }
+
+    /// Lists a peer as failed, and fails the receives that may have waited for it.
+    pub(super) fn note_failed(&mut self, peer: u32) {
+        if !self.recovery.failed.contains(&peer) {
+            self.recovery.failed.push(peer);
+        }
+        self.note_trouble();
+    }
+
+    /// Fails the receives that should wait no longer, and has the layer above look at its work.
+    pub(super) fn note_trouble(&mut self) {
+        // The fast paths look at neither communicators nor failures.
+        (self.has_trouble, self.fast_path_limit) = (true, 0);
+        for id in self.requests_where(|it| it.is_posted || it.kind() == RequestKind::Other) {
+            match self.requests[id].unmatched().map(|pattern| self.silence_for(pattern)) {
+                Some(failure) => {
+                    failure.into_iter().for_each(|failure| _ = self.unpost(id, failure))
+                }
+                None => self.resume(id),
+            }
+        }
     }
 
     /// Fails what depends on a peer. Messages of its that have come whole can still be received.
     #[cold]
     pub(super) fn lose_peer(&mut self, peer: u32) {
-        let failure = Failure::Fault(Fault::PeerLost(peer as usize));
-        self.lost_peer.get_or_insert(peer);
+        if std::mem::replace(&mut self.endpoints.get(peer).is_lost, true) {
+            return;
+        }
+        let failure = loss_of(peer);
         self.count_finalized(peer);
-        self.endpoints.get(peer).is_lost = true;
-        let may_be_its = |pattern: Pattern| pattern.source.is_none_or(|source| source == peer);
-        self.unpost_where(may_be_its, &failure);
+        self.note_failed(peer);
+        self.recovery.untold.push(peer);
+        self.recovery.notices.forget(peer);
+        for communicator in self.recovery.revoked.keys().copied().collect::<Vec<_>>() {
+            self.pass_on_revocation(communicator);
+        }
+        for communicator in self.recovery.agreements.keys().copied().collect::<Vec<_>>() {
+            self.advance_agreement(communicator);
+        }
         let depends_on_it = |request: &Request<A>| {
             let is_under_way = !request.has_ended() && !request.is_posted && request.peer() == peer;
             match request.kind() {
@@ -48,6 +208,9 @@ impl<A: Copy> Engine<A> {
     /// Drops the queued steps of the requests with lost peers, and ends those that nothing touches.
     #[cold]
     pub(super) fn wind_down(&mut self) {
+        while let Some(peer) = self.recovery.untold.pop() {
+            self.hear_of_death(peer);
+        }
         let requests = &self.requests;
         self.doomed
             .retain(|&(id, it)| requests[id].generation() == it && !requests[id].has_ended());

@@ -4,8 +4,10 @@
 //! cannot overtake a GPU message that is still being packed.
 
 mod access;
+mod agreement;
 mod arrivals;
 mod backlog;
+mod cancelling;
 mod closing;
 mod completion;
 mod config;
@@ -18,10 +20,12 @@ mod gated;
 mod inventory;
 mod lending;
 mod loss;
+mod notices;
 mod observer;
 mod outbox;
 mod progress;
 mod receiving;
+mod revocation;
 mod sending;
 mod serving;
 mod token;
@@ -31,13 +35,17 @@ use std::collections::VecDeque;
 
 use slab::Slab;
 
+pub use self::agreement::Vote;
 use self::arrivals::Arrivals;
 use self::backlog::Backlog;
 pub use self::config::Config;
 use self::copying::Group;
+pub use self::endpoint::Links;
 use self::endpoint::{Endpoint, Endpoints};
 use self::fragments::FragmentState;
 pub use self::inventory::Holdings;
+use self::loss::Recovery;
+pub use self::loss::Roster;
 pub use self::observer::Observer;
 pub use self::receiving::Claimed;
 pub use self::sending::{SendMode, Started};
@@ -108,20 +116,19 @@ pub struct Engine<A> {
     goodbyes_due: usize,
     /// Set where it is met; the engine breaks down when that call ends.
     fault: Option<Fault>,
-    /// The first peer that has died.
-    lost_peer: Option<u32>,
-    /// The requests with such peers that a transport or a GPU has yet to let go of.
+    recovery: Box<Recovery>,
+    has_trouble: bool,
+    /// The requests with lost peers that a transport or a GPU has yet to let go of.
     doomed: Vec<(RequestId, u32)>,
     stats: Stats,
     observer: Option<Box<dyn Observer>>,
 }
 
 impl<A: Copy> Engine<A> {
-    /// `links` gives, for each rank including this one, the index of the transport that serves it.
     /// `host` is the attributes of plain host memory.
     pub fn new(
         transports: Vec<Box<dyn Transport<A>>>,
-        links: &[usize],
+        links: Links,
         copier: Box<dyn Copier<A>>,
         host: A,
         mut config: Config,
@@ -135,7 +142,7 @@ impl<A: Copy> Engine<A> {
         for limits in &limits {
             config.arena = Staging::<A>::small_size(config.arena, limits.eager);
         }
-        let budget = Budget::new(config.eager_room, links.len());
+        let (endpoints, budget) = Endpoints::new(links, limits, config.eager_room);
         let link =
             |it: &dyn Transport<A>| Link { takes_layouts: it.takes_layouts(), staging: None };
         Self {
@@ -151,7 +158,7 @@ impl<A: Copy> Engine<A> {
             resumed: Vec::new(),
             served: Vec::new(),
             fast_path_limit: config.max_pending,
-            endpoints: Endpoints::new(links, limits, budget.share()),
+            endpoints,
             budget,
             posted: PostedReceives::default(),
             arrivals: Arrivals::default(),
@@ -172,7 +179,8 @@ impl<A: Copy> Engine<A> {
             finalized_peers: 0,
             goodbyes_due: 0,
             fault: None,
-            lost_peer: None,
+            recovery: Box::default(),
+            has_trouble: false,
             doomed: Vec::new(),
             stats: Stats::default(),
             observer: None,
@@ -195,6 +203,17 @@ impl<A: Copy> Engine<A> {
             self.ungate_receive(id)
         }
         self.flush();
+    }
+
+    /// Makes a peer of a rank of another job, and gives its number, which follows all earlier ones.
+    /// The transport must know it by that number, and it must add this rank in turn.
+    pub fn add_peer(&mut self, link: usize) -> u32 {
+        self.endpoints.add(link)
+    }
+
+    /// The peers that this rank has had anything to do with. The list only grows.
+    pub fn contacts(&self) -> &[u32] {
+        self.endpoints.contacts()
     }
 
     /// The attributes of plain host memory.

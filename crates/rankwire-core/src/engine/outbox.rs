@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::Engine;
-use super::transfer::{Answer, Payload};
+use super::transfer::Payload;
 use crate::wire::{Cts, Head, Header, Ready, Rts, flag, kind};
 use crate::{Envelope, Posted, Request, RequestId};
 
@@ -15,11 +15,13 @@ pub(super) enum Outgoing {
     Ready(RequestId),
     Payload(RequestId),
     Cts(Cts, u8),
+    Cancel(u64),
     Credit,
     /// A frame with no news, which ends the peer's sleep.
     WakeUp,
     Goodbye,
     Knock,
+    Notice,
 }
 
 fn header(kind: u8, flags: u8) -> Header {
@@ -70,7 +72,13 @@ impl<A: Copy> Engine<A> {
         taken
     }
 
-    fn send_frame<B: Pod>(&mut self, peer: u32, header: Header, body: B, payload: &[u8]) -> bool {
+    pub(super) fn send_frame<B: Pod>(
+        &mut self,
+        peer: u32,
+        header: Header,
+        body: B,
+        payload: &[u8],
+    ) -> bool {
         let endpoint = self.endpoints.get(peer);
         if endpoint.is_lost {
             return true;
@@ -131,7 +139,7 @@ impl<A: Copy> Engine<A> {
                     (sender.flags, Rts { len, send: id.0.into(), terms: sender.terms });
                 let taken = self.send_envelope(envelope, header(kind::RTS, flags), rts, &[]);
                 if taken && flags & flag::GATED == 0 {
-                    self.requests[id].transfer_mut().sender.answer = Answer::Awaited;
+                    self.await_answer(id);
                 }
                 taken
             }
@@ -140,7 +148,7 @@ impl<A: Copy> Engine<A> {
                 let ready = Ready { serial: sender.serial, terms: sender.terms };
                 let taken = self.send_frame(peer, header(kind::READY, 0), ready, &[]);
                 if taken {
-                    self.requests[id].transfer_mut().sender.answer = Answer::Awaited;
+                    self.await_answer(id);
                 }
                 taken
             }
@@ -151,6 +159,8 @@ impl<A: Copy> Engine<A> {
             Outgoing::Credit | Outgoing::WakeUp => {
                 self.send_frame(peer, header(kind::CREDIT, 0), (), &[])
             }
+            Outgoing::Cancel(serial) => self.send_frame(peer, header(kind::CANCEL, 0), serial, &[]),
+            Outgoing::Notice => self.try_notice(peer),
             Outgoing::Knock => self.send_frame(peer, header(kind::KNOCK, 0), (), &[]),
             Outgoing::Goodbye => self.send_frame(peer, header(kind::GOODBYE, 0), (), &[]),
         }

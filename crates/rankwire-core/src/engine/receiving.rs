@@ -50,7 +50,7 @@ impl<A: Copy> Engine<A> {
         let pattern = self.requests[id].pattern;
         if let Some(key) = self.arrivals.claim(pattern) {
             self.take_claimed(id, key);
-        } else if let Some(failure) = self.silence_of(pattern.source) {
+        } else if let Some(failure) = self.silence_for(pattern) {
             self.end_unmatched(id, failure);
         } else {
             self.requests[id].is_posted = true;
@@ -64,14 +64,14 @@ impl<A: Copy> Engine<A> {
             return Err(failure);
         }
         match self.arrivals.find(pattern) {
-            None => self.silence_of(pattern.source).map_or(Ok(None), Err),
+            None => self.silence_for(pattern).map_or(Ok(None), Err),
             found => Ok(found),
         }
     }
 
     /// Takes the message that [`Self::probe`] has just found out of matching.
     pub fn claim(&mut self, pattern: Pattern) -> Option<Claimed> {
-        self.arrivals.claim(pattern).map(Claimed)
+        self.arrivals.claim(pattern).inspect(|&key| self.arrivals.note_claimed(key)).map(Claimed)
     }
 
     /// As [`Self::receive`], for a claimed message. `pattern` is only kept with the request.

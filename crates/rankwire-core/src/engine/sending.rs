@@ -47,19 +47,42 @@ impl<A: Copy> Engine<A> {
     /// other layout.
     #[inline(always)]
     pub fn send(&mut self, envelope: Envelope, buffer: &Buffer<A>, mode: SendMode) -> Started {
-        match self.send_inline(envelope, buffer, mode) {
+        match self.send_inline(envelope, buffer, mode, self.fast_path_limit) {
             Some(route) => Started::Sent(route),
+            None if self.has_trouble => self.send_despite_trouble(envelope, buffer, mode),
             None => Started::Request(self.send_by_request(envelope, buffer, mode, 0)),
+        }
+    }
+
+    /// Opens the fast path again for a communicator that is not revoked.
+    #[inline(never)]
+    fn send_despite_trouble(
+        &mut self,
+        to: Envelope,
+        buffer: &Buffer<A>,
+        mode: SendMode,
+    ) -> Started {
+        let is_open = self.obstacle(0).is_none() && !self.is_revoked(to.communicator);
+        match self.send_inline(to, buffer, mode, if is_open { self.config.max_pending } else { 0 })
+        {
+            Some(route) => Started::Sent(route),
+            None => Started::Request(self.send_by_request(to, buffer, mode, 0)),
         }
     }
 
     /// The fast path: hands a small host message to its transport, if nothing stands in the way.
     #[inline(always)]
-    fn send_inline(&mut self, to: Envelope, buffer: &Buffer<A>, mode: SendMode) -> Option<Route> {
+    fn send_inline(
+        &mut self,
+        to: Envelope,
+        buffer: &Buffer<A>,
+        mode: SendMode,
+        limit: usize,
+    ) -> Option<Route> {
         let (payload, endpoint) = (buffer.host_bytes()?, self.endpoints.find_mut(to.peer)?);
         let len = payload.len();
         let is_clear = !(mode.synchronous | mode.gated | endpoint.has_finalized)
-            && self.requests.count(RequestKind::Send) < self.fast_path_limit
+            && self.requests.count(RequestKind::Send) < limit
             && len <= endpoint.limits.eager
             && endpoint.outbox.is_empty()
             && (len < endpoint.limits.mapped_offer_from
@@ -113,13 +136,15 @@ impl<A: Copy> Engine<A> {
         let is_small = len <= endpoint.limits.eager && !mode.synchronous;
 
         let mut obstacle = self.obstacle(self.requests.count(RequestKind::Send));
-        obstacle = obstacle.or_else(|| self.silence_of(Some(peer)));
+        obstacle =
+            obstacle.or_else(|| self.is_revoked(to.communicator).then_some(Failure::Revoked));
+        obstacle = obstacle.or_else(|| self.silence_of(peer));
         if obstacle.is_none() && is_small && self.endpoints.get(peer).credit < cost(len) {
             // A rank that only sends has not yet read the credit that came back.
             self.progress();
             obstacle = self
                 .obstacle(0)
-                .or_else(|| self.silence_of(Some(peer)).filter(|it| *it != Failure::PeerFinalized));
+                .or_else(|| self.silence_of(peer).filter(|it| *it != Failure::PeerFinalized));
         }
 
         self.unfinished += 1;
@@ -304,8 +329,15 @@ impl<A: Copy> Engine<A> {
             request.buffer.narrow(0, accepted);
             request.report.path = small;
         }
-        if flags & flag::UNWANTED != 0 {
-            request.report.fail(Failure::PeerFinalized);
+        match flags {
+            0 => {}
+            _ if request.transfer().sender.is_cancelled => request.report.fail(Failure::Cancelled),
+            flag::REVOKED => request.report.fail(Failure::Revoked),
+            _ => request.report.fail(Failure::PeerFinalized),
+        }
+        if flags == flag::REVOKED {
+            let communicator = request.report.envelope.communicator;
+            self.note_revoked(communicator & !1);
         }
         match accepted {
             0 => self.let_go(id),

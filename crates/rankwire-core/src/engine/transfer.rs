@@ -47,6 +47,8 @@ pub(super) struct Sender {
     pub terms: Terms,
     pub answer: Answer,
     pub fragments_started: u64,
+    /// Its holder wants it back, unless it has matched.
+    pub is_cancelled: bool,
 }
 
 #[derive(Default)]

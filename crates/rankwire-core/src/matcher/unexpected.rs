@@ -72,6 +72,14 @@ impl UnexpectedMessages {
         Some(id)
     }
 
+    /// Removes a message that is in the queue.
+    pub fn remove(&mut self, id: u32) {
+        while let Some(fresh) = self.fresh.pop_front() {
+            self.add_to_indexes(self.envelope(fresh), fresh);
+        }
+        self.remove_from_indexes(id);
+    }
+
     fn index_of(&mut self, shape: usize) -> &Chains {
         let index = self.indexes[shape].take().unwrap_or_else(|| {
             let mut index = Chains::default();

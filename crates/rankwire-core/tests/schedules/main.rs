@@ -1,6 +1,7 @@
 //! Checks the schedules of collectives against a sequential model.
 
 mod costs;
+mod inter;
 mod machine;
 mod moving;
 mod neighbours;

@@ -14,7 +14,10 @@ use crate::status::Outcome;
 
 pub enum Kind {
     Barrier,
-    Broadcast(usize),
+    Broadcast {
+        root: usize,
+        is_root: bool,
+    },
     Gather(usize),
     Gatherv(usize),
     Scatter(usize),
@@ -85,8 +88,8 @@ impl Kind {
         }
         match self {
             Self::Barrier => ranks.barrier(),
-            &Self::Broadcast(root) if root == ranks.rank() => ranks.broadcast(&mut input, root),
-            &Self::Broadcast(root) => ranks.broadcast(output, root),
+            &Self::Broadcast { root, is_root: true } => ranks.broadcast(&mut input, root),
+            &Self::Broadcast { root, .. } => ranks.broadcast(output, root),
             &Self::Gather(root) => call!(gather, root),
             &Self::Gatherv(root) => call!(gatherv, &received, root),
             &Self::Scatter(root) if is_output_apart => ranks.scatter(&input, output, root),
@@ -133,8 +136,8 @@ impl Kind {
         }
         match self {
             Self::Barrier => start!(ibarrier()),
-            &Self::Broadcast(root) if root == ranks.rank() => start!(ibroadcast(input, root)),
-            &Self::Broadcast(root) => start!(ibroadcast(output, root)),
+            &Self::Broadcast { root, is_root: true } => start!(ibroadcast(input, root)),
+            &Self::Broadcast { root, .. } => start!(ibroadcast(output, root)),
             &Self::Gather(root) => start!(igather, root),
             &Self::Gatherv(root) => start!(igatherv, &received, root),
             &Self::Scatter(root) if is_output_apart => start!(iscatter(input, output, root)),

@@ -3,14 +3,14 @@
 mod launch;
 pub mod neighbours;
 
-use rankwire::collective::Reducer;
+use rankwire::collective::{IS_ROOT, NOT_THE_ROOT, Reducer};
 
 use self::launch::{Collective, Joined, Kind};
 use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
 use crate::datatype::construct::times;
 use crate::datatype::predefined::basic;
-use crate::error::Result;
+use crate::error::{Result, ensure};
 use crate::memory::{self, Blocks, Delivery, Region};
 use crate::request::{self, Form};
 use crate::{comm, datatype, op};
@@ -103,9 +103,14 @@ impl Side {
 #[inline(always)]
 fn perform(handle: Handle, kind: Kind, input: Side, output: Side, form: Form) -> Result {
     let comm = comm::lend(handle)?;
-    let (rank, size) = (comm.ranks.rank(), comm.ranks.size() as i64);
+    let (rank, size) = (comm.ranks.rank(), comm.ranks.remote_size() as i64);
     let (input_in_place, output_in_place) = match kind {
-        Kind::Broadcast(_) => (false, false),
+        _ if comm.ranks.is_inter() => {
+            let is_scan = matches!(kind, Kind::Scan(_) | Kind::Exscan(_));
+            ensure!(!is_scan, ERR_COMM, "an inter-communicator has no scans");
+            (false, false)
+        }
+        Kind::Broadcast { .. } => (false, false),
         Kind::Scatter(root) | Kind::Scatterv(root) => (false, rank == root),
         Kind::Gather(root) | Kind::Gatherv(root) | Kind::Reduce(_, root) => (rank == root, false),
         _ => (true, false),
@@ -127,8 +132,9 @@ fn perform(handle: Handle, kind: Kind, input: Side, output: Side, form: Form) ->
 #[inline(never)]
 fn perform_on_regions(handle: Handle, kind: Kind, sides: [(Side, bool); 2], form: Form) -> Result {
     let comm = comm::get(handle)?;
-    let [input, output] =
-        sides.map(|(side, may_be_in_place)| side.blocks(comm.ranks.size() as i64, may_be_in_place));
+    let [input, output] = sides.map(|(side, may_be_in_place)| {
+        side.blocks(comm.ranks.remote_size() as i64, may_be_in_place)
+    });
     let collective = Collective { comm, kind, input: input?, output: output? };
     match form {
         Form::Persistent(request) => {
@@ -138,11 +144,16 @@ fn perform_on_regions(handle: Handle, kind: Kind, sides: [(Side, bool); 2], form
     }
 }
 
-/// The root, and whether this rank is it.
+/// The root, whether this rank is it, and whether it is one of the ranks that the root serves.
 #[inline(always)]
-fn rooted(comm: Handle, root: i32) -> Result<(usize, bool)> {
+fn rooted(comm: Handle, root: i32) -> Result<(usize, bool, bool)> {
     let comm = comm::lend(comm)?;
-    comm.member(root, ERR_ROOT).map(|root| (root, root == comm.ranks.rank()))
+    let is_inter = comm.ranks.is_inter();
+    match root {
+        ROOT if is_inter => Ok((IS_ROOT, true, false)),
+        PROC_NULL if is_inter => Ok((NOT_THE_ROOT, false, false)),
+        _ => comm.member(root, ERR_ROOT).map(|it| (it, it == comm.ranks.rank() && !is_inter, true)),
+    }
 }
 
 #[inline(always)]
@@ -159,8 +170,9 @@ pub fn bcast(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let ((root, is_root), data) = (rooted(comm, root)?, Single(buffer, count, datatype));
-    perform(comm, Kind::Broadcast(root), data.only_if(is_root), data.only_if(!is_root), form)
+    let ((root, is_root, is_served), data) = (rooted(comm, root)?, Single(buffer, count, datatype));
+    let kind = Kind::Broadcast { root, is_root };
+    perform(comm, kind, data.only_if(is_root), data.only_if(is_served && !is_root), form)
 }
 
 #[inline(always)]
@@ -175,11 +187,11 @@ pub fn gather(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let (root, is_root) = rooted(comm, root)?;
+    let (root, is_root, is_served) = rooted(comm, root)?;
     perform(
         comm,
         Kind::Gather(root),
-        Single(from, sent, sent_type),
+        Single(from, sent, sent_type).only_if(is_served),
         Even(to, count, datatype).only_if(is_root),
         form,
     )
@@ -198,8 +210,15 @@ pub fn gatherv(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let ((root, is_root), output) = (rooted(comm, root)?, Varying(to, counts, offsets, datatype));
-    perform(comm, Kind::Gatherv(root), Single(from, sent, sent_type), output.only_if(is_root), form)
+    let ((root, is_root, is_served), output) =
+        (rooted(comm, root)?, Varying(to, counts, offsets, datatype));
+    perform(
+        comm,
+        Kind::Gatherv(root),
+        Single(from, sent, sent_type).only_if(is_served),
+        output.only_if(is_root),
+        form,
+    )
 }
 
 #[inline(always)]
@@ -214,8 +233,14 @@ pub fn scatter(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let ((root, is_root), input) = (rooted(comm, root)?, Even(from, sent, sent_type));
-    perform(comm, Kind::Scatter(root), input.only_if(is_root), Single(to, count, datatype), form)
+    let ((root, is_root, is_served), input) = (rooted(comm, root)?, Even(from, sent, sent_type));
+    perform(
+        comm,
+        Kind::Scatter(root),
+        input.only_if(is_root),
+        Single(to, count, datatype).only_if(is_served),
+        form,
+    )
 }
 
 #[inline(always)]
@@ -231,8 +256,15 @@ pub fn scatterv(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let ((root, is_root), input) = (rooted(comm, root)?, Varying(from, sent, offsets, sent_type));
-    perform(comm, Kind::Scatterv(root), input.only_if(is_root), Single(to, count, datatype), form)
+    let ((root, is_root, is_served), input) =
+        (rooted(comm, root)?, Varying(from, sent, offsets, sent_type));
+    perform(
+        comm,
+        Kind::Scatterv(root),
+        input.only_if(is_root),
+        Single(to, count, datatype).only_if(is_served),
+        form,
+    )
 }
 
 #[inline(always)]
@@ -329,9 +361,17 @@ pub fn reduce(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let ((root, is_root), output) = (rooted(comm, root)?, Single(to, count, datatype));
+    let ((root, is_root, is_served), output) = (rooted(comm, root)?, Single(to, count, datatype));
+    // The arguments of a rank that takes no part need not be valid.
+    let (op, datatype) = if is_root || is_served { (op, datatype) } else { (SUM, INT) };
     let kind = Kind::Reduce(op::reducer(op, datatype)?, root);
-    perform(comm, kind, Single(from, count, datatype), output.only_if(is_root), form)
+    perform(
+        comm,
+        kind,
+        Single(from, count, datatype).only_if(is_served),
+        output.only_if(is_root),
+        form,
+    )
 }
 
 #[inline(always)]
@@ -426,7 +466,8 @@ pub fn reduce_scatter_block(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let output = if from.address() == IN_PLACE { Even } else { Single }(to, count, datatype);
+    let total = times(count, comm::lend(comm)?.ranks.size() as i64)?;
+    let output = Single(to, if from.address() == IN_PLACE { total } else { count }, datatype);
     let kind = Kind::ReduceScatterBlock(op::reducer(op, datatype)?);
-    perform(comm, kind, Even(from, count, datatype), output, form)
+    perform(comm, kind, Single(from, total, datatype), output, form)
 }

@@ -2,7 +2,7 @@
 
 use rankwire::topology::{Axis, Grid};
 
-use super::{get, publish};
+use super::{get, intra, publish};
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::error::{Result, ensure, fail};
@@ -14,7 +14,7 @@ fn grid(comm: Handle) -> Result<Grid> {
 /// The axes, and how many ranks they hold.
 fn axes(comm: Handle, count: i32, lens: Ptr<i32>, periods: Ptr<i32>) -> Result<(Vec<Axis>, usize)> {
     ensure!(count >= 0, ERR_DIMS, "the number of dimensions is negative");
-    let (lens, most) = (lens.to_vec(count)?, get(comm)?.ranks.size());
+    let (lens, most) = (lens.to_vec(count)?, intra(comm)?.ranks.size());
     let size = lens.iter().fold(1_usize, |size, &len| size.saturating_mul(len.max(0) as usize));
     ensure!((1..=most).contains(&size), ERR_DIMS, "a grid of {lens:?} must have 1 to {most} ranks");
     let axis = |(len, period)| {

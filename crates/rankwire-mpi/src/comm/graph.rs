@@ -133,7 +133,7 @@ pub fn graph_create(
     _may_reorder: i32,
     new: Ptr<Handle>,
 ) -> Result {
-    let comm = new.set(COMM_NULL).and(get(comm))?;
+    let comm = new.set(COMM_NULL).and(super::intra(comm))?;
     let whole = Arc::new(Whole::new(&comm, nodes, ends, edges)?);
     let part = comm.ranks.split_some((comm.ranks.rank() < whole.ends.len()).then_some(0), 0)?;
     let child = part.map(|ranks| {
@@ -215,7 +215,7 @@ pub fn dist_graph_create_adjacent(
     _may_reorder: i32,
     new: Ptr<Handle>,
 ) -> Result {
-    let comm = new.set(COMM_NULL).and(check_hints(info)).and(get(comm))?;
+    let comm = new.set(COMM_NULL).and(check_hints(info)).and(super::intra(comm))?;
     let peers = |ranks, count: i32| -> Result<Vec<_>> {
         list(ranks, count)?.into_iter().map(|rank| crate::p2p::destination(&comm, rank)).collect()
     };
@@ -251,7 +251,7 @@ pub fn dist_graph_create(
     _may_reorder: i32,
     new: Ptr<Handle>,
 ) -> Result {
-    let comm = new.set(COMM_NULL).and(check_hints(info)).and(get(comm))?;
+    let comm = new.set(COMM_NULL).and(check_hints(info)).and(super::intra(comm))?;
     let mut starts = Vec::new();
     for (source, degree) in list(sources, count)?.into_iter().zip(list(degrees, count)?) {
         ensure!(degree >= 0, ERR_ARG, "the degree {degree} is negative");

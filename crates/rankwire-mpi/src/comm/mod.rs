@@ -4,7 +4,10 @@ pub mod cartesian;
 pub mod duplicate;
 pub mod graph;
 pub mod group;
+pub mod hardware;
+pub mod inter;
 mod lending;
+pub mod recovery;
 pub mod stream;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -51,7 +54,7 @@ static PREDEFINED: OnceLock<Predefined> = OnceLock::new();
 
 pub fn predefine(world: Communicator) -> Result {
     rankwire::binding::allow_spare_room(&world);
-    let alone = world.split(world.rank(), 0)?;
+    let alone = world.alone()?;
     let loopback = Mutex::new(alone.duplicate()?);
     rankwire::binding::spread_over_workers(&world, is_concurrent())?;
     let named = |ranks, handle: Handle, name: &str| Comm {
@@ -78,6 +81,13 @@ pub fn not_running() -> Error {
 #[inline(always)]
 pub fn get(handle: Handle) -> Result<Shared<Comm>> {
     predefined_as(handle).map_or_else(|| derived(handle), |comm| Ok(Shared::Predefined(comm)))
+}
+
+/// As `get`, for a call that takes no inter-communicator.
+pub fn intra(handle: Handle) -> Result<Shared<Comm>> {
+    let comm = get(handle)?;
+    ensure!(!comm.ranks.is_inter(), ERR_COMM, "this call takes no inter-communicator");
+    Ok(comm)
 }
 
 /// A way to the rank's requests, which outlive `MPI_Finalize`.
@@ -140,7 +150,7 @@ impl Comm {
 
     #[inline(always)]
     pub fn member(&self, rank: i32, class: i32) -> Result<usize> {
-        let size = self.ranks.size();
+        let size = self.ranks.remote_size();
         ensure!((rank as usize) < size, class, "there is no rank {rank} among {size}");
         Ok(rank as usize)
     }
@@ -176,7 +186,10 @@ pub fn comm_size(comm: Handle, size: Ptr<i32>) -> Result {
 }
 
 pub fn comm_compare(first: Handle, second: Handle, result: Ptr<i32>) -> Result {
-    result.set(match group::compare(&get(first)?.ranks.group(), &get(second)?.ranks.group()) {
+    let (one, other) = (&get(first)?.ranks, &get(second)?.ranks);
+    let remote = group::compare(&one.remote_group(), &other.remote_group());
+    // The standard orders the likenesses from the closest.
+    result.set(match group::compare(&one.group(), &other.group()).max(remote) {
         IDENT if first != second => CONGRUENT,
         likeness => likeness,
     })
@@ -188,7 +201,7 @@ pub fn comm_create(comm: Handle, group: Handle, new: Ptr<Handle>) -> Result {
 }
 
 pub fn comm_create_group(comm: Handle, group: Handle, tag: i32, new: Ptr<Handle>) -> Result {
-    let comm = get(comm)?;
+    let comm = intra(comm)?;
     let made = comm.ranks.create_among(&group::get(group)?, checked_tag(tag)?)?;
     publish(made.map(|ranks| comm.child(ranks)), new)
 }
@@ -197,24 +210,6 @@ pub fn comm_split(comm: Handle, color: i32, key: i32, new: Ptr<Handle>) -> Resul
     let comm = get(comm)?;
     ensure!(color >= 0 || color == UNDEFINED, ERR_ARG, "the color {color} is negative");
     let part = comm.ranks.split_some(usize::try_from(color).ok(), key.into())?;
-    publish(part.map(|ranks| comm.child(ranks)), new)
-}
-
-/// Nodes are the only hardware that is known, so asking for any other gives no communicator.
-pub fn comm_split_type(
-    comm: Handle,
-    kind: i32,
-    key: i32,
-    info: Handle,
-    new: Ptr<Handle>,
-) -> Result {
-    let comm = check_hints(info).and(get(comm))?;
-    let is_known = matches!(kind, UNDEFINED | COMM_TYPE_SHARED..=COMM_TYPE_RESOURCE_GUIDED);
-    ensure!(is_known, ERR_ARG, "{kind} is no MPI_COMM_TYPE_ value");
-    let is_guided = matches!(kind, COMM_TYPE_HW_GUIDED | COMM_TYPE_RESOURCE_GUIDED);
-    let names_nodes = info::has_hint(info, "mpi_hw_resource_type", "mpi_shared_memory");
-    let color = (kind == COMM_TYPE_SHARED || is_guided && names_nodes).then_some(0);
-    let part = comm.ranks.split_by_node()?.split_some(color, key.into())?;
     publish(part.map(|ranks| comm.child(ranks)), new)
 }
 
@@ -228,9 +223,8 @@ pub fn comm_free(comm: Ptr<Handle>) -> Result {
 /// All ranks are of one job, so there is no connection to end.
 pub use comm_free as comm_disconnect;
 
-/// No inter-communicator can be made.
 pub fn comm_test_inter(comm: Handle, flag: Ptr<i32>) -> Result {
-    get(comm).and_then(|_| flag.set(0))
+    flag.set(get(comm)?.ranks.is_inter().into())
 }
 
 /// No job is spawned by another.

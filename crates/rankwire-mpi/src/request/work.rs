@@ -60,6 +60,7 @@ impl<B: Send + 'static> Task for Running<B> {
     }
 
     fn cancel(&mut self) -> Result {
+        self.request.cancel_send();
         self.is_cancelled |= self.room.is_some() && self.request.try_cancel();
         Ok(())
     }
@@ -103,7 +104,10 @@ impl Work {
         match self {
             Self::Ended(_) => {}
             // Its outcome will say so.
-            Self::Message { request, .. } => _ = request.try_cancel(),
+            Self::Message { request, .. } => {
+                request.cancel_send();
+                request.try_cancel();
+            }
             Self::Other(task) => task.cancel()?,
         }
         Ok(())

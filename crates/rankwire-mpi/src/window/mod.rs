@@ -89,7 +89,7 @@ fn publish(
             WIN_FLAVOR_SHARED => Memory::Shared(memory.as_ref(), size as usize, unit as usize),
             _ => Memory::Fixed(&buffer, unit as usize),
         };
-        RawWindow::new(&comm::get(comm)?.ranks, exposed, op::numbered).map_err(unless_shared)?
+        RawWindow::new(&comm::intra(comm)?.ranks, exposed, op::numbered).map_err(unless_shared)?
     };
     let base = if flavor == WIN_FLAVOR_SHARED {
         raw.address(raw.ranks().rank())?.unwrap_or(0)
@@ -141,7 +141,7 @@ impl Win {
 }
 
 fn check(size: i64, unit: i64, (comm, info, new): (Handle, Handle, Ptr<Handle>)) -> Result {
-    comm::get(comm).and(info::check_hints(info)).and(new.check())?;
+    comm::intra(comm).and(info::check_hints(info)).and(new.check())?;
     ensure!(size >= 0, ERR_SIZE, "the size {size} is negative");
     ensure!(unit > 0, ERR_DISP, "the displacement unit {unit} is not positive");
     Ok(())
@@ -167,7 +167,7 @@ pub fn win_create_dynamic(info: Handle, comm: Handle, new: Ptr<Handle>) -> Resul
 
 /// Allocates on every rank, or on none.
 fn allocate(comm: Handle, size: usize) -> Result<SharedBuffer<u8>> {
-    let (memory, ranks) = (SharedBuffer::new(size), &comm::get(comm)?.ranks);
+    let (memory, ranks) = (SharedBuffer::new(size), &comm::intra(comm)?.ranks);
     let mut has_failed = u8::from(memory.is_err());
     ranks.allreduce(
         rankwire::collective::InPlace,
@@ -204,7 +204,7 @@ pub fn win_allocate_shared(
     new: Ptr<Handle>,
 ) -> Result {
     check(size, unit, (comm, info, new)).and(base.check())?;
-    let ranks = &comm::get(comm)?.ranks;
+    let ranks = &comm::intra(comm)?.ranks;
     let mut sizes = vec![0_usize; ranks.size()];
     ranks.allgather(size as usize, &mut sizes)?;
     let total = sizes.iter().fold(0, |sum: usize, &size| sum.saturating_add(size));

@@ -6,7 +6,8 @@ use std::process::Command;
 
 use crate::{CRATE, PREFIX, output};
 
-pub const TESTS: [(&str, fn()); 4] = [
+pub const TESTS: [(&str, fn()); 5] = [
+    ("survivors_recover_by_the_calls_of_ulfm", survivors_recover_by_the_calls_of_ulfm),
     ("a_failure_loses_nothing_that_was_printed", a_failure_loses_nothing_that_was_printed),
     ("a_rank_knows_which_program_it_runs", a_rank_knows_which_program_it_runs),
     ("the_kinds_of_memory_follow_the_gpus", the_kinds_of_memory_follow_the_gpus),
@@ -73,4 +74,14 @@ fn mpicc_prefers_its_own_library() {
     let flags = [&*format!("-L{other}"), &format!("-Wl,-rpath,{other}")];
     // The rival has no functions, so neither linking nor running works with it.
     output(&mut Command::new(compile("mpicc", "describe_rank", &flags, folder.path())));
+}
+
+fn survivors_recover_by_the_calls_of_ulfm() {
+    let folder = tempfile::tempdir().unwrap();
+    let program = compile("mpicc", "recover", &["-Wall", "-Werror"], folder.path());
+    for transport in ["auto", "ofi"] {
+        let mut job = mpiexec("4");
+        job.args(["--with-ft", "ulfm"]).arg(&program).env("RANKWIRE_TRANSPORT", transport);
+        assert_eq!(output(&mut job), "recovered\n".repeat(3), "{transport}");
+    }
 }

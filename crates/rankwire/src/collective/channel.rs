@@ -6,12 +6,12 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rankwire_core::collective::{Call, MAX_PENDING, Sequence, Tag, Topology};
-use rankwire_core::{Envelope, Pattern, RequestId, SharedMemory};
+use rankwire_core::{Envelope, NodeMap, Pattern, RequestId, SharedMemory};
 
 use super::interpreter::Interpreter;
 use super::messages::{dissent, find_notice};
 use super::node::{MAX_RANKS, Node};
-use crate::communicator::Context;
+use crate::communicator::{Context, Groups, Members};
 use crate::progress::{Activity, Engine, Step, Worker};
 use crate::{Error, ErrorKind, Result, Status};
 
@@ -60,10 +60,11 @@ pub(crate) struct Channel {
 }
 
 impl Channel {
-    /// `nodes` gives the node of each of the job's ranks.
-    pub fn new(context: &Context, nodes: &[u32]) -> Self {
-        let topology = Topology::new(in_job(context).map(|rank| nodes[rank as usize] as usize));
-        let may_share = topology.is_one_node() && (2..=MAX_RANKS).contains(&topology.size());
+    pub fn new(context: &Context, nodes: &NodeMap) -> Self {
+        let topology = context.topology.get_or_init(|| topology_of(context, nodes)).clone();
+        let may_share = topology.is_one_node()
+            && (2..=MAX_RANKS).contains(&topology.size())
+            && matches!(context.groups, Groups::One);
         Self {
             topology,
             sharing: if may_share { Sharing::Later } else { Sharing::Never },
@@ -197,7 +198,12 @@ impl Channel {
         let from = |source| Pattern { communicator: context.collective_id(), source, tag: None };
         engine.probe(from(None)).ok()??;
         let floor = Sequence::of(self.floor);
-        for pattern in in_job(context).map(|peer| from(Some(peer))) {
+        // Only a peer that this rank is in contact with can have sent anything.
+        for index in 0..context.members.len().min(engine.contacts().len()) {
+            let pattern = from(match context.members.len() < engine.contacts().len() {
+                true => context.members.find(index),
+                false => Some(engine.contacts()[index]),
+            });
             while let Ok(Some((envelope, _))) = engine.probe(pattern) {
                 let tag = Tag(envelope.tag);
                 if is_alarming(tag) {
@@ -216,7 +222,16 @@ impl Channel {
 
 /// The job's rank of each member.
 pub(super) fn in_job(context: &Context) -> impl Iterator<Item = u32> {
-    (0..context.members.len()).filter_map(|rank| context.members.find(rank))
+    context.members.iter()
+}
+
+fn topology_of(context: &Context, nodes: &NodeMap) -> Topology {
+    let listed = in_job(context).map(|rank| nodes.node_of(rank as usize));
+    match (&context.groups, &context.members, nodes.block()) {
+        (&Groups::Joined(first), ..) => Topology::of_two_groups(&listed.collect::<Vec<_>>(), first),
+        (_, &Members::First(size), Some(block)) => Topology::in_blocks(size, block),
+        _ => Topology::new(listed),
+    }
 }
 
 /// Turns away what peers still send for a call that this rank has given up, so that their sends
@@ -251,7 +266,7 @@ impl Activity for Sweeper {
         let is_relieved = channel.sweepers_made != self.number
             && self.given_up.is_before(Sequence::of(channel.floor));
         let is_due = self.until.is_none_or(|until| Instant::now() > until);
-        let has_stopped = worker.engine.probe(Pattern::default()).is_err();
+        let has_stopped = worker.engine.trouble_in(self.context.id).is_some();
         if is_relieved || is_due || has_stopped {
             return Step::Done(Ok(Status::blank(self.context.rank)));
         }

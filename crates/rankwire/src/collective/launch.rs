@@ -104,7 +104,7 @@ impl Communicator {
         task: &mut Task,
         checked: Result<()>,
     ) -> Result<()> {
-        let (context, workshop) = (&self.context, &**self.workshop());
+        let (context, workshop) = (self.context.whole(), &**self.workshop());
         let mut run = self.new_run(name, task, checked);
         let outcome = context.progress.enter().wait_for(
             || Some(Purpose::Collective(name, context.id)),
@@ -151,7 +151,7 @@ impl Communicator {
         let mut task = Task::barrier();
         let checked = describe(&mut task);
         let run = self.new_run(name, &mut task, checked);
-        let (context, workshop) = (Arc::clone(&self.context), Arc::clone(self.workshop()));
+        let (context, workshop) = (Arc::clone(self.context.whole()), Arc::clone(self.workshop()));
         Box::new(Background { run, task, context, workshop })
     }
 }

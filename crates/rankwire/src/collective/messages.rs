@@ -89,11 +89,21 @@ impl Messages {
         outcome
     }
 
+    /// Takes back the sends, if the communicator has trouble: their peers may never make the call.
+    pub fn recall(&self, site: &mut Site<'_>) {
+        if site.engine.trouble_in(site.context.id).is_some() {
+            self.0.iter().for_each(|&(id, _)| site.engine.cancel_send(id));
+        }
+    }
+
     /// Cancels what can be, and tells the peers unless another rank has told everyone.
     pub fn give_up(&mut self, site: &mut Site<'_>, call: Sequence) {
         self.0.iter().for_each(|&(id, _)| _ = site.engine.cancel(id));
         let context = site.context;
-        if find_notice(context, site.engine, call).is_none() {
+        // Every rank hears of a death or a revocation anyway.
+        if site.engine.trouble_in(context.id).is_none()
+            && find_notice(context, site.engine, call).is_none()
+        {
             let (tag, nothing) = (Tag::giving_up(call), Span::empty(Attributes::HOST));
             for peer in (0..context.members.len()).filter(|&peer| peer != context.rank) {
                 // A peer that cannot be told is not waiting either.

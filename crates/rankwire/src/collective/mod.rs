@@ -20,6 +20,9 @@
 //! - Counts and ranges are in elements. The blocks of an output must not overlap, and what lies
 //!   between them is left alone.
 //! - In a reduction, [`InPlace`] as the input means that the output holds it.
+//! - On an [inter-communicator](crate::Communicator::connect_groups), each group gets the other's
+//!   data. A root passes [`IS_ROOT`], the rest of its group [`NOT_THE_ROOT`], and the other group the
+//!   root's rank. There is no scan and no [`InPlace`].
 //! - A request cannot be cancelled. If it is dropped, it still does its part for the other ranks.
 //! - Where a rank sees that the ranks disagree, its call fails with
 //!   [`ErrorKind::Mismatch`](crate::ErrorKind::Mismatch), as do those of the ranks that wait for it.
@@ -54,4 +57,5 @@ pub use self::persistent::PersistentCollective;
 pub(crate) use self::reducer::Combiner;
 pub use self::reducer::{Number, Op, Reducer};
 pub(crate) use self::task::{Arguments, Task};
+pub use self::task::{IS_ROOT, NOT_THE_ROOT};
 pub(crate) use self::workshop::Workshop;

@@ -45,20 +45,16 @@ impl Communicator {
         &self,
         call: impl Fn(&Self, B) -> R + Send + 'static,
     ) -> PersistentCollective<B, R> {
-        let Context { progress, id, rank, members, .. } = &*self.context;
-        let context = Arc::new(Context {
-            own_space: Some(Box::default()),
-            allows_spare_room: self.context.allows_spare_room().into(),
-            ..Context::new(Arc::clone(progress), *id, *rank, members.clone())
-        });
-        let mut ballot = self.ballot(NAME, ()).to_vec();
+        let progress = &self.context.progress;
+        let context = Arc::new(self.context.twin(progress, self.context.id, true));
+        let (mut ballot, all) = (self.ballot(NAME, ()).to_vec(), self.whole());
         let greatest = Reducer::<u64>::from(Op::Max).combiner;
-        let vote = self.activity(NAME, |task| {
-            self.describe(task, &InPlace, &mut ballot, |it| it.reduce(Share::All, greatest))
+        let vote = all.activity(NAME, |task| {
+            all.describe(task, &InPlace, &mut ballot, |it| it.reduce(Share::All, greatest))
         });
+        let agreement = Agreement { vote, ballot, context: Arc::clone(context.whole()) };
         let mut entered = progress.enter();
-        let work =
-            entered.start(Box::new(Agreement { vote, ballot, context: Arc::clone(&context) }));
+        let work = entered.start(Box::new(agreement));
         entered.adopt(work, Box::new(()));
         let ranks = Self { context, membership: Arc::clone(&self.membership) };
         PersistentCollective { ranks, call: Box::new(call) }

@@ -20,6 +20,7 @@ use super::node::Cursor;
 use super::task::Task;
 use super::workshop::Workshop;
 use crate::communicator::Context;
+use crate::p2p::error_of;
 use crate::progress::{Engine, Errands, Step, Worker};
 use crate::{Error, Result};
 
@@ -157,6 +158,10 @@ impl Run {
         if let Err(error) = site.channel.check_limit() {
             self.error.get_or_insert(error);
         }
+        if site.engine.has_trouble() {
+            self.error =
+                site.engine.trouble_in(site.context.id).map(error_of).or(self.error.take());
+        }
         let is_turn = site.channel.is_turn_of(self.number);
         if let (Sharing::Now(node), true) = (&mut site.channel.sharing, is_turn) {
             node.slots.begin(self.number, self.signature);
@@ -260,6 +265,9 @@ impl Run {
     fn wind_down(&mut self, site: &mut Site<'_>) -> Step<Phase> {
         site.channel.sweep(site.context, site.engine, self.given_up, |_| false);
         let interpreter = self.interpreter.get_or_insert_default();
+        if site.engine.has_trouble() {
+            interpreter.messages.recall(site);
+        }
         // The first error is the one to report. A GPU may still be reading the slots.
         let is_settled = interpreter.is_settled(site).unwrap_or(false);
         if interpreter.has_gpu_ended(site).unwrap_or(true) {

@@ -1,9 +1,12 @@
 //! A collective call whose arguments have been checked and whose buffers are lent, of any type.
 
+mod inter;
+
 use std::ops::Range;
 
 use rankwire_core::collective::{Blocks, Call, Collective, FEW_RANKS, Ranges, Share};
 
+pub use self::inter::{IS_ROOT, NOT_THE_ROOT};
 use super::reducer::Combiner;
 use crate::buffer::{Loan, Span};
 use crate::communicator::Context;
@@ -95,6 +98,9 @@ impl Task {
 impl Arguments<'_> {
     #[inline(always)]
     pub fn broadcast(self, root: usize) -> Result<()> {
+        if let Some(inter) = self.context.inter() {
+            return self.broadcast_between(inter, root);
+        }
         self.is_root(root)?;
         let len = self.output_len();
         self.describe(Collective::Broadcast { root, len })
@@ -102,6 +108,9 @@ impl Arguments<'_> {
 
     #[inline(always)]
     pub(super) fn gather(self, ranges: Option<&[Range<usize>]>, root: usize) -> Result<()> {
+        if let Some(inter) = self.context.inter() {
+            return self.gather_between(inter, ranges, root);
+        }
         self.task.call.has_room = self.rooted_has_room(ranges);
         let (own, blocks) = if self.is_root(root)? {
             let blocks = self.blocks(Side::Output, self.output_len(), ranges)?;
@@ -118,6 +127,9 @@ impl Arguments<'_> {
 
     #[inline(always)]
     pub(super) fn scatter(self, ranges: Option<&[Range<usize>]>, root: usize) -> Result<()> {
+        if let Some(inter) = self.context.inter() {
+            return self.scatter_between(inter, ranges, root);
+        }
         self.task.call.has_room = self.rooted_has_room(ranges);
         let (own, blocks) = if self.is_root(root)? {
             let blocks = self.blocks(Side::Input, self.input_len(), ranges)?;
@@ -135,6 +147,9 @@ impl Arguments<'_> {
 
     #[inline(always)]
     pub(super) fn allgather(self, ranges: Option<&[Range<usize>]>) -> Result<()> {
+        if self.context.inter().is_some() {
+            return self.allgather_between(ranges);
+        }
         self.task.call.has_room = self.context.allows_spare_room();
         let blocks = self.blocks(Side::Output, self.output_len(), ranges)?;
         let block = blocks.of(self.context.rank).len();
@@ -145,6 +160,9 @@ impl Arguments<'_> {
 
     #[inline(always)]
     pub(super) fn alltoall(self, ranges: Option<[&[Range<usize>]; 2]>) -> Result<()> {
+        if self.context.inter().is_some() {
+            return self.alltoall_between(ranges);
+        }
         let has_room = ranges.is_some() && self.has_input && self.context.allows_spare_room();
         let received = self.blocks(Side::Output, self.output_len(), ranges.map(|[_, to]| to))?;
         let sent = match self.has_input {
@@ -163,6 +181,9 @@ impl Arguments<'_> {
     /// Every reduction but a reduce-scatter.
     #[inline(always)]
     pub fn reduce(self, share: Share, combiner: Combiner) -> Result<()> {
+        if let Some(inter) = self.context.inter() {
+            return self.reduce_between(inter, share, combiner);
+        }
         let has_result = match share {
             Share::Root(root) => self.is_root(root)?,
             Share::Exclusive => self.context.rank > 0,
@@ -177,8 +198,15 @@ impl Arguments<'_> {
     }
 
     #[inline(always)]
-    pub(super) fn reduce_scatter(self, counts: Option<&[usize]>, combiner: Combiner) -> Result<()> {
-        let (len, size) = (self.input_len(), self.context.members.len());
+    pub(super) fn reduce_scatter(
+        mut self,
+        counts: Option<&[usize]>,
+        combiner: Combiner,
+    ) -> Result<()> {
+        if self.context.inter().is_some() {
+            self.join_groups([true; 2])?;
+        }
+        let (len, size) = (self.input_len(), self.context.local().len());
         let ranges: Option<Ranges> = counts.map(|counts| {
             let mut end = 0_usize;
             Ranges::from_fn(counts.len(), |rank| {
@@ -187,7 +215,7 @@ impl Arguments<'_> {
                 start..end
             })
         });
-        let blocks = self.blocks(Side::Input, len, ranges.as_deref())?;
+        let blocks = self.blocks_among(size, Side::Input, len, ranges.as_deref())?;
         self.same("the input", len, "the counts' sum", blocks.of(size - 1).end)?;
         (0..size).try_for_each(|rank| whole_elements(blocks.of(rank).len(), &combiner))?;
         if self.has_input {
@@ -265,7 +293,18 @@ impl Arguments<'_> {
     /// Divides a buffer of `len` bytes among the ranks: evenly, or by ranges of elements.
     #[inline(always)]
     fn blocks(&self, side: Side, len: usize, ranges: Option<&[Range<usize>]>) -> Result<Blocks> {
-        let (size, count) = (self.context.members.len(), len / self.unit);
+        self.blocks_among(self.context.members.len(), side, len, ranges)
+    }
+
+    #[inline(always)]
+    fn blocks_among(
+        &self,
+        size: usize,
+        side: Side,
+        len: usize,
+        ranges: Option<&[Range<usize>]>,
+    ) -> Result<Blocks> {
+        let count = len / self.unit;
         match ranges {
             Some(ranges) => {
                 let mut end = 0;
@@ -281,7 +320,7 @@ impl Arguments<'_> {
                     bytes(ranges[it].start)..bytes(ranges[it].end)
                 })))
             }
-            None if count % size == 0 => Ok(Blocks::Even(count / size * self.unit)),
+            None if count.is_multiple_of(size) => Ok(Blocks::Even(count / size * self.unit)),
             None => Err(Error::invalid(format!(
                 "the {}'s {count} elements do not divide among {size} ranks",
                 side.name()

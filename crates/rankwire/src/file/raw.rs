@@ -294,7 +294,9 @@ fn aggregation(
     domain: Option<usize>,
     count: Option<usize>,
 ) -> Result<Aggregation> {
-    let node = |rank| Ok(ranks.membership.nodes[ranks.context.members.in_job(rank)? as usize]);
+    let node = |rank| {
+        Ok(ranks.membership.nodes.node_of(ranks.context.members.in_job(rank)? as usize) as u32)
+    };
     let nodes = (0..ranks.size()).map(node).collect::<Result<Vec<_>>>()?;
     let domain = domain.map_or(DOMAIN, |it| it.min(LARGEST_DOMAIN).next_multiple_of(PAGE));
     Ok(Aggregation { domain, aggregators: plan::choose_aggregators(&nodes, count) })

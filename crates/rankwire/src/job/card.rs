@@ -1,4 +1,4 @@
-//! What each rank tells all the others at start-up.
+//! What each rank tells the others of its host at start-up.
 
 use std::hash::BuildHasher;
 

@@ -18,13 +18,11 @@ pub(super) enum Launcher {
 
 /// What the ranks gave to one call of [`Launcher::publish`]. Any thread may use it, until the rank
 /// has finalized, and also from the closure of [`Launcher::barrier_while`].
-#[allow(dead_code)]
 pub(crate) enum Directory {
     Pmi(rankwire_pmi::Directory),
     Threads { shares: Vec<Vec<u8>>, ranks: Vec<usize> },
 }
 
-#[allow(dead_code)]
 impl Directory {
     /// What `rank` published. It may wait for the launcher, but never for a rank.
     pub fn get(&self, rank: usize) -> Result<Vec<u8>> {
@@ -39,14 +37,6 @@ impl Directory {
         match self {
             Self::Pmi(directory) => directory.neighbours(),
             Self::Threads { ranks, .. } => ranks,
-        }
-    }
-
-    /// The launcher's number for the host of `rank`. It costs no request.
-    pub fn host_of(&self, rank: usize) -> usize {
-        match self {
-            Self::Pmi(directory) => directory.host_of(rank),
-            Self::Threads { .. } => 0,
         }
     }
 }
@@ -76,7 +66,6 @@ impl Launcher {
     }
 
     /// Leaves `bytes` for any rank to fetch, and waits until all ranks have left theirs.
-    #[allow(dead_code)]
     pub fn publish(&mut self, bytes: &[u8]) -> Result<Directory> {
         if let Self::Pmi(client) = self {
             return client.publish(bytes).map(Directory::Pmi).map_err(error_of);
@@ -88,7 +77,6 @@ impl Launcher {
     }
 
     /// The news of dead ranks, if the launcher lets the job outlive them.
-    #[allow(dead_code)]
     pub fn failures(&self) -> Option<Failures> {
         match self {
             Self::Pmi(client) => client.failures(),

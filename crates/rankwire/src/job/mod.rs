@@ -6,13 +6,14 @@ mod local;
 mod staging;
 mod startup;
 mod stats;
+mod survey;
 mod threads;
 mod wiring;
 
 use std::io::Write;
 use std::sync::{Arc, Mutex, PoisonError, TryLockError};
 
-use rankwire_core::{Fault, Stats};
+use rankwire_core::{Fault, NodeMap, Stats};
 
 use self::launcher::Launcher;
 pub use self::local::local;
@@ -37,8 +38,7 @@ pub fn init() -> Result<Communicator> {
 pub(crate) struct Membership {
     pub workers: Arc<Workers>,
     pub rank: usize,
-    /// For each rank of the job, the lowest rank on its node.
-    pub nodes: Vec<u32>,
+    pub nodes: NodeMap,
     pub context_ids: ContextIds,
     /// `None` once the rank has left.
     launcher: Mutex<Option<Launcher>>,
@@ -50,6 +50,10 @@ impl Membership {
     /// Whether the user lets ranks map each other's GPU memory.
     pub fn allows_ipc(&self) -> bool {
         self.wiring.settings.shm.ipc
+    }
+
+    pub fn outlives_ranks(&self) -> bool {
+        self.wiring.failures.is_some()
     }
 
     pub fn finalize(&self) -> Result<()> {
@@ -64,6 +68,13 @@ impl Membership {
 
     pub fn program_index(&self) -> Option<usize> {
         self.launcher.lock().unwrap_or_else(PoisonError::into_inner).as_mut()?.program_index()
+    }
+
+    /// Leaves bytes with the launcher for any rank to fetch. All ranks call it.
+    fn publish(&self, bytes: &[u8]) -> Result<launcher::Directory> {
+        let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
+        let gone = || crate::p2p::error_of(rankwire_core::Failure::Finalized);
+        launcher.as_mut().ok_or_else(gone)?.publish(bytes)
     }
 
     fn leave(&self, mut launcher: Launcher) -> Result<()> {

@@ -2,15 +2,16 @@
 
 use std::sync::{Arc, Mutex};
 
+use rankwire_core::Survey;
 use tracing_subscriber::filter::LevelFilter;
 use tracing_subscriber::layer::SubscriberExt;
 
 use super::card::Card;
 use super::launcher::Launcher;
 use super::threads::Rota;
-use super::wiring::{OFI, SHM, Wiring};
-use super::{Membership, warn};
-use crate::communicator::Members;
+use super::wiring::Wiring;
+use super::{Membership, survey, warn};
+use crate::communicator::{Context, Members};
 use crate::progress::Reporter;
 use crate::settings::{Settings, TransportChoice};
 use crate::{Backend, Communicator, Device, Error, ErrorKind, Result};
@@ -46,57 +47,61 @@ fn start_log(settings: &Settings) {
 fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> {
     let (rank, size) = (launcher.rank(), launcher.size());
     let shm = netmod_shm::Endpoint::open(rank, size, &settings.shm).map_err(Error::of_fault)?;
-    let cards = launcher.all_gather(&Card::new(settings, shm.address()).to_bytes())?;
-    let cards = cards.iter().enumerate().map(|(rank, bytes)| Card::parse(rank, bytes));
-    let cards = cards.collect::<Result<Vec<_>>>()?;
+    let directory = launcher.publish(&Card::new(settings, shm.address()).to_bytes())?;
+    let card_of = |rank| Card::parse(rank, &directory.get(rank)?);
+    let on_host = directory.neighbours().iter().map(|&rank| Ok((rank, card_of(rank)?)));
+    let mut on_machine = on_host.collect::<Result<Vec<_>>>()?;
+    on_machine.retain(|(_, card)| shm.reaches(&card.shm_address));
+    let cards = || on_machine.iter().map(|(_, card)| card);
+    let local_rank = on_machine.partition_point(|&(peer, _)| peer < rank);
+    let own = &on_machine[local_rank].1;
+    let on_node = || on_machine.iter().filter(|(_, it)| it.facts.node_name == own.facts.node_name);
+    let near = on_node().filter(|(peer, it)| {
+        *peer == rank || own.facts.shares_memory & it.facts.shares_memory != 0
+    });
+    let node: Vec<usize> = on_node().map(|&(peer, _)| peer).collect();
 
-    let own = &cards[rank];
-    let on_machine = |card: &&Card| shm.reaches(&card.shm_address);
-    let on_node = |card: &Card| on_machine(&card) && card.facts.node_name == own.facts.node_name;
-    let link_to = |(peer, card): (usize, &Card)| {
-        let both_share = own.facts.shares_memory & card.facts.shares_memory != 0;
-        if peer == rank || (both_share && on_node(card)) { SHM } else { OFI }
+    let mut wiring = Wiring {
+        rank,
+        size,
+        settings: settings.clone(),
+        near: near.clone().map(|&(peer, _)| peer).collect(),
+        failures: launcher.failures(),
+        ranks_per_core: own.ranks_per_core(cards()),
+        reporter: launcher.take_inquiries().map(Reporter::new),
     };
-    let links: Vec<usize> = cards.iter().enumerate().map(link_to).collect();
-    let ranks_per_core = own.ranks_per_core(cards.iter().filter(on_machine));
-    let one_machine = cards.iter().filter(on_machine).count() == size;
-    let node = cards.iter().position(on_node).unwrap_or(rank) as u32;
-
-    let mut settings = settings.clone();
-    settings.unexpected_bytes =
-        cards.iter().map(|card| card.facts.unexpected_bytes).min().unwrap_or(0) as usize;
-    if let Some(peer) = links.iter().position(|&link| link == OFI) {
+    let far = wiring.next_far();
+    if let Some(peer) = far {
         if settings.transport == TransportChoice::Shm {
             let text = format!(
                 "RANKWIRE_TRANSPORT is shm, but rank {peer} shares no memory with this one; unset it"
             );
             return Err(Error::new(ErrorKind::Setting, text));
         }
-        (settings.ofi.one_node, settings.ofi.key) =
-            (one_machine, netmod_ofi::Key::new(launcher.secret()?));
-        settings.ofi.neighbours = cards.iter().filter(on_machine).map(Card::cpus).collect();
-        settings.ofi.local_rank = cards[..rank].iter().filter(on_machine).count();
+        // Each rank checks one of another host, which between them covers every host.
+        card_of(peer)?;
+        let ofi = &mut wiring.settings.ofi;
+        (ofi.one_node, ofi.key) =
+            (on_machine.len() == size, netmod_ofi::Key::new(launcher.secret()?));
+        (ofi.neighbours, ofi.local_rank) = (cards().map(Card::cpus).collect(), local_rank);
+        ofi.keeps_going = wiring.failures.is_some();
     }
-    let rota = Rota::new(
-        settings.workers,
-        own.cores_per_rank(cards.iter().filter(on_machine)),
-        links.contains(&OFI),
-    );
-    let reporter = launcher.take_inquiries().map(Reporter::new);
-    let wiring = Wiring { rank, settings, links, ranks_per_core, reporter };
+    let rota = Rota::new(settings.workers, own.cores_per_rank(cards()), far.is_some());
 
-    // The exchange of libfabric's addresses also tells each rank's node.
     let ofi = wiring.open_ofi()?;
     let provider = ofi.as_ref().map(|rails| wiring.announce(rails));
-    let far = ofi
-        .as_ref()
-        .map(|it| launcher.all_gather(&[&node.to_le_bytes()[..], &it.address()].concat()));
-    let far = far.transpose()?.unwrap_or_default();
-    let of =
-        |rank: usize| far.get(rank).and_then(|it| it.split_first_chunk()).unwrap_or((&[0; 4], &[]));
-    let address =
-        |rank: usize, link| if link == SHM { &cards[rank].shm_address[..] } else { of(rank).1 };
-    let engine = wiring.connect((shm, ofi), address)?;
+    let room = cards().map(|card| card.facts.unexpected_bytes).min().unwrap_or(0);
+    let mut whole = Survey::of_rank(size, &node, room);
+    let mut lookup: netmod_ofi::Lookup = Arc::new(|_| Ok(None));
+    if far.is_some() {
+        let shares =
+            launcher.publish(&survey::share_of(bytemuck::bytes_of(&whole), ofi.as_ref()))?;
+        whole = survey::complete(&mut launcher, &shares, whole)?;
+        lookup = survey::lookup_in(Arc::new(shares));
+    }
+    let nodes = survey::map_nodes(&mut launcher, whole, node[0])?;
+    wiring.settings.unexpected_bytes = whole.eager_room as usize;
+    let engine = wiring.connect((shm, ofi), near.map(|(_, card)| &card.shm_address[..]), lookup)?;
     provider.inspect(|provider| wiring.check_hmem(&engine, provider));
 
     let workers = Arc::default();
@@ -104,11 +109,11 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
     let membership = Membership {
         workers,
         rank,
-        nodes: (0..size).map(|rank| u32::from_le_bytes(*of(rank).0)).collect(),
+        nodes,
         context_ids: Default::default(),
         launcher: Mutex::new(Some(launcher)),
         wiring,
         rota,
     };
-    Ok(Communicator::new(Arc::new(membership), first, 0, rank, Members::First(size)))
+    Ok(Communicator::new(Arc::new(membership), Context::new(first, 0, rank, Members::First(size))))
 }

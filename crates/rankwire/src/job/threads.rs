@@ -7,9 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
-use bytemuck::{Pod, Zeroable};
-
-use super::wiring::SHM;
+use super::survey::{lookup_in, parts_of, share_of};
 use crate::collective::{InPlace, Op};
 use crate::progress::{MOST_WORKERS, Progress};
 use crate::{Communicator, Error, Result};
@@ -17,8 +15,6 @@ use crate::{Communicator, Error, Result};
 /// The most further workers that are opened unasked. Each has its own connections to its peers.
 const MOST_ON_ONE_NODE: usize = 16;
 const MOST_WITH_NETWORK: usize = 4;
-/// Holds any provider's address.
-const ADDRESS_ROOM: usize = 1024;
 
 /// Whose turn it is among the workers after the first.
 pub(super) struct Rota {
@@ -41,32 +37,13 @@ impl Rota {
     }
 }
 
-/// A worker's address on each transport.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C)]
-struct Addresses {
-    lens: [u32; 2],
-    bytes: [[u8; ADDRESS_ROOM]; 2],
-}
-
-impl Addresses {
-    fn new(both: [Vec<u8>; 2]) -> Option<Self> {
-        let mut addresses = Self::zeroed();
-        for (link, address) in both.iter().enumerate() {
-            addresses.bytes[link].get_mut(..address.len())?.copy_from_slice(address);
-            addresses.lens[link] = address.len() as u32;
-        }
-        Some(addresses)
-    }
-}
-
 impl Communicator {
     /// As [`duplicate`](Self::duplicate), for a thread that will call at the same time as others.
     ///
     /// A duplicate of the world that is made this way has a lock, rings and connections of its own,
     /// as far as the rank has cores for them. Any other shares those of its original.
     pub fn duplicate_for_thread(&self) -> Result<Self> {
-        let id = self.agree_on_id("duplicate_for_thread", ())?;
+        let id = self.agree_on_shared_id("duplicate_for_thread", ())?;
         Ok(self.twin_at(self.next_worker()?, id))
     }
 
@@ -109,20 +86,22 @@ impl Communicator {
             |error: Error| tracing::info!("a communicator gets no worker of its own: {error}");
         let endpoints = wiring.open_shm().and_then(|shm| Ok((shm, wiring.open_ofi()?)));
         let endpoints = endpoints.map_err(excuse).ok();
-        let own = endpoints.as_ref().and_then(|(shm, ofi)| {
-            Addresses::new([shm.address(), ofi.as_ref().map(|it| it.address()).unwrap_or_default()])
-        });
-        let mut all = vec![Addresses::zeroed(); self.size()];
-        self.allgather([own.unwrap_or_else(Addresses::zeroed)], &mut all)?;
-        let Some(endpoints) = endpoints.filter(|_| all.iter().all(|it| it.lens[SHM] > 0)) else {
-            return Ok(None);
+        let are_all = |is_this: bool| -> Result<bool> {
+            let mut least = u8::from(is_this);
+            self.allreduce(InPlace, &mut least, Op::Min).map(|()| least != 0)
         };
-        let address =
-            |rank: usize, link: usize| &all[rank].bytes[link][..all[rank].lens[link] as usize];
-        let engine = wiring.connect(endpoints, address).map_err(excuse).ok();
-        let mut are_all_ready = u8::from(engine.is_some());
-        self.allreduce(InPlace, &mut are_all_ready, Op::Min)?;
-        let engine = engine.filter(|_| are_all_ready != 0);
+        // The launcher's fence makes no progress, so it may start only once all ranks are here.
+        let are_all_open = are_all(endpoints.is_some())?;
+        let Some((shm, ofi)) = endpoints.filter(|_| are_all_open) else { return Ok(None) };
+        let shares = self.membership.publish(&share_of(&shm.address(), ofi.as_ref()))?;
+        let near = wiring.near.iter().map(|&rank| shares.get(rank)).collect::<Result<Vec<_>>>();
+        let lookup = lookup_in(Arc::new(shares));
+        let engine = near.and_then(|near| {
+            wiring.connect((shm, ofi), near.iter().map(|it| parts_of(it).0), lookup)
+        });
+        let engine = engine.map_err(excuse).ok();
+        let are_all_ready = are_all(engine.is_some())?;
+        let engine = engine.filter(|_| are_all_ready);
         engine.map(|engine| wiring.start(&self.membership.workers, index, engine)).transpose()
     }
 }

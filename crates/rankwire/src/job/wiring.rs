@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use gpu_attr::Attributes;
-use rankwire_core::{Config, Copier, Transport};
+use rankwire_core::{Config, Copier, Links, Transport};
 
 use super::warn;
 use crate::progress::{Engine, Progress, Reporter, Step, Workers};
@@ -19,42 +19,56 @@ pub(super) struct Wiring {
     pub rank: usize,
     /// With the job's key among libfabric's.
     pub settings: Settings,
-    /// The transport that serves each rank.
-    pub links: Vec<usize>,
+    pub size: usize,
+    /// The ranks that shared memory serves, rising and with this one. libfabric serves the others.
+    pub near: Vec<usize>,
+    /// The launcher's news of dead ranks, if the job outlives them.
+    pub failures: Option<rankwire_pmi::Failures>,
     pub ranks_per_core: u32,
     pub reporter: Option<Arc<Reporter>>,
 }
 
 impl Wiring {
+    /// The next rank after this one that libfabric serves, if it serves any.
+    pub fn next_far(&self) -> Option<usize> {
+        (self.rank..self.size)
+            .chain(0..self.rank)
+            .find(|rank| self.near.binary_search(rank).is_err())
+    }
+
     pub fn open_shm(&self) -> Result<netmod_shm::Endpoint> {
-        let (rank, size) = (self.rank, self.links.len());
+        let (rank, size) = (self.rank, self.size);
         netmod_shm::Endpoint::open(rank, size, &self.settings.shm).map_err(Error::of_fault)
     }
 
     /// `None` if all ranks share memory. Otherwise each has a peer that it does not share with.
     pub fn open_ofi(&self) -> Result<Option<netmod_ofi::Rails>> {
-        let open = || netmod_ofi::Rails::open(self.rank, self.links.len(), &self.settings.ofi);
-        self.links.contains(&OFI).then(open).transpose().map_err(Error::of_fault)
+        let open = || netmod_ofi::Rails::open(self.rank, self.size, &self.settings.ofi);
+        self.next_far().is_some().then(open).transpose().map_err(Error::of_fault)
     }
 
-    /// Makes an engine, without waiting for any peer. `address` gives a rank's on a transport.
+    /// Makes an engine, without waiting for any peer. The addresses are those of the near ranks.
     pub fn connect<'a>(
         &self,
         (shm, ofi): (netmod_shm::Endpoint, Option<netmod_ofi::Rails>),
-        address: impl Fn(usize, usize) -> &'a [u8],
+        addresses: impl Iterator<Item = &'a [u8]>,
+        lookup: netmod_ofi::Lookup,
     ) -> Result<Engine> {
-        let Self { settings, links, .. } = self;
-        let served_by = |wanted: usize| -> Vec<_> {
-            let served = links.iter().enumerate();
-            served
-                .map(|(rank, &link)| (link == wanted).then(|| address(rank, link).to_vec()))
-                .collect()
-        };
+        let Self { settings, near, .. } = self;
+        let usual = if ofi.is_some() { OFI } else { SHM };
+        let links = Links::new(self.size, usual, near.iter().map(|&rank| (rank as u32, SHM)));
         let mut transports: Vec<Box<dyn Transport<Attributes>>> = Vec::new();
         if let Some(rails) = ofi {
-            transports.push(rails.connect(&served_by(OFI)).map_err(Error::of_fault)?);
+            transports.push(
+                rails
+                    .connect_lazily(lookup, self.next_far().as_slice())
+                    .map_err(Error::of_fault)?,
+            );
         }
-        transports.insert(SHM, Box::new(shm.connect(&served_by(SHM)).map_err(Error::of_fault)?));
+        transports.insert(
+            SHM,
+            Box::new(shm.connect_to(near.iter().copied().zip(addresses)).map_err(Error::of_fault)?),
+        );
         let config = Config {
             chunk: settings.staging_chunk,
             chunks: settings.staging_chunks,
@@ -62,7 +76,7 @@ impl Wiring {
             hmem_allowed: settings.hmem != Hmem::Off,
             ..Config::default()
         };
-        let has_neighbours = links.iter().filter(|&&link| link == SHM).count() > 1;
+        let has_neighbours = near.len() > 1;
         let copier: Box<dyn Copier<Attributes>> = match has_neighbours {
             true => Box::new(super::staging::SharingCopier::default()),
             false => Box::new(gpu_mem::Copies::new()),
@@ -85,7 +99,7 @@ impl Wiring {
 
     /// Says once for the job that the provider does not do what `RANKWIRE_HMEM` asks for.
     pub fn check_hmem(&self, engine: &Engine, provider: &str) {
-        let far = self.links.iter().position(|&link| link == OFI).unwrap_or(0);
+        let far = self.next_far().unwrap_or(0);
         if self.settings.hmem == Hmem::On && self.rank == 0 && !engine.limits_for(far as u32).hmem {
             warn(&format!(
                 "RANKWIRE_HMEM is 1, but provider {provider} takes no GPU memory, so GPU buffers are \
@@ -101,7 +115,7 @@ impl Wiring {
         index: usize,
         engine: Engine,
     ) -> Result<Arc<Progress>> {
-        let (size, reporter) = (self.links.len(), self.reporter.clone());
+        let (size, reporter) = (self.size, self.reporter.clone());
         let progress = Progress::open(
             workers,
             engine,
@@ -110,6 +124,7 @@ impl Wiring {
             self.ranks_per_core,
             reporter,
         );
+        progress.enter().worker.failures = self.failures.clone();
         // The node's shared memory is handed round in polls, which must not wait for a user's call.
         progress.enter().wait(|state| match state.worker.failure() {
             Some(fault) => Step::Done(Err(Error::of_fault(fault))),

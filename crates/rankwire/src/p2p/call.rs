@@ -161,6 +161,10 @@ pub(crate) fn error_of(failure: Failure) -> Error {
                 "the limit of {limit} pending requests is reached; wait for some of them first"
             ),
         ),
+        Failure::Revoked => Error::new(
+            ErrorKind::Revoked,
+            "a rank has revoked the communicator; shrink it, and go on with the result",
+        ),
         Failure::Finalized => Error::new(
             ErrorKind::Finalized,
             "this rank has finalized; keep a communicator until its requests have ended",

@@ -1,5 +1,5 @@
-//! What a waiting rank does ten times a second: it knocks at the peers that it waits for, answers
-//! the launcher's inquiry, and hands over its trace. A rank that is busy pays nothing for this.
+//! What a waiting rank does ten times a second: it knocks at the peers that it waits for, asks for
+//! news of deaths, answers the launcher's inquiry, and hands over its trace. A busy rank pays nothing.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -58,6 +58,7 @@ impl State {
         if now < self.rounds.due {
             return false;
         }
+        self.listeners.is_disturbed |= self.worker.hear_of_deaths();
         let callers = own.into_iter().chain(self.rounds.purposes.iter().copied());
         let of_activities = self.activities.iter().filter_map(|(_, activity)| activity.purpose());
         let purposes: Vec<_> = callers.chain(of_activities).collect();

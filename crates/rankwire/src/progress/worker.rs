@@ -68,6 +68,9 @@ pub(crate) struct Worker {
     pub is_shared: bool,
     has_other_callers: Arc<AtomicBool>,
     pub errands: Errands,
+    /// The launcher's news of dead ranks, if the job outlives them, and how many the engine has had.
+    pub failures: Option<rankwire_pmi::Failures>,
+    deaths_heard: usize,
     /// Each with the generation of its request, which may be freed first.
     gates: FxHashMap<RequestId, (u32, Box<dyn Gate>)>,
     last_tick: Instant,
@@ -87,6 +90,8 @@ impl Worker {
             is_shared: false,
             has_other_callers,
             errands: Errands::default(),
+            failures: None,
+            deaths_heard: 0,
             gates: FxHashMap::default(),
             last_tick: Instant::now(),
             polls_since_tick: 0,
@@ -220,10 +225,27 @@ impl Worker {
         self.has_other_callers.store(true, Relaxed);
     }
 
-    /// Why the job cannot end in order: this engine has stopped, or a peer has died.
+    /// Why the job cannot end in order: this engine has stopped, or a peer has died that it
+    /// does not outlive.
     pub fn failure(&self) -> Option<Fault> {
-        let lost = self.engine.lost_peer().map(|peer| Fault::PeerLost(peer as usize));
-        lost.or_else(|| self.engine.fault().cloned())
+        let lost = self.engine.lost_peer().filter(|_| self.failures.is_none());
+        lost.map(|peer| Fault::PeerLost(peer as usize)).or_else(|| self.engine.fault().cloned())
+    }
+
+    /// As [`Self::failure`], for work that any member of a communicator may hold up.
+    pub fn failure_among(&self, communicator: u32) -> Option<Fault> {
+        let failed = || self.engine.failed_members(communicator).first().map(|&it| it as usize);
+        self.failure().or_else(|| failed().map(Fault::PeerLost))
+    }
+
+    /// Passes the launcher's news on to the engine, and says whether there was any.
+    pub fn hear_of_deaths(&mut self) -> bool {
+        // A launcher that cannot be asked is ending the job.
+        let dead = self.failures.as_ref().and_then(|it| it.ranks().ok()).unwrap_or_default();
+        let news = dead.get(self.deaths_heard..).unwrap_or_default();
+        news.iter().for_each(|&rank| self.engine.hear_of_death(rank as u32));
+        self.deaths_heard += news.len();
+        !news.is_empty()
     }
 
     /// Whether all other ranks have finalized.

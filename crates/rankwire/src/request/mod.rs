@@ -105,6 +105,17 @@ impl<B: Send + 'static> Request<B> {
         context.progress.enter().cancel(id)
     }
 
+    /// Asks the receiver of a send to give it back, unless it has matched. Never blocks.
+    ///
+    /// If that succeeds, the request ends with [`ErrorKind::Cancelled`](crate::ErrorKind::Cancelled)
+    /// once the receiver has made progress. A small send that is not synchronous has usually left
+    /// already, and is delivered.
+    pub fn cancel_send(&mut self) {
+        if let (Some(context), Some(id)) = (&self.context, self.request_state.id()) {
+            context.progress.enter().worker.engine.cancel_send(id);
+        }
+    }
+
     /// The outcome, if [`test`](Self::test) or its like has seen the operation end.
     pub fn outcome(&self) -> Option<Result<Status, &Error>> {
         match &self.request_state {

@@ -16,7 +16,7 @@ pub struct Duplicating {
 impl Communicator {
     /// Starts [`duplicate`](Self::duplicate), and returns without waiting for the other ranks.
     pub fn iduplicate(&self) -> Duplicating {
-        let vote = self.iallreduce(InPlace, self.ballot("duplicate", ()), Op::Max);
+        let vote = self.whole().iallreduce(InPlace, self.ballot("duplicate", ()), Op::Max);
         Duplicating { original: self.clone(), vote }
     }
 }

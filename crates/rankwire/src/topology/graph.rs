@@ -36,6 +36,7 @@ impl Communicator {
     ///
     /// It fails on every rank unless both ends list each edge.
     pub fn graph(&self, sources: &[usize], destinations: &[usize]) -> Result<Graph> {
+        self.refuse_inter("graph")?;
         let [sources, destinations] =
             [sources, destinations].map(|ranks| ranks.iter().copied().map(Some).collect());
         let graph = Graph::unchecked(self.duplicate()?, sources, destinations);
@@ -62,7 +63,7 @@ impl Communicator {
         &self,
         edges: &[[usize; 3]],
     ) -> Result<(Graph, [Vec<usize>; 2])> {
-        let ranks = self.duplicate()?;
+        let ranks = self.refuse_inter("graph").and_then(|()| self.duplicate())?;
         let checked = ranks.all_are_members(edges.iter().flat_map(|&[from, to, _]| [from, to]));
         ranks.sum_if_all_are_sound(checked, 0)?;
         // Each end is told: the rank, whether it sends, its neighbour and the weight.

@@ -66,8 +66,12 @@ impl Communicator {
                 (axes.iter().map(|axis| axis.len).collect(), self.size());
             return Err(Error::invalid(format!("a grid of {lens:?} must have 1 to {most} ranks")));
         }
-        let in_job = (0..size).map(|rank| self.context.members.in_job(rank));
-        let joined = self.joined(id, Members::listed(in_job.collect::<Result<_>>()?));
+        let joined = match size == self.size() {
+            true => Some(self.twin(id)),
+            false => {
+                self.joined(id, Members::listed(self.context.members.iter().take(size).collect()))
+            }
+        };
         Ok(joined.map(|communicator| Grid { communicator, axes: axes.to_vec() }))
     }
 }

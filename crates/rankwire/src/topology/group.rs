@@ -1,7 +1,6 @@
 //! Ordered sets of a job's ranks, and their algebra.
 
 use std::fmt;
-use std::sync::Arc;
 
 use crate::communicator::Members;
 use crate::{Error, Result};
@@ -12,14 +11,14 @@ use crate::{Error, Result};
 /// the same members in the same order.
 #[derive(Clone)]
 pub struct Group {
-    members: Arc<Members>,
+    pub(super) members: Members,
     /// The job's rank of the process that holds it.
     holder: u32,
 }
 
 impl Group {
     pub(super) fn new(members: Members, holder: u32) -> Self {
-        Self { members: Arc::new(members), holder }
+        Self { members, holder }
     }
 
     /// The number of members.
@@ -76,7 +75,7 @@ impl Group {
 
     /// The job's rank of each member.
     pub(crate) fn in_job(&self) -> impl Iterator<Item = u32> {
-        (0..self.size()).filter_map(|rank| self.members.in_job(rank).ok())
+        self.members.iter()
     }
 
     fn of(&self, in_job: impl IntoIterator<Item = u32>) -> Self {

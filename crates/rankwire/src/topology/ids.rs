@@ -28,7 +28,7 @@ impl Communicator {
     /// Makes the state of this communicator's collectives, unless it has been.
     #[inline(always)]
     pub(crate) fn make_channel(&self) {
-        let context = &*self.context;
+        let context = &**self.context.whole();
         let make =
             || Box::new(context.progress.guard(Channel::new(context, &self.membership.nodes)));
         context.channel.get_or_init(make);
@@ -43,17 +43,17 @@ impl Communicator {
     /// take turns, so that their shares last equally long.
     pub(super) fn offer_id(&self) -> u64 {
         self.make_channel();
-        let calls =
-            self.context.progress.enter().worker.cells.ro(self.context.channel()).next_number();
-        let turn = self.context.id as usize / 2 + calls as usize;
-        if turn % self.size() == self.rank() { self.take_id() } else { 0 }
+        let context = self.context.whole();
+        let calls = context.progress.enter().worker.cells.ro(context.channel()).next_number();
+        let turn = context.id as usize / 2 + calls as usize;
+        if turn % context.members.len() == context.rank { self.take_id() } else { 0 }
     }
 
     /// An id out of this rank's share.
     pub(super) fn take_id(&self) -> u64 {
         let membership = &self.membership;
         let round = membership.context_ids.given_out.fetch_add(1, Relaxed) + 1;
-        2 * (round * membership.nodes.len() as u64 + membership.rank as u64)
+        2 * (round * membership.nodes.size() as u64 + membership.rank as u64)
     }
 }
 

@@ -5,10 +5,13 @@
 
 mod derive;
 mod duplicating;
+mod founding;
 mod graph;
 mod grid;
 mod group;
 mod ids;
+mod inter;
+mod recovery;
 mod spaces;
 
 pub(crate) use self::derive::decide;
@@ -17,4 +20,5 @@ pub use self::graph::Graph;
 pub use self::grid::{Axis, Grid};
 pub use self::group::Group;
 pub(crate) use self::ids::{ContextIds, FOUNDERS_ID};
+pub use self::recovery::{Agreed, Agreeing, Shrinking};
 pub(crate) use self::spaces::{FIRST_RESERVED, NEIGHBOURS_ID, partitioned_address};

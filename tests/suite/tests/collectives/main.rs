@@ -6,6 +6,7 @@ mod disagreement;
 mod gaps;
 mod model;
 mod neighbours;
+mod recovery;
 mod repeats;
 mod requests;
 mod rig;
@@ -105,6 +106,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(disagreement::cases());
     cases.extend(gaps::cases());
     cases.extend(neighbours::cases());
+    cases.extend(recovery::cases());
     cases.extend(requests::cases());
     rankwire_suite::main(cases)
 }

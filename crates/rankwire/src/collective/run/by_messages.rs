@@ -10,6 +10,7 @@ use crate::collective::channel::{Sharing, in_job};
 use crate::collective::interpreter::Job;
 use crate::collective::messages::{dissent, mismatch};
 use crate::collective::task::Task;
+use crate::p2p::error_of;
 use crate::progress::Step;
 
 impl Run {
@@ -97,7 +98,11 @@ impl Run {
 
     /// Now and then looks for a sign that a wait is in vain. A wait for messages is parked.
     fn watch<T>(&mut self, step: Step<T>, site: &mut Site<'_>, tag: Tag) -> Result<Step<T>> {
-        if matches!(step, Step::Waiting | Step::Polling) && self.is_due_to_look(site) {
+        let waits = matches!(step, Step::Waiting | Step::Polling);
+        if waits && site.engine.has_trouble() {
+            site.engine.trouble_in(site.context.id).map_or(Ok(()), |it| Err(error_of(it)))?;
+        }
+        if waits && self.is_due_to_look(site) {
             site.channel.find_dissent(site.context, site.engine, tag)?;
             if let Sharing::Now(node) = &site.channel.sharing
                 && let Some(peer) = node.slots.find_dissent(self.number, self.signature)

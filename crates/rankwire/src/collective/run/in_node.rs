@@ -1,7 +1,7 @@
 //! The phases of a run that works in its node's shared memory, or sets that up.
 
 use rankwire_core::collective::{Collective, SMALL_REDUCTION, Sequence, Share, Tag};
-use rankwire_core::{Attached, Failure, Mappable, Pattern};
+use rankwire_core::{Attached, Failure, Mappable};
 
 use super::{Next, Phase, Run, Site};
 use crate::buffer::Span;
@@ -12,6 +12,7 @@ use crate::collective::messages::{dissent, receive_failed, wrong_length};
 use crate::collective::node::{Halt, Node, Outside, Part, SharedSlots};
 use crate::collective::task::Task;
 use crate::communicator::Context;
+use crate::p2p::error_of;
 use crate::progress::{Engine, Errands, Step};
 use crate::{Error, Result};
 
@@ -272,7 +273,7 @@ impl Run {
             unreachable!("the call has its turn")
         };
         let failed = |failure| -> Error { receive_failed(context, peer, failure) };
-        site.engine.probe(Pattern::default()).map_err(failed)?;
+        site.engine.trouble_in(context.id).map_or(Ok(()), |it| Err(error_of(it)))?;
         let in_job = context.members.in_job(peer)?;
         if site.is_about_to_sleep {
             node.slots.ask_to_be_woken(peer);

@@ -178,7 +178,7 @@ impl RawWindow {
             Some(mapped) if mapped.control.try_lock(kind) => Ok(()),
             Some(mapped) => self.enter().wait_for(
                 || Some(Purpose::Collective("the lock of a window", context.id)),
-                |state| match state.worker.failure() {
+                |state| match state.worker.failure_among(context.id) {
                     _ if mapped.control.try_lock(kind) => Step::Done(Ok(())),
                     Some(fault) => Step::Done(Err(Error::of_fault(fault))),
                     None => Step::Polling,

@@ -116,7 +116,12 @@ impl RawWindow {
 
     /// A request that ends once they are at least `count`.
     pub fn await_signals(&self, count: u64) -> Request<()> {
-        let work = Box::new(Signals { own: Arc::clone(&self.own), count, is_cancelled: false });
+        let work = Box::new(Signals {
+            own: Arc::clone(&self.own),
+            id: self.ranks.context.id,
+            count,
+            is_cancelled: false,
+        });
         Request::start(Held::new((), false), &self.ranks.context, work)
     }
 
@@ -203,13 +208,14 @@ impl Activity for Tickets {
 
 struct Signals {
     own: Arc<Own>,
+    id: u32,
     count: u64,
     is_cancelled: bool,
 }
 
 impl Activity for Signals {
     fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
-        match worker.failure() {
+        match worker.failure_among(self.id) {
             _ if self.own.control.signals() >= self.count => Step::Done(Ok(Status::blank(0))),
             _ if self.is_cancelled => Step::Done(Err(error_of(rankwire_core::Failure::Cancelled))),
             Some(fault) => Step::Done(Err(Error::of_fault(fault))),

@@ -268,7 +268,7 @@ fn share_out(parts: &mut [Part], cards: &[Card]) {
 /// Maps a rank's memory if that can be done. `own` is this rank's.
 fn reach(ranks: &Communicator, own: Option<Span>, rank: usize, card: &Card) -> Part {
     let (peer, nodes) = (ranks.context.members.find(rank).unwrap_or(0), &ranks.membership.nodes);
-    let is_near = card.process != 0 && nodes[peer as usize] == nodes[ranks.membership.rank];
+    let is_near = card.process != 0 && nodes.are_together(peer as usize, ranks.membership.rank);
     let attach = |place: &Mappable| {
         let mut entered = ranks.context.progress.enter();
         let shares_memory = entered.worker.engine.limits_for(peer).one_node;
