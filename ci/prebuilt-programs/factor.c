@@ -24,9 +24,11 @@ int main(void) {
         for (int j = 0; j < HALF; j++) matrix[j][i] = element(global(i, row), global(j, column));
         for (int j = 0; j < N; j++) vector[i] += element(global(i, row), j) * j;
     }
-    int of_matrix[] = {1, grid, N, N, BLOCK, BLOCK, 0, 0, HALF}, of_vector[] = {1, grid, N, 1, BLOCK, BLOCK, 0, 0, HALF};
+    int of_matrix[] = {1, grid, N, N, BLOCK, BLOCK, 0, 0, HALF}, of_vector[] = {1, grid, N, 1,
+            BLOCK, BLOCK, 0, 0, HALF};
     pdgesv_(&n, &one, *matrix, &one, &one, of_matrix, pivots, vector, &one, &one, of_vector, &is_wrong);
-    for (int i = 0; column == 0 && i < HALF; i++) is_wrong |= !(fabs(vector[i] - global(i, row)) < 1e-8);
+    for (int i = 0; column == 0 && i < HALF; i++) is_wrong |= !(fabs(vector[i] - global(i,
+            row)) < 1e-8);
     MPI_Finalize();
     return is_wrong != 0;
 }

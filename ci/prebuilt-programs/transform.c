@@ -10,10 +10,13 @@ int main(void) {
     int is_wrong = 0;
     MPI_Init(NULL, NULL);
     fftw_mpi_init();
-    fftw_complex *data = fftw_alloc_complex(fftw_mpi_local_size_2d(ROWS, COLUMNS, MPI_COMM_WORLD, &rows, &first));
-    fftw_plan plan = fftw_mpi_plan_dft_2d(ROWS, COLUMNS, data, data, MPI_COMM_WORLD, FFTW_FORWARD, FFTW_ESTIMATE);
+    fftw_complex *data = fftw_alloc_complex(fftw_mpi_local_size_2d(ROWS, COLUMNS, MPI_COMM_WORLD,
+                                                                   &rows, &first));
+    fftw_plan plan = fftw_mpi_plan_dft_2d(ROWS, COLUMNS, data, data, MPI_COMM_WORLD, FFTW_FORWARD,
+                                          FFTW_ESTIMATE);
     for (int i = 0; i < rows * COLUMNS; i++) {
-        double turns = (double)PEAK_ROW * (first + i / COLUMNS) / ROWS + (double)PEAK_COLUMN * (i % COLUMNS) / COLUMNS;
+        double turns = (double)PEAK_ROW * (first + i / COLUMNS) / ROWS +
+                (double)PEAK_COLUMN * (i % COLUMNS) / COLUMNS;
         data[i] = cexp(2 * M_PI * I * turns);
     }
     fftw_execute(plan);

@@ -59,7 +59,8 @@ static void buffer_out(void **buffer) {
 
 INLINE void *status_in(void *given) {
     int is_ignored = given == &mpipriv1_.status_ignore || given == &mpipriv2_.statuses_ignore ||
-                     given == &MPIR_F08_MPI_STATUS_IGNORE_OBJ || given == &MPIR_F08_MPI_STATUSES_IGNORE_OBJ;
+                     given == &MPIR_F08_MPI_STATUS_IGNORE_OBJ ||
+                             given == &MPIR_F08_MPI_STATUSES_IGNORE_OBJ;
     return is_ignored ? MPI_STATUS_IGNORE : given;
 }
 
@@ -69,7 +70,8 @@ static void *weights_in(void *given) {
 }
 
 static void *errcodes_in(void *given) {
-    return given == &mpipriv2_.errcodes_ignore || given == &F08(errcodes_ignore) ? MPI_ERRCODES_IGNORE : given;
+    return given == &mpipriv2_.errcodes_ignore || given == &F08(errcodes_ignore) ?
+            MPI_ERRCODES_IGNORE : given;
 }
 
 #ifdef MPICH_ABI
@@ -111,7 +113,8 @@ static void *attribute_in(MPI_Aint value) {
     MPI_Aint *cell = found ? *found : allocate(1, sizeof value);
     if (!found) {
         *cell = value;
-        if (!tsearch(cell, &cells_by_value, compare_values) || !tsearch(cell, &cells_by_address, compare_addresses))
+        if (!tsearch(cell, &cells_by_value, compare_values) ||
+            !tsearch(cell, &cells_by_address, compare_addresses))
             stop("out of memory while setting an attribute");
     }
     pthread_mutex_unlock(&cells_mutex);
@@ -143,14 +146,17 @@ static int key_in(int key) {
 
 /* The predefined callbacks. */
 
-typedef void copy_procedure(MPI_Fint *, int *key, void *state, void *in, void *out, int *keep, int *code);
+typedef void copy_procedure(MPI_Fint *, int *key, void *state, void *in, void *out, int *keep,
+                            int *code);
 typedef void delete_procedure(MPI_Fint *, int *key, void *value, void *state, int *code);
 
-static void copy_nothing(MPI_Fint *object, int *key, void *state, void *in, void *out, int *keep, int *code) {
+static void copy_nothing(MPI_Fint *object, int *key, void *state, void *in, void *out, int *keep,
+                         int *code) {
     *keep = 0, *code = MPI_SUCCESS;
 }
 
-static void copy_wide(MPI_Fint *object, int *key, void *state, MPI_Aint *in, MPI_Aint *out, int *keep, int *code) {
+static void copy_wide(MPI_Fint *object, int *key, void *state, MPI_Aint *in, MPI_Aint *out,
+                      int *keep, int *code) {
     *out = *in, *keep = 1, *code = MPI_SUCCESS;
 }
 
@@ -201,8 +207,10 @@ static void *callback_in(void *adapt, void *procedure) {
         return code;                                                                                 \
     }
 ATTRIBUTE_ADAPTERS(Comm, MPI_Comm, int, adapt_Copy_function, adapt_Delete_function)
-ATTRIBUTE_ADAPTERS(Comm, MPI_Comm, MPI_Aint, adapt_Comm_copy_attr_function, adapt_Comm_delete_attr_function)
-ATTRIBUTE_ADAPTERS(Datatype, MPI_Datatype, MPI_Aint, adapt_Type_copy_attr_function, adapt_Type_delete_attr_function)
+ATTRIBUTE_ADAPTERS(Comm, MPI_Comm, MPI_Aint, adapt_Comm_copy_attr_function,
+                   adapt_Comm_delete_attr_function)
+ATTRIBUTE_ADAPTERS(Datatype, MPI_Datatype, MPI_Aint, adapt_Type_copy_attr_function,
+                   adapt_Type_delete_attr_function)
 ATTRIBUTE_ADAPTERS(Win, MPI_Win, MPI_Aint, adapt_Win_copy_attr_function, adapt_Win_delete_attr_function)
 
 #define HANDLER_ADAPTER(kind)                                                                \
@@ -212,18 +220,21 @@ ATTRIBUTE_ADAPTERS(Win, MPI_Win, MPI_Aint, adapt_Win_copy_attr_function, adapt_W
     }
 HANDLER_ADAPTER(Comm) HANDLER_ADAPTER(Win) HANDLER_ADAPTER(Session) HANDLER_ADAPTER(File)
 
-static void adapt_User_function(void (*reduce)(void *, void *, void *, MPI_Fint *), void *in, void *inout, void *count, MPI_Datatype *datatype) {
+static void adapt_User_function(void (*reduce)(void *, void *, void *, MPI_Fint *), void *in,
+                                void *inout, void *count, MPI_Datatype *datatype) {
     reduce(in, inout, count, &(MPI_Fint){Datatype_out(*datatype)});
 }
 #define adapt_User_function_c adapt_User_function
 
-static int adapt_Grequest_query_function(void (*query)(void *, MPI_Status *, int *), void *state, MPI_Status *status) {
+static int adapt_Grequest_query_function(void (*query)(void *, MPI_Status *, int *), void *state,
+                                         MPI_Status *status) {
     int code = MPI_SUCCESS;
     query(state, status, &code);
     return code;
 }
 
-static int adapt_Grequest_cancel_function(void (*cancel)(void *, int *, int *), void *state, int is_complete) {
+static int adapt_Grequest_cancel_function(void (*cancel)(void *, int *, int *), void *state,
+                                          int is_complete) {
     int code = MPI_SUCCESS;
     cancel(state, &is_complete, &code);
     return code;
@@ -246,7 +257,8 @@ static int adapt_Grequest_free_function(void (*release)(void *, int *), void *st
 CONVERSION_ADAPTER(adapt_Datarep_conversion_function, int)
 CONVERSION_ADAPTER(adapt_Datarep_conversion_function_c, MPI_Count)
 
-static int adapt_Datarep_extent_function(void (*measure)(MPI_Fint *, MPI_Aint *, void *, int *), MPI_Datatype datatype, MPI_Aint *extent, void *state) {
+static int adapt_Datarep_extent_function(void (*measure)(MPI_Fint *, MPI_Aint *, void *, int *),
+                                         MPI_Datatype datatype, MPI_Aint *extent, void *state) {
     int code = MPI_SUCCESS;
     measure(&(MPI_Fint){Datatype_out(datatype)}, extent, &state, &code);
     return code;

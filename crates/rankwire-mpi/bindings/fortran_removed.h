@@ -16,20 +16,26 @@ static void narrow_bounds(MPI_Fint *datatype, int lbs, int extents, int *sum, in
     *sum = wide == (int)wide ? wide : MPI_UNDEFINED;
 }
 
-void mpi_type_extent_(MPI_Fint *datatype, int *extent, int *ierror) { narrow_bounds(datatype, 0, 1, extent, ierror); }
-void mpi_type_lb_(MPI_Fint *datatype, int *lb, int *ierror) { narrow_bounds(datatype, 1, 0, lb, ierror); }
-void mpi_type_ub_(MPI_Fint *datatype, int *ub, int *ierror) { narrow_bounds(datatype, 1, 1, ub, ierror); }
+void mpi_type_extent_(MPI_Fint *datatype, int *extent, int *ierror) { narrow_bounds(datatype, 0, 1,
+        extent, ierror); }
+void mpi_type_lb_(MPI_Fint *datatype, int *lb, int *ierror) { narrow_bounds(datatype, 1, 0, lb,
+                                                                            ierror); }
+void mpi_type_ub_(MPI_Fint *datatype, int *ub, int *ierror) { narrow_bounds(datatype, 1, 1, ub,
+                                                                            ierror); }
 
-void mpi_type_hvector_(int *count, int *length, int *stride, MPI_Fint *old, MPI_Fint *new, int *ierror) {
+void mpi_type_hvector_(int *count, int *length, int *stride, MPI_Fint *old, MPI_Fint *new,
+                       int *ierror) {
     pmpi_type_create_hvector_(count, length, &(MPI_Aint){*stride}, old, new, ierror);
 }
 
-void mpi_type_hindexed_(int *count, int *lengths, int *offsets, MPI_Fint *old, MPI_Fint *new, int *ierror) {
+void mpi_type_hindexed_(int *count, int *lengths, int *offsets, MPI_Fint *old, MPI_Fint *new,
+                        int *ierror) {
     COPY_IN(MPI_Aint, offsets, offsets, *count, offsets[i]);
     pmpi_type_create_hindexed_(count, lengths, offsets_c, old, new, ierror);
 }
 
-void mpi_type_struct_(int *count, int *lengths, int *offsets, MPI_Fint *types, MPI_Fint *new, int *ierror) {
+void mpi_type_struct_(int *count, int *lengths, int *offsets, MPI_Fint *types, MPI_Fint *new,
+                      int *ierror) {
     COPY_IN(MPI_Aint, offsets, offsets, *count, offsets[i]);
     pmpi_type_create_struct_(count, lengths, offsets_c, types, new, ierror);
 }

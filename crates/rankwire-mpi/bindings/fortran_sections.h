@@ -44,14 +44,17 @@ static MPI_Count bytes_of(const struct descriptor *array) {
 }
 
 /* The datatype of an array's first elements, each of which is `items` of the type `item`. */
-static MPI_Datatype first_elements(const struct descriptor *array, MPI_Count elements, MPI_Count items, MPI_Datatype item) {
+static MPI_Datatype first_elements(const struct descriptor *array, MPI_Count elements,
+                                   MPI_Count items, MPI_Datatype item) {
     /* A slice of level i spans the first i dimensions. */
     MPI_Datatype slices[MOST_DIMENSIONS], parts[MOST_DIMENSIONS], whole;
-    MPI_Count in_slice[MOST_DIMENSIONS] = {1}, ones[MOST_DIMENSIONS], offsets[MOST_DIMENSIONS], offset = 0;
+    MPI_Count in_slice[MOST_DIMENSIONS] = {1}, ones[MOST_DIMENSIONS], offsets[MOST_DIMENSIONS],
+            offset = 0;
     int count = 0;
     CALL(Type_contiguous_c)(items, item, &slices[0]);
     for (int i = 1; i < array->rank; i++) {
-        CALL(Type_create_hvector_c)(extent_of(array, i - 1), 1, stride_of(array, i - 1), slices[i - 1], &slices[i]);
+        CALL(Type_create_hvector_c)(extent_of(array, i - 1), 1, stride_of(array, i - 1),
+                                    slices[i - 1], &slices[i]);
         in_slice[i] = in_slice[i - 1] * extent_of(array, i - 1);
     }
     for (int i = array->rank - 1; i >= 0; i--) {
@@ -85,7 +88,8 @@ static void close_gapped(struct section *section) {
     const struct descriptor *array = section->array;
     if (section->address != array->base) {
         if (section->is_written)
-            CALL(Unpack_c)(section->address, bytes_of(array), &(MPI_Count){0}, array->base, 1, section->datatype, MPI_COMM_SELF);
+            CALL(Unpack_c)(section->address, bytes_of(array), &(MPI_Count){0}, array->base, 1,
+                           section->datatype, MPI_COMM_SELF);
         free(section->address);
     }
     CALL(Type_free)(&section->datatype);
@@ -103,13 +107,16 @@ INLINE void close_section(struct section *section) {
 static int describe(struct section *section, MPI_Count count, MPI_Datatype item) {
     MPI_Count lb, extent, true_lb, size, element = section->array->element_size;
     /* The call then touches nothing, or refuses its arguments. */
-    if (count <= 0 || CALL(Type_size_c)(item, &size) != MPI_SUCCESS || size == 0) return section->has_gaps = 0;
+    if (count <= 0 || CALL(Type_size_c)(item, &size) != MPI_SUCCESS ||
+        size == 0) return section->has_gaps = 0;
     CALL(Type_get_true_extent_c)(item, &true_lb, &extent);
     if (true_lb != 0 || extent > element) return 0;
     MPI_Count true_extent = extent;
     CALL(Type_get_extent_c)(item, &lb, &extent);
-    if (extent < true_extent || element % extent != 0 || count > bytes_of(section->array) / extent || count * extent % element != 0) return 0;
-    section->datatype = first_elements(section->array, count * extent / element, element / extent, item);
+    if (extent < true_extent || element % extent != 0 ||
+        count > bytes_of(section->array) / extent || count * extent % element != 0) return 0;
+    section->datatype = first_elements(section->array, count * extent / element, element / extent,
+                                       item);
     section->has_gaps = 0;
     return 1;
 }
@@ -124,9 +131,11 @@ static int describe(struct section *section, MPI_Count count, MPI_Datatype item)
 static void pack_section(struct section *section, int is_written) {
     const struct descriptor *array = section->array;
     MPI_Count bytes = bytes_of(array);
-    section->datatype = first_elements(array, bytes / array->element_size, array->element_size, MPI_BYTE);
+    section->datatype = first_elements(array, bytes / array->element_size, array->element_size,
+                                       MPI_BYTE);
     section->address = allocate(bytes, 1), section->is_written = is_written;
-    CALL(Pack_c)(array->base, 1, section->datatype, section->address, bytes, &(MPI_Count){0}, MPI_COMM_SELF);
+    CALL(Pack_c)(array->base, 1, section->datatype, section->address, bytes, &(MPI_Count){0},
+                 MPI_COMM_SELF);
 }
 
 /* Says whether the call can go ahead. A packed copy lasts only until it returns. */

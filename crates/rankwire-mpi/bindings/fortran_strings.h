@@ -35,7 +35,8 @@ static size_t list_room(int size, int count) {
 
 static char **write_list(char **list, const char *from, int size, int count, int step) {
     char *text = (char *)(list + count + 1);
-    for (int i = 0; i < count; i++) list[i] = text, text = trim(text, from + (size_t)i * step * size, size, 1);
+    for (int i = 0; i < count; i++) list[i] = text, text = trim(text,
+            from + (size_t)i * step * size, size, 1);
     return list;
 }
 
@@ -60,9 +61,11 @@ static char **arguments_in(const char *from, int size) {
 
 /* The first index of the array is the program's. */
 static char ***argument_lists_in(const char *from, int size, int programs) {
-    if (from == &mpiprivc_.argvs_null || from == &F08(argvs_null) || programs < 1) return MPI_ARGVS_NULL;
+    if (from == &mpiprivc_.argvs_null || from == &F08(argvs_null) ||
+        programs < 1) return MPI_ARGVS_NULL;
     size_t room = programs;
-    for (int i = 0; i < programs; i++) room += list_room(size, count_arguments(from + (size_t)i * size, size, programs));
+    for (int i = 0; i < programs; i++) room += list_room(size,
+            count_arguments(from + (size_t)i * size, size, programs));
     char ***lists = allocate(room, sizeof(char *)), **next = (char **)(lists + programs);
     for (int i = 0; i < programs; i++, from += size) {
         int count = count_arguments(from, size, programs);

@@ -23,9 +23,20 @@
         switch (value) { EACH_##set(CASE_OUT) }       \
         return value;                                 \
     }
-SET(error) SET(thread) SET(order) SET(darg) SET(distribution) SET(combiner) SET(typeclass)
+SET(error) SET(thread) SET(order) SET(distribution) SET(combiner) SET(typeclass)
 SET(likeness) SET(topology) SET(split) SET(lock) SET(flavor) SET(model) SET(whence) SET(key)
 SET(verbosity) SET(binding) SET(scope) SET(pvar_class) SET(safety) SET(ordering) SET(displacement)
+
+/* The standard's constant is a valid block size, for which src/datatype/array.rs takes a stand-in. */
+static int darg_in(int value) {
+    if (value == MPI_DISTRIBUTE_DFLT_DARG) return INT32_MIN;
+    return value == MPICH_DISTRIBUTE_DFLT_DARG ? MPI_DISTRIBUTE_DFLT_DARG : value;
+}
+
+static int darg_out(int value) {
+    if (value == INT32_MIN) return MPI_DISTRIBUTE_DFLT_DARG;
+    return value == MPI_DISTRIBUTE_DFLT_DARG ? MPICH_DISTRIBUTE_DFLT_DARG : value;
+}
 
 #define BIT_IN(theirs, ours) if (value & theirs) others &= ~theirs, known |= ours;
 #define BIT_OUT(theirs, ours) BIT_IN(ours, theirs)
@@ -110,7 +121,8 @@ HANDLE(Datatype, MPI_Datatype, static __attribute__((noinline)))
 INLINE MPI_Datatype Datatype_in(int handle) {
     static const struct { int theirs, ours; } table[256] = {EACH_Datatype(ENTRY)};
     int is_predefined = table[PLACE_OF(handle)].theirs == handle;
-    return (MPI_Datatype)(__builtin_expect(is_predefined, 1) ? table[PLACE_OF(handle)].ours : Datatype_word(handle));
+    return (MPI_Datatype)(__builtin_expect(is_predefined, 1) ?
+                          table[PLACE_OF(handle)].ours : Datatype_word(handle));
 }
 
 /* A file's handle is a pointer in both. */
@@ -122,7 +134,8 @@ static MPI_File file_from_int(int file) { return file ? rankwire_from_int(File_n
 /* Buffers. MPI_IN_PLACE and MPI_BUFFER_AUTOMATIC have the other sign. */
 
 INLINE void *buffer_in(const void *buffer) {
-    return (void *)((uintptr_t)buffer >= (uintptr_t)MPICH_BUFFER_AUTOMATIC ? -(uintptr_t)buffer : (uintptr_t)buffer);
+    return (void *)((uintptr_t)buffer >= (uintptr_t)MPICH_BUFFER_AUTOMATIC ?
+                    -(uintptr_t)buffer : (uintptr_t)buffer);
 }
 
 static void buffer_out(void **buffer) {
@@ -142,7 +155,8 @@ typedef struct {
 /* The error may never have been set, so it is left out. */
 INLINE MPI_Status status_in(const mpich_status *status) {
     unsigned high = status->bytes_high_and_cancelled;
-    return (MPI_Status){rank_in(status->source), tag_in(status->tag), UNSET(int), {high & 1, status->bytes_low, high >> 1}};
+    return (MPI_Status){rank_in(status->source), tag_in(status->tag), UNSET(int), {high & 1,
+            status->bytes_low, high >> 1}};
 }
 
 INLINE void status_out(mpich_status *to, const MPI_Status *status) {
@@ -207,7 +221,8 @@ static void contents_out(MPI_Datatype datatype, int *integers) {
         return code_in(delete(kind##_out(object), key, value, state));                                 \
     }
 ATTRIBUTE_ADAPTERS(Comm, MPI_Comm, adapt_Comm_copy_attr_function, adapt_Comm_delete_attr_function)
-ATTRIBUTE_ADAPTERS(Datatype, MPI_Datatype, adapt_Type_copy_attr_function, adapt_Type_delete_attr_function)
+ATTRIBUTE_ADAPTERS(Datatype, MPI_Datatype, adapt_Type_copy_attr_function,
+                   adapt_Type_delete_attr_function)
 ATTRIBUTE_ADAPTERS(Win, MPI_Win, adapt_Win_copy_attr_function, adapt_Win_delete_attr_function)
 #define adapt_Copy_function adapt_Comm_copy_attr_function
 #define adapt_Delete_function adapt_Comm_delete_attr_function
@@ -217,14 +232,17 @@ ATTRIBUTE_ADAPTERS(Win, MPI_Win, adapt_Win_copy_attr_function, adapt_Win_delete_
                                                    MPI_##kind *object, int *code) {                 \
         handler(&(theirs){kind##_out(*object)}, &(int){code_out(*code)}, NULL);                     \
     }
-HANDLER_ADAPTER(Comm, int) HANDLER_ADAPTER(Win, int) HANDLER_ADAPTER(Session, int) HANDLER_ADAPTER(File, MPI_File)
+HANDLER_ADAPTER(Comm, int) HANDLER_ADAPTER(Win, int) HANDLER_ADAPTER(Session,
+        int) HANDLER_ADAPTER(File, MPI_File)
 
-static void adapt_User_function(void (*reduce)(void *, void *, void *, int *), void *in, void *inout, void *count, MPI_Datatype *datatype) {
+static void adapt_User_function(void (*reduce)(void *, void *, void *, int *), void *in,
+                                void *inout, void *count, MPI_Datatype *datatype) {
     reduce(in, inout, count, &(int){Datatype_out(*datatype)});
 }
 #define adapt_User_function_c adapt_User_function
 
-static int adapt_Grequest_query_function(int (*query)(void *, mpich_status *), void *state, MPI_Status *status) {
+static int adapt_Grequest_query_function(int (*query)(void *, mpich_status *), void *state,
+                                         MPI_Status *status) {
     mpich_status theirs = {0};
     status_out(&theirs, status);
     int code = query(state, &theirs);
@@ -249,19 +267,23 @@ static int adapt_Grequest_free_function(int (*release)(void *), void *state) {
 CONVERSION_ADAPTER(adapt_Datarep_conversion_function, int)
 CONVERSION_ADAPTER(adapt_Datarep_conversion_function_c, MPI_Count)
 
-static int adapt_Datarep_extent_function(int (*measure)(int, MPI_Aint *, void *), MPI_Datatype datatype, MPI_Aint *extent, void *state) {
+static int adapt_Datarep_extent_function(int (*measure)(int, MPI_Aint *, void *),
+                                         MPI_Datatype datatype, MPI_Aint *extent, void *state) {
     return code_in(measure(Datatype_out(datatype), extent, state));
 }
 
-static void adapt_T_event_cb_function(void (*tell)(void *, void *, int, void *), void *event, void *registration, int safety, void *state) {
+static void adapt_T_event_cb_function(void (*tell)(void *, void *, int, void *), void *event,
+                                      void *registration, int safety, void *state) {
     tell(event, registration, safety_out(safety), state);
 }
 
-static void adapt_T_event_free_cb_function(void (*tell)(void *, int, void *), void *registration, int safety, void *state) {
+static void adapt_T_event_free_cb_function(void (*tell)(void *, int, void *), void *registration,
+                                           int safety, void *state) {
     tell(registration, safety_out(safety), state);
 }
 
-static void adapt_T_event_dropped_cb_function(void (*tell)(MPI_Count, void *, int, int, void *), MPI_Count count, void *registration, int source, int safety, void *state) {
+static void adapt_T_event_dropped_cb_function(void (*tell)(MPI_Count, void *, int, int, void *),
+        MPI_Count count, void *registration, int source, int safety, void *state) {
     tell(count, registration, source, safety_out(safety), state);
 }
 

@@ -34,6 +34,8 @@ pub extern "C" fn rankwire_to_int(kind: usize, handle: Handle) -> i32 {
 pub extern "C" fn rankwire_from_int(kind: usize, integer: i32) -> Handle {
     match place(kind, integer).load(Relaxed) {
         handle if handle as i32 == integer => handle,
+        // A send that has ended as it was posted comes this way, so it is spared the search for its kind.
+        _ if HANDLE_KINDS[kind] == "Request" => conversion::from_int("Request", integer),
         _ => conversion::from_int(HANDLE_KINDS[kind], integer),
     }
 }

@@ -70,12 +70,14 @@ pub fn type_create_darray(
     let datatype = nest(&sizes, order, &old, |axis, item| {
         let (size, sharers) = (sizes[axis], i64::from(grid[axis]));
         let place = i64::from(rank / grid[axis + 1..].iter().product::<i32>()) % sharers;
+        // The default's constant is a valid size in MPICH's ABI, which passes `i32::MIN` for that size.
+        let given = if blocks[axis] == i32::MIN { DISTRIBUTE_DFLT_DARG } else { blocks[axis] };
         let block = match (kinds[axis], blocks[axis]) {
             (DISTRIBUTE_NONE, _) => size,
             (DISTRIBUTE_BLOCK, DISTRIBUTE_DFLT_DARG) => size.saturating_add(sharers - 1) / sharers,
             (DISTRIBUTE_CYCLIC, DISTRIBUTE_DFLT_DARG) => 1,
-            (DISTRIBUTE_BLOCK, block) if i64::from(block) * sharers >= size => block.into(),
-            (DISTRIBUTE_CYCLIC, block) => block.into(),
+            (DISTRIBUTE_BLOCK, _) if i64::from(given) * sharers >= size => given.into(),
+            (DISTRIBUTE_CYCLIC, _) => given.into(),
             _ => 0,
         };
         ensure!(size > 0 && block > 0, ERR_ARG, "axis {axis} cannot be distributed in that way");

@@ -19,6 +19,7 @@ pub fn tests() -> Vec<(&'static str, fn(), bool)> {
         fortran_built_for_mpich_runs_in_its_place: mpich && fortran,
         a_handle_of_another_abi_is_named: true,
         fortran_has_its_three_bindings: fortran,
+        fortran_passes_sections_of_device_arrays: fortran,
         cmake_finds_c_and_fortran: fortran && has("cmake"),
         pkg_config_and_the_wrappers_give_flags_that_build: has("pkg-config"),
     }
@@ -149,6 +150,19 @@ fn fortran_has_its_three_bindings() {
         );
         output(&mut mpiexec(&[], &program));
     }
+}
+
+fn fortran_passes_sections_of_device_arrays() {
+    let folder = tempfile::tempdir().unwrap();
+    let (program, mut compile) =
+        (folder.path().join("rank"), Command::new(PREFIX.join("bin/mpifort")));
+    compile.args(["fortran/device.f90", "fortran/device.c"].map(source));
+    output(compile.args(["-ldl", "-o"]).arg(&program));
+    let mut job = mpiexec(&[], &program);
+    job.env(ze_test_driver::LOADER_VARIABLE, ze_test_driver::path());
+    output(
+        job.env(ze_test_driver::SWITCHES_VARIABLE, ze_test_driver::Switch::GlobalPointers.name()),
+    );
 }
 
 fn cmake_finds_c_and_fortran() {

@@ -30,7 +30,8 @@ static void statuses(void) {
     MPI_Get_elements_x(&status, MPI_INT, &large);
     MPI_Test_cancelled(&status, &count);
     CHECK(large == 3000000000 && count == 1 && status.MPI_ERROR == 12345);
-    for (int i = 0; i < MANY; i++) MPI_Irecv(got + i, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG, WORLD, requests + i);
+    for (int i = 0; i < MANY; i++) MPI_Irecv(got + i, 1, MPI_INT, MPI_ANY_SOURCE, MPI_ANY_TAG,
+                                             WORLD, requests + i);
     for (int i = 0; i < MANY; i++) MPI_Isend(&rank, 1, MPI_INT, next, i, WORLD, requests + MANY + i);
     MPI_Waitall(2 * MANY, requests, all);
     for (int i = 0; i < MANY; i++) {
@@ -66,13 +67,22 @@ static void errors_and_attributes(void) {
 static void datatypes(void) {
     MPI_Datatype array, inner, real, again;
     int integers[8], unused, combiner, bytes;
-    MPI_Type_create_darray(1, 0, 1, (int[]){8}, (int[]){MPI_DISTRIBUTE_BLOCK}, (int[]){MPI_DISTRIBUTE_DFLT_DARG},
+    MPI_Type_create_darray(1, 0, 1, (int[]){8}, (int[]){MPI_DISTRIBUTE_BLOCK},
+                           (int[]){MPI_DISTRIBUTE_DFLT_DARG},
                            (int[]){1}, MPI_ORDER_FORTRAN, MPI_DOUBLE_INT, &array);
     MPI_Type_get_envelope(array, &unused, &unused, &unused, &combiner);
     MPI_Type_get_contents(array, 8, 0, 1, integers, NULL, &inner);
     CHECK(combiner == MPI_COMBINER_DARRAY && inner == MPI_DOUBLE_INT && integers[4] == MPI_DISTRIBUTE_BLOCK);
     CHECK(integers[5] == MPI_DISTRIBUTE_DFLT_DARG && integers[7] == MPI_ORDER_FORTRAN);
-    MPI_Type_create_f90_real(7, MPI_UNDEFINED, &real), MPI_Type_create_f90_real(7, MPI_UNDEFINED, &again);
+    /* Of 20 elements in blocks of 19 the first rank has 19, unless 19 means the default of 1. */
+    MPI_Type_create_darray(2, 0, 1, (int[]){20}, (int[]){MPI_DISTRIBUTE_CYCLIC}, (int[]){19},
+                           (int[]){2},
+                           MPI_ORDER_C, MPI_BYTE, &array);
+    MPI_Type_size(array, &bytes);
+    MPI_Type_get_contents(array, 8, 0, 1, integers, NULL, &inner);
+    CHECK(bytes == (MPI_DISTRIBUTE_DFLT_DARG == 19 ? 10 : 19) && integers[5] == 19);
+    MPI_Type_create_f90_real(7, MPI_UNDEFINED, &real), MPI_Type_create_f90_real(7, MPI_UNDEFINED,
+                                                                                &again);
     MPI_Type_get_envelope(real, &unused, &unused, &unused, &combiner);
     MPI_Type_size(real, &bytes);
     double sum = 0.5;

@@ -1,0 +1,10 @@
+/* Gives device.f90 memory on a Level Zero device. */
+#define main main_of_any_memory
+#include "../programs/driven/any_memory.c"
+
+/* Level Zero's loader is noticed only if it is there by MPI_Init, as it is when a program links it. */
+__attribute__((constructor)) static void load(void) { open_gpu(); }
+
+int *device_integers(int count) {
+    return allocate(DEVICE, count * sizeof(int));
+}
