@@ -65,7 +65,7 @@ check() {
     shift
     echo "== $name"
     if "$@" </dev/null 2>&1; then outcome=ok; else outcome=FAILED; fi
-    printf '%-6s %4d s  %s\n' $outcome $(($(date +%s) - started)) "$name" >>/summary
+    printf '%-6s %4d s  %s\n' $outcome $(($(date +%s) - started)) "$name" | tee -a /summary
 }
 echo "Linux $(uname -rm), $(grep -m 1 KernelPageSize /proc/self/smaps | tr -s ' ')"
 (. /checks) && echo '== summary' && cat /summary && ! grep -q ^FAILED /summary && echo 'all passed'
