@@ -44,7 +44,9 @@ impl Wrapper {
     pub fn body(&self, function: &Function, prefix: &str) -> String {
         let Self { first, before, arguments, after } = self;
         let (returns, name) = (c_type(function.returns), &function.name);
-        let call = format!("{returns} outcome = {prefix}{name}({});", arguments.join(", "));
+        // The wrappers' count is wide, where the standard header's may not be.
+        let suffix = if function.is_narrow { "_c" } else { "" };
+        let call = format!("{returns} outcome = {prefix}{name}{suffix}({});", arguments.join(", "));
         format!("{first}{before}    {call}\n{after}")
     }
 }
