@@ -1,5 +1,7 @@
 //! Moves bulk fragments as tagged messages, with the lane as the tag.
 
+use std::time::{Duration, Instant};
+
 use gpu_attr::Attributes;
 use rankwire_core::{Fault, Fragment, Posted, Remote, Sink, Token};
 use slab::Slab;
@@ -12,6 +14,9 @@ use crate::share::Share;
 /// The most fragments pending in each direction.
 const DEPTH: usize = 1024;
 
+/// Ample for a provider to find a connection broken, and to fail all that it was still sending.
+const PATIENCE_AFTER_LOSS: Duration = Duration::from_secs(1);
+
 enum Direction {
     Send(Sent),
     Receive { peer: usize },
@@ -19,7 +24,12 @@ enum Direction {
 
 /// The pending fragments. Their operations follow those of the inbox.
 pub(crate) struct Fragments {
-    pending: Slab<(Token, Direction)>,
+    /// Each with whether it is a tagged send, whose buffer the provider only reads.
+    pending: Slab<(Token, Direction, bool)>,
+    /// The lost peers whose sends have yet to be written off, and when that is due.
+    forsaken: Vec<(usize, Instant)>,
+    /// The pending sends that have been reported done.
+    written_off: Vec<usize>,
     /// Counted apart, so that receives that wait for a peer cannot keep our own sends out.
     send_places: Share,
     receive_room: usize,
@@ -34,6 +44,8 @@ impl Fragments {
     pub fn new(peers: usize, sends: usize, receives: usize) -> Self {
         Self {
             pending: Slab::new(),
+            forsaken: Vec::new(),
+            written_off: Vec::new(),
             send_places: Share::new(sends.min(DEPTH), peers),
             receive_room: receives.clamp(1, DEPTH),
             was_receive_refused: false,
@@ -73,7 +85,7 @@ impl Fragments {
             }
         }?;
         let Some(sent) = sent else { return Ok(Posted::Busy) };
-        self.pending.insert((fragment.token, Direction::Send(sent)));
+        self.pending.insert((fragment.token, Direction::Send(sent), access.is_none()));
         self.send_places.take(fragment.peer);
         Ok(Posted::Taken)
     }
@@ -97,7 +109,11 @@ impl Fragments {
             })?;
         self.was_receive_refused = posted == Posted::Busy;
         if posted == Posted::Taken {
-            self.pending.insert((fragment.token, Direction::Receive { peer: fragment.peer }));
+            self.pending.insert((
+                fragment.token,
+                Direction::Receive { peer: fragment.peer },
+                false,
+            ));
             self.receive_room -= 1;
         }
         Ok(posted)
@@ -110,7 +126,7 @@ impl Fragments {
         len: usize,
         sink: &mut dyn Sink,
     ) -> Result<(), Fault> {
-        let (token, direction) = self.pending.remove(operation - Self::FIRST_OPERATION);
+        let (token, direction, _) = self.pending.remove(operation - Self::FIRST_OPERATION);
         match direction {
             Direction::Send(sent) => {
                 self.send_places.give_back(sent.peer);
@@ -121,7 +137,10 @@ impl Fragments {
                 link.peer(peer)?.note_received(len);
             }
         }
-        sink.fragment_done(token, len);
+        match self.written_off.iter().position(|&it| it == operation) {
+            Some(place) => _ = self.written_off.swap_remove(place),
+            None => sink.fragment_done(token, len),
+        }
         Ok(())
     }
 
@@ -139,6 +158,28 @@ impl Fragments {
             .filter(|&it| self.peer_of(it) == Some(peer))
             .for_each(|it| link.fabric.cancel(it));
         self.was_receive_refused = false;
+        self.forsaken.push((peer, Instant::now() + PATIENCE_AFTER_LOSS));
+    }
+
+    #[inline]
+    pub fn has_forsaken(&self) -> bool {
+        !self.forsaken.is_empty()
+    }
+
+    /// Reports the sends as done that a lost peer has left pending. `ofi_rxm` waits for ever for a
+    /// dead peer to fetch a long message, and cannot cancel that. Nobody will read the buffer.
+    #[cold]
+    pub fn write_off(&mut self, sink: &mut dyn Sink) -> bool {
+        let (now, before) = (Instant::now(), self.written_off.len());
+        for (peer, _) in self.forsaken.extract_if(.., |&mut (_, due)| due <= now) {
+            for (key, (token, direction, is_tagged_send)) in &self.pending {
+                if *is_tagged_send && matches!(direction, Direction::Send(it) if it.peer == peer) {
+                    self.written_off.push(Self::FIRST_OPERATION + key);
+                    sink.fragment_done(*token, 0);
+                }
+            }
+        }
+        self.written_off.len() > before
     }
 
     /// What a pending operation is for, as a verb phrase.

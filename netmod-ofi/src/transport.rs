@@ -252,8 +252,9 @@ impl Transport<Attributes> for OfiTransport {
                 _ => self.inbox.complete(&mut self.link, operation, len, sink),
             }?;
         }
+        let has_written_off = self.fragments.has_forsaken() && self.fragments.write_off(sink);
         self.inbox.post(&mut self.link)?;
-        Ok(flushed || has_losses || !self.completions.is_empty())
+        Ok(flushed || has_written_off || has_losses || !self.completions.is_empty())
     }
 
     fn is_drained(&self) -> bool {
@@ -263,6 +264,7 @@ impl Transport<Attributes> for OfiTransport {
     fn arm(&mut self) -> Sleep {
         let is_retrying = self.link.watch.has_stalls()
             || self.inbox.has_unposted()
+            || self.fragments.has_forsaken()
             || self.fragments.was_receive_refused();
         if is_retrying {
             return Sleep::Timed;

@@ -62,7 +62,9 @@ impl<A: Copy> Engine<A> {
         buffer: &Buffer<A>,
         mode: SendMode,
     ) -> Started {
-        let is_open = self.obstacle(0).is_none() && !self.is_revoked(to.communicator);
+        let is_open = self.obstacle(0).is_none()
+            && self.observer.is_none()
+            && !self.is_revoked(to.communicator);
         match self.send_inline(to, buffer, mode, if is_open { self.config.max_pending } else { 0 })
         {
             Some(route) => Started::Sent(route),

@@ -123,7 +123,7 @@ pub fn file_open(
     new: Ptr<Handle>,
 ) -> Result {
     new.set(FILE_NULL)?;
-    let ranks = comm::get(comm)?.ranks.clone();
+    let ranks = comm::intra(comm)?.ranks.clone();
     let checked = name.text().and_then(|name| Ok((name, info::hints(info)?, mode_of(amode)?)));
     let (name, hints, mode) = checked.inspect_err(|_| RawFile::decline_to_open(&ranks))?;
     let raw = RawFile::open(&ranks, &path_of(&name), mode)?;
