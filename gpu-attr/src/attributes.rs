@@ -82,6 +82,7 @@ impl Attributes {
     }
 
     /// The raw handle (`CUcontext`, `ze_context_handle_t`) of the owning context; 0 if none.
+    /// HIP has no contexts, so there it is only a number that differs from device to device.
     #[inline]
     pub const fn context(&self) -> usize {
         self.context

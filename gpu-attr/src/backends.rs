@@ -23,4 +23,13 @@ crate::kind::backends! {
         /// From `zeMemAllocShared` (USM shared).
         LevelZeroShared = ("level-zero-shared", Managed),
     }
+    /// AMD's HIP runtime, which is part of ROCm.
+    Hip in hip {
+        /// From `hipMalloc`, `hipMallocAsync` or `hipMemMap`.
+        HipDevice = ("hip-device", Device),
+        /// From `hipMallocManaged`.
+        HipManaged = ("hip-managed", Managed),
+        /// Host memory from `hipHostMalloc`, or given to `hipHostRegister`.
+        HipPinned = ("hip-pinned", Pinned),
+    }
 }

@@ -5,6 +5,8 @@ mod backends;
 #[doc(hidden)]
 pub mod cuda;
 mod error;
+#[doc(hidden)]
+pub mod hip;
 mod kind;
 pub mod level_zero;
 mod query;

@@ -11,8 +11,11 @@ use crate::strided::Rect;
 use crate::{Device, Element, Operation, Refusal, Uuid};
 
 /// Every backend.
-pub(crate) const DRIVERS: &[(Backend, &dyn Driver)] =
-    &[(Backend::Cuda, &crate::cuda::Cuda), (Backend::LevelZero, &crate::level_zero::LevelZero)];
+pub(crate) const DRIVERS: &[(Backend, &dyn Driver)] = &[
+    (Backend::Cuda, &crate::cuda::Cuda),
+    (Backend::LevelZero, &crate::level_zero::LevelZero),
+    (Backend::Hip, &crate::hip::Hip),
+];
 
 /// The entry points of `backend`.
 pub(crate) fn driver(backend: Backend) -> Result<&'static dyn Driver, Fault> {

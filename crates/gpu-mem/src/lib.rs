@@ -1,8 +1,8 @@
-//! GPU allocations, copies and IPC for rankwire, the same on CUDA and Level Zero.
+//! GPU allocations, copies and IPC for rankwire, the same on CUDA, HIP and Level Zero.
 //!
 //! This crate is internal to rankwire and makes no promise of stability.
 //!
-//! Any thread may call, and finds its current CUDA context unchanged afterwards. No driver is
+//! Any thread may call, and finds its current context or device unchanged afterwards. No driver is
 //! loaded and no context made until a [`Device`] is opened or GPU memory is copied.
 
 mod allocation;
@@ -11,6 +11,7 @@ mod copies;
 mod cuda;
 mod device;
 mod exit;
+mod hip;
 mod ipc;
 mod level_zero;
 mod pages;

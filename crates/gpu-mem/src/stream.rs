@@ -11,7 +11,7 @@ use crate::{Device, Rect, cuda, level_zero};
 
 /// A flag that is set once, by a stream or by the CPU. It must outlive the commands that name it.
 ///
-/// On CUDA neither method calls the driver, so both work while another thread is stuck in it.
+/// On CUDA and HIP neither method calls the driver, so both work while another thread is stuck in it.
 pub trait Flag: Any + Send + Sync {
     /// Never blocks.
     fn is_set(&self) -> Result<bool, Fault>;
@@ -99,7 +99,7 @@ pub(crate) unsafe fn one_by_one(
     }
 }
 
-/// A CUDA stream, or a Level Zero immediate command list.
+/// A CUDA or HIP stream, or a Level Zero immediate command list.
 pub struct Stream(Box<dyn Commands>);
 
 impl Stream {
@@ -112,6 +112,12 @@ impl Stream {
     /// `stream` is a `CUstream` of the `CUcontext` `context`, and both outlive this value.
     pub unsafe fn from_cuda(context: usize, stream: usize) -> Self {
         Self(Box::new(cuda::stream::CudaStream::adopt(context, stream)))
+    }
+
+    /// # Safety
+    /// `stream` is a `hipStream_t` of the device, and outlives this value.
+    pub unsafe fn from_hip(device: &Device, stream: usize) -> Result<Self, Fault> {
+        Ok(Self(Box::new(crate::hip::stream::HipStream::adopt(device, stream)?)))
     }
 
     /// # Safety

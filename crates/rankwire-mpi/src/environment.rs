@@ -224,9 +224,8 @@ pub fn query_ze_support() -> i32 {
     (Device::count(Backend::LevelZero) > 0).into()
 }
 
-/// There is no backend for AMD's GPUs.
 pub fn query_hip_support() -> i32 {
-    0
+    (Device::count(Backend::Hip) > 0).into()
 }
 
 pub use query_hip_support as query_rocm_support;

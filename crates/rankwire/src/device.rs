@@ -61,9 +61,10 @@ impl Device {
         self.0.ordinal() as usize
     }
 
-    /// The `CUcontext` or `ze_context_handle_t`.
+    /// The `CUcontext` or `ze_context_handle_t`. It is null for HIP, which has no contexts.
     pub fn raw_context(&self) -> *mut c_void {
-        std::ptr::with_exposed_provenance_mut(self.0.context())
+        let context = if self.backend() == Backend::Hip { 0 } else { self.0.context() };
+        std::ptr::with_exposed_provenance_mut(context)
     }
 
     /// Allocates `len` zeroed elements of device memory.

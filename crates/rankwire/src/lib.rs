@@ -1,4 +1,4 @@
-//! MPI-like messages between processes, from and into host, CUDA and Level Zero memory.
+//! MPI-like messages between processes, from and into host, CUDA, HIP and Level Zero memory.
 //!
 //! Send any [`Buffer`] as it is. The library asks what the memory is, takes the fastest safe route,
 //! and says in the [`Status`] which it took and why.

@@ -8,18 +8,9 @@ use std::sync::OnceLock;
 
 use level_zero_sys::*;
 
+use crate::gpu::Allocation;
 use crate::memory::Kind;
 use crate::require;
-
-/// Two are equal only if they are the same allocation, even at the same address.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Allocation {
-    pub kind: Kind,
-    /// The device's place in the driver's list; host memory has none.
-    pub ordinal: Option<i32>,
-    pub end: usize,
-    id: u64,
-}
 
 struct Driver {
     ze: &'static Loader,
@@ -81,7 +72,13 @@ pub fn find(address: usize) -> Option<Allocation> {
     // SAFETY: the driver knows the pointer.
     check(unsafe { (ze.zeMemGetAddressRange)(*context, pointer, &mut base, &mut size) });
     let ordinal = devices.iter().position(|&known| known == device).map(|index| index as i32);
-    Some(Allocation { kind, ordinal, end: base.addr() + size, id: found.id })
+    Some(Allocation {
+        interface: ofi_sys::FI_HMEM_ZE,
+        kind,
+        ordinal,
+        end: base.addr() + size,
+        id: found.id,
+    })
 }
 
 /// Copies between host memory and `allocation`, and waits.

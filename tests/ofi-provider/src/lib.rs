@@ -3,8 +3,10 @@
 //! This crate is internal to rankwire. Its shared library is the provider, for libfabric 1.17 and
 //! later; [`Provider`] gives the environment that loads it.
 //!
-//! It carries messages and tagged messages over Unix sockets, and moves Level Zero memory of the
-//! test driver with Level Zero copies. A domain has one endpoint, completion queue and address
+//! It carries messages and tagged messages over Unix sockets, and moves the Level Zero and HIP
+//! memory of the test drivers with their copies.
+//!
+//! A domain has one endpoint, completion queue and address
 //! vector. Progress is manual, queues are short, sends are sometimes turned away for no reason,
 //! buffers are read late, and completions come in an order drawn from a seed.
 //!
@@ -40,6 +42,8 @@ mod completions;
 mod counters;
 mod endpoint;
 mod environment;
+mod gpu;
+mod hip;
 mod level_zero;
 mod memory;
 mod regions;

@@ -1,17 +1,17 @@
 //! Touches the user's memory: buffers and contexts, named by their addresses.
 
-use crate::level_zero::{self, Allocation};
+use crate::gpu::{self, Allocation};
 
 /// The kinds of memory that the provider tells apart.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
-    /// Memory that Level Zero does not know.
+    /// Memory that no GPU driver owns.
     Host,
-    /// Level Zero device memory.
+    /// A GPU's device memory.
     Device,
     /// Level Zero host memory.
     UsmHost,
-    /// Level Zero shared memory.
+    /// Level Zero shared or HIP managed memory.
     UsmShared,
 }
 
@@ -83,7 +83,7 @@ unsafe fn copy(allocation: Option<&Allocation>, to: *mut u8, from: *const u8, le
     match allocation {
         _ if len == 0 => {}
         // SAFETY: passed on from the caller.
-        Some(allocation) => unsafe { level_zero::copy(allocation, to, from, len) },
+        Some(allocation) => unsafe { gpu::copy(allocation, to, from, len) },
         // SAFETY: passed on from the caller.
         None => unsafe { to.copy_from_nonoverlapping(from, len) },
     }

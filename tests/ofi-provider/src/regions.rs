@@ -9,7 +9,7 @@ use ofi_sys::{
 };
 
 use crate::counters::Report;
-use crate::level_zero::{self, Allocation};
+use crate::gpu::{self, Allocation};
 use crate::memory::{Kind, Lent, is_mapped};
 use crate::settings::Settings;
 use crate::{require, violation};
@@ -72,7 +72,7 @@ impl Regions {
 
     /// The error is libfabric's code for a refusal, which breaks no rule.
     pub fn register(&mut self, request: &Request) -> Result<Descriptor, c_int> {
-        let allocation = level_zero::find(request.address);
+        let allocation = gpu::find(request.address);
         self.check_request(request, allocation.as_ref());
         if let Some(code) = self.refusal(request, allocation.as_ref()) {
             self.report.update(|counters| counters.refusals += 1);
@@ -98,8 +98,8 @@ impl Regions {
         require!(len > 0, "an empty range was registered");
         let Some(allocation) = allocation else {
             require!(
-                interface != FI_HMEM_ZE || !self.settings.hmem,
-                "wrong interface: FI_HMEM_ZE for {address:#x}, which Level Zero does not know"
+                ![FI_HMEM_ZE, ofi_sys::FI_HMEM_ROCR].contains(&interface) || !self.settings.hmem,
+                "wrong interface: {interface} for {address:#x}, which that driver does not know"
             );
             require!(
                 interface != FI_HMEM_SYSTEM || is_mapped(address, len),
@@ -109,7 +109,10 @@ impl Regions {
         };
         let kind = allocation.kind.name();
         require!(self.settings.hmem, "{kind} memory was registered without FI_HMEM");
-        require!(interface == FI_HMEM_ZE, "wrong interface: {interface} for {kind} memory");
+        require!(
+            interface == allocation.interface,
+            "wrong interface: {interface} for {kind} memory"
+        );
         require!(
             allocation.ordinal.is_none_or(|ordinal| ordinal == device),
             "wrong device: {device} for {kind} memory of device {:?}",
@@ -161,12 +164,12 @@ impl Regions {
     pub fn admit(&self, memory: Lent, descriptor: Descriptor, direction: u64) -> Buffer {
         let (address, len) = (memory.address(), memory.len());
         let is_exempt = descriptor == 0 && !self.settings.mr_local;
-        if len == 0 || (is_exempt && level_zero::find(address).is_none()) {
+        if len == 0 || (is_exempt && gpu::find(address).is_none()) {
             return Buffer { memory, region: None };
         }
         let what = if direction == FI_SEND { "send" } else { "receive" };
         let Some(region) = self.live.get(&descriptor) else {
-            let kind = level_zero::find(address).map_or(Kind::Host, |found| found.kind).name();
+            let kind = gpu::find(address).map_or(Kind::Host, |found| found.kind).name();
             let cause = if descriptor == 0 { "null" } else { "of no open region in this domain" };
             violation(format!("{what} with unregistered {kind} memory: the descriptor is {cause}"));
         };
@@ -207,7 +210,7 @@ impl Regions {
         let registered = self.live[&region?].allocation;
         let address = part.address();
         require!(
-            level_zero::find(address) == registered
+            gpu::find(address) == registered
                 && (registered.is_some() || is_mapped(address, part.len())),
             "stale registration: the memory at {address:#x} was freed after it was registered"
         );

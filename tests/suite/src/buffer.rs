@@ -29,7 +29,12 @@ impl Kind {
 
     /// Whether it must be kept from a transport that knows only host memory.
     pub fn is_device(self) -> bool {
-        !matches!(self, Self::Host | Self::SharedHost | Self::Gpu(MemoryKind::CudaPinned))
+        !matches!(
+            self,
+            Self::Host
+                | Self::SharedHost
+                | Self::Gpu(MemoryKind::CudaPinned | MemoryKind::HipPinned)
+        )
     }
 }
 

@@ -150,6 +150,14 @@ impl Case {
         self
     }
 
+    /// Whether it runs on HIP what is the same on every backend: another transport or setting, or a
+    /// very large message. Level Zero's test driver runs all those.
+    pub(crate) fn is_variant_on_hip(&self) -> bool {
+        let is_main_setup = matches!(self.setup, None | Some(Setup::SharedMemory | Setup::Strict));
+        let has_settings = !self.variables.is_empty() || !self.rank_variables.is_empty();
+        self.backend == Some(Backend::Hip) && (!is_main_setup || has_settings || self.is_alone)
+    }
+
     pub(crate) fn trial_name(&self) -> String {
         let backend = self.backend.map(|it| it.description().mpi_name);
         let parts = [backend, self.setup.map(Setup::name), Some(&self.name)];

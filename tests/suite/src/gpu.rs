@@ -4,11 +4,21 @@ use std::sync::{Arc, OnceLock};
 
 use cudarc::driver::{CudaContext, CudaStream};
 use rankwire::{Backend, Device, MemoryKind};
+use ze_test_driver::Controls;
 
 use crate::{Kind, TestBuffer};
 
-/// Every backend. Level Zero runs on the test driver.
-pub const BACKENDS: [Backend; 2] = [Backend::LevelZero, Backend::Cuda];
+/// Every backend. Level Zero and HIP run on their test drivers.
+pub const BACKENDS: [Backend; 3] = [Backend::LevelZero, Backend::Cuda, Backend::Hip];
+
+/// The switches and counters of a backend that runs on a test driver.
+pub fn test_driver(backend: Backend) -> Option<&'static Controls> {
+    match backend {
+        Backend::LevelZero => Some(&ze_test_driver::CONTROLS),
+        Backend::Hip => Some(&hip_test_runtime::CONTROLS),
+        _ => None,
+    }
+}
 
 /// One device of a backend.
 pub struct Gpu {

@@ -49,7 +49,7 @@ mod turns;
 pub use buffer::{Kind, TestBuffer};
 pub use case::Case;
 pub use failures::fail;
-pub use gpu::{BACKENDS, Gpu};
+pub use gpu::{BACKENDS, Gpu, test_driver};
 pub use launch::{Outcome, launcher};
 pub use pattern::pattern;
 pub use runner::main;

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{env, thread};
 
 use libtest_mimic::{Arguments, Failed, Trial};
-use rankwire::Device;
+use rankwire::{Backend, Device};
 
 use crate::launch::{AS_RANK, launch};
 use crate::turns::Turns;
@@ -26,8 +26,15 @@ pub fn main(cases: impl IntoIterator<Item = Case>) -> ExitCode {
     for name in cases.iter().map(Case::trial_name) {
         assert!(names.insert(name.clone()), "two cases are named {name}");
     }
+    if env::var_os("TEST_ALL_HIP").is_none() {
+        cases.retain(|case| !case.is_variant_on_hip());
+    }
     // SAFETY: no other thread has started.
     unsafe { ze_test_driver::install() };
+    // A test program that travels to a real GPU may leave it behind.
+    if hip_test_runtime::CONTROLS.find().is_some() {
+        hip_test_runtime::install();
+    }
     let present: Vec<_> = BACKENDS.into_iter().filter(|&it| Device::count(it) > 0).collect();
     let mut arguments = Arguments::from_args();
     // Most jobs have two ranks that spin, and some have more.
@@ -68,6 +75,9 @@ fn be_rank(case: Case) -> ExitCode {
     for (_, name, value) in node.iter().chain(&case.rank_variables).filter(|it| it.0 == rank) {
         // SAFETY: no other thread has started.
         unsafe { env::set_var(name, value) };
+    }
+    if case.backend == Some(Backend::Hip) && hip_test_runtime::CONTROLS.find().is_some() {
+        hip_test_runtime::install();
     }
     crash::report_faults();
     (case.body)();

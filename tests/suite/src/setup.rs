@@ -21,7 +21,7 @@ pub enum Setup {
     Strict,
     /// The strict provider, offering no HMEM.
     StrictWithoutHmem,
-    /// The strict provider, refusing to register USM shared memory.
+    /// The strict provider, refusing to register managed memory.
     StrictRefusing,
     /// The `shm` provider of the libfabric in `TEST_LIBFABRIC_CUDA`. It takes CUDA memory.
     FabricShmHmem,

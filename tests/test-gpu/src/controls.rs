@@ -37,10 +37,12 @@ pub enum Switch {
     NpuFirst,
     /// HIP: device memory is described as that of another client of ROCr, such as OpenMP.
     ForeignMemory,
+    /// HIP: compiling a kernel fails.
+    RefuseCompiling,
 }
 
 impl Switch {
-    pub(crate) const ALL: [Self; 12] = [
+    pub(crate) const ALL: [Self; 13] = [
         Self::RefuseAllocation,
         Self::RefuseCopy,
         Self::RefuseIpcExport,
@@ -53,6 +55,7 @@ impl Switch {
         Self::PoolSmallAllocations,
         Self::NpuFirst,
         Self::ForeignMemory,
+        Self::RefuseCompiling,
     ];
 
     /// Its name in [`SWITCHES_VARIABLE`].
@@ -70,6 +73,7 @@ impl Switch {
             Self::PoolSmallAllocations => "pool-small-allocations",
             Self::NpuFirst => "npu-first",
             Self::ForeignMemory => "foreign-memory",
+            Self::RefuseCompiling => "refuse-compiling",
         }
     }
 }

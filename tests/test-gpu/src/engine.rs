@@ -25,6 +25,15 @@ impl Flag {
         self.changed.notify_all();
     }
 
+    /// Whether it is set. If not, this yields, since the "GPU" may need the caller's core.
+    pub fn poll(&self) -> bool {
+        let is_set = *self.is_set.lock().unwrap();
+        if !is_set {
+            thread::yield_now();
+        }
+        is_set
+    }
+
     /// Whether it was set in time.
     pub fn wait(&self, nanoseconds: u64) -> bool {
         let (is_set, limit) = (self.is_set.lock().unwrap(), Duration::from_nanos(nanoseconds));
@@ -54,6 +63,8 @@ pub enum Work {
         byte: u8,
         len: usize,
     },
+    /// Looks at its arguments only when it runs, and says what it does then.
+    Kernel(Arc<dyn Fn() -> Vec<Work> + Send + Sync>),
     /// Stores a value in an aligned word.
     Write {
         to: Place,
@@ -89,7 +100,17 @@ impl Command {
         for flag in &self.waits {
             flag.wait(u64::MAX);
         }
-        match &self.work {
+        self.work.run();
+        if let Some(flag) = &self.signal {
+            flag.set(true);
+        }
+    }
+}
+
+impl Work {
+    fn run(&self) {
+        match self {
+            Work::Kernel(kernel) => kernel().iter().rev().for_each(Work::run),
             // SAFETY: the driver's own ranges were checked, and the user vouches for the others.
             Work::Copy { to, from, len } => unsafe { to.pointer().copy_from(from.pointer(), *len) },
             Work::CopyRows { to: (to, to_pitch), from: (from, from_pitch), width, height } => {
@@ -108,9 +129,6 @@ impl Command {
                 }
             }
             Work::Barrier => {}
-        }
-        if let Some(flag) = &self.signal {
-            flag.set(true);
         }
     }
 }

@@ -297,10 +297,5 @@ pub extern "C" fn wait_for_signal(signal: Handle, nanoseconds: u64) -> ze_result
 }
 
 pub extern "C" fn query_signal(signal: Handle) -> ze_result_t {
-    let code = wait_for_signal(signal, 0);
-    // Our "GPU" is a thread, which may need the core that the caller is polling on.
-    if code == ZE_RESULT_NOT_READY {
-        std::thread::yield_now();
-    }
-    code
+    status(|| require(get::<Signal>(signal)?.flag.poll(), ZE_RESULT_NOT_READY))
 }

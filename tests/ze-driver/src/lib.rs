@@ -18,9 +18,8 @@ mod tables;
 use std::path::PathBuf;
 
 use level_zero_sys::*;
-use test_gpu::Controls;
 use test_gpu::entry::{Error, Outcome};
-pub use test_gpu::{Counters, SWITCHES_VARIABLE, Switch};
+pub use test_gpu::{Controls, Counters, SWITCHES_VARIABLE, Switch};
 
 /// Tells the loader which drivers to use.
 pub const LOADER_VARIABLE: &str = "ZE_ENABLE_ALT_DRIVERS";

@@ -111,7 +111,7 @@ fn host_memory_has_no_device_and_no_handle() {
 }
 
 fn a_missing_device_is_a_fault() {
-    for backend in [Backend::Cuda, Backend::LevelZero] {
+    for &backend in Backend::ALL {
         assert!(Device::open(backend, u32::MAX).is_err());
     }
 }

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 use std::process::Stdio;
 
-use gpu_attr::MemoryKind;
+use gpu_attr::{MemoryKind, Placement};
 use gpu_mem::{Allocation, Copies, Device, HANDLE_LEN, Handle, Mapping, export};
 
 use crate::rig::{self, Buffer, assert_same, device_kind, kinds, pattern, run};
@@ -65,10 +65,9 @@ fn a_child_reads_and_writes_exported_memory(device: &Device) {
 }
 
 fn other_kinds_are_exported_or_refused_with_a_reason(device: &Device) {
-    use MemoryKind::{CudaManaged, CudaPinned, LevelZeroShared};
     for kind in kinds(device).skip(1) {
         let allocation = Allocation::new(device, kind, 64).unwrap();
-        let never = matches!(kind, CudaManaged | CudaPinned | LevelZeroShared);
+        let never = matches!(kind.placement(), Placement::Managed | Placement::Pinned);
         match export(allocation.attributes()) {
             Ok(_) if never => panic!("{kind} memory was exported"),
             Ok(_) => share(device, kind),

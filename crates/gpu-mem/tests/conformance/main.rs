@@ -1,6 +1,6 @@
 //! One suite for every backend, and the trials that only CUDA needs.
 //!
-//! A backend without a device is skipped. Level Zero runs on the project's test driver.
+//! A backend without a device is skipped. Level Zero and HIP run on the project's test drivers.
 
 mod allocations;
 mod copies;
@@ -25,13 +25,15 @@ macro_rules! named {
 
 type Trials = &'static [(&'static str, fn(&Device))];
 
-const BACKENDS: [(&str, Backend); 2] =
-    [("cuda", Backend::Cuda), ("level_zero", Backend::LevelZero)];
+const BACKENDS: [(&str, Backend); 3] =
+    [("cuda", Backend::Cuda), ("level_zero", Backend::LevelZero), ("rocm", Backend::Hip)];
 
 fn main() -> ExitCode {
-    // A copy of this program that travels to a real GPU may leave the test driver behind.
-    let program = std::env::current_exe().unwrap();
-    if program.with_file_name("libze_test_driver.so").exists() {
+    // A copy of this program that travels to a real GPU may leave the test drivers behind.
+    if hip_test_runtime::CONTROLS.find().is_some() {
+        hip_test_runtime::install();
+    }
+    if ze_test_driver::CONTROLS.find().is_some() {
         // SAFETY: no other thread has started.
         unsafe { ze_test_driver::install() };
     }
@@ -67,10 +69,13 @@ fn trials() -> Vec<Trial> {
             trials.push(trial.with_ignored_flag(!present.contains(&backend)));
         }
     }
-    let across = move || copies::between(&open(Backend::Cuda), &open(Backend::LevelZero));
-    let both = BACKENDS.iter().all(|(_, backend)| present.contains(backend));
-    trials.push(trial("bytes_cross_between_backends".into(), across).with_ignored_flag(!both));
     for (prefix, backend) in BACKENDS {
+        if backend != Backend::LevelZero {
+            let across = move || copies::between(&open(backend), &open(Backend::LevelZero));
+            let both = [backend, Backend::LevelZero].iter().all(|it| present.contains(it));
+            let name = format!("{prefix}::bytes_cross_between_backends");
+            trials.push(trial(name, across).with_ignored_flag(!both));
+        }
         let across = move || copies::between(&open(backend), &Device::open(backend, 1).unwrap());
         let several = present.iter().filter(|&&found| found == backend).count() > 1;
         let name = format!("{prefix}::bytes_cross_between_devices");

@@ -1,4 +1,4 @@
-//! Offers of GPU memory, on the Level Zero test driver and on CUDA where there is a GPU.
+//! Offers of GPU memory, on the test drivers and on CUDA where there is a GPU.
 
 use std::time::{Duration, Instant};
 
@@ -56,6 +56,12 @@ pub fn cases(probe: bool) -> Vec<Case> {
         Vec::from_iter(driver.clone().map(|path| (ze_test_driver::LOADER_VARIABLE, path)));
     [
         on("level_zero", crate::refusals::cases(), environment, driver.is_none()),
+        on(
+            "rocm",
+            crate::refusals::cases(),
+            Vec::new(),
+            hip_test_runtime::CONTROLS.find().is_none(),
+        ),
         on("cuda", Vec::new(), Vec::new(), !has_cuda),
     ]
     .concat()
@@ -69,6 +75,16 @@ fn test_driver() -> Option<String> {
     (!loader.is_null() && driver.exists()).then(|| driver.display().to_string())
 }
 
+/// The backend of this rank's case.
+pub fn backend() -> Backend {
+    let name = std::env::var(BACKEND).unwrap();
+    let backend = *Backend::ALL.iter().find(|it| it.description().mpi_name == name).unwrap();
+    if backend == Backend::Hip {
+        hip_test_runtime::install();
+    }
+    backend
+}
+
 pub struct Gpu {
     pub device: Device,
     pub plain: MemoryKind,
@@ -79,12 +95,9 @@ pub struct Gpu {
 
 impl Gpu {
     pub fn open() -> Self {
-        use MemoryKind::*;
-        let (backend, plain, opaque, host) = match std::env::var(BACKEND).unwrap().as_str() {
-            "cuda" => (Backend::Cuda, CudaDevice, CudaManaged, CudaPinned),
-            _ => (Backend::LevelZero, LevelZeroDevice, LevelZeroShared, LevelZeroHost),
-        };
-        Self { device: Device::open(backend, 0).unwrap(), plain, opaque, host }
+        let kinds = backend().description();
+        let (plain, opaque, host) = (kinds.device_memory, kinds.managed_memory, kinds.host_memory);
+        Self { device: Device::open(backend(), 0).unwrap(), plain, opaque, host }
     }
 
     /// Holds the pattern of `seed` if `is_source`, else zeros.

@@ -1,14 +1,27 @@
-//! What happens when a driver refuses or is slow, which only the test driver can be made to be.
+//! What happens when a driver refuses or is slow, which only a test driver can be made to be.
 
 use std::time::Duration;
 
+use gpu_attr::Backend;
 use gpu_mem::{Allocation, Device};
 use netmod_shm::Config;
 use rankwire_core::Route;
-use ze_test_driver::{Switch, counters, set};
+use ze_test_driver::{Controls, Counters, Switch};
 
-use crate::gpu::{Gpu, MIB, expect_route, pass, patient};
+use crate::gpu::{Gpu, MIB, backend, expect_route, pass, patient};
 use crate::job::{Case, Rank, cases, lend};
+
+fn driver() -> &'static Controls {
+    if backend() == Backend::Hip { &hip_test_runtime::CONTROLS } else { &ze_test_driver::CONTROLS }
+}
+
+fn set(switch: Switch, on: bool) {
+    driver().set(switch, on);
+}
+
+fn counters() -> Counters {
+    driver().counters()
+}
 
 pub fn cases() -> Vec<Case> {
     Vec::from(cases![2;

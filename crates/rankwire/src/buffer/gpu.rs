@@ -59,7 +59,7 @@ impl<T: Pod> GpuBuffer<T> {
         let (address, attributes) = (allocation.address(), *allocation.attributes());
         let free = move |stream: Option<Stream>| {
             keeper::free_when_idle(move || {
-                // Only CUDA's free waits for queued work by itself.
+                // CUDA's free waits for queued work by itself.
                 if let Some(stream) = stream.filter(|it| it.backend() != Backend::Cuda) {
                     let _ = stream.synchronize();
                 }

@@ -30,7 +30,7 @@ impl<T: Pod> RawBuffer<T> {
     /// Wraps `len` elements at `start`.
     ///
     /// # Safety
-    /// The range is host memory, CUDA memory, or memory of a known Level Zero context. It stays
+    /// The range is host, CUDA or HIP memory, or memory of a known Level Zero context. It stays
     /// allocated until this value is dropped, which for a dropped request may be as late as
     /// `finalize`; [`with_owner`](Self::with_owner) sees to that. While it is being sent nothing
     /// writes it. While it is being received into, it is writable and nothing else uses it.

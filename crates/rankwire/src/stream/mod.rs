@@ -57,7 +57,7 @@ pub(crate) use self::region::{Borrow, BorrowMut, Region};
 pub use self::region::{StreamBuffer, StreamBufferMut};
 use crate::{Device, Error, ErrorKind, Result};
 
-/// A queue of GPU work: a CUDA stream, or a Level Zero immediate command list.
+/// A queue of GPU work: a CUDA or HIP stream, or a Level Zero immediate command list.
 ///
 /// `cudarc`'s `&Arc<CudaStream>` converts to it. Two values are equal if they name the same queue.
 #[derive(Clone)]
@@ -88,6 +88,17 @@ impl Stream {
         Self::new(unsafe { gpu_mem::Stream::from_cuda(context, handle) }, None)
     }
 
+    /// Wraps a `hipStream_t`, which is null for the default stream, of a HIP device.
+    ///
+    /// # Safety
+    /// The stream stays valid while this value, a clone, or an operation or buffer that was given
+    /// one is alive.
+    pub unsafe fn from_hip(device: &Device, stream: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's promise is the one asked for.
+        let commands = unsafe { gpu_mem::Stream::from_hip(&device.0, stream.expose_provenance()) };
+        Ok(Self::new(commands.map_err(Error::of_fault)?, None))
+    }
+
     /// Wraps an asynchronous immediate command list of a Level Zero device.
     ///
     /// # Safety
@@ -105,8 +116,9 @@ impl Stream {
         self.commands().backend()
     }
 
-    /// Lends the `CUstream`, with its context current, or the `ze_command_list_handle_t`, to queue
-    /// work on. `queue` must not use this stream, or a buffer that has it, in any other way.
+    /// Lends the `CUstream`, `hipStream_t` or `ze_command_list_handle_t` to queue work on, with its
+    /// context or device current. `queue` must not use this stream, or a buffer that has it, in
+    /// any other way.
     pub fn with_raw<T>(&self, queue: impl FnOnce(*mut c_void) -> T) -> Result<T> {
         let handle = std::ptr::with_exposed_provenance_mut(self.commands().handles().1);
         let (mut queue, mut outcome) = (Some(queue), None);

@@ -14,7 +14,7 @@ use crate::memory::Lent;
 use crate::regions::{Descriptor, Regions};
 use crate::settings::{INJECT_SIZE, Settings};
 use crate::sockets::{Header, Name, Waiter};
-use crate::{level_zero, require, violation};
+use crate::{gpu, require, violation};
 
 /// The most bytes that are copied at once, so that memory use does not grow with a message.
 const CHUNK: usize = 128 << 10;
@@ -157,7 +157,7 @@ impl Endpoint {
 fn injected(memory: Lent) -> Vec<u8> {
     let len = memory.len();
     require!(len <= INJECT_SIZE, "{len} bytes were injected, but inject_size is {INJECT_SIZE}");
-    if let Some(allocation) = level_zero::find(memory.address()).filter(|_| len > 0) {
+    if let Some(allocation) = gpu::find(memory.address()).filter(|_| len > 0) {
         violation(format!("{} memory was injected", allocation.kind.name()));
     }
     let mut bytes = Vec::new();

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use gpu_mem::Allocation;
 use rankwire::{Backend, Communicator, Device, RawBuffer, Route};
-use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup, expect, pattern};
+use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup, expect, pattern, test_driver};
 
 use crate::cuda_user::cu;
 use crate::{GIB, KIB, MIB, case};
@@ -63,14 +63,14 @@ impl Foreign {
 }
 
 fn freed_memory_comes_back_before_finalize(world: &Communicator, gpu: &Gpu) {
-    let (device, is_cuda) =
-        (gpu_mem::Device::open(gpu.backend(), 0).unwrap(), gpu.backend() == Backend::Cuda);
+    let (device, driver) =
+        (gpu_mem::Device::open(gpu.backend(), 0).unwrap(), test_driver(gpu.backend()));
     // The test driver's allocations cost the CPU time in proportion to their size.
-    let largest = if is_cuda { GIB } else { 16 * MIB };
+    let largest = if driver.is_none() { GIB } else { 16 * MIB };
     world.barrier().unwrap();
-    let in_use = || match is_cuda {
-        true => usize::MAX - device.free_memory().unwrap(),
-        false => ze_test_driver::counters().live_bytes as usize,
+    let in_use = || match driver {
+        None => usize::MAX - device.free_memory().unwrap(),
+        Some(driver) => driver.counters().live_bytes as usize,
     };
     let (before, mut sizes) = (in_use(), fastrand::Rng::with_seed(9));
     world.barrier().unwrap();
@@ -81,7 +81,7 @@ fn freed_memory_comes_back_before_finalize(world: &Communicator, gpu: &Gpu) {
     }
     world.barrier().unwrap();
     let kept = || in_use().saturating_sub(before);
-    let mappings = || if is_cuda { 0 } else { ze_test_driver::counters().ipc_mappings };
+    let mappings = || driver.map_or(0, |driver| driver.counters().ipc_mappings);
     let is_back = || kept() <= KEPT_DEVICE_MEMORY && mappings() == 0;
     let deadline = Instant::now() + Duration::from_secs(10);
     while !is_back() && Instant::now() < deadline {
@@ -154,8 +154,8 @@ fn slices_outnumber_the_cache(world: &Communicator, gpu: &Gpu, allocations: usiz
 }
 
 fn contexts(backend: Backend) -> usize {
-    if backend == Backend::LevelZero {
-        return ze_test_driver::counters().contexts as usize;
+    if let Some(driver) = test_driver(backend) {
+        return driver.counters().contexts as usize;
     }
     let is_active = |&ordinal: &usize| {
         let mut active = 0;

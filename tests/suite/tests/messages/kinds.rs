@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use gpu_attr::Placement;
 use rankwire::{Backend, Communicator, MemoryKind, Route, Status};
 use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup, TestBuffer, fail, pattern};
 
@@ -19,7 +20,7 @@ enum Rule {
     Stages,
     /// libfabric, with large GPU buffers handed over.
     HandsOver,
-    HandsOverButUsmShared,
+    HandsOverButManaged,
     /// A real provider, which may refuse all but `cuMemAlloc` memory.
     HandsOverCudaDevice,
     /// A provider whose build decides.
@@ -62,7 +63,7 @@ pub fn cases() -> Vec<Case> {
         ]);
         if !is_cuda {
             cases.extend(in_each_mode(Setup::StrictWithoutHmem, Stages));
-            cases.extend(in_each_mode(Setup::StrictRefusing, HandsOverButUsmShared));
+            cases.extend(in_each_mode(Setup::StrictRefusing, HandsOverButManaged));
             let refusing = |variant, switch| {
                 matrix(node, variant, [OneNodeRefused; 2]).env("TEST_GPU", switch)
             };
@@ -96,8 +97,9 @@ impl Rule {
         match self {
             Stages => cell.fits_fabric(status, Some(false)),
             HandsOver => cell.fits_fabric(status, Some(true)),
-            HandsOverButUsmShared => {
-                cell.fits_fabric(status, Some(cell.own != Kind::Gpu(MemoryKind::LevelZeroShared)))
+            HandsOverButManaged => {
+                let is_managed = |kind: MemoryKind| kind.placement() == Placement::Managed;
+                cell.fits_fabric(status, Some(!matches!(cell.own, Kind::Gpu(it) if is_managed(it))))
             }
             HandsOverCudaDevice => {
                 let is_plain = cell.own == Kind::Gpu(MemoryKind::CudaDevice);
@@ -132,7 +134,7 @@ impl Cell {
         let (is_large, has_gpu) = (self.len >= MIB, pair.iter().any(|kind| kind.is_device()));
         let has_shared = pair.contains(&Kind::SharedHost);
         let both_plain = pair.iter().all(|kind| {
-            matches!(kind, Kind::Gpu(MemoryKind::CudaDevice | MemoryKind::LevelZeroDevice))
+            Backend::ALL.iter().any(|it| *kind == Kind::Gpu(it.description().device_memory))
         });
         let has_ipc = matches!(rule, Rule::OneNode | Rule::OneNodeWithoutCopies);
         let may_copy = has_shared || rule != Rule::OneNodeWithoutCopies;

@@ -109,18 +109,16 @@ fn buffers_that_a_stream_cannot_order_are_refused(world: &Communicator, gpu: &Gp
     }
 }
 
-/// Only the test driver can be told to refuse.
+/// Only a test driver can be told to refuse.
 fn a_refused_copy_fails_both_ends(world: &Communicator, gpu: &Gpu) {
-    use ze_test_driver::{Switch, set};
-    if gpu.backend() != Backend::LevelZero {
-        return;
-    }
+    use ze_test_driver::Switch;
+    let Some(driver) = rankwire_suite::test_driver(gpu.backend()) else { return };
     let stream = gpu.device().new_stream().unwrap();
     let mut buffer = filled(gpu, &stream, 64, 7);
     let (call, kind) = if world.rank() == 0 {
-        set(Switch::RefuseCopy, true);
+        driver.set(Switch::RefuseCopy, true);
         let call = world.on(&stream).send(&buffer, 1, 8);
-        set(Switch::RefuseCopy, false);
+        driver.set(Switch::RefuseCopy, false);
         (call, ErrorKind::Gpu)
     } else {
         (world.on(&stream).recv(&mut buffer, 0, 8), ErrorKind::PeerFailed)

@@ -1,4 +1,4 @@
-//! What an application queues on its streams, on either backend.
+//! What an application queues on its streams, on any backend.
 
 use std::ptr::{null_mut, with_exposed_provenance_mut};
 
@@ -16,6 +16,14 @@ pub fn fill(stream: &Stream, buffer: &mut GpuBuffer<u8>, byte: u8) {
             let status =
                 cudarc::driver::sys::cuMemsetD8Async(address as u64, byte, len, raw.cast());
             return status as u32;
+        }
+        if stream.backend() == Backend::Hip {
+            return (hip_sys::load().unwrap().hipMemsetAsync)(
+                address,
+                byte.into(),
+                len,
+                raw.addr(),
+            );
         }
         let (ze, to) = (level_zero_sys::load().unwrap(), with_exposed_provenance_mut(address));
         let (list, pattern) = (raw.cast(), (&raw const byte).cast());
