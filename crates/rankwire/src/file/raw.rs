@@ -111,6 +111,9 @@ pub struct RawFile {
 impl RawFile {
     /// A collective.
     pub fn open(ranks: &Communicator, path: &Path, mode: Mode) -> Result<Self> {
+        if ranks.is_inter() {
+            return Err(Error::invalid("an inter-communicator cannot open a file; merge it first"));
+        }
         let ranks = ranks.twin(ranks.agree_on_id("opening a file", mode)?);
         let step = |opens: bool, mode| {
             let disk = opens.then(|| Disk::open(path, mode)).transpose();
