@@ -1,10 +1,5 @@
 #include "check.h"
 
-static int class_of(int code) {
-    MPI_Error_class(code, &code);
-    return code;
-}
-
 int main(void) {
     MPIX_Stream stream, found;
     MPI_Comm comm;
