@@ -8,8 +8,8 @@ import re
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -127,12 +127,19 @@ def _libfabric_cuda() -> dict[str, Path]:
     return {f"{LIBFABRIC_CUDA}/{path.name}": path for path in folder.iterdir()}
 
 
-def _pack(source: Path, destination: Path) -> None:
-    destination.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory() as scratch:
+def _pack(files: dict[str, Path], destination: Path) -> None:
+    """The programs share most of their code, which a dictionary of several programs finds."""
+    filters = [{"id": lzma.FILTER_LZMA2, "preset": 1, "dict_size": 64 << 20}]
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        lzma.open(destination, "wb", filters=filters) as compressed,
+        tarfile.open(fileobj=compressed, mode="w") as archive,
+    ):
         stripped = Path(scratch, "stripped")
-        run_step(["strip", "-o", str(stripped), str(source)])
-        destination.write_bytes(lzma.compress(stripped.read_bytes(), preset=4))
+        for name, source in sorted(files.items()):
+            run_step(["strip", "-o", str(stripped), str(source)])
+            stripped.chmod(0o755)
+            archive.add(stripped, name)
 
 
 def _make(folder: Path, names: list[str]) -> None:
@@ -140,8 +147,7 @@ def _make(folder: Path, names: list[str]) -> None:
         raise CompareError(f"{folder} holds something other than a bundle; name a new folder")
     libraries = _libfabric() | (_libfabric_cuda() if "suite" in names else {})
     programs, files = _build_parts(names)
-    shutil.rmtree(folder / PACKED, ignore_errors=True)
-    (folder / PACKED).mkdir(parents=True)
+    folder.mkdir(parents=True, exist_ok=True)
     (folder / MANIFEST).write_text(json.dumps(programs), encoding="utf-8")
     _make_prefix(folder)
     shutil.copy(ROOT / "ci/bundle/run", folder)
@@ -149,12 +155,12 @@ def _make(folder: Path, names: list[str]) -> None:
         (folder / name).parent.mkdir(exist_ok=True)
         shutil.copy(ROOT / "ci" / name, folder / name)
     files |= libraries
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor() as pool:
+    with tempfile.TemporaryDirectory() as scratch:
         for name in names:
             if source := PARTS[name].c_source:
                 (program,) = programs[name]
                 files[program] = _compile(source, folder, Path(scratch, program))
-        list(pool.map(_pack, files.values(), [folder / PACKED / f"{name}.xz" for name in files]))
+        _pack(files, folder / PACKED)
     size = sum(path.lstat().st_size for path in folder.rglob("*") if path.is_file())
     print(f"{folder}: {size / 1e6:.1f} MB; {', '.join(['rankwire', *programs])}")
     if size >= MAX_BYTES:

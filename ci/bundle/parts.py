@@ -40,8 +40,8 @@ PARTS = {
 
 MANIFEST = "programs.json"
 """The names of each bundled part's programs."""
-PACKED = "packed"
-"""The folder of compressed programs and libraries."""
+PACKED = "packed.tar.xz"
+"""The test programs and their libraries."""
 LIBFABRIC2 = "lib"
 """The packed folder of libfabric 2.x, which also stands in for the system's."""
 LIBFABRIC_CUDA = "libfabric-cuda"

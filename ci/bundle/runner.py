@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import lzma
 import os
 import re
 import subprocess
 import sys
+import tarfile
 import tempfile
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from comparison.machine import gpu
@@ -24,15 +23,8 @@ SHOWN_OF_A_FAILURE = 2500
 
 def unpack(bundle: Path, home: Path) -> dict[str, str]:
     """Returns the environment in which the programs find each other."""
-
-    def decompress(packed: Path) -> None:
-        path = home / packed.relative_to(bundle / PACKED).with_suffix("")
-        path.parent.mkdir(exist_ok=True)
-        path.write_bytes(lzma.decompress(packed.read_bytes()))
-        path.chmod(0o755)
-
-    with ThreadPoolExecutor() as pool:
-        list(pool.map(decompress, (bundle / PACKED).rglob("*.xz")))
+    with tarfile.open(bundle / PACKED) as archive:
+        archive.extractall(home)
     rankwire = bundle / PREFIX / "bin/rankwire"
     (home / "rankwire").symlink_to(rankwire)
     environment = {"FI_TCP_IFACE": "lo"} | dict(os.environ)

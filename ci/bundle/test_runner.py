@@ -2,8 +2,8 @@
 
 import contextlib
 import io
-import lzma
 import os
+import tarfile
 import tempfile
 import unittest
 from pathlib import Path
@@ -32,9 +32,10 @@ class Unpacking(unittest.TestCase):
     @mock.patch.dict(os.environ, clear=True)
     def test_only_the_libfabrics_that_were_packed_are_named(self) -> None:
         with tempfile.TemporaryDirectory() as bundle, tempfile.TemporaryDirectory() as home:
-            packed = Path(bundle, PACKED, LIBFABRIC_CUDA, "libfabric.so.1.xz")
-            packed.parent.mkdir(parents=True)
-            packed.write_bytes(lzma.compress(b"library"))
+            source = Path(bundle, "source")
+            source.write_bytes(b"library")
+            with tarfile.open(Path(bundle, PACKED), "w:xz") as archive:
+                archive.add(source, f"{LIBFABRIC_CUDA}/libfabric.so.1")
             environment = unpack(Path(bundle), Path(home))
             library = Path(environment["TEST_LIBFABRIC_CUDA"], "libfabric.so.1")
             self.assertEqual(library.read_bytes(), b"library")

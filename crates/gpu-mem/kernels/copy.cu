@@ -124,16 +124,49 @@ struct List {
   } lines[MOST_LINES];
 };
 
+constexpr u32 LIST_WORDS = sizeof(List) / sizeof(u64);
+static_assert(LIST_WORDS <= THREADS, "a block reads a list at once");
+
+// `stamp` is unique among launches, and never 0 or all ones.
+struct Listed {
+  const volatile List *list;
+  u64 stamp;
+};
+
+// Blocks that all read one line over the bus wait for each other, so they read a copy in the GPU.
+// Another stream's launch may take that copy's place, which its stamp then shows.
+constexpr u32 KEPT_LISTS = 32;
+constexpr u64 BEING_WRITTEN = ~0ull;
+__device__ volatile struct {
+  u64 stamp, words[LIST_WORDS];
+} kept_lists[KEPT_LISTS];
+
+extern "C" __global__ void __launch_bounds__(THREADS) fetch_list(Listed listed) {
+  auto &kept = kept_lists[listed.stamp % KEPT_LISTS];
+  bool is_taken = threadIdx.x == 0 && atomicExch((u64 *)&kept.stamp, BEING_WRITTEN) == BEING_WRITTEN;
+  __threadfence();
+  if (__syncthreads_or(is_taken)) return;
+  if (threadIdx.x < LIST_WORDS) kept.words[threadIdx.x] = (&listed.list->count)[threadIdx.x];
+  __threadfence();
+  __syncthreads();
+  if (threadIdx.x == 0) kept.stamp = listed.stamp;
+}
+
 // The blocks share out the tiles of each line.
-extern "C" __global__ void __launch_bounds__(THREADS) copy_list(const volatile List *list) {
-  __shared__ u64 words[sizeof(List) / sizeof(u64)];
-  const volatile u64 *source = &list->count;
-  // One trip over the bus serves a list of one line.
-  if (threadIdx.x < 4) words[threadIdx.x] = source[threadIdx.x];
-  __syncthreads();
+extern "C" __global__ void __launch_bounds__(THREADS) copy_list(Listed listed) {
+  __shared__ u64 words[LIST_WORDS];
+  auto &kept = kept_lists[listed.stamp % KEPT_LISTS];
+  if (threadIdx.x < LIST_WORDS) words[threadIdx.x] = kept.words[threadIdx.x];
+  __threadfence();
+  if (__syncthreads_or(kept.stamp != listed.stamp)) {
+    const volatile u64 *source = &listed.list->count;
+    // One trip over the bus serves a list of one line.
+    if (threadIdx.x < 4) words[threadIdx.x] = source[threadIdx.x];
+    __syncthreads();
+    if (threadIdx.x >= 4 && threadIdx.x <= 3 * words[0]) words[threadIdx.x] = source[threadIdx.x];
+    __syncthreads();
+  }
   u32 count = words[0];
-  if (threadIdx.x >= 4 && threadIdx.x <= 3 * count) words[threadIdx.x] = source[threadIdx.x];
-  __syncthreads();
 #pragma unroll 1
   for (u32 line = 0; line < count; line++) {
     const u64 *own = words + 1 + 3 * line;

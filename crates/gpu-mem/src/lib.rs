@@ -21,10 +21,10 @@ mod strided;
 
 pub use allocation::{Allocation, copy_now};
 pub use copies::{Copies, Counts};
-pub use cuda::Fence;
 pub use cuda::direct::{CopyList, DirectStream, Word, adopt_cuda_stream};
 pub use cuda::pool::{DriverPool, HandleKind, PoolExport, PoolMemory, share_current_pool};
 pub use cuda::turns::{TURN, Turns};
+pub use cuda::{Fence, load_kernels_in_current_context};
 pub use device::{Device, DeviceInfo, Uuid};
 pub use exit::ExitHold;
 pub use ipc::{Export, HANDLE_LEN, Handle, Mapping, Refusal, export};

@@ -443,7 +443,7 @@ impl Transport<Attributes> for ShmTransport {
     }
 
     fn avoids_gpu(&mut self, len: usize) -> bool {
-        self.copiers.gpu.contention.avoids_gpu(len)
+        self.copiers.gpu.contention.avoids_gpu(&self.node, len)
     }
 
     fn as_any(&mut self) -> Option<&mut dyn std::any::Any> {

@@ -23,6 +23,7 @@ impl Status {
     const OUT_OF_MEMORY: Self = Self(2);
     pub const DEINITIALIZED: Self = Self(4);
     pub const NOT_READY: Self = Self(600);
+    pub const CAPTURE_UNSUPPORTED: Self = Self(900);
     pub const CONTEXT_DESTROYED: Self = Self(709);
     pub const ALREADY_REGISTERED: Self = Self(712);
     const NOT_SUPPORTED: Self = Self(801);

@@ -84,8 +84,15 @@ impl Context {
         // SAFETY: the output is ours, and names a context that lives as long as the stream.
         unsafe {
             api.stream_context(stream, &mut handle).check("find a stream's context")?;
-            Self::find_or_add(|known| known.handle == handle, || Self::new(api, handle))
+            Self::of_handle(api, handle)
         }
+    }
+
+    /// # Safety
+    /// `handle` is a live context.
+    pub unsafe fn of_handle(api: &'static Api, handle: usize) -> Result<Arc<Self>, Fault> {
+        // SAFETY: passed on.
+        Self::find_or_add(|known| known.handle == handle, || unsafe { Self::new(api, handle) })
     }
 
     /// A live context that we have met, unless finding it would mean waiting.

@@ -49,6 +49,20 @@ fn start() -> Result<(&'static Api, u32), Fault> {
     Ok((api, count as u32))
 }
 
+/// Loads the library's kernels into this thread's CUDA context, if it has one. That waits for the
+/// context's kernels, but unlike a later look for an idle moment it cannot spoil a capture.
+pub fn load_kernels_in_current_context() {
+    let (Some(api), mut handle) = (gpu_attr::cuda::library().and_then(|_| api().ok()), 0) else {
+        return;
+    };
+    // SAFETY: the output is ours, and a current context is live. The driver need not have started.
+    unsafe {
+        if api.context_current(&mut handle).is_ok() && handle != 0 {
+            Context::of_handle(api, handle).iter().for_each(|context| context.load_kernels());
+        }
+    }
+}
+
 impl Driver for Cuda {
     fn names(&self) -> Vec<String> {
         let Ok((api, count)) = start() else { return Vec::new() };

@@ -23,6 +23,7 @@ pub(super) fn join(launcher: Launcher, settings: &Settings) -> Result<Communicat
         settings.unknown.iter().for_each(|warning| warn(warning));
     }
     gpu_attr::level_zero::discover();
+    gpu_mem::load_kernels_in_current_context();
     share_current_pools(settings)
         .and_then(|()| connect(launcher, settings))
         .map_err(|error| error.during(format_args!("rank {rank}: start-up")))

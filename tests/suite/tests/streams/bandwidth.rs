@@ -1,5 +1,6 @@
 //! Large messages on each kind of CUDA memory and call. What is printed shows their speeds.
 
+use std::hint::black_box;
 use std::time::Instant;
 
 use cudarc::driver::{result, sys};
@@ -108,6 +109,17 @@ fn time_the_bus(world: &Communicator, gpu: &Gpu) {
                 .unwrap();
         }
     });
+    let (mut pageable, heap) = (vec![1_u8; LEN], vec![2_u8; LEN]);
+    time(world, "the bare copy to pageable memory", |count| {
+        for _ in 0..count * world.rank() {
+            // SAFETY: both have this length.
+            unsafe { result::memcpy_dtoh_sync(&mut pageable, from.address() as u64) }.unwrap();
+        }
+    });
+    time(world, "one core's copy within host memory", |count| {
+        (0..count * world.rank()).for_each(|_| black_box(&mut pageable).copy_from_slice(&heap));
+    });
+    time_blocking(world, "pageable to pageable memory", heap);
     for (way, host_rank) in [("GPU to", 1), ("GPU from", 0)] {
         for kind in ["pageable", "pinned", "shared"] {
             let name = format!("{way} {kind} memory");

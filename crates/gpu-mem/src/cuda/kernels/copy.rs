@@ -1,6 +1,8 @@
 //! Launching the kernels of `kernels/copy.cu`.
 
 use std::ffi::CStr;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rankwire_core::Fault;
 
@@ -72,6 +74,7 @@ pub(in crate::cuda) struct CopyKernel {
     many: usize,
     table: usize,
     list: usize,
+    fetch_list: usize,
 }
 
 impl Program for CopyKernel {
@@ -79,7 +82,8 @@ impl Program for CopyKernel {
 
     fn new(function: impl Fn(&CStr) -> Result<usize, Fault>) -> Result<Self, Fault> {
         let (few, many) = (function(c"copy_few")?, function(c"copy_many")?);
-        Ok(Self { few, many, table: function(c"copy_table")?, list: function(c"copy_list")? })
+        let (list, fetch_list) = (function(c"copy_list")?, function(c"fetch_list")?);
+        Ok(Self { few, many, table: function(c"copy_table")?, list, fetch_list })
     }
 }
 
@@ -99,11 +103,21 @@ impl CopyKernel {
         list: usize,
         len: usize,
     ) -> Status {
-        /// Enough to keep any GPU's memory busy. Each reads the list over the bus.
+        /// Enough to keep any GPU's memory busy.
         const MOST_BLOCKS: usize = 1024;
+        /// So many read the list over the bus in less time than another launch takes.
+        const FEW_BLOCKS: u32 = 4;
+        static STAMPS: AtomicUsize = AtomicUsize::new(1);
         let blocks = len.div_ceil(2 * TILE).clamp(1, MOST_BLOCKS) as u32;
-        // SAFETY: the parameter is the list's address, and the caller vouches for the rest.
-        unsafe { launch(api, self.list, blocks, &list, stream) }
+        let listed = [list, STAMPS.fetch_add(1, Relaxed)];
+        // SAFETY: the parameter has the kernels' layout, and the caller vouches for the rest.
+        unsafe {
+            if blocks > FEW_BLOCKS {
+                // If this fails, the blocks read the list themselves.
+                let _ = launch(api, self.fetch_list, 1, &listed, stream);
+            }
+            launch(api, self.list, blocks, &listed, stream)
+        }
     }
 
     /// Queues runs, which it may reorder, and adds its launches to `calls`. `signal_for` is told

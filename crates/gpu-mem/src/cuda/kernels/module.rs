@@ -119,7 +119,12 @@ fn is_idle(context: &Context, _current: &Current) -> bool {
             return false;
         }
         let mut status = api.context_record(context.handle, event);
-        if status.is_ok() {
+        if status == Status::CAPTURE_UNSUPPORTED {
+            eprintln!(
+                "rankwire: a stream capture was spoilt while the library's kernels were being \
+                 loaded; set the CUDA device before MPI_Init, or call Device::open first"
+            );
+        } else if status.is_ok() {
             let start = Instant::now();
             status = api.event_query(event);
             while status == Status::NOT_READY && start.elapsed() < PATIENCE {

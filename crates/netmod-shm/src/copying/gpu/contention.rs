@@ -79,6 +79,12 @@ impl Contention {
         if self.turns.allows_copy() {
             self.turns.note(has_waited);
         }
+        self.note_call(node);
+    }
+
+    /// A rank that comes back from its own work is the last to have had the GPU, for now.
+    #[inline]
+    fn note_call(&mut self, node: &Node) {
         let before = std::mem::replace(&mut self.seen, self.turns.is_paused().then(Instant::now));
         if before.zip(self.seen).is_some_and(|(before, now)| now - before >= ABSENCE) {
             self.has_leader = false;
@@ -93,7 +99,12 @@ impl Contention {
     }
 
     /// As [`Transport::avoids_gpu`](rankwire_core::Transport::avoids_gpu).
-    pub fn avoids_gpu(&mut self, len: usize) -> bool {
+    pub fn avoids_gpu(&mut self, node: &Node, len: usize) -> bool {
+        self.note_call(node);
+        self.suits_staging(len)
+    }
+
+    fn suits_staging(&mut self, len: usize) -> bool {
         len <= longest_staged(Copy::Own) && !self.turns.allows_copy() && !self.has_leader
     }
 
@@ -152,9 +163,9 @@ mod tests {
     #[test]
     fn work_keeps_off_the_gpu_only_after_a_wait_and_only_while_it_is_short() {
         let (mut contention, lens) = (Contention::default(), [1, 1 << 20, (1 << 20) + 1]);
-        assert_eq!(lens.map(|len| contention.avoids_gpu(len)), [false; 3]);
+        assert_eq!(lens.map(|len| contention.suits_staging(len)), [false; 3]);
         contention.turns.note(true);
-        assert_eq!(lens.map(|len| contention.avoids_gpu(len)), [true, true, false]);
-        assert!((0..1000).any(|_| !contention.avoids_gpu(1)), "the GPU is never tried again");
+        assert_eq!(lens.map(|len| contention.suits_staging(len)), [true, true, false]);
+        assert!((0..1000).any(|_| !contention.suits_staging(1)), "the GPU is never tried again");
     }
 }

@@ -127,6 +127,7 @@ impl Links {
 
     /// Says that this rank's stream has run its last step.
     pub fn close(&self) {
+        self.watch();
         self.all.iter().for_each(Link::leave);
         self.has_closed.store(true, SeqCst);
     }
@@ -148,7 +149,8 @@ impl Links {
         for link in &self.all {
             if link.has_left(!link.is_receive).load(SeqCst) != 0 {
                 let [awaited, set] = link.awaited_and_set();
-                if set.load(SeqCst) != 0 {
+                // Once this end has left, the other one sets that flag to free its own stream.
+                if set.load(SeqCst) != 0 && link.has_left(link.is_receive).load(SeqCst) == 0 {
                     let text = "the other end has left, or has made fewer steps than this one";
                     self.fail(Error::new(ErrorKind::PeerFailed, text));
                 }
