@@ -51,8 +51,15 @@ struct Slot {
 struct Front {
     slots: [Slot; SLOTS],
     consumed: Apart<AtomicU64>,
-    /// Used only where producers are many.
-    reserved: Apart<AtomicU64>,
+    among_many: Apart<AmongMany>,
+}
+
+/// What several producers share. It is one cache line, which the consumer seldom reads.
+#[repr(C)]
+struct AmongMany {
+    reserved: AtomicU64,
+    /// The consumer's position when one of them last ran out of room.
+    consumed: AtomicU64,
 }
 
 // SAFETY: a body is written only between its reservation and its header, and read only after.
@@ -276,12 +283,19 @@ impl Producer {
     }
 
     fn reserve_among_many(&mut self, kind: Kind, len: usize) -> Option<(usize, Position)> {
+        // Reading the line first would fetch it twice.
+        prefetch_for_write(&self.ring.front.among_many);
         loop {
-            let at = self.ring.front.reserved.0.load(Acquire);
+            let AmongMany { reserved, consumed } = &self.ring.front.among_many.0;
+            // Others may have wrapped the counts since this producer's own last look.
+            let (at, known) = (reserved.load(Acquire), consumed.load(Acquire));
             let (offset, end) = self.ring.place(Position::from_word(at), len);
-            // Others may have wrapped the counts since our last look, so an old one proves nothing.
-            let fits = self.fits_now(kind, end);
-            let reserved = &self.ring.front.reserved.0;
+            self.consumed = Position::from_word(known);
+            let fits = self.fits(kind, end) || self.fits_now(kind, end);
+            let AmongMany { reserved, consumed } = &self.ring.front.among_many.0;
+            if self.consumed.word() != known {
+                let _ = consumed.compare_exchange(known, self.consumed.word(), Release, Relaxed);
+            }
             if !fits && reserved.load(Relaxed) == at {
                 return None;
             }
@@ -371,7 +385,7 @@ impl Consumer {
 
     /// Where the ring stands, if its next record has been reserved among many and not written.
     pub fn unwritten(&self) -> Option<u64> {
-        let is_reserved = self.ring.front.reserved.0.load(Acquire) != self.next.word();
+        let is_reserved = self.ring.front.among_many.0.reserved.load(Acquire) != self.next.word();
         (is_reserved && self.is_empty()).then(|| self.next.word())
     }
 

@@ -7,13 +7,14 @@ use bytemuck::{Pod, Zeroable};
 use crate::{LANE_BITS, MAX_HEAD};
 
 /// Changes with every change to the frames; ranks compare it at start-up.
-pub const WIRE_VERSION: u32 = 4;
+pub const WIRE_VERSION: u32 = 5;
 
 /// What a frame is, and so what follows its [`Header`].
 pub(crate) mod kind {
     /// An envelope and its payload.
     pub const EAGER: u8 = 1;
-    /// An envelope and an [`Rts`](super::Rts).
+    /// An envelope and an [`Rts`](super::Rts). That of a short synchronous send also has its payload,
+    /// which a receive takes if it is already posted.
     pub const RTS: u8 = 2;
     /// A [`Ready`](super::Ready).
     pub const READY: u8 = 3;
@@ -50,6 +51,8 @@ pub(crate) mod flag {
     pub const CANCELLED: u8 = 64;
     /// CTS: the message was turned away, since its communicator is revoked.
     pub const REVOKED: u8 = 128;
+    /// CTS: the receive has taken the payload that came with the RTS.
+    pub const TAKEN: u8 = 1;
     /// Notice: the next such frame continues it.
     pub const MORE: u8 = 1;
     /// All that an RTS may carry.

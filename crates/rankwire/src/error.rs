@@ -28,8 +28,6 @@ pub enum ErrorKind {
     PeerFinalized,
     /// A peer died, or could not do its part.
     PeerFailed,
-    /// Some rank has revoked the communicator.
-    Revoked,
     /// This rank has finalized.
     Finalized,
     /// A stated limit was passed.
@@ -50,6 +48,8 @@ pub enum ErrorKind {
     WrongEpoch,
     /// The file system refused a call. [`Error::io_kind`] says why.
     File,
+    /// Some rank has revoked the communicator.
+    Revoked,
 }
 
 /// A failed call. Its text names the cause and the cure.

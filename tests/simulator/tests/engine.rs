@@ -77,6 +77,21 @@ fn only_ranks_in_touch_hear_a_goodbye_and_a_knock_gets_one() {
 }
 
 #[test]
+fn a_short_synchronous_send_reaches_a_posted_receive_in_one_trip() {
+    let mut job = Job::new(0, Setup::calm(2, 0));
+    let wish = Wish::new(8, Kind::Host);
+    let receive = job.receive(1, ANY, wish.clone());
+    let send = job.send(0, TO_ONE, wish, SendMode { synchronous: true, ..SendMode::default() });
+    (0..100).for_each(|_| job.progress(1));
+    (0..2).for_each(|rank| job.collect(rank));
+    assert!(succeeded(&job, receive) && job.report(send).is_none());
+    (0..100).for_each(|_| job.progress(0));
+    job.collect(0);
+    assert!(succeeded(&job, send));
+    job.finalize();
+}
+
+#[test]
 fn a_dead_rank_ends_every_operation_and_later_calls_fail() {
     for_seeds(200, |seed| {
         let mut job = small_job(seed);

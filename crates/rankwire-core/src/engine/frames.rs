@@ -1,6 +1,7 @@
 //! Takes a transport's events. The transport is busy polling, so answers are queued, not sent.
 
 use super::arrivals::{Announcement, Holder, Message};
+use super::outbox::Outgoing;
 use super::{Engine, Purpose};
 use crate::credit::cost;
 use crate::wire::{Cts, Header, Ready, Rts, flag, kind, split, whole};
@@ -102,7 +103,7 @@ impl<A: Copy> Engine<A> {
                 self.admit(envelope, Message::Lost { len }, receive);
             }
             (kind::RTS, flags) if flags & !flag::OF_RTS == 0 => {
-                self.rts_arrived(peer, header, whole(rest)?, eager)?;
+                self.rts_arrived(peer, header, split(rest)?, eager)?;
             }
             (kind::READY, 0) => {
                 let Ready { serial, terms } = whole(rest)?;
@@ -127,7 +128,7 @@ impl<A: Copy> Engine<A> {
                 }
                 self.payload_arrived(key, is_whole.then_some(payload));
             }
-            (kind::CTS, 0 | flag::UNWANTED | flag::CANCELLED | flag::REVOKED) => {
+            (kind::CTS, 0 | flag::TAKEN | flag::UNWANTED | flag::CANCELLED | flag::REVOKED) => {
                 let cts: Cts = whole(rest)?;
                 self.cts_arrived(peer, cts, header.flags)?;
             }
@@ -143,7 +144,13 @@ impl<A: Copy> Engine<A> {
         Some(())
     }
 
-    fn rts_arrived(&mut self, peer: u32, header: Header, rts: Rts, eager: usize) -> Option<()> {
+    fn rts_arrived(
+        &mut self,
+        peer: u32,
+        header: Header,
+        (rts, payload): (Rts, &[u8]),
+        eager: usize,
+    ) -> Option<()> {
         let (envelope, serial) = self.endpoints.get(peer).next_envelope(peer, header)?;
         let (Rts { len, send, terms }, flags) = (rts, header.flags);
         let is_small = flags & (flag::PAID | flag::UNPAID) != 0;
@@ -153,9 +160,20 @@ impl<A: Copy> Engine<A> {
             return None;
         }
         let (send, len, holder) = (u32::try_from(send).ok()?, len as usize, Holder::Unmatched(0));
+        if !payload.is_empty()
+            && ((payload.len(), flags, terms.offer) != (len, 0, 0) || len > eager)
+        {
+            return None;
+        }
+        let receive = self.posted.take(envelope);
+        if let Some(id) = receive.filter(|_| !payload.is_empty())
+            && self.land_eager(id, envelope, payload, self.endpoints.limits(peer).small_route(len))
+        {
+            self.enqueue(peer, Outgoing::Cts(Cts { send, ..Cts::default() }, flag::TAKEN));
+            return Some(());
+        }
         let announcement = Announcement { peer, serial, len, send, terms, flags, holder };
         let key = self.arrivals.announcements.insert_with(|| announcement) as u32;
-        let receive = self.posted.take(envelope);
         if is_small || announcement.is(flag::GATED) || receive.is_none() {
             self.arrivals.by_serial.insert((peer, serial), key);
         }

@@ -3,9 +3,9 @@
 use bytemuck::Pod;
 
 use super::Engine;
-use super::transfer::Payload;
+use super::transfer::{Payload, Sender};
 use crate::wire::{Cts, Head, Header, Ready, Rts, flag, kind};
-use crate::{Envelope, Posted, Request, RequestId};
+use crate::{Envelope, Posted, Request, RequestId, Span};
 
 /// A frame that has not left yet. Those of a send are built as they leave.
 #[derive(Clone, Copy)]
@@ -26,6 +26,17 @@ pub(super) enum Outgoing {
 
 fn header(kind: u8, flags: u8) -> Header {
     Header { kind, flags, ..Header::default() }
+}
+
+/// What a send's RTS carries in the hope of a posted receive. Nothing keeps it, so it needs no credit.
+pub(super) fn payload_of_rts<A: Copy>(send: &Request<A>, eager: usize) -> Option<Span<A>> {
+    /// A longer one would cost more than the round trip that it may save.
+    const LONGEST: usize = 8 << 10;
+    let Sender { flags, terms, .. } = send.transfer().sender;
+    let is_plain = flags == 0 && terms.offer == 0 && send.failure().is_none();
+    send.buffer
+        .contiguous()
+        .filter(|it| is_plain && !it.is_device() && it.len() <= LONGEST.min(eager))
 }
 
 impl<A: Copy> Engine<A> {
@@ -133,11 +144,13 @@ impl<A: Copy> Engine<A> {
             Outgoing::Rts(id) => {
                 let request = &mut self.requests[id];
                 let (envelope, len) = (request.report.envelope, request.buffer.len() as u64);
+                let payload = payload_of_rts(request, self.endpoints.limits(peer).eager);
                 let sender = &mut request.transfer_mut().sender;
                 sender.serial = self.endpoints.get(peer).envelopes_sent;
                 let (flags, rts) =
                     (sender.flags, Rts { len, send: id.0.into(), terms: sender.terms });
-                let taken = self.send_envelope(envelope, header(kind::RTS, flags), rts, &[]);
+                let payload = payload.as_ref().map_or(&[][..], Span::bytes);
+                let taken = self.send_envelope(envelope, header(kind::RTS, flags), rts, payload);
                 if taken && flags & flag::GATED == 0 {
                     self.await_answer(id);
                 }

@@ -4,7 +4,7 @@ use bytemuck::bytes_of;
 
 use super::backlog::Queue;
 use super::copying::Direction;
-use super::outbox::Outgoing;
+use super::outbox::{Outgoing, payload_of_rts};
 use super::transfer::{Answer, Payload, Sender};
 use super::{Engine, Purpose};
 use crate::credit::cost;
@@ -324,6 +324,12 @@ impl<A: Copy> Engine<A> {
                 return Some(());
             }
             _ => return None,
+        }
+        if flags == flag::TAKEN {
+            payload_of_rts(&self.requests[id], self.endpoints.limits(peer).eager)
+                .filter(|_| accepted == 0)?;
+            self.let_go(id);
+            return Some(());
         }
         let small = self.plan_for(peer, accepted, self.requests[id].buffer.is_device()).path;
         let request = &mut self.requests[id];

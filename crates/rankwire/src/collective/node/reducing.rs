@@ -83,7 +83,8 @@ impl Part<'_> {
         };
         // Only in a large reduction may a rank turn to messages that not all read from.
         let must_agree = len > SMALL_REDUCTION;
-        let is_read = *share != Share::Root(self.rank);
+        let is_last_of_scan = order == Order::Scan && self.rank + 1 == self.size;
+        let is_read = *share != Share::Root(self.rank) && !is_last_of_scan;
         let most = match len <= fragment_len(0) {
             true => len,
             false => reduction.whole_elements_in(fragment_len(len)),

@@ -411,8 +411,11 @@ impl SharedSlots {
             return;
         }
         for (index, word) in words.iter().enumerate() {
-            let bits = word.swap(0, SeqCst);
-            (0..64).filter(|bit| bits >> bit & 1 == 1).for_each(|bit| wake(index * 64 + bit));
+            let mut bits = word.swap(0, SeqCst);
+            while bits != 0 {
+                wake(index * 64 + bits.trailing_zeros() as usize);
+                bits &= bits - 1;
+            }
         }
     }
 }
