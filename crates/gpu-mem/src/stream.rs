@@ -3,11 +3,11 @@
 use std::any::Any;
 use std::ops::Deref;
 
-use gpu_attr::Backend;
+use gpu_attr::{Attributes, Backend};
 use rankwire_core::Fault;
 
 use crate::backend::{DRIVERS, driver};
-use crate::{Device, Rect, cuda, level_zero};
+use crate::{Device, Direct, Rect, cuda, level_zero};
 
 /// A flag that is set once, by a stream or by the CPU. It must outlive the commands that name it.
 ///
@@ -42,6 +42,11 @@ pub trait Commands: Send + Sync {
 
     /// Fails if the GPU will never run what is queued. It may block, and does not use the stream.
     fn check_health(&self) -> Result<(), Fault>;
+
+    /// Its direct commands, if it has any and they reach `memory`. It may wait for the GPU's work.
+    fn direct(&self, _memory: &Attributes) -> Option<Box<dyn Direct>> {
+        None
+    }
 
     /// A flag that is not set.
     fn flag(&self) -> Result<Box<dyn Flag>, Fault>;

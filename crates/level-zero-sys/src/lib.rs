@@ -7,7 +7,9 @@
 mod bindings;
 mod export;
 mod loader;
+mod memory_sync;
 
 pub use bindings::*;
 pub use export::ExportDescription;
 pub use loader::{Loader, Nullable, PutIpcHandle, already_loaded, load};
+pub use memory_sync::{HOST_SCOPE, MemorySync, WaitDescription};

@@ -30,7 +30,7 @@ macro_rules! functions {
             $(pub $name: <$pointer as Nullable>::Function,)*
             /// Missing from loaders older than API 1.6.
             pub zeMemPutIpcHandle: Option<PutIpcHandle>,
-            library: Library,
+            pub(crate) library: Library,
         }
 
         impl Loader {

@@ -26,6 +26,8 @@ pub enum Label {
     Allocation(u64),
     /// Memory that the sender shares under this key.
     Shared(u64),
+    /// GPU memory that the receiver maps outside the transport's cache, under a key of its own.
+    Uncached(u64),
 }
 
 /// A descriptor that has come.
@@ -84,6 +86,7 @@ impl DescriptorSocket {
             Label::Arena => (1, 0),
             Label::Allocation(key) => (2, key),
             Label::Shared(key) => (3, key),
+            Label::Uncached(key) => (4, key),
         };
         let words = [sender as u64, kind, key].map(u64::to_ne_bytes);
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
@@ -146,6 +149,7 @@ fn receive(connection: &OwnedFd) -> Result<Option<Passed>> {
         1 => Label::Arena,
         2 => Label::Allocation(key),
         3 => Label::Shared(key),
+        4 => Label::Uncached(key),
         _ => return Ok(None),
     };
     let whole = descriptor.filter(|_| received.bytes == size_of_val(&words));

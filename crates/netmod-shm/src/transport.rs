@@ -1,6 +1,7 @@
 //! Joins rings, fragments and offers into a [`Transport`].
 
 use std::ops::Range;
+use std::os::fd::{BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,6 +14,7 @@ use rankwire_core::{
 };
 
 use crate::copying::{self, Copiers, Gpu, Offered, Offers, Pull, Reachable};
+use crate::descriptors::Label;
 use crate::fragments::Fragments;
 use crate::loans::Loan;
 use crate::mail::{self, Mail};
@@ -92,6 +94,17 @@ impl ShmTransport {
     /// What has been done with GPU memory so far.
     pub fn ipc_counts(&self) -> IpcCounts {
         self.copiers.gpu.counts()
+    }
+
+    /// Leaves a copy of a descriptor with a peer, and says whether it could.
+    pub fn pass_descriptor(&self, peer: usize, key: u64, descriptor: BorrowedFd<'_>) -> bool {
+        self.member(peer)
+            .is_ok_and(|it| self.node.send(it, Label::Uncached(key), descriptor).is_ok())
+    }
+
+    /// Takes a descriptor that a peer is known to have passed.
+    pub fn take_descriptor(&mut self, peer: usize, key: u64) -> Option<OwnedFd> {
+        self.node.take_descriptor(self.member(peer).ok()?, Label::Uncached(key))
     }
 
     /// Offers the buffer of a stream call to a peer's, unless the peer could not map it. The

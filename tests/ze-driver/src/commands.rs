@@ -142,7 +142,7 @@ pub extern "C" fn reset_list(list: Handle) -> ze_result_t {
 }
 
 /// `work` is given the list's context.
-fn append(
+pub fn append(
     list: Handle,
     signal: Handle,
     waits: Vec<Handle>,

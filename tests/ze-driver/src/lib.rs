@@ -11,6 +11,7 @@
 mod commands;
 mod ipc;
 mod memory;
+mod memory_sync;
 mod objects;
 mod pools;
 mod tables;

@@ -18,7 +18,8 @@ fn is_seen_by(context: Handle, allocation: &Allocation) -> bool {
 
 fn seen(context: Handle, address: usize) -> Outcome<Option<Arc<Allocation>>> {
     get::<Context>(context)?;
-    Ok(memory::holding(address).filter(|found| is_seen_by(context, found)))
+    let is_usm = |found: &Allocation| found.origin != Origin::Registered;
+    Ok(memory::holding(address).filter(|found| is_usm(found) && is_seen_by(context, found)))
 }
 
 /// The allocation or pool behind an address that the user was given, and the length given.

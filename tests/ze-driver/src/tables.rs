@@ -4,7 +4,7 @@ use level_zero_sys::*;
 
 use crate::commands::*;
 use crate::objects::*;
-use crate::{ipc, memory};
+use crate::{ipc, memory, memory_sync};
 
 macro_rules! table {
     ($getter:ident, $table:ty, { $($slot:ident: $function:expr,)* }) => {
@@ -34,6 +34,7 @@ table!(zeGetGlobalProcAddrTable, ze_global_dditable_t, {
 });
 table!(zeGetDriverProcAddrTable, ze_driver_dditable_t, {
     pfnGet: get_drivers,
+    pfnGetExtensionFunctionAddress: memory_sync::find,
 });
 table!(zeGetDeviceProcAddrTable, ze_device_dditable_t, {
     pfnGet: get_devices,

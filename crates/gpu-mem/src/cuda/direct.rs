@@ -1,4 +1,4 @@
-//! Commands by which a user's CUDA stream copies from other GPUs' memory, with no CPU in between.
+//! CUDA's direct commands, and its copies that are listed after they have been queued.
 
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
@@ -16,7 +16,8 @@ use super::method::{Method, Way};
 use super::pins::Pins;
 use super::stream_pages::Block;
 use crate::backend::Reduction;
-use crate::{Device, Element, Operation, Rect, Relay, Stream};
+use crate::stream::Commands;
+use crate::{Device, Direct, Element, Operation, Rect, Relay, Stream, Word};
 
 /// From this length the driver's copy of one line beats our kernel's.
 const LONG_LINE: usize = 512 << 10;
@@ -34,15 +35,6 @@ pub unsafe fn adopt_cuda_stream(stream: usize) -> Result<Stream, Fault> {
     }
 }
 
-/// What a stream does with a word of pinned memory, which is 0 or 1.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Word {
-    /// Sets it, once the stream's earlier writes can be seen.
-    Set(usize),
-    /// Waits until it is set, and clears it.
-    Take(usize),
-}
-
 /// A CUDA stream whose context has our kernels. A graph can capture all of its commands.
 #[derive(Clone)]
 pub struct DirectStream {
@@ -53,7 +45,7 @@ pub struct DirectStream {
 impl DirectStream {
     /// `None` unless the stream's kernels reach `memory`, and ours are loaded or can be at once.
     /// With `may_wait`, loading them may wait for the GPU's other work.
-    pub fn new(stream: &Stream, memory: &Attributes, may_wait: bool) -> Option<Self> {
+    pub fn new(stream: &dyn Commands, memory: &Attributes, may_wait: bool) -> Option<Self> {
         const USES_HOST_ADDRESSES: u32 = 91;
         (stream.backend() == Backend::Cuda && memory.backend() == Some(Backend::Cuda))
             .then_some(())?;
@@ -67,33 +59,35 @@ impl DirectStream {
         Some(Self { context, handle })
     }
 
-    /// The stream's GPU and context.
-    pub fn device(&self) -> Device {
-        Device(self.context.clone())
-    }
-
     fn enter(&self) -> Result<((&'static Api, usize), &CopyKernel, Current), Fault> {
         let kernel = self.context.kernels.copy.get().expect("`new` has found it");
         Ok(((self.context.api, self.handle), kernel, self.context.reenter()?))
     }
 
-    /// Lets the GPU reach whole pages of host memory at their own address, until the result is
-    /// dropped. That may wait for the GPU's other work.
-    ///
-    /// # Safety
-    /// The range stays mapped until then.
-    pub unsafe fn pin(&self, address: usize, len: usize) -> Result<Box<dyn Send + Sync>, Fault> {
+    /// An empty list, for at most `len` bytes in all.
+    pub fn copy_list(&self, len: usize) -> Result<CopyList, Fault> {
+        let ((api, _), _, current) = self.enter()?;
+        let size = (1 + 3 * CopyList::MOST_LINES) * size_of::<usize>();
+        let block = Block::take(api, &current, self.context.handle, size)?;
+        let list = CopyList { block, len, stream: self.clone() };
+        list.word(0).store(0, SeqCst);
+        Ok(list)
+    }
+}
+
+impl Direct for DirectStream {
+    fn device(&self) -> Device {
+        Device(self.context.clone())
+    }
+
+    unsafe fn pin(&self, address: usize, len: usize) -> Result<Box<dyn Send + Sync>, Fault> {
         let mut pins = Pins::new(self.context.clone());
         // SAFETY: passed on.
         unsafe { pins.add(address, len) }?;
         Ok(Box::new(pins))
     }
 
-    /// Queues operations on words, in order.
-    ///
-    /// # Safety
-    /// The words are pinned, and stay so until the stream has run these.
-    pub unsafe fn words(&self, words: &[Word]) -> Result<(), Fault> {
+    unsafe fn words(&self, words: &[Word]) -> Result<(), Fault> {
         const MOST_IN_BATCH: usize = 255;
         let mut operations = Vec::with_capacity(2 * words.len());
         for &word in words {
@@ -112,11 +106,7 @@ impl DirectStream {
         })
     }
 
-    /// Queues copies that are not empty, in any order among themselves.
-    ///
-    /// # Safety
-    /// The stream's kernels reach the ranges, which stay allocated until it has run the copies.
-    pub unsafe fn copy(&self, copies: &[Rect]) -> Result<(), Fault> {
+    unsafe fn copy(&self, copies: &[Rect]) -> Result<(), Fault> {
         let suits_kernel =
             |run: &Rect| CopyKernel::takes(run) && (run.height > 1 || run.width < LONG_LINE);
         let (mut short, long): (Vec<_>, Vec<_>) = copies.iter().copied().partition(suits_kernel);
@@ -130,11 +120,7 @@ impl DirectStream {
         }
     }
 
-    /// Queues `to[i] = left[i] op right[i]` over `len > 0` bytes of whole, aligned elements.
-    ///
-    /// # Safety
-    /// As for [`Self::copy`]. `to` is an operand or apart from both.
-    pub unsafe fn reduce(
+    unsafe fn reduce(
         &self,
         [to, left, right]: [usize; 3],
         len: usize,
@@ -146,16 +132,6 @@ impl DirectStream {
         let reduction = Reduction { to, left, right, len, element, operation };
         // SAFETY: the context is current, and the caller vouches for the operands.
         unsafe { kernel.launch(stream, &reduction, Signal::default()) }.check("queue a reduction")
-    }
-
-    /// An empty list, for at most `len` bytes in all.
-    pub fn copy_list(&self, len: usize) -> Result<CopyList, Fault> {
-        let ((api, _), _, current) = self.enter()?;
-        let size = (1 + 3 * CopyList::MOST_LINES) * size_of::<usize>();
-        let block = Block::take(api, &current, self.context.handle, size)?;
-        let list = CopyList { block, len, stream: self.clone() };
-        list.word(0).store(0, SeqCst);
-        Ok(list)
     }
 }
 
@@ -193,7 +169,7 @@ impl CopyList {
     /// Adds a copy.
     ///
     /// # Safety
-    /// As for [`DirectStream::copy`]. No other thread is adding one.
+    /// As for [`Direct::copy`]. No other thread is adding one.
     pub unsafe fn push(&self, to: usize, from: usize, len: usize) {
         let count = self.word(0).load(SeqCst);
         assert!(count < Self::MOST_LINES && len <= Self::LONGEST_LINE, "the list cannot hold it");

@@ -128,6 +128,10 @@ impl Commands for CudaStream {
         unsafe { api.stream_query(probe.handle) }.is_done().map(drop)
     }
 
+    fn direct(&self, memory: &gpu_attr::Attributes) -> Option<Box<dyn crate::Direct>> {
+        Some(Box::new(super::direct::DirectStream::new(self, memory, true)?))
+    }
+
     fn flag(&self) -> Result<Box<dyn Flag>, Fault> {
         // A driver that cannot wait is found out before anything has been queued.
         WAIT_VALUE.clone()?;

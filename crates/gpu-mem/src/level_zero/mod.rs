@@ -1,6 +1,7 @@
 //! The Level Zero backend.
 
 mod batch;
+mod direct;
 mod gpu;
 mod lane;
 mod memory;

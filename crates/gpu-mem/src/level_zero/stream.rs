@@ -4,16 +4,17 @@
 
 use std::ffi::c_void;
 use std::ptr::{null_mut, with_exposed_provenance_mut as raw};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use gpu_attr::level_zero::platform;
-use gpu_attr::{Backend, MemoryKind};
+use gpu_attr::{Attributes, Backend, MemoryKind};
 use level_zero_sys::*;
 use rankwire_core::Fault;
 
+use super::direct::ZeDirect;
 use super::{check, fault};
 use crate::stream::{Commands, own};
-use crate::{Allocation, Device, Flag, Rect, Relay};
+use crate::{Allocation, Device, Direct, Flag, Rect, Relay};
 
 struct Event {
     ze: &'static Loader,
@@ -58,10 +59,10 @@ impl Relay for Allocation {
 
 pub(crate) struct ZeStream {
     ze: &'static Loader,
-    device: Device,
+    pub(super) device: Device,
     list: usize,
     /// A list takes one thread at a time.
-    appending: Mutex<()>,
+    appending: Arc<Mutex<()>>,
     is_ours: bool,
 }
 
@@ -89,7 +90,7 @@ impl ZeStream {
             )));
         }
         let (ze, device) = (platform().map_err(fault)?.ze, device.clone());
-        Ok(Self { ze, device, list, appending: Mutex::default(), is_ours: false })
+        Ok(Self { ze, device, list, appending: Arc::default(), is_ours: false })
     }
 
     fn alone(&self) -> MutexGuard<'_, ()> {
@@ -106,7 +107,10 @@ impl ZeStream {
         check("zeCommandListAppendBarrier", code)
     }
 
-    fn between_barriers(&self, append: impl FnOnce() -> Result<(), Fault>) -> Result<(), Fault> {
+    pub(super) fn between_barriers(
+        &self,
+        append: impl FnOnce() -> Result<(), Fault>,
+    ) -> Result<(), Fault> {
         let _alone = self.alone();
         // SAFETY: we are alone, and name no event.
         let barrier = || unsafe { self.barrier(0, 0) };
@@ -158,6 +162,12 @@ impl Commands for ZeStream {
         Ok(())
     }
 
+    fn direct(&self, memory: &Attributes) -> Option<Box<dyn Direct>> {
+        let (device, appending) = (self.device.clone(), Arc::clone(&self.appending));
+        let borrowed = Self { device, appending, is_ours: false, ..*self };
+        Some(Box::new(ZeDirect::new(borrowed, memory)?))
+    }
+
     fn flag(&self) -> Result<Box<dyn Flag>, Fault> {
         let one_visible = ze_event_pool_desc_t {
             stype: ZE_STRUCTURE_TYPE_EVENT_POOL_DESC,
@@ -165,7 +175,6 @@ impl Commands for ZeStream {
             count: 1,
             ..Default::default()
         };
-        const HOST_SCOPE: u32 = 4;
         let wanted = ze_event_desc_t {
             stype: ZE_STRUCTURE_TYPE_EVENT_DESC,
             signal: HOST_SCOPE,

@@ -28,7 +28,7 @@ fn pinned(beside: &Span, len: usize) -> Result<Box<dyn gpu_mem::Relay>> {
     let device = Device::of(beside.attributes()).ok().filter(|_| beside.is_device());
     let stream = Stream::new(&device.ok_or_else(unsupported)?).map_err(Error::of_fault)?;
     // This also loads the library's kernels, which could not be done behind one that waits for us.
-    DirectStream::new(&stream, beside.attributes(), true).ok_or_else(unsupported)?;
+    DirectStream::new(&*stream, beside.attributes(), true).ok_or_else(unsupported)?;
     let memory = stream.relay(len.max(1)).map_err(Error::of_fault)?;
     // SAFETY: it is host memory of that length, which nothing else uses yet.
     unsafe { std::ptr::with_exposed_provenance_mut::<u8>(memory.address()).write_bytes(0, len) };

@@ -88,7 +88,7 @@ impl WindowForKernels {
                 true => Some((table.address(), None)),
                 // SAFETY: the peer keeps its table until the window is freed.
                 false => mapped
-                    .and_then(|_| unsafe { cards[peer].open(ranks, table.device()) })
+                    .and_then(|_| unsafe { cards[peer].open(ranks, table.device(), None) })
                     .map(|(span, mapping)| (span.address(), mapping)),
             });
             let Some((memory, (signals, mapping))) = reached else {

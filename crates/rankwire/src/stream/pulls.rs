@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use gpu_attr::Attributes;
 use gpu_mem::{CopyList, DirectStream};
-use netmod_shm::{Offered, Pull, Reachable, ShmTransport};
+use netmod_shm::{Offered, Pull, Reachable};
 use rankwire_core::{Fault, Path, Reason, RequestId, Route};
 
 use super::lists::Lists;
@@ -16,6 +16,7 @@ use super::messages::Message;
 use super::passage::{Access, LONGEST_EARLY, Passage};
 use super::{Region, Stream};
 use crate::communicator::Context;
+use crate::peer_memory::node_of;
 use crate::progress::Worker;
 use crate::{Error, Result};
 
@@ -28,10 +29,6 @@ const PULLED: Path = Path {
 /// How long an end waits for the other: about as long as the way through the host would take.
 fn patience(len: usize) -> Duration {
     Duration::from_millis(1) + Duration::from_nanos(len as u64 / 10)
-}
-
-fn node_of(worker: &mut Worker, peer: u32) -> Option<&mut ShmTransport> {
-    worker.engine.transport(peer)?.as_any()?.downcast_mut()
 }
 
 enum End {
@@ -95,7 +92,7 @@ impl Pulls {
             {
                 continue;
             }
-            let Some(reaching) = DirectStream::new(stream.commands(), span.attributes(), false)
+            let Some(reaching) = DirectStream::new(&**stream.commands(), span.attributes(), false)
             else {
                 continue;
             };

@@ -6,7 +6,7 @@ use rankwire::collective::{InPlace, Op};
 use rankwire::layout::Layout;
 use rankwire::pool::{Options, Pool};
 use rankwire::stream::Connected;
-use rankwire::{Communicator, ErrorKind, GpuBuffer, Stream};
+use rankwire::{Backend, Communicator, ErrorKind, GpuBuffer, Stream};
 use rankwire_suite::{Gpu, expect};
 
 use crate::cuda::{LEN, add, load};
@@ -14,10 +14,11 @@ use crate::{Check, named};
 
 pub const CHECKS: &[Check] = named![
     columns_go_round_a_ring_from_plain_and_pool_memory,
-    a_graph_replays_an_exchange_and_an_allreduce_between_kernels,
     collectives_give_the_bits_of_the_ordinary_calls,
     a_message_that_does_not_fit_fails_both_ends,
 ];
+pub const IN_GRAPHS: &[Check] =
+    named![a_graph_replays_an_exchange_and_an_allreduce_between_kernels];
 /// A relayed message cannot tell that its partner has left, short of its finalizing.
 pub const IN_NODE: &[Check] = named![a_step_without_a_partner_fails_and_frees_its_stream];
 
@@ -43,7 +44,9 @@ fn columns_go_round_a_ring_from_plain_and_pool_memory(world: &Communicator, gpu:
     let (stream, pool) =
         (gpu.device().new_stream().unwrap(), Pool::new(gpu.device(), Options::new()).unwrap());
     let (next, last) = neighbours(world);
-    for (rows, is_pooled) in [(1, false), (300, false), (100_000, true)] {
+    // Level Zero takes a command for each row.
+    let most_rows = if gpu.device().backend() == Backend::Cuda { 100_000 } else { 1000 };
+    for (rows, is_pooled) in [(1, false), (300, false), (most_rows, true)] {
         let tile =
             if is_pooled { pool.alloc(3 * rows, &stream) } else { gpu.device().alloc(3 * rows) };
         let column = |at| Layout::of::<u32>().subarray(&[rows, 3], &[0..rows, at..at + 1]).unwrap();
@@ -99,9 +102,14 @@ fn collectives_give_the_bits_of_the_ordinary_calls(world: &Communicator, gpu: &G
         let (own, alloc) = (numbers(world.rank()), || gpu.device().alloc::<f32>(len).unwrap());
         let (mut due, on) = (own.clone(), world.on(&stream));
         world.allreduce(InPlace, &mut due, Op::Sum).unwrap();
-        let sum = on.connect_allreduce(alloc(), Op::Sum).unwrap();
+        let sum = on.connect_allreduce(alloc(), Op::Sum);
+        if gpu.device().backend() != Backend::Cuda {
+            assert_eq!(sum.as_ref().unwrap_err().kind(), ErrorKind::Unsupported);
+        } else {
+            expect!(sum.is_ok(), "{sum:?}");
+        }
         let share = on.connect_broadcast(alloc(), root).unwrap();
-        for (mut call, due) in [(sum, due), (share, numbers(root))] {
+        for (mut call, due) in sum.into_iter().zip([due]).chain([(share, numbers(root))]) {
             for _ in 0..2 {
                 call.slice_mut(..).unwrap().write(0, &own).unwrap();
                 call.step().unwrap();

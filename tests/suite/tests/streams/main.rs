@@ -85,16 +85,25 @@ fn main() -> std::process::ExitCode {
     ]);
     let (steps, kernels, pulled) =
         ("connected_steps_repeat", "kernels_communicate", "large_messages_are_pulled");
+    let graphs = "graphs_replay_steps";
+    for backend in [Backend::Cuda, Backend::LevelZero] {
+        cases.extend([
+            job(backend, steps, connected::CHECKS),
+            job(backend, steps, connected::CHECKS).over(Setup::Tcp),
+            job_of(3, backend, "connected_steps_repeat_on_three_ranks", connected::CHECKS),
+            job(backend, "a_connected_partner_may_leave", connected::IN_NODE),
+        ]);
+    }
     cases.extend([
         job(Backend::Cuda, pulled, pulls::CHECKS).alone(),
         on_threads(pulled, pulls::CHECKS).alone(),
-        job(Backend::Cuda, steps, connected::CHECKS),
-        job(Backend::Cuda, steps, connected::CHECKS).over(Setup::Tcp),
-        job_of(3, Backend::Cuda, "connected_steps_repeat_on_three_ranks", connected::CHECKS),
+        job(Backend::Cuda, graphs, connected::IN_GRAPHS),
+        job(Backend::Cuda, graphs, connected::IN_GRAPHS).over(Setup::Tcp),
+        job_of(3, Backend::Cuda, "graphs_replay_steps_on_three_ranks", connected::IN_GRAPHS),
+        on_threads(graphs, connected::IN_GRAPHS),
         on_threads(steps, connected::CHECKS),
-        job(Backend::Cuda, "a_connected_partner_may_leave", connected::IN_NODE),
         Case::on_gpu(
-            Backend::LevelZero,
+            Backend::Hip,
             "connecting_is_refused",
             2,
             connected::other_backends_are_refused,

@@ -6,11 +6,11 @@
 
 use std::ptr::with_exposed_provenance;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError, Weak};
 
 use gpu_attr::Attributes;
-use gpu_mem::DirectStream;
+use gpu_mem::Direct;
 use netmod_shm::SharedBuffer;
 use rankwire_core::{Envelope, Failure, Pattern, RequestId};
 
@@ -23,10 +23,10 @@ use crate::{Error, ErrorKind, Result, Status};
 /// The words of one message, in pinned memory that starts as zeros.
 #[repr(C, align(64))]
 pub(super) struct Flags {
-    pub ready: AtomicU32,
-    pub done: AtomicU32,
+    pub ready: AtomicU64,
+    pub done: AtomicU64,
     /// For the sender and the receiver: its stream has run its last step.
-    has_left: [AtomicU32; 2],
+    has_left: [AtomicU64; 2],
 }
 
 /// The flags of one rank's messages. A peer that is a thread of this process shares their ownership.
@@ -38,7 +38,7 @@ pub(super) struct FlagPages {
 static PAGES: Mutex<Vec<(usize, Weak<FlagPages>)>> = Mutex::new(Vec::new());
 
 impl FlagPages {
-    pub fn new(direct: &DirectStream, count: usize) -> Result<Arc<Self>> {
+    pub fn new(direct: &dyn Direct, count: usize) -> Result<Arc<Self>> {
         let len = (count.max(1) * size_of::<Flags>()).next_multiple_of(rustix::param::page_size());
         let pages = SharedBuffer::new(len).map_err(Error::of_fault)?;
         // SAFETY: these are whole pages, which are dropped after their pin.
@@ -79,7 +79,7 @@ impl Link {
     }
 
     /// The flag that this end's stream takes, and the one that it sets.
-    fn awaited_and_set(&self) -> [&AtomicU32; 2] {
+    fn awaited_and_set(&self) -> [&AtomicU64; 2] {
         let Flags { ready, done, .. } = self.flags();
         if self.is_receive { [ready, done] } else { [done, ready] }
     }
@@ -94,7 +94,7 @@ impl Link {
         !self.is_receive && self.relay.is_none()
     }
 
-    fn has_left(&self, is_receiver: bool) -> &AtomicU32 {
+    fn has_left(&self, is_receiver: bool) -> &AtomicU64 {
         &self.flags().has_left[usize::from(is_receiver)]
     }
 }

@@ -17,7 +17,7 @@ use super::messages::Message;
 use super::{Fence, OnStream, Region, Stream, StreamBufferMut, keeper};
 use crate::buffer::Picked;
 use crate::collective::{Combiner, Number, Op, Reducer};
-use crate::{Error, ErrorKind, GpuBuffer, GpuViewMut, Persistent, Result};
+use crate::{Backend, Error, ErrorKind, GpuBuffer, GpuViewMut, Persistent, Result};
 
 /// An exchange or a collective on one buffer, whose partners are known. See [`OnStream::connect`].
 ///
@@ -35,7 +35,8 @@ pub struct Connected<B: Send + 'static> {
 
 impl OnStream<'_> {
     /// Matches the messages of a [`Persistent`] with those that the peers connect, in the order in
-    /// which each rank listed them. It blocks until those peers have called it, and needs CUDA.
+    /// which each rank listed them. It blocks until those peers have called it. It needs CUDA
+    /// or Level Zero.
     ///
     /// ```no_run
     /// # use rankwire::{Backend, Device, layout::Layout};
@@ -63,8 +64,8 @@ impl OnStream<'_> {
         Connected::new(messages.into_inner(), program)
     }
 
-    /// Connects an [`allreduce`](crate::Communicator::allreduce) in place, which the GPUs combine. It is a
-    /// collective, and its steps give the same bits as the ordinary call.
+    /// Connects an [`allreduce`](crate::Communicator::allreduce) in place, which CUDA kernels combine. It
+    /// is a collective, and its steps give the same bits as the ordinary call.
     pub fn connect_allreduce<B>(&self, mut buffer: B, op: Op) -> Result<Connected<B>>
     where
         B: StreamBufferMut<Element: Number> + Send + 'static,
@@ -95,7 +96,9 @@ impl OnStream<'_> {
     ) -> Result<Program> {
         let checked = data.and_then(|data| {
             self.world.context.members.in_job(root)?;
-            let kernel = combiner.map(|it| kernel_for(it, &data)).transpose()?;
+            let kernel = combiner
+                .map(|it| kernel_for(it, &data, self.stream.commands().backend()))
+                .transpose()?;
             match data.contiguous() {
                 Some(span) => Ok((span, kernel)),
                 None => Err(Error::invalid("a connected collective takes no buffer with gaps")),
@@ -147,7 +150,12 @@ impl OnStream<'_> {
 fn kernel_for(
     combiner: &Combiner,
     data: &Picked,
+    backend: Backend,
 ) -> Result<(gpu_mem::Element, gpu_mem::Operation)> {
+    if backend != Backend::Cuda {
+        let text = "a connected allreduce needs CUDA's kernels; use the ordinary stream call";
+        return Err(Error::new(ErrorKind::Unsupported, text));
+    }
     let text = match *combiner {
         Combiner::BuiltIn(element, operation) if !element.supports(operation) => {
             "the operation takes only integers"

@@ -1,9 +1,10 @@
 //! Connects a list of operations, and turns it into the commands of one step.
 
+use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use gpu_attr::Attributes;
-use gpu_mem::{Allocation, Device, DirectStream, Element, Mapping, Rect, Word};
+use gpu_mem::{Allocation, Device, Direct, Element, Mapping, Rect, Word};
 use rankwire_core::{Envelope, Mappable, Pattern};
 
 use super::handshake::{Card, answer, exchange};
@@ -54,7 +55,7 @@ enum Command {
 pub(in crate::stream) struct Program {
     pub(super) stream: Stream,
     /// `None` if it has nothing to move.
-    direct: Option<DirectStream>,
+    direct: Option<Box<dyn Direct>>,
     commands: Vec<Command>,
     _mappings: Vec<Mapping>,
     pub(super) links: Arc<Links>,
@@ -68,7 +69,7 @@ type Packed = Span;
 struct Builder<'a> {
     ranks: &'a Communicator,
     stream: &'a Stream,
-    direct: DirectStream,
+    direct: Box<dyn Direct>,
     workspace: Workspace,
     mappings: Vec<Mapping>,
     /// Dropped in order: pins come before their memory.
@@ -107,11 +108,10 @@ impl Program {
             _ => None,
         });
         let buffers = messages.iter().map(|it| it.1).chain(copied).filter(|it| !it.is_empty());
-        let directs =
-            buffers.map(|it| DirectStream::new(stream.commands(), it.span().attributes(), true));
+        let directs = buffers.map(|it| stream.commands().direct(it.span().attributes()));
         let Some(directs) = directs.collect::<Option<Vec<_>>>() else {
-            let text =
-                "it needs CUDA memory of the stream's own context; use ordinary stream calls";
+            let text = "it needs a CUDA stream or a list of Intel's Level Zero driver, and memory of that \
+                 stream's own context; use ordinary stream calls";
             return Err(Error::new(ErrorKind::Unsupported, text));
         };
         let (stream, direct) = (stream.clone(), directs.into_iter().next());
@@ -186,11 +186,11 @@ impl<'a> Builder<'a> {
     fn new(
         ranks: &'a Communicator,
         stream: &'a Stream,
-        direct: DirectStream,
+        direct: Box<dyn Direct>,
         workspace: Workspace,
         count: usize,
     ) -> Result<Self> {
-        let pages = FlagPages::new(&direct, count)?;
+        let pages = FlagPages::new(&*direct, count)?;
         let (flags, mappings, pinned) = (pages.span(), vec![], vec![]);
         let memory: Vec<Box<dyn Send + Sync>> = vec![Box::new(pages)];
         Ok(Self { ranks, stream, direct, workspace, mappings, memory, flags, pinned })
@@ -226,8 +226,9 @@ impl<'a> Builder<'a> {
             let ([communicator, tag], peer) = (card.address, source.expect("it is named"));
             let (envelope, (message, buffer)) =
                 (Envelope { communicator, peer, tag }, messages[index]);
+            let descriptor = card.memory.take_descriptor(ranks, peer);
             let end = match card.label == label && card.len <= buffer.len() {
-                true => self.accept(index, envelope, card),
+                true => self.accept(index, envelope, card, descriptor),
                 false => {
                     Err(mismatch(format!("a message of {} bytes meets {}", card.len, message.call)))
                 }
@@ -300,11 +301,17 @@ impl<'a> Builder<'a> {
             return Ok((Some(span), memory, flags));
         }
         let packed = self.workspace.take(buffer.span(), buffer.len())?;
-        Ok((Some(packed), PeerMemory::describe(self.ranks, packed), flags))
+        Ok((Some(packed), PeerMemory::describe_to(self.ranks, packed, peer), flags))
     }
 
-    fn accept(&mut self, index: usize, envelope: Envelope, card: &Card) -> Result<(Link, Packed)> {
-        match (card.flags.size > 0).then(|| self.map(envelope.peer, card)).flatten() {
+    fn accept(
+        &mut self,
+        index: usize,
+        envelope: Envelope,
+        card: &Card,
+        descriptor: Option<OwnedFd>,
+    ) -> Result<(Link, Packed)> {
+        match (card.flags.size > 0).then(|| self.map(envelope.peer, card, descriptor)).flatten() {
             Some((flags, packed)) => {
                 Ok((Link { is_receive: true, envelope, flags, relay: None }, packed))
             }
@@ -313,14 +320,20 @@ impl<'a> Builder<'a> {
     }
 
     /// The address of a sender's flags, and its bytes, as this rank's GPU reaches them.
-    fn map(&mut self, peer: u32, card: &Card) -> Option<(usize, Packed)> {
+    fn map(
+        &mut self,
+        peer: u32,
+        card: &Card,
+        descriptor: Option<OwnedFd>,
+    ) -> Option<(usize, Packed)> {
         let Mappable { address, base, size, .. } = card.flags;
         let mut entered = self.ranks.context.progress.enter();
         let flags = entered.worker.engine.transport(peer)?.attach(peer as usize, &card.flags)?;
         drop(entered);
         // SAFETY: the sender keeps its memory until we have left, and we keep the flags' mapping.
         unsafe {
-            let (packed, mapping) = card.memory.open(self.ranks, &self.direct.device())?;
+            let (packed, mapping) =
+                card.memory.open(self.ranks, &self.direct.device(), descriptor)?;
             let start = flags.address - (address - base);
             if flags.mapping.is_none() {
                 self.memory.push(Box::new(FlagPages::find(start)?));

@@ -305,7 +305,7 @@ fn reach(ranks: &Communicator, own: Option<Span>, rank: usize, card: &Card) -> P
         true => Some((own, None)),
         false if is_far => None,
         // SAFETY: the peer keeps it until the window is freed.
-        false => unsafe { card.on_gpu.open(ranks, &Device::of(own.attributes()).ok()?) },
+        false => unsafe { card.on_gpu.open(ranks, &Device::of(own.attributes()).ok()?, None) },
     });
     Part {
         mapped,
