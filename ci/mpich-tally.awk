@@ -2,9 +2,7 @@
 
 function close_run() {
     if (program == "") return
-    if (is_unsupported) {
-        unsupported++
-    } else if (program in is_listed) {
+    if (program in is_listed) {
         listed++
         has_failed[program] = 1
     } else {
@@ -21,14 +19,13 @@ FILENAME == ARGV[1] {
 /^(not )?ok / { close_run() }
 /^ok .*# SKIP/ { skipped++; next }
 /^ok / { passed++; has_passed[$4] = 1 }
-/^not ok / { number = $3; program = $5; ranks = $6; is_unsupported = 0 }
-/^## .*rankwire does not provide this function/ { is_unsupported = 1 }
+/^not ok / { number = $3; program = $5; ranks = $6 }
 
 END {
     close_run()
     for (name in has_passed) {
         if (name in is_listed && !(name in has_failed)) notes = notes "  listed, but passed: " name "\n"
     }
-    printf "%-16s %7d %7d %7d %12d %8d\n%s", directory, passed, failed, listed, unsupported, skipped, notes
+    printf "%-16s %7d %7d %7d %8d\n%s", directory, passed, failed, listed, skipped, notes
     exit failed > 0
 }

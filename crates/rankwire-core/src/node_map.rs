@@ -37,8 +37,11 @@ impl NodeMap {
         self.listed.is_none().then_some(self.per_node)
     }
 
-    /// The lowest rank on a rank's node.
+    /// The lowest rank on a rank's node. A peer of another job is alone on its own.
     pub fn node_of(&self, rank: usize) -> usize {
+        if rank >= self.size {
+            return rank;
+        }
         self.listed.as_ref().map_or(rank - rank % self.per_node, |nodes| nodes[rank] as usize)
     }
 

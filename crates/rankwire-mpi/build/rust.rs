@@ -83,7 +83,6 @@ pub fn export(function: &Function) -> String {
     let call =
         format!("crate::{module}::{}({passed})", family.trim_start_matches("X_").to_lowercase());
     let body = match *module {
-        "unsupported" => format!("crate::boundary::unsupported({name:?}, {comm})"),
         "conversion" if scalar(function.returns) == "i32" => {
             format!(
                 "crate::integers::rankwire_to_int({}, {passed})",

@@ -122,6 +122,7 @@ fn predefined(id: i32, comm: &comm::Comm) -> Option<&'static AtomicI32> {
         HOST => PROC_NULL,
         WTIME_IS_GLOBAL => 0,
         APPNUM => comm.ranks.program_index()?.try_into().ok()?,
+        UNIVERSE_SIZE => comm.ranks.universe_size()?.try_into().ok()?,
         LASTUSEDCODE => error::last_used_class(),
         X_FT => comm.ranks.outlives_ranks().into(),
         _ => return None,

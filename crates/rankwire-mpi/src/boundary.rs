@@ -1,14 +1,11 @@
 //! Turns the result of a call, or a panic, into what C sees.
 
-use std::collections::BTreeSet;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::sync::Mutex;
 
 use crate::abi::*;
 use crate::args::Handle;
 use crate::error::{Error, Result, fail};
 use crate::handlers;
-use crate::registry::lock;
 
 #[inline(always)]
 pub fn enter(function: &'static str, comm: Handle, call: impl FnOnce() -> Result) -> i32 {
@@ -36,20 +33,4 @@ fn raise(function: &str, comm: Handle, error: Error) -> i32 {
     let left = handler.invoke(object, code);
     // As in MPICH, a file's handler may change what the call returns.
     if is_on_file { left } else { code }
-}
-
-#[inline(never)]
-pub fn unsupported(function: &'static str, comm: Handle) -> i32 {
-    static LOGGED: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
-    let error = match comm {
-        COMM_NULL => fail!(ERR_COMM, "the communicator is the null handle"),
-        _ => fail!(ERR_UNSUPPORTED_OPERATION, "rankwire does not provide this function"),
-    };
-    if comm != COMM_NULL
-        && tracing::enabled!(tracing::Level::WARN)
-        && lock(&LOGGED).insert(function)
-    {
-        tracing::warn!("{function}: {}", error.0.text);
-    }
-    raise(function, comm, error)
 }

@@ -24,6 +24,11 @@ pub fn hints(handle: Handle) -> Result<Info> {
     if handle == INFO_NULL { Ok(Info::new()) } else { get(handle) }
 }
 
+/// The value of one of those.
+pub fn hint(handle: Handle, key: &str) -> Result<Option<Vec<u8>>> {
+    Ok(hints(handle)?.into_iter().find(|entry| entry.0 == key.as_bytes()).map(|entry| entry.1))
+}
+
 /// Checks that a handle is one of hints, or null.
 pub fn check_hints(handle: Handle) -> Result {
     hints(handle).map(drop)
@@ -68,11 +73,6 @@ pub fn info_create_env(_argc: i32, _argv: Ptr<u8>, new: Ptr<Handle>) -> Result {
 pub fn abi_get_info(new: Ptr<Handle>) -> Result {
     let keys = ["mpi_aint_size", "mpi_count_size", "mpi_offset_size"];
     INFOS.publish(keys.map(|key| (key.into(), size_of::<i64>().to_string().into())).into(), new)
-}
-
-/// There is no Fortran binding to describe.
-pub fn abi_get_fortran_info(info: Ptr<Handle>) -> Result {
-    info.set(INFO_NULL)
 }
 
 pub fn info_dup(info: Handle, new: Ptr<Handle>) -> Result {

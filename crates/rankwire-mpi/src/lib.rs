@@ -18,6 +18,7 @@ mod environment;
 mod error;
 mod file;
 mod foreign;
+mod fortran_abi;
 mod handlers;
 mod handover;
 mod info;

@@ -13,6 +13,8 @@ use libtest_mimic::{Arguments, Trial};
 
 #[path = "abi/bindings.rs"]
 mod bindings;
+#[path = "abi/jobs.rs"]
+mod jobs;
 #[path = "abi/launched.rs"]
 mod launched;
 
@@ -176,6 +178,7 @@ fn main() -> ExitCode {
             .with_ignored_flag(mpich_header().is_none()),
     ]);
     trials.extend(launched::TESTS.map(|(name, test)| trial(name, test)));
+    trials.extend(jobs::TESTS.map(|(name, test)| trial(name, test)));
     let bindings = bindings::tests().into_iter();
     trials.extend(
         bindings.map(|(name, test, can_run)| trial(name, test).with_ignored_flag(!can_run)),

@@ -44,6 +44,9 @@ pub(crate) struct Settings {
     pub unexpected_bytes: usize,
     /// `None` leaves it to the number of cores.
     pub workers: Option<usize>,
+    pub accept_timeout: Duration,
+    /// The folder in which ports are published.
+    pub names: Option<PathBuf>,
     pub ofi: netmod_ofi::Config,
     pub shm: netmod_shm::Config,
     /// A warning for each variable that looks like ours and is not.
@@ -163,6 +166,25 @@ pub(crate) const TABLE: &[Setting] = &[
         apply: |it, text| {
             let seconds = count(text, 1..=86_400).map(|it| Duration::from_secs(it as u64));
             set(&mut it.ofi.connect_timeout, seconds)
+        },
+    },
+    Setting {
+        name: "RANKWIRE_ACCEPT_TIMEOUT",
+        default: "180",
+        help: "Seconds for which `MPI_Comm_connect` waits to be accepted, and `MPI_Comm_spawn` for \
+               ranks that have begun `MPI_Init` to connect.",
+        apply: |it, text| {
+            let seconds = count(text, 1..=1 << 30).map(|it| Duration::from_secs(it as u64));
+            set(&mut it.accept_timeout, seconds)
+        },
+    },
+    Setting {
+        name: "RANKWIRE_NAMES",
+        default: "",
+        help: "A folder in which `MPI_Publish_name` keeps names, so that jobs that were started \
+               separately share them.",
+        apply: |it, text| {
+            set(&mut it.names, std::path::absolute(text).map(Some).map_err(|_| "a folder".into()))
         },
     },
     Setting {

@@ -36,6 +36,7 @@ pages! {
     pools: "docs/pools.md",
     security: "docs/security.md",
     settings: "docs/settings.md",
+    spawning: "docs/spawning.md",
     streams: "docs/streams.md",
     testing: "docs/testing.md",
     troubleshooting: "docs/troubleshooting.md",

@@ -20,6 +20,8 @@ pub struct Events {
     pub packets: Vec<(usize, Vec<u8>)>,
     /// The length reported for each finished fragment.
     pub fragments: HashMap<Token, usize>,
+    /// Whether a peer has been dropped, and so may be reported lost.
+    pub expects_loss: bool,
 }
 
 impl Events {
@@ -31,7 +33,7 @@ impl Events {
 
 impl Sink for Events {
     fn peer_lost(&mut self, peer: usize) {
-        panic!("rank {peer} has died");
+        assert!(self.expects_loss, "rank {peer} has died");
     }
 
     fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {

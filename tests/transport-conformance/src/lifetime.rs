@@ -10,9 +10,10 @@ cases![
     a_dropped_receiver_is_written_no_more,
 ];
 
-/// Polls a rank whose peer is gone. It may report a fault, which is final, but must not crash.
+/// Polls a rank whose peer is gone. It may report that, or a fault, but must not crash.
 fn outlive_peer(job: &mut Job, rank: usize) {
     let (transport, events) = job.parts(rank);
+    events.expects_loss = true;
     for _ in 0..200 {
         if transport.poll(events).is_err() {
             break;

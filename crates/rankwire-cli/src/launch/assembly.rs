@@ -295,6 +295,8 @@ impl<Lookup: Fn(&str) -> Option<String>> Assembly<Lookup> {
         }
         // Both Hydra and Open MPI read it, and take a number below 1 for no limit.
         job.timeout = job.timeout.or_else(|| positive_seconds(&lookup("MPIEXEC_TIMEOUT")?).ok());
+        let slots = || lookup("MPIEXEC_UNIVERSE_SIZE")?.trim().parse().ok().filter(|&it| it > 0);
+        job.universe_size = job.universe_size.or_else(slots);
         match job.starter {
             Some(Starter::Fork) => {
                 job.hosts.truncate(1);

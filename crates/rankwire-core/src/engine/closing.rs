@@ -50,8 +50,8 @@ impl<A: Copy> Engine<A> {
         }
     }
 
-    /// Whether this rank and all that are in touch with it have finalized, and nothing of it is
-    /// under way. It must still make progress until every rank has got this far.
+    /// Whether this rank and all of its job that are in touch with it have finalized, and nothing
+    /// of it is under way. It must still make progress until every rank has got this far.
     pub fn is_closed(&self) -> bool {
         self.is_closing && self.goodbyes_due == 0 && !self.needs_progress()
     }
@@ -132,15 +132,16 @@ impl<A: Copy> Engine<A> {
 
     /// Says it once, and only if this rank is closing.
     pub(super) fn say_goodbye(&mut self, peer: u32) {
-        let state = self.endpoints.get(peer);
+        let (is_added, state) = (self.endpoints.is_added(peer), self.endpoints.get(peer));
         if self.is_closing && !std::mem::replace(&mut state.has_our_goodbye, true) {
-            self.goodbyes_due += usize::from(!state.has_finalized);
+            self.goodbyes_due += usize::from(!state.has_finalized && !is_added);
             self.enqueue(peer, Outgoing::Goodbye);
         }
     }
 
     pub(super) fn peer_knocked(&mut self, peer: u32) {
-        self.endpoints.get(peer).has_knocked = true;
+        let endpoint = self.endpoints.get(peer);
+        (endpoint.has_knocked, endpoint.has_been_heard) = (true, true);
         self.say_goodbye(peer);
     }
 
@@ -151,9 +152,9 @@ impl<A: Copy> Engine<A> {
     }
 
     pub(super) fn count_finalized(&mut self, peer: u32) {
-        let endpoint = self.endpoints.get(peer);
+        let (is_added, endpoint) = (self.endpoints.is_added(peer), self.endpoints.get(peer));
         if !std::mem::replace(&mut endpoint.has_finalized, true) {
-            self.goodbyes_due -= usize::from(endpoint.has_our_goodbye);
+            self.goodbyes_due -= usize::from(endpoint.has_our_goodbye && !is_added);
             self.finalized_peers += 1;
         }
     }

@@ -107,7 +107,8 @@ impl<A: Copy> Engine<A> {
 
     /// Answers an RTS: takes its offer, or sends a CTS for a payload or for fragments.
     fn answer(&mut self, id: RequestId, key: u32) {
-        if let Some(failure @ Failure::Fault(_)) = self.silence_of(self.requests[id].peer()) {
+        let sender = self.requests[id].peer();
+        if let Some(failure) = self.silence_of(sender).filter(|_| self.endpoints.is_lost(sender)) {
             self.requests[id].report.fail(failure);
             self.retire_message(id);
             return self.let_go(id);

@@ -31,9 +31,13 @@ pub(super) struct Endpoint {
     pub has_finalized: bool,
     /// That is because it has died.
     pub is_lost: bool,
+    /// Or, though lost, it is of another job and has not failed this rank.
+    pub has_left: bool,
     pub has_our_goodbye: bool,
     /// One of the two ranks has knocked at the other.
     pub has_knocked: bool,
+    /// The peer has.
+    pub has_been_heard: bool,
 }
 
 impl Endpoint {
@@ -114,6 +118,16 @@ impl Endpoints {
         peer
     }
 
+    /// Whether a peer is of another job.
+    #[inline]
+    pub fn is_added(&self, peer: u32) -> bool {
+        peer as usize >= self.links.ranks
+    }
+
+    pub fn add_link(&mut self, limits: Limits) {
+        self.limits.push(limits);
+    }
+
     #[inline]
     pub fn link(&self, peer: u32) -> usize {
         self.find(peer).map_or_else(|| self.links.of(peer), |endpoint| endpoint.link)
@@ -173,8 +187,10 @@ impl Endpoint {
             flushed_in: 0,
             has_finalized: false,
             is_lost: false,
+            has_left: false,
             has_our_goodbye: false,
             has_knocked: false,
+            has_been_heard: false,
         })
     }
 

@@ -55,11 +55,15 @@ impl<A: Copy> Engine<A> {
     #[inline(always)]
     fn read_frame(&mut self, peer: u32, bytes: &[u8]) -> Option<()> {
         let (header, rest) = split::<Header>(bytes)?;
-        let endpoint = self.endpoints.get(peer);
+        let mut endpoint = self.endpoints.get(peer);
         if header.credit != 0 {
             endpoint.credit += header.credit as usize;
             endpoint.has_asked_for_credit = false;
-            (endpoint.credit <= self.config.eager_room).then_some(())?;
+            if endpoint.credit > self.config.eager_room {
+                // Another job may have more room to lend.
+                self.endpoints.is_added(peer).then_some(())?;
+                endpoint = self.endpoints.get(peer);
+            }
         }
         let eager = endpoint.limits.eager;
         if (header.kind, header.flags) != (kind::EAGER, 0) || rest.len() > eager {

@@ -64,6 +64,16 @@ impl Recovery {
         self.failed.iter().copied().filter(is_member)
     }
 
+    /// Whether a peer is a member of any communicator that is still kept.
+    pub fn has_member(&self, peer: u32) -> bool {
+        let mut rosters = self.communicators.values().filter_map(|it| it.roster.upgrade());
+        rosters.any(|roster| roster.position(peer).is_some())
+    }
+
+    pub fn withdraw(&mut self, communicator: u32) {
+        self.communicators.remove(&communicator);
+    }
+
     pub fn acknowledged(&self, communicator: u32) -> usize {
         self.communicators.get(&communicator).map_or(0, |it| it.acknowledged)
     }
@@ -88,9 +98,9 @@ impl<A: Copy> Engine<A> {
         }
     }
 
-    /// The first peer that has died.
+    /// The first rank of this job that has died.
     pub fn lost_peer(&self) -> Option<u32> {
-        self.recovery.failed.first().copied()
+        self.recovery.failed.iter().copied().find(|&peer| !self.endpoints.is_added(peer))
     }
 
     /// Hears from the launcher that a peer has died. A poll then fails what depends on it.
@@ -131,7 +141,11 @@ impl<A: Copy> Engine<A> {
     #[inline]
     pub(super) fn silence_of(&self, peer: u32) -> Option<Failure> {
         let endpoint = self.endpoints.find(peer).filter(|endpoint| endpoint.has_finalized)?;
-        Some(if endpoint.is_lost { loss_of(peer) } else { Failure::PeerFinalized })
+        Some(if endpoint.is_lost && !endpoint.has_left {
+            loss_of(peer)
+        } else {
+            Failure::PeerFinalized
+        })
     }
 
     /// Why a pattern should not be waited for. Any source may have been a member that has failed.
@@ -179,9 +193,12 @@ impl<A: Copy> Engine<A> {
         if std::mem::replace(&mut self.endpoints.get(peer).is_lost, true) {
             return;
         }
-        let failure = loss_of(peer);
+        let has_left = self.see_off(peer);
+        let failure = if has_left { Failure::PeerFinalized } else { loss_of(peer) };
         self.count_finalized(peer);
-        self.note_failed(peer);
+        if !has_left {
+            self.note_failed(peer);
+        }
         self.recovery.untold.push(peer);
         self.recovery.notices.forget(peer);
         for communicator in self.recovery.revoked.keys().copied().collect::<Vec<_>>() {
@@ -195,7 +212,10 @@ impl<A: Copy> Engine<A> {
             match request.kind() {
                 RequestKind::Other => false,
                 RequestKind::Send => is_under_way,
-                RequestKind::Receive => is_under_way && !request.transfer().has_whole_message(),
+                RequestKind::Receive if !is_under_way => false,
+                // Its fragments have come, though a GPU may still be copying them.
+                RequestKind::Receive if has_left && request.transfer().has_posted_all() => false,
+                RequestKind::Receive => !request.transfer().has_whole_message(),
             }
         };
         for id in self.requests_where(depends_on_it) {

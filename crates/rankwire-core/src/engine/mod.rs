@@ -22,6 +22,7 @@ mod lending;
 mod loss;
 mod notices;
 mod observer;
+mod other_jobs;
 mod outbox;
 mod progress;
 mod receiving;
@@ -203,12 +204,6 @@ impl<A: Copy> Engine<A> {
             self.ungate_receive(id)
         }
         self.flush();
-    }
-
-    /// Makes a peer of a rank of another job, and gives its number, which follows all earlier ones.
-    /// The transport must know it by that number, and it must add this rank in turn.
-    pub fn add_peer(&mut self, link: usize) -> u32 {
-        self.endpoints.add(link)
     }
 
     /// The peers that this rank has had anything to do with. The list only grows.

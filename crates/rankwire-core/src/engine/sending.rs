@@ -146,7 +146,7 @@ impl<A: Copy> Engine<A> {
             self.progress();
             obstacle = self
                 .obstacle(0)
-                .or_else(|| self.silence_of(peer).filter(|it| *it != Failure::PeerFinalized));
+                .or_else(|| self.silence_of(peer).filter(|_| self.endpoints.is_lost(peer)));
         }
 
         self.unfinished += 1;

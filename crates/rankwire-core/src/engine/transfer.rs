@@ -77,6 +77,11 @@ impl<A> Transfer<A> {
             || self.receiver.message.as_ref().is_some_and(|it| !matches!(it, Message::Announced(_)))
     }
 
+    /// Whether a receive is in fragments, and the transport has been given the last.
+    pub(super) fn has_posted_all(&self) -> bool {
+        self.cts.posted > 0 && self.cts.posted == self.cts.fragments()
+    }
+
     /// Whether a GPU has its payload in hand, or a transport its offer.
     pub(super) fn is_being_copied(&self) -> bool {
         matches!(self.payload, Payload::Copying(_))

@@ -10,7 +10,7 @@ use crate::args::{Handle, Ptr};
 use crate::error::{Result, ensure};
 use crate::info::{self, INFOS, check_hints};
 
-const RESOURCE_KEY: &[u8] = b"mpi_hw_resource_type";
+const RESOURCE_KEY: &str = "mpi_hw_resource_type";
 const NODE: &str = "mpi_shared_memory";
 
 /// The parts of a node by their names in hwloc, from the largest.
@@ -64,9 +64,8 @@ fn part_named(name: &str) -> Option<&'static str> {
     PARTS.into_iter().find(|part| part.eq_ignore_ascii_case(name))
 }
 
-fn hint(info: Handle, key: &[u8]) -> Option<String> {
-    let (_, value) = info::get(info).ok()?.into_iter().find(|entry| entry.0 == key)?;
-    String::from_utf8(value).ok()
+fn hint(info: Handle, key: &str) -> Option<String> {
+    String::from_utf8(info::hint(info, key).ok()??).ok()
 }
 
 /// The largest part that divides the ranks, and this rank's share of them.
@@ -117,7 +116,9 @@ pub fn comm_split_type(
     let color = match set {
         Some((_, color)) => Some(color),
         None if kind == COMM_TYPE_HW_UNGUIDED => Some(0),
-        None => part.and_then(own_instance).map(|instance| ranks.node() << 32 | instance),
+        None => part
+            .and_then(own_instance)
+            .map(|instance| ranks.node_among_jobs() as usize ^ instance << 32),
     };
     let mut made = ranks.split_some(color, key)?;
     if let Some(ranks) = made.take_if(|it| kind == COMM_TYPE_HW_UNGUIDED && !it.is_inter())
@@ -126,7 +127,7 @@ pub fn comm_split_type(
         made = Some(ranks);
         // A null or predefined info object cannot be told.
         let _ = INFOS.with(info, |info| {
-            info.retain(|entry| entry.0 != RESOURCE_KEY);
+            info.retain(|entry| entry.0 != RESOURCE_KEY.as_bytes());
             info.push((RESOURCE_KEY.into(), format!("hwloc://{part}").into()));
         });
     }

@@ -7,7 +7,9 @@ pub mod group;
 pub mod hardware;
 pub mod inter;
 mod lending;
+pub mod ports;
 pub mod recovery;
+pub mod spawn;
 pub mod stream;
 
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -57,6 +59,7 @@ pub fn predefine(world: Communicator) -> Result {
     let alone = world.alone()?;
     let loopback = Mutex::new(alone.duplicate()?);
     rankwire::binding::spread_over_workers(&world, is_concurrent())?;
+    spawn::adopt_parents(&world)?;
     let named = |ranks, handle: Handle, name: &str| Comm {
         handle: handle.into(),
         name: Mutex::new(name.into()),
@@ -217,19 +220,24 @@ pub fn comm_free(comm: Ptr<Handle>) -> Result {
     let handle = comm.get()?;
     let deleted = COMMS.held(handle).and_then(|it| attributes::delete_all(&it.attributes, handle));
     deleted.and_then(|()| stream::finish(&*get(handle)?)).map_err(|error| error.on(handle))?;
+    spawn::note_freed(handle);
     lending::retire(handle, || COMMS.free(comm))
 }
 
-/// All ranks are of one job, so there is no connection to end.
-pub use comm_free as comm_disconnect;
+/// The communicator is freed even if the other job has failed.
+pub fn comm_disconnect(comm: Ptr<Handle>) -> Result {
+    let handle = comm.get()?;
+    let held = COMMS.held(handle).map_err(|error| error.on(handle))?;
+    // A callback may still send.
+    attributes::delete_all(&held.attributes, handle).map_err(|error| error.on(handle))?;
+    let handler = lock(&held.handler).clone();
+    let parted = held.ranks.disconnect().map_err(|it| Error::from(it).for_handler(handle, handler));
+    drop(held);
+    comm_free(comm).and(parted)
+}
 
 pub fn comm_test_inter(comm: Handle, flag: Ptr<i32>) -> Result {
     flag.set(get(comm)?.ranks.is_inter().into())
-}
-
-/// No job is spawned by another.
-pub fn comm_get_parent(parent: Ptr<Handle>) -> Result {
-    parent.set(COMM_NULL)
 }
 
 pub fn comm_set_info(comm: Handle, info: Handle) -> Result {

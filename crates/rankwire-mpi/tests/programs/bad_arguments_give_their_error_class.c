@@ -39,7 +39,7 @@ int main(void) {
     char text[MPI_MAX_ERROR_STRING];
     int code = MPI_Close_port("none");
     MPI_Error_string(code, text, &len);
-    CHECK(class_of(code) == MPI_ERR_UNSUPPORTED_OPERATION && strstr(text, "MPI_Close_port"));
+    CHECK(class_of(code) == MPI_ERR_PORT && strstr(text, "MPI_Close_port"));
     CHECK(MPI_T_cvar_get_num(&len) != MPI_SUCCESS && len == 0);
     return MPI_Finalize();
 }

@@ -297,10 +297,7 @@ fn aggregation(
     domain: Option<usize>,
     count: Option<usize>,
 ) -> Result<Aggregation> {
-    let node = |rank| {
-        Ok(ranks.membership.nodes.node_of(ranks.context.members.in_job(rank)? as usize) as u32)
-    };
-    let nodes = (0..ranks.size()).map(node).collect::<Result<Vec<_>>>()?;
+    let nodes: Vec<u32> = ranks.nodes_of_members().map(|node| node as u32).collect();
     let domain = domain.map_or(DOMAIN, |it| it.min(LARGEST_DOMAIN).next_multiple_of(PAGE));
     Ok(Aggregation { domain, aggregators: plan::choose_aggregators(&nodes, count) })
 }

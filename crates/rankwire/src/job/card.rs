@@ -18,6 +18,8 @@ pub(super) struct Facts {
     pub shares_memory: u32,
     pub node_name: u64,
     pub unexpected_bytes: u64,
+    /// Random. That of rank 0 names the job.
+    pub mark: u64,
     /// The lowest and highest CPU that the rank may run on, and how many there are.
     cpus: [u32; 3],
     padding: u32,
@@ -29,7 +31,7 @@ pub(super) struct Card {
 }
 
 impl Card {
-    pub fn new(settings: &Settings, shm_address: Vec<u8>) -> Self {
+    pub fn new(settings: &Settings, mark: u64, shm_address: Vec<u8>) -> Self {
         let allowed = sched_getaffinity(None).unwrap_or_default();
         let cpus: Vec<u32> =
             (0..CpuSet::MAX_CPU).filter(|&cpu| allowed.is_set(cpu)).map(|cpu| cpu as u32).collect();
@@ -39,6 +41,7 @@ impl Card {
             shares_memory: (settings.transport != TransportChoice::Ofi).into(),
             node_name: FxBuildHasher.hash_one(&settings.node),
             unexpected_bytes: settings.unexpected_bytes as u64,
+            mark,
             cpus: [*lowest, *highest, cpus.len() as u32],
             padding: 0,
         };
@@ -91,7 +94,7 @@ mod tests {
 
     #[test]
     fn another_wire_version_is_refused_by_name() {
-        let mut bytes = Card::new(&Settings::default(), vec![7]).to_bytes();
+        let mut bytes = Card::new(&Settings::default(), 0, vec![7]).to_bytes();
         assert_eq!(Card::parse(3, &bytes).unwrap().shm_address, [7]);
         bytes[..4].copy_from_slice(&999_u32.to_ne_bytes());
         let text = Card::parse(3, &bytes).err().unwrap().to_string();

@@ -41,7 +41,7 @@ impl Directory {
     }
 }
 
-fn error_of(error: rankwire_pmi::Error) -> Error {
+pub(super) fn error_of(error: rankwire_pmi::Error) -> Error {
     Error::new(ErrorKind::Launcher, error.to_string())
 }
 
@@ -105,6 +105,14 @@ impl Launcher {
         match self {
             Self::Pmi(client) => client.program_index(),
             Self::Threads { .. } => None,
+        }
+    }
+
+    /// The port of the ranks that spawned this job, if any did.
+    pub fn parents_port(&self) -> Result<Option<Vec<u8>>> {
+        match self {
+            Self::Pmi(client) => client.greeting().map_err(error_of),
+            Self::Threads { .. } => Ok(None),
         }
     }
 

@@ -3,6 +3,10 @@
 mod card;
 mod launcher;
 mod local;
+mod names;
+mod others;
+mod ports;
+mod spawn;
 mod staging;
 mod startup;
 mod stats;
@@ -11,12 +15,14 @@ mod threads;
 mod wiring;
 
 use std::io::Write;
-use std::sync::{Arc, Mutex, PoisonError, TryLockError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
 
 use rankwire_core::{Fault, NodeMap, Stats};
 
 use self::launcher::Launcher;
 pub use self::local::local;
+pub(crate) use self::others::{Contact, error_of_socket};
+pub use self::ports::Port;
 use self::threads::Rota;
 use self::wiring::Wiring;
 use crate::progress::{Purpose, Step, Workers};
@@ -38,12 +44,17 @@ pub fn init() -> Result<Communicator> {
 pub(crate) struct Membership {
     pub workers: Arc<Workers>,
     pub rank: usize,
+    /// Tells the job from any other.
+    job: u64,
     pub nodes: NodeMap,
     pub context_ids: ContextIds,
     /// `None` once the rank has left.
     launcher: Mutex<Option<Launcher>>,
     wiring: Wiring,
     rota: Rota,
+    others: others::Others,
+    family: spawn::Family,
+    names: names::Names,
 }
 
 impl Membership {
@@ -59,6 +70,9 @@ impl Membership {
     pub fn finalize(&self) -> Result<()> {
         let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
         let Some(launcher) = launcher.take() else { return Ok(()) };
+        if let Some(folder) = &self.wiring.settings.names {
+            self.names.withdraw_all(folder);
+        }
         let outcome = self.leave(launcher);
         if let Err(error) = &outcome {
             self.abandon(Fault::Transport(error.to_string()));
@@ -72,9 +86,14 @@ impl Membership {
 
     /// Leaves bytes with the launcher for any rank to fetch. All ranks call it.
     fn publish(&self, bytes: &[u8]) -> Result<launcher::Directory> {
-        let mut launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
+        self.launcher()?.as_mut().expect("it has not left").publish(bytes)
+    }
+
+    /// The launcher, unless the rank has left.
+    fn launcher(&self) -> Result<MutexGuard<'_, Option<Launcher>>> {
+        let launcher = self.launcher.lock().unwrap_or_else(PoisonError::into_inner);
         let gone = || crate::p2p::error_of(rankwire_core::Failure::Finalized);
-        launcher.as_mut().ok_or_else(gone)?.publish(bytes)
+        Some(launcher).filter(|launcher| launcher.is_some()).ok_or_else(gone)
     }
 
     fn leave(&self, mut launcher: Launcher) -> Result<()> {
@@ -109,6 +128,7 @@ impl Membership {
         met?;
         workers().for_each(|worker| worker.enter().worker.engine.shut_down());
         self.flush_trace();
+        self.family.await_offspring()?;
         launcher.finalize()
     }
 

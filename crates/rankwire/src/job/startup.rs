@@ -10,7 +10,7 @@ use super::card::Card;
 use super::launcher::Launcher;
 use super::threads::Rota;
 use super::wiring::Wiring;
-use super::{Membership, survey, warn};
+use super::{Membership, error_of_socket, survey, warn};
 use crate::communicator::{Context, Members};
 use crate::progress::Reporter;
 use crate::settings::{Settings, TransportChoice};
@@ -48,8 +48,11 @@ fn start_log(settings: &Settings) {
 fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> {
     let (rank, size) = (launcher.rank(), launcher.size());
     let shm = netmod_shm::Endpoint::open(rank, size, &settings.shm).map_err(Error::of_fault)?;
-    let directory = launcher.publish(&Card::new(settings, shm.address()).to_bytes())?;
+    let mark = u128::from_ne_bytes(netmod_tcp::random().map_err(error_of_socket)?) as u64;
+    let parents_port = launcher.parents_port()?;
+    let directory = launcher.publish(&Card::new(settings, mark, shm.address()).to_bytes())?;
     let card_of = |rank| Card::parse(rank, &directory.get(rank)?);
+    let job = card_of(0)?.facts.mark;
     let on_host = directory.neighbours().iter().map(|&rank| Ok((rank, card_of(rank)?)));
     let mut on_machine = on_host.collect::<Result<Vec<_>>>()?;
     on_machine.retain(|(_, card)| shm.reaches(&card.shm_address));
@@ -110,11 +113,18 @@ fn connect(mut launcher: Launcher, settings: &Settings) -> Result<Communicator> 
     let membership = Membership {
         workers,
         rank,
+        job,
         nodes,
+        others: Default::default(),
+        family: Default::default(),
+        names: Default::default(),
         context_ids: Default::default(),
         launcher: Mutex::new(Some(launcher)),
         wiring,
         rota,
     };
-    Ok(Communicator::new(Arc::new(membership), Context::new(first, 0, rank, Members::First(size))))
+    let world =
+        Communicator::new(Arc::new(membership), Context::new(first, 0, rank, Members::First(size)));
+    parents_port.map_or(Ok(()), |port| world.meet_parents(port))?;
+    Ok(world)
 }

@@ -75,7 +75,7 @@ pub(crate) struct Worker {
     gates: FxHashMap<RequestId, (u32, Box<dyn Gate>)>,
     last_tick: Instant,
     polls_since_tick: u32,
-    /// The number of other ranks, unless there are none.
+    /// The number of other ranks, of any job, unless there are none.
     peers: usize,
 }
 
@@ -246,6 +246,13 @@ impl Worker {
         news.iter().for_each(|&rank| self.engine.hear_of_death(rank as u32));
         self.deaths_heard += news.len();
         !news.is_empty()
+    }
+
+    /// Makes a peer of a rank of another job, which that transport serves, and gives its number.
+    pub fn add_peer(&mut self, link: usize) -> u32 {
+        let peer = self.engine.add_peer(link);
+        self.peers = self.engine.known_ranks() - 1;
+        peer
     }
 
     /// Whether all other ranks have finalized.

@@ -34,6 +34,10 @@ impl Workers {
         self.all.get(index)?.get()
     }
 
+    pub fn first(&self) -> &Arc<Progress> {
+        self.get(0).expect("a rank starts with a worker")
+    }
+
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Progress>> {
         self.all[..self.end.load(Relaxed)].iter().filter_map(OnceLock::get)
     }

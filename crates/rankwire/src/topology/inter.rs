@@ -5,9 +5,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxBuildHasher;
 
-use super::Group;
 use super::founding::label_of;
 use super::ids::{FOUNDERS_ID, accept_id};
+use super::{Group, Side};
 use crate::collective::{InPlace, Op};
 use crate::communicator::{Context, Groups, Inter, Members};
 use crate::progress::Progress;
@@ -17,7 +17,16 @@ use crate::{Communicator, Error, ErrorKind, Result};
 struct Meeting {
     id: u64,
     is_first: bool,
+    /// Whether the ranks are of several jobs. The rest then means nothing here.
+    spans_jobs: bool,
     remote: Vec<u32>,
+}
+
+/// The other leader, and the tag of the messages between the two.
+type Route = (u32, u32);
+
+fn route(other: u32, terms: impl Hash) -> Route {
+    (other, label_of(FxBuildHasher.hash_one(terms)))
 }
 
 impl Communicator {
@@ -44,15 +53,15 @@ impl Communicator {
         leader: usize,
         bridge: Option<(&Self, usize, u32)>,
     ) -> Result<Self> {
-        let meet = || {
+        let find = || {
             let text = "the leader has named no way to the other leader";
             let (ranks, other, tag) = bridge.ok_or_else(|| Error::invalid(text))?;
-            self.meet(ranks.context.members.in_job(other)?, (ranks.context.id, tag))
+            Ok(route(ranks.context.members.in_job(other)?, (ranks.context.id, tag)))
         };
-        self.connect_through(leader, meet).map_err(|error| error.during("connect_groups"))
+        self.connect_through(leader, find).map_err(|error| error.during("connect_groups"))
     }
 
-    /// As [`connect_groups`](Self::connect_groups), for any two groups of the job's ranks, each
+    /// As [`connect_groups`](Self::connect_groups), for any two groups, each
     /// with its leader. Only their members call it, on any communicator, and with the same `tag`.
     pub fn connect_from_groups(
         &self,
@@ -62,7 +71,7 @@ impl Communicator {
     ) -> Result<Self> {
         let text = "connect_from_groups: this rank is not in the local group";
         let own = self.create_from_group(local, tag)?.ok_or_else(|| Error::invalid(text))?;
-        own.connect_through(leader, || own.meet(remote.members.in_job(remote_leader)?, tag))
+        own.connect_through(leader, || Ok(route(remote.members.in_job(remote_leader)?, tag)))
             .map_err(|error| error.during("connect_from_groups"))
     }
 
@@ -133,19 +142,22 @@ impl Communicator {
     }
 
     /// The leader meets the other one, and tells its group what came of that.
-    fn connect_through(
-        &self,
-        leader: usize,
-        meet: impl FnOnce() -> Result<Meeting>,
-    ) -> Result<Self> {
+    fn connect_through(&self, leader: usize, find: impl FnOnce() -> Result<Route>) -> Result<Self> {
         self.refuse_inter("the local communicator")?;
-        let met = (self.rank() == leader).then(meet);
+        let route = (self.rank() == leader).then(find);
+        let met = route.clone().map(|route| self.meet(route?));
         let mut news = match &met {
-            Some(Ok(it)) => [it.id, it.is_first.into(), it.remote.len() as u64],
-            _ => [0; 3],
+            Some(Ok(it)) => {
+                [it.id, it.is_first.into(), it.remote.len() as u64, it.spans_jobs.into()]
+            }
+            _ => [0; 4],
         };
         self.broadcast(&mut news, leader)?;
-        let [id, is_first, len] = news;
+        let [id, is_first, len, spans_jobs] = news;
+        if spans_jobs != 0 {
+            let swap = |ours: &[u8]| self.swap(route.expect("this rank leads")?, ours.to_vec());
+            return self.connect_jobs(leader, Side::Either, swap);
+        }
         let mut remote = met.transpose()?.map_or_else(|| vec![0; len as usize], |it| it.remote);
         if remote.is_empty() {
             let text = format!("the leader, rank {leader}, has failed, and its own error says why");
@@ -161,25 +173,37 @@ impl Communicator {
     }
 
     /// Exchanges the groups with another leader. The lower of the two picks the id.
-    fn meet(&self, other: u32, terms: impl Hash) -> Result<Meeting> {
+    fn meet(&self, route @ (other, _): Route) -> Result<Meeting> {
         if let Some(shared) = self.place_of(other) {
             let text = format!("the remote leader is rank {shared} of the local group");
             return Err(Error::new(ErrorKind::InvalidRank, text));
         }
-        let own = self.membership.rank as u32;
-        let pair = Members::listed(vec![own, other]);
-        let leaders = self.joined_at(self.first_worker(), FOUNDERS_ID, pair).expect("it is one");
-        let (is_first, label) = (own < other, label_of(FxBuildHasher.hash_one(terms)));
-        let offer = if is_first { self.take_id() } else { 0 };
-        let told: Vec<u64> = self.context.members.iter().map(u64::from).chain([offer]).collect();
-        let sent = leaders.isend(told, 1, label);
-        let (mut heard, _) = leaders.recv_vec::<u64>(1, label)?;
-        sent.wait()?;
+        let is_first = (self.membership.rank as u32) < other;
+        let spans_jobs = self.membership.is_other(other) || self.spans_jobs();
+        let offer = if is_first { self.take_jobs_id() } else { 0 };
+        let members = self.context.members.iter().map(u64::from);
+        let mut heard = self.swap(route, members.chain([offer, spans_jobs.into()]).collect())?;
+        let spans_jobs = (heard.pop() == Some(1)) | spans_jobs;
         let id = heard.pop().unwrap_or(0).max(offer);
-        Ok(Meeting { id, is_first, remote: heard.into_iter().map(|rank| rank as u32).collect() })
+        let remote = heard.into_iter().map(|rank| rank as u32).collect();
+        Ok(Meeting { id, is_first, spans_jobs, remote })
+    }
+
+    /// Gives the other leader a message, and returns that one's.
+    fn swap<T: bytemuck::Pod + Send + Sync>(
+        &self,
+        (other, label): Route,
+        ours: Vec<T>,
+    ) -> Result<Vec<T>> {
+        let pair = Members::listed(vec![self.membership.rank as u32, other]);
+        let leaders = self.joined_at(self.first_worker(), FOUNDERS_ID, pair).expect("it is one");
+        let sent = leaders.isend(ours, 1, label);
+        let (theirs, _) = leaders.recv_vec::<T>(1, label)?;
+        sent.wait()?;
+        Ok(theirs)
     }
 }
 
-fn chained(first: &Members, second: &Members) -> Members {
+pub(super) fn chained(first: &Members, second: &Members) -> Members {
     Members::listed(first.iter().chain(second.iter()).collect())
 }

@@ -11,6 +11,7 @@ mod grid;
 mod group;
 mod ids;
 mod inter;
+mod jobs;
 mod recovery;
 mod spaces;
 
@@ -20,5 +21,8 @@ pub use self::graph::Graph;
 pub use self::grid::{Axis, Grid};
 pub use self::group::Group;
 pub(crate) use self::ids::{ContextIds, FOUNDERS_ID};
+pub(crate) use self::jobs::Side;
 pub use self::recovery::{Agreed, Agreeing, Shrinking};
 pub(crate) use self::spaces::{FIRST_RESERVED, NEIGHBOURS_ID, partitioned_address};
+#[doc(hidden)]
+pub use {crate::job::Port, rankwire_pmi::spawn::Program};

@@ -1,9 +1,13 @@
 /* Messages, derived types, collectives and files on each pair of kinds of memory.
  * `any_memory host` uses the heap alone; `cuda` and `level-zero` add device and managed memory.
- * With `large` after that, it sends only 4 GiB + 1 bytes, of host and then of device memory. */
+ * With `large` after that, it sends only 4 GiB + 1 bytes, of host and then of device memory.
+ * With `spawn` there, it runs on its own ranks and two that they spawn. */
 #include <dlfcn.h>
+#include <mpi.h>
 #include <stdint.h>
 
+static MPI_Comm world = MPI_COMM_WORLD;
+#define WORLD world
 #include "../file.h"
 
 enum Kind { HOST, DEVICE, MANAGED, KINDS };
@@ -260,11 +264,18 @@ static void large(enum Kind kind) {
 }
 
 int main(int argc, char **argv) {
-    CHECK(argc == 2 || (argc == 3 && !strcmp(argv[2], "large")));
+    CHECK(argc == 2 || (argc == 3 && (!strcmp(argv[2], "large") || !strcmp(argv[2], "spawn"))));
     is_cuda = !strcmp(argv[1], "cuda");
     if (strcmp(argv[1], "host")) open_gpu();
     start(MPI_THREAD_SINGLE);
-    if (argc == 3) {
+    if (argc == 3 && !strcmp(argv[2], "spawn")) {
+        MPI_Comm others;
+        MPI_Comm_get_parent(&others);
+        if (others == MPI_COMM_NULL)
+            MPI_Comm_spawn(argv[0], argv + 1, 2, MPI_INFO_NULL, 0, WORLD, &others, MPI_ERRCODES_IGNORE);
+        MPI_Intercomm_merge(others, 0, &world);
+        find_place();
+    } else if (argc == 3) {
         CHECK(size == 2);
         large(HOST);
         if (driver) large(DEVICE);
