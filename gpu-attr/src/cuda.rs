@@ -7,10 +7,10 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
-use std::sync::OnceLock;
 
 use cudarc::driver::sys;
 
+use crate::awaited::{Awaited, has_gpu};
 use crate::{Attributes, Backend, Description, Error, MemoryKind};
 
 pub(crate) const DESCRIPTION: Description = Description {
@@ -66,14 +66,16 @@ type GetAttributes = unsafe extern "C" fn(u32, *const u32, *mut *mut c_void, u64
 type GetAttribute = unsafe extern "C" fn(*mut c_void, u32, u64) -> u32;
 
 /// The driver's library, loaded but not initialised; `None` if it is not installed.
+///
+/// One that is off the loader's path is found once the application has loaded it.
 pub fn library() -> Option<&'static libloading::Library> {
-    static PRESENT: OnceLock<bool> = OnceLock::new();
+    static LIBRARY: Awaited<&libloading::Library> = Awaited::new();
     // SAFETY: loading the driver asks nothing of the caller, and `culib` panics only if it is absent.
-    unsafe { PRESENT.get_or_init(|| sys::is_culib_present()).then(|| sys::culib()) }
+    LIBRARY.get(|| unsafe { sys::is_culib_present().then(|| sys::culib()) }).copied()
 }
 
-pub(crate) fn discover() -> bool {
-    Driver::get().is_some()
+pub(crate) fn is_possible() -> bool {
+    Driver::get().is_some() || has_gpu(&["/dev/nvidiactl"])
 }
 
 pub(crate) fn query(start: usize, len: usize) -> Result<Option<Attributes>, Error> {
@@ -128,7 +130,7 @@ struct Driver {
 
 impl Driver {
     fn get() -> Option<&'static Self> {
-        static DRIVER: OnceLock<Option<Driver>> = OnceLock::new();
+        static DRIVER: Awaited<Driver> = Awaited::new();
         let resolve = || {
             let library = library()?;
             // SAFETY: these are cuda.h's signatures, and the library is never unloaded.
@@ -139,7 +141,7 @@ impl Driver {
                 })
             }
         };
-        DRIVER.get_or_init(resolve).as_ref()
+        DRIVER.get(resolve)
     }
 
     #[inline]

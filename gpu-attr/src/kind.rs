@@ -66,9 +66,10 @@ macro_rules! backends {
                 }
             }
 
-            pub(crate) fn discover(self) -> bool {
+            /// Whether its library is in the process, or may yet be loaded.
+            pub(crate) fn is_possible(self) -> bool {
                 match self {
-                    $(Self::$backend => crate::$module::discover(),)*
+                    $(Self::$backend => crate::$module::is_possible(),)*
                 }
             }
         }

@@ -1,6 +1,7 @@
 #![doc = include_str!("../README.md")]
 
 mod attributes;
+mod awaited;
 mod backends;
 #[doc(hidden)]
 pub mod cuda;

@@ -52,7 +52,7 @@ fn ask_backends(start: usize, len: usize) -> Result<Attributes, Error> {
 fn search() -> u8 {
     static SEARCH: Once = Once::new();
     SEARCH.call_once(|| {
-        Backend::ALL.iter().copied().filter(|backend| backend.discover()).for_each(include);
+        Backend::ALL.iter().copied().filter(|backend| backend.is_possible()).for_each(include);
         ASK.fetch_and(!UNSEARCHED, Ordering::Release);
     });
     ASK.load(Ordering::Acquire)

@@ -79,6 +79,13 @@ fn on_test_driver(ranks: &str, arguments: &[&str]) -> String {
     })
 }
 
+fn a_driver_may_be_loaded_after_the_first_message() {
+    run_with("driven/late_driver", &["-ldl".into()], "2", |job| {
+        job.env(ze_test_driver::LOADER_VARIABLE, ze_test_driver::path());
+        job.env(ze_test_driver::SWITCHES_VARIABLE, ze_test_driver::Switch::GlobalPointers.name());
+    });
+}
+
 fn buffers_may_be_host_device_or_shared_memory() {
     let printed = on_test_driver("3", &["level-zero"]);
     assert!(printed.contains("9 passed"), "{printed}");
@@ -164,6 +171,10 @@ fn main() -> ExitCode {
     let mut trials: Vec<_> = programs().into_iter().map(standing).collect();
     trials.extend([
         trial("every_declared_function_is_exported", || assert_exported(HEADER)),
+        trial(
+            "a_driver_may_be_loaded_after_the_first_message",
+            a_driver_may_be_loaded_after_the_first_message,
+        ),
         trial(
             "buffers_may_be_host_device_or_shared_memory",
             buffers_may_be_host_device_or_shared_memory,

@@ -4,7 +4,7 @@ mod classify;
 mod runtime;
 
 pub(crate) use classify::query;
-pub(crate) use runtime::discover;
+pub(crate) use runtime::is_possible;
 pub use runtime::{load, watch};
 
 use crate::{Description, MemoryKind};

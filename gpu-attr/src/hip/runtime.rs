@@ -3,20 +3,15 @@
 //! Frameworks bring their own copy, and may load it after the first message. To start it early
 //! would also fix `HIP_VISIBLE_DEVICES` before the application has set it.
 
-use std::ffi::{c_int, c_void};
-use std::path::Path;
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use hip_sys::{Runtime, hipSuccess};
 
+use crate::awaited::{Awaited, has_gpu};
 use crate::{Backend, Error};
 
-static FOUND: OnceLock<&'static Runtime> = OnceLock::new();
-
-/// Whether HIP is in the process, or may come since the kernel drives an AMD GPU.
-pub(crate) fn discover() -> bool {
-    loaded().is_some() || Path::new("/dev/kfd").exists()
+pub(crate) fn is_possible() -> bool {
+    loaded().is_some() || has_gpu(&["/dev/kfd"])
 }
 
 /// Makes queries look out for the runtime, as they do on a machine with an AMD GPU.
@@ -45,31 +40,6 @@ pub(super) fn running() -> Option<&'static Runtime> {
 
 #[inline]
 fn loaded() -> Option<&'static Runtime> {
-    FOUND.get().copied().or_else(look_among_new_libraries)
-}
-
-fn look_among_new_libraries() -> Option<&'static Runtime> {
-    static SEARCHED_AT: AtomicU64 = AtomicU64::new(0);
-    let loads = libraries_loaded();
-    if SEARCHED_AT.load(Ordering::Relaxed) == loads {
-        return None;
-    }
-    let Some(hip) = hip_sys::already_loaded() else {
-        SEARCHED_AT.store(loads, Ordering::Relaxed);
-        return None;
-    };
-    Some(FOUND.get_or_init(|| hip))
-}
-
-/// How many libraries the process has ever loaded.
-fn libraries_loaded() -> u64 {
-    unsafe extern "C" fn first(info: *mut libc::dl_phdr_info, _: usize, out: *mut c_void) -> c_int {
-        // SAFETY: the C library describes one object, and `out` is the count below.
-        unsafe { out.cast::<u64>().write((*info).dlpi_adds) };
-        1
-    }
-    let mut count = 0_u64;
-    // SAFETY: `first` writes only the count.
-    unsafe { libc::dl_iterate_phdr(Some(first), (&raw mut count).cast()) };
-    count
+    static RUNTIME: Awaited<&Runtime> = Awaited::new();
+    RUNTIME.get(hip_sys::already_loaded).copied()
 }

@@ -17,6 +17,7 @@ pub use classify::{Owner, owner};
 pub use platform::{Device, Platform, platform};
 #[doc(hidden)]
 pub use registry::Context;
+pub(crate) use registry::is_possible;
 pub use registry::{Registration, discover, register};
 
 use crate::{Backend, Description, Error, MemoryKind};

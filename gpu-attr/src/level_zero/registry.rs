@@ -12,6 +12,7 @@ use level_zero_sys::*;
 use super::ids::Ids;
 use super::platform::{Platform, platform, started_by_application};
 use super::unavailable;
+use crate::awaited::{Awaited, has_gpu};
 use crate::{Backend, Error};
 
 /// A context that is asked about pointers.
@@ -53,8 +54,6 @@ impl Context {
 
 /// Each context, with the number of its guards.
 static REGISTERED: RwLock<Vec<(Arc<Context>, usize)>> = RwLock::new(Vec::new());
-/// The loader, once it has been seen in the process.
-static WATCHED: OnceLock<&'static Loader> = OnceLock::new();
 /// One context of our own per driver, for an application that hands nothing over.
 static STAND_INS: OnceLock<Vec<Arc<Context>>> = OnceLock::new();
 
@@ -120,13 +119,24 @@ pub unsafe fn register(context: *mut c_void, device: *mut c_void) -> Result<Regi
 ///
 /// If so, then once the application has initialised it, queries ask through a context of our own
 /// as well. Intel's driver answers for all its contexts that way, although the specification does
-/// not promise it: prefer [`register`]. The first query calls this; call it again if the loader
-/// may have been opened with `dlopen` since. It never loads or initialises Level Zero.
+/// not promise it: prefer [`register`]. It never loads or initialises Level Zero.
+///
+/// The first query looks too. Later ones go on looking if the machine has an Intel GPU, or if
+/// `ZE_ENABLE_ALT_DRIVERS` names a driver. Elsewhere, call this after opening the loader.
 pub fn discover() -> bool {
-    let Some(ze) = already_loaded() else { return false };
-    WATCHED.get_or_init(|| ze);
-    crate::query::include(Backend::LevelZero);
-    true
+    loader().inspect(|_| crate::query::include(Backend::LevelZero)).is_some()
+}
+
+pub(crate) fn is_possible() -> bool {
+    loader().is_some()
+        || std::env::var_os("ZE_ENABLE_ALT_DRIVERS").is_some()
+        || has_gpu(&["/sys/bus/pci/drivers/i915", "/sys/bus/pci/drivers/xe"])
+}
+
+/// The loader, if it is in the process.
+fn loader() -> Option<&'static Loader> {
+    static LOADER: Awaited<&Loader> = Awaited::new();
+    LOADER.get(already_loaded).copied()
 }
 
 /// The first answer that `ask` gets from a context. None is taken back while it is asked.
@@ -145,7 +155,7 @@ pub(super) fn find<T>(
 
 fn make_stand_ins() {
     if STAND_INS.get().is_none()
-        && let Some(platform) = WATCHED.get().and_then(|ze| started_by_application(ze))
+        && let Some(platform) = loader().and_then(started_by_application)
     {
         STAND_INS.get_or_init(|| one_context_per_driver(platform));
     }

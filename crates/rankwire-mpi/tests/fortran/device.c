@@ -2,7 +2,7 @@
 #define main main_of_any_memory
 #include "../programs/driven/any_memory.c"
 
-/* Level Zero's loader is noticed only if it is there by MPI_Init, as it is when a program links it. */
+/* The loader is there before MPI_Init, as it is when a program links it. */
 __attribute__((constructor)) static void load(void) { open_gpu(); }
 
 int *device_integers(int count) {
