@@ -20,6 +20,7 @@ from .suites import (
     Contender,
     Suite,
     file_contenders,
+    imb_contenders,
     select,
     solver_contenders,
     sweep_contenders,
@@ -27,8 +28,8 @@ from .suites import (
 )
 
 ROOT = Path(__file__).resolve().parents[2]
-DESCRIPTION = """Compares rankwire with MPICH and Open MPI: on host memory with
-ci/comparison/sweep.c, and on a GPU with ci/comparison/yardstick.c.
+DESCRIPTION = """Compares rankwire with MPICH, Open MPI and Intel MPI: on host memory with
+ci/comparison/sweep.c and the Intel MPI Benchmarks, and on a GPU with ci/comparison/yardstick.c.
 `measure` writes one CSV per suite; `publish` turns the CSVs into the docs' tables and plots.
 With neither, does both."""
 SWEEP_FLAGS = {
@@ -68,7 +69,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--no-variants", action="store_true", help="skip the columns that only we have")
     add("--no-namespace", action="store_true", help="do not give runs a pid namespace")
     for name in PACKAGES:
-        add(f"--{name}", metavar="PREFIX", help="or `none` (default: install from conda-forge)")
+        add(f"--{name}", metavar="PREFIX", help="or `none` (default: install it)")
+    if platform.machine() != "x86_64":
+        parser.set_defaults(intel="none")
     add("--cache", type=Path, default=ROOT / "target/compare", help="for peers and programs")
     add("--results", type=Path, default=ROOT / "docs/performance", help="for CSVs and plots")
     add("--page", type=Path, default=ROOT / "docs/performance.md", help="the page to rewrite")
@@ -90,7 +93,7 @@ def _facts(
         facts["rankwire"] = run_step([str(binary), "--version"]).strip().removeprefix("rankwire ")
     for contender in entrants:
         facts |= contender.versions
-    tuning = ("RANKWIRE_", "FI_", "UCX_", "OMPI_MCA_", "MPIR_CVAR_")
+    tuning = ("RANKWIRE_", "FI_", "UCX_", "OMPI_MCA_", "MPIR_CVAR_", "I_MPI_")
     if inherited := [f"{k}={v}" for k, v in sorted(os.environ.items()) if k.startswith(tuning)]:
         facts["environment"] = " ".join(inherited)
     today = datetime.datetime.now(datetime.UTC).date()
@@ -106,6 +109,8 @@ def _suites(options: argparse.Namespace, gpu: str | None) -> dict[str, Suite]:
             suite = replace(suite, ranks=options.ranks)
         if suite.needs_gpu and not gpu:
             lack = "found no CUDA device"
+        elif suite.imb and options.intel == "none":
+            lack = "Intel MPI, which brings its program, is left out"
         elif suite.ranks > max(2, len(os.sched_getaffinity(0))):
             lack = f"found fewer than {suite.ranks} CPUs"
         if lack is None:
@@ -140,6 +145,8 @@ def _measure(options: argparse.Namespace) -> tuple[list[str], bool]:
         if suite.is_solver
         else file_contenders(suite, ours, peers)
         if suite.is_files
+        else imb_contenders(suite, ours, peers, options.tests, given["--sizes"])
+        if suite.imb
         else yardstick_contenders(name, ours, peers, options.tests)
         if suite.needs_gpu
         else sweep_contenders(suite, ours, peers, options.tests, flags)

@@ -10,7 +10,7 @@ import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from .results import Results, Role, Row, parse_output
+from .results import Results, Role, Row
 from .suites import Contender
 
 # The shell is process 1, so that the launcher gets signals as it would anywhere else.
@@ -57,7 +57,7 @@ def run_once(contender: Contender, prefix: list[str], timeout: float) -> Run:
             failure = f"no end within {timeout:g} s"
         finally:
             _stop(process)
-        figures = parse_output(output.read_text(errors="replace"))
+        figures = contender.parse(output.read_text(errors="replace"))
         failure = failure or (None if figures else "no figures printed")
         return Run(figures, failure, errors.read_text(errors="replace"))
 

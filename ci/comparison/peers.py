@@ -1,8 +1,9 @@
-"""Installs the peers from conda-forge and builds the programs that they run."""
+"""Installs the peers from conda-forge and PyPI, and builds the programs that they run."""
 
 import os
 import shutil
 import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,9 +16,16 @@ DIST = Path(__file__).resolve().parents[1] / "dist"
 PACKAGES = {
     "mpich": ["mpich=5.0"],
     "openmpi": ["openmpi=5.0", "ucx"],
+    "intel": ["impi-rt==2021.*"],
     "libfabric": ["libfabric=2"],
 }
-WITNESS = {"mpich": "bin/mpiexec", "openmpi": "bin/mpirun", "libfabric": "lib/libfabric.so.1"}
+"""Intel MPI is a wheel, and the others are conda's."""
+WITNESS = {
+    "mpich": "bin/mpiexec",
+    "openmpi": "bin/mpirun",
+    "intel": "bin/IMB-MPI1",
+    "libfabric": "lib/libfabric.so.1",
+}
 
 
 @dataclass(frozen=True)
@@ -58,6 +66,10 @@ class Peers:
     def mpi(self, name: str, program: str) -> Mpi | None:
         """The peer `name`, unless the user left it out."""
         prefix = self.prefix(name)
+        if prefix and name == "intel":
+            # Its wheel has no headers, so it runs the program that was built for MPICH.
+            mpich = self.prefix("mpich") or self.installed("mpich")
+            return Mpi(prefix, self.build("mpich", mpich, program).program)
         return self.build(name, prefix, program) if prefix else None
 
     def ours(self, given: str | None) -> Path | None:
@@ -106,7 +118,9 @@ class Peers:
 
 
 def version(prefix: Path, package: str) -> str:
-    """The version of a conda package, from the name of its record."""
+    """The version of a conda package or a wheel, from the name of its record."""
+    for record in prefix.glob(f"lib/python*/site-packages/{package}-*.dist-info"):
+        return record.stem.partition("-")[2]
     for record in prefix.glob(f"conda-meta/{package}-[0-9]*.json"):
         return record.stem.rsplit("-", 2)[1]
     return "(version unknown)"
@@ -130,6 +144,11 @@ def run_step(command: list[str], environment: dict[str, str] | None = None) -> s
 
 
 def _install(name: str, prefix: Path) -> None:
+    if name == "intel":
+        print(f"installing {name} in {prefix}", flush=True)
+        run_step([sys.executable, "-m", "venv", str(prefix)])
+        run_step([str(prefix / "bin/pip"), "install", "--no-deps", *PACKAGES[name]])
+        return
     installer = next(filter(shutil.which, ["micromamba", "mamba", "conda"]), None)
     if installer is None:
         raise CompareError(

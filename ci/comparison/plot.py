@@ -13,6 +13,11 @@ WIDTH, HEIGHT = 1080, 370
 TOP, BOTTOM, PANEL_WIDTH = 62, 300, 290
 OUR_COLOUR, LOSS_COLOUR, GRID_COLOUR = "#0072b2", "#d55e00", "#dddddd"
 PEER_COLOURS = ["#e69f00", "#009e73", "#cc79a7", "#666666"]
+IMB_CURVES = {
+    "IMB-MPI1": ["pingpong", "exchange", "allreduce"],
+    "IMB-NBC": ["ibcast", "ialltoall", "iallreduce"],
+    "IMB-RMA": ["unidir_put", "unidir_get", "accumulate"],
+}
 
 
 def _text(x: float, y: float, words: str, anchor: str = "middle", size: int = 11) -> str:
@@ -93,6 +98,7 @@ def draw(suite: Suite, results: Results) -> str:
     tests = ["put", "get"] if "put" in suite.tests else tests
     tests = ["halo/device", "faces/device", "bcast/device"] if suite.is_solver else tests
     tests = ["write/blocks", "sync/blocks", "read/blocks"] if suite.is_files else tests
+    tests = IMB_CURVES.get(suite.imb or "", tests)
     parts = []
     for index, test in enumerate(tests):
         parts += _curves(results, test, 60 + 360 * index, colours)
@@ -130,5 +136,5 @@ def headline(suites: dict[str, Results]) -> str:
         for ratio in dots:
             paint = f'fill="{LOSS_COLOUR if ratio < 1 else OUR_COLOUR}" fill-opacity="0.6"'
             parts.append(f'<circle cx="{x(ratio):.1f}" cy="{y:.1f}" r="5" {paint}/>')
-    title = "Speed over the best of MPICH and Open MPI, with a dot for each test and size"
+    title = "Speed over the best peer, with a dot for each test and size"
     return _picture(width, bottom + 30, title, parts)

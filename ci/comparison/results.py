@@ -130,7 +130,7 @@ class Results:
                 test, size, unit, name, role, _, rounds = record
                 results.roles[name] = Role(role)
                 for value in rounds.split():
-                    results.add(Row(test, int(size), unit), name, _positive(value))
+                    results.add(Row(test, int(size), unit), name, positive(value))
             except ValueError as error:
                 raise CompareError(f"{path}: bad line `{','.join(record)}`: {error}") from error
         return results
@@ -143,13 +143,13 @@ def parse_output(output: str) -> dict[Row, float]:
         try:
             # Open MPI ends its own notices with a NUL, which then starts the next line.
             test, _memory, size, value, unit = line.strip("\0 \t").split(",")
-            figures[Row(test, int(size), unit)] = _positive(value)
+            figures[Row(test, int(size), unit)] = positive(value)
         except ValueError:
             continue
     return figures
 
 
-def _positive(text: str) -> float:
+def positive(text: str) -> float:
     value = float(text)
     if not 0 < value < math.inf:
         raise ValueError(f"{text} is not a positive number")

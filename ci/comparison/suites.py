@@ -2,15 +2,24 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from itertools import groupby
 from pathlib import Path
 
-from . import CompareError
+from . import CompareError, imb
 from .peers import Mpi, Peers, version
-from .results import BENCH_TESTS, LIMIT, ONE_SIDED_TESTS, OURS, YARDSTICK_TESTS, Role
+from .results import (
+    BENCH_TESTS,
+    LIMIT,
+    ONE_SIDED_TESTS,
+    OURS,
+    YARDSTICK_TESTS,
+    Role,
+    Row,
+    parse_output,
+)
 
 
 @dataclass(frozen=True)
@@ -33,6 +42,8 @@ class Suite:
     """Whether `solver.c` runs in place of the yardstick."""
     is_files: bool = False
     """Whether `files.c` runs in place of the sweep."""
+    imb: str | None = None
+    """The program of the Intel MPI Benchmarks that runs in place of the sweep."""
 
     @property
     def has_bands(self) -> bool:
@@ -45,10 +56,16 @@ class Suite:
 
 
 STRIDED = ("strided",)
+HOST = ("host", "host")
 SUITES = {
-    "host": Suite("Host memory, one node", ("host", "host")),
-    "host-16": Suite("Host memory, 16 ranks on one node", ("host", "host"), ranks=16),
-    "host-tcp": Suite("Host memory over tcp", ("host", "host"), True),
+    "imb": Suite("IMB-MPI1, 2 ranks", HOST, imb="IMB-MPI1"),
+    "imb-16": Suite("IMB-MPI1, 16 ranks on one node", HOST, ranks=16, imb="IMB-MPI1"),
+    "imb-tcp": Suite("IMB-MPI1 over tcp", HOST, True, imb="IMB-MPI1"),
+    "imb-nbc": Suite("IMB-NBC, 2 ranks", HOST, imb="IMB-NBC"),
+    "imb-rma": Suite("IMB-RMA, 2 ranks", HOST, imb="IMB-RMA"),
+    "host": Suite("Host memory, one node", HOST),
+    "host-16": Suite("Host memory, 16 ranks on one node", HOST, ranks=16),
+    "host-tcp": Suite("Host memory over tcp", HOST, True),
     **{
         f"solver-{ranks}": Suite(
             f"A solver's steps, {ranks} ranks on one GPU",
@@ -60,7 +77,7 @@ SUITES = {
     },
     **{
         f"files-{ranks}": Suite(
-            f"A 3-D array in one file, {ranks} ranks", ("host", "host"), ranks=ranks, is_files=True
+            f"A 3-D array in one file, {ranks} ranks", HOST, ranks=ranks, is_files=True
         )
         for ranks in (2, 8)
     },
@@ -87,7 +104,7 @@ Job = list[list[str]]
 
 @dataclass(frozen=True)
 class Contender:
-    """A command that prints the yardstick's CSV. Commands of one name share a column."""
+    """A command that prints figures. Commands of one name share a column."""
 
     name: str
     role: Role
@@ -95,6 +112,7 @@ class Contender:
     environment: dict[str, str] = field(default_factory=dict)
     versions: dict[str, str] = field(default_factory=dict)
     runs_once: bool = False
+    parse: Callable[[str], dict[Row, float]] = parse_output
 
     @property
     def key(self) -> str:
@@ -123,6 +141,8 @@ def sweep_contenders(
             entrants.append(_mpich(suite, mpich, libfabric, job))
         if openmpi := peers.mpi("openmpi", "sweep"):
             entrants += _openmpi(suite, openmpi, job)
+        if intel := peers.mpi("intel", "sweep"):
+            entrants.append(_intel(suite, intel, libfabric, job))
     if ours:
         entrants += _variants(suite, ours, libfabric, "", [n for n in names if n in BENCH_TESTS])
     return entrants
@@ -136,7 +156,26 @@ def file_contenders(suite: Suite, ours: Path | None, peers: Peers) -> list[Conte
         entrants.append(_mpich(suite, mpich, None, job))
     if openmpi := peers.mpi("openmpi", "files"):
         entrants += _openmpi(suite, openmpi, job)
+    if intel := peers.mpi("intel", "files"):
+        entrants.append(_intel(suite, intel, None, job))
     return entrants
+
+
+def imb_contenders(
+    suite: Suite, ours: Path | None, peers: Peers, wanted: list[str] | None, sizes: str | None
+) -> list[Contender]:
+    """Everybody who has MPICH's ABI, ourselves first. All run the binary in Intel's wheel."""
+    intel = peers.prefix("intel")
+    if intel is None or suite.imb is None:
+        raise CompareError(f"{suite.imb} comes with Intel MPI, which --intel has left out")
+    libfabric = peers.prefix("libfabric") if suite.tcp else None
+    program = intel / "bin" / suite.imb
+    job = [imb.arguments(suite.imb, suite.ranks, wanted, sizes)] * suite.ranks
+    entrants = [_ours(suite, Mpi(ours, program), libfabric, job)] if ours else []
+    if mpich := peers.prefix("mpich"):
+        entrants.append(_mpich(suite, Mpi(mpich, program), libfabric, job))
+    entrants.append(_intel(suite, Mpi(intel, program), libfabric, job))
+    return [replace(it, parse=imb.parse_output) for it in entrants]
 
 
 def solver_contenders(
@@ -217,7 +256,8 @@ def _ours(suite: Suite, mpi: Mpi, libfabric: Path | None, job: Job) -> Contender
     if libfabric:
         environment |= _search_first("LD_LIBRARY_PATH", libfabric / "lib")
         versions["libfabric"] = version(libfabric, "libfabric")
-    launcher = [str(mpi.prefix / "bin/rankwire"), "run", "--bind-to", "core"]
+    launcher = [str(mpi.prefix / "bin/rankwire"), "run", *(["--replace-mpi"] if suite.imb else [])]
+    launcher += ["--bind-to", "core"]
     return Contender(OURS, Role.OURS, launcher + _ranks(mpi.program, job), environment, versions)
 
 
@@ -258,6 +298,22 @@ def _mpich(suite: Suite, mpi: Mpi, libfabric: Path | None, job: Job) -> Contende
     versions = {"MPICH": version(mpi.prefix, "mpich")}
     command = launcher + _ranks(mpi.program, job)
     return Contender("MPICH", Role.PEER, command, environment, versions)
+
+
+def _intel(suite: Suite, mpi: Mpi, libfabric: Path | None, job: Job) -> Contender:
+    environment = {"I_MPI_FABRICS": "ofi" if suite.tcp else "shm"} | LIBFABRIC_TCP
+    environment |= {"I_MPI_PIN_DOMAIN": "core", "I_MPI_PIN_ORDER": "compact"}
+    environment |= {"I_MPI_ROOT": str(mpi.prefix)} | _search_first("PATH", mpi.prefix / "bin")
+    # The program's run path may name MPICH's library, which has the same name.
+    libraries = [mpi.prefix / "lib/libmpi.so.12"]
+    if libfabric:
+        libraries.append(libfabric / "lib/libfabric.so.1")
+    launcher = [str(mpi.prefix / "bin/mpiexec"), "-launcher", "fork", "-iface", "lo"]
+    launcher += ["-hosts", "127.0.0.1", "-localhost", "127.0.0.1"]
+    launcher += ["-genv", "LD_PRELOAD", ":".join(map(str, libraries))]
+    versions = {"Intel MPI": version(mpi.prefix, "impi_rt")}
+    command = launcher + _ranks(mpi.program, job)
+    return Contender("Intel MPI", Role.PEER, command, environment, versions)
 
 
 def _openmpi_settings(suite: Suite) -> dict[str, dict[str, str]]:

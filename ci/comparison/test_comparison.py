@@ -9,12 +9,19 @@ from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
-from . import CompareError, bands, plot, tables
+from . import CompareError, bands, imb, plot, tables
 from .measure import measure
 from .peers import PACKAGES, Peers
 from .publish import publish, replace_section
 from .results import LIMIT, OURS, YARDSTICK_TESTS, Results, Role, Row, parse_output
-from .suites import SUITES, Contender, select, sweep_contenders, yardstick_contenders
+from .suites import (
+    SUITES,
+    Contender,
+    imb_contenders,
+    select,
+    sweep_contenders,
+    yardstick_contenders,
+)
 
 LATENCY, BANDWIDTH = Row("latency", 8, "us"), Row("bandwidth", 4096, "GB/s")
 
@@ -85,6 +92,24 @@ class Ratios(unittest.TestCase):
             example().write(Path(folder, "host.csv"))
             self.assertEqual(Results.read(Path(folder, "host.csv")), example())
 
+    def test_intel_s_tables_give_a_rate_or_the_slowest_rank_s_time(self) -> None:
+        output = """# Benchmarking Unidir_put
+            #    MODE: AGGREGATE
+            #bytes #repetitions t[usec] Mbytes/sec
+            0 2 0.39 0.00
+            8 2 1.91 4.18
+            # Benchmarking Ibcast_pure
+            #bytes #repetitions t_min[usec] t_max[usec] t_avg[usec]
+            0 2 0.06 0.12 0.09
+            8 2 0.83 0.98 0.90
+            16 time-out.; Time limit exceeded
+            # Benchmarking Barrier
+            #repetitions t_min[usec] t_max[usec] t_avg[usec]
+            5 0.51 0.52 0.51
+            # All processes entering"""
+        rows = [("unidir_put/aggregate", 8, "MB/s"), ("ibcast", 8, "us"), ("barrier", 0, "us")]
+        self.assertEqual(imb.parse_output(output), dict(zip(rows, [4.18, 0.98, 0.52])))
+
     def test_only_figures_are_taken_from_the_output(self) -> None:
         output = "test,memory,bytes,value,unit\nwarning\n\0latency,host,8,2,us\nrate,host,8,nan,x\n"
         self.assertEqual(parse_output(output), {LATENCY: 2})
@@ -153,6 +178,21 @@ class Commands(unittest.TestCase):
         entrants = sweep_contenders(SUITES["host"], self.prefix, self.peers, tests, [])
         bench = "-n 2 rankwire bench --memory host --tests copy --csv"
         self.assertEqual(self.jobs(entrants), ["-n 2 sweep --tests pingpong,processes", bench])
+
+    def test_intel_s_binary_runs_on_us_and_on_intel_mpi_over_loopback(self) -> None:
+        (self.prefix / "bin/IMB-MPI1").touch()
+        peers = Peers(
+            self.prefix, {"mpich": "none", "libfabric": "none", "intel": str(self.prefix)}
+        )
+        ours, intel = imb_contenders(SUITES["imb-tcp"], self.prefix, peers, ["ping*"], "8-64K")
+        self.assertIn("--replace-mpi", ours.command)
+        self.assertEqual(
+            self.jobs([ours]), ["-n 2 IMB-MPI1 -npmin 2 -msglog 3:16 pingpong pingping"]
+        )
+        self.assertEqual(intel.command[-9:], ours.command[-9:])
+        self.assertEqual(intel.environment["FI_TCP_IFACE"], "lo")
+        with self.assertRaisesRegex(CompareError, "one range"):
+            imb_contenders(SUITES["imb"], self.prefix, peers, None, "8,100")
 
     def test_a_gpu_suite_gives_each_rank_its_memory_and_has_only_its_own_tests(self) -> None:
         entrants = yardstick_contenders("mixed", self.prefix, self.peers, ["rate"])
