@@ -9,7 +9,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
-use rankwire::file::raw::{Mode, RawFile, SharedPointer};
+use rankwire::file::raw::{Mode, RawFile, SharedPointer, Sieving};
 
 use self::view::Cursor;
 use crate::abi::*;
@@ -23,6 +23,14 @@ use crate::request::{Origin, Work};
 
 /// The hints that take effect: the bytes in an aggregator's domain, and the number of aggregators.
 const HINTS: [&str; 2] = ["cb_buffer_size", "cb_nodes"];
+
+/// ROMIO's hint for data sieving in writes, and its values.
+const SIEVING_HINT: &str = "romio_ds_write";
+const SIEVING: [(&str, Sieving); 3] = [
+    ("automatic", Sieving::Automatic),
+    ("enable", Sieving::Enabled),
+    ("disable", Sieving::Disabled),
+];
 
 /// What programs put before a path to tell other libraries which driver to use.
 const DRIVERS: [&str; 7] = ["ufs:", "nfs:", "lustre:", "gpfs:", "xfs:", "panfs:", "beegfs:"];
@@ -76,16 +84,20 @@ fn mode_of(amode: i32) -> Result<Mode> {
 }
 
 impl File {
-    /// A collective. A hint whose value is no positive number is ignored, as the standard allows.
+    /// A collective. A hint whose value makes no sense is ignored, as the standard allows.
     fn take_hints(&self, given: &Info) -> Result {
         let mut hints = *lock(&self.hints);
+        let value = |key: &str| {
+            let (_, value) = given.iter().find(|it| it.0 == key.as_bytes())?;
+            str::from_utf8(value.trim_ascii()).ok()
+        };
         for (hint, key) in hints.iter_mut().zip(HINTS) {
-            let value = given.iter().find(|it| it.0 == key.as_bytes());
-            let number = value.and_then(|it| str::from_utf8(&it.1).ok()?.trim().parse().ok());
-            *hint = number.unwrap_or(*hint);
+            *hint = value(key).and_then(|it| it.parse().ok()).unwrap_or(*hint);
         }
         *lock(&self.hints) = hints;
-        Ok(self.raw.set_aggregation(hints)?)
+        let word = value(SIEVING_HINT).unwrap_or_default();
+        let sieving = SIEVING.into_iter().find(|it| it.0.eq_ignore_ascii_case(word));
+        Ok(self.raw.set_hints(hints, sieving.map_or(Sieving::Unchanged, |it| it.1))?)
     }
 
     /// A collective, which fails on every rank if `own` has on any.
@@ -129,7 +141,7 @@ pub fn file_open(
     let raw = RawFile::open(&ranks, &path_of(&name), mode)?;
     raw.compare("opening a file", amode)?;
     let file = File {
-        shared: SharedPointer::new(raw.ranks_in_turn())?,
+        shared: SharedPointer::new(raw.ranks_in_turn(), mode.writes)?,
         raw,
         parent: comm.into(),
         name,
@@ -196,6 +208,7 @@ pub fn file_get_info(file: Handle, hints_in_use: Ptr<Handle>) -> Result {
     let values = HINTS.into_iter().zip(file.raw.aggregation());
     let mut hints: Info =
         values.map(|(key, value)| (key.into(), value.to_string().into())).collect();
+    hints.push((SIEVING_HINT.into(), if file.raw.sieves() { "enable" } else { "disable" }.into()));
     hints.extend([(b"filename".into(), file.name.clone()), info::memory_kinds()]);
     hints.retain(|(_, value)| value.len() < MAX_INFO_VAL as usize);
     info::INFOS.publish(hints, hints_in_use)

@@ -9,15 +9,27 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Mutex, OnceLock, PoisonError, RwLock};
 
-use rustix::fs::OFlags;
+use rustix::fs::{FallocateFlags, OFlags};
 use rustix::io::Errno;
 
 use super::raw::{Direction, Mode};
 use crate::{Error, Result};
 
+const EXT4: u32 = 0xef53;
+/// With it: XFS, Btrfs, tmpfs, overlayfs, ZFS and F2FS.
+const LOCAL: [u32; 7] =
+    [EXT4, 0x5846_5342, 0x9123_683e, 0x0102_1994, 0x794c_7630, 0x2fc1_2fc1, 0xf2f5_2010];
+
+/// On ext4, a write of this length is a fifth faster if its blocks are allocated in one call first.
+const LONG_WRITE: usize = 1 << 20;
+
 pub(super) struct Disk {
     pub path: PathBuf,
     pub mode: Mode,
+    /// The descriptor may allow it even if the mode does not.
+    pub is_readable: bool,
+    /// The type of the file system, if it is a regular file that may be written.
+    file_system: Option<u32>,
     /// `None` once it is closed.
     file: RwLock<Option<fs::File>>,
     is_dirty: AtomicBool,
@@ -39,19 +51,43 @@ impl Disk {
         flags.set(OFlags::CREATE, mode.creates);
         flags.set(OFlags::EXCL, mode.creates && mode.must_be_new);
         flags.set(OFlags::TRUNC, mode.truncates);
-        let open = || {
-            let file =
-                fs::File::from(rustix::fs::open(path, flags | OFlags::CLOEXEC, 0o666.into())?);
-            if file.metadata()?.is_dir() {
+        let open_with = |flags| rustix::fs::open(path, flags | OFlags::CLOEXEC, 0o666.into());
+        let mut is_readable = true;
+        let mut open = || {
+            // Sieving reads a file that the program only writes, if its permissions allow.
+            let for_sieving =
+                (!mode.reads).then(|| open_with(flags & !OFlags::RWMODE | OFlags::RDWR));
+            let file = fs::File::from(match for_sieving {
+                None => open_with(flags),
+                Some(Err(Errno::ACCESS | Errno::PERM)) => {
+                    open_with(flags).inspect(|_| is_readable = false)
+                }
+                Some(opened) => opened,
+            }?);
+            let kind = file.metadata()?.file_type();
+            if kind.is_dir() {
                 return Err(Errno::ISDIR.into());
             }
+            let file_system = (mode.writes && kind.is_file()).then(|| rustix::fs::fstatfs(&file));
+            let file_system = file_system.and_then(|it| Some(it.ok()?.f_type as u32));
             // The program may change its folder before the file is synced or deleted.
-            Ok((file, std::path::absolute(path)?))
+            Ok((file, file_system, std::path::absolute(path)?))
         };
-        let (file, path) = open().map_err(|error| Error::of_file("open", path, &error))?;
+        let (file, file_system, path) =
+            open().map_err(|error| Error::of_file("open", path, &error))?;
         let (is_dirty, is_new) = (mode.creates.into(), mode.creates.into());
         let (sync_failure, turn) = Default::default();
-        Ok(Self { path, mode, file: Some(file).into(), is_dirty, is_new, sync_failure, turn })
+        Ok(Self {
+            path,
+            mode,
+            is_readable,
+            file_system,
+            file: Some(file).into(),
+            is_dirty,
+            is_new,
+            sync_failure,
+            turn,
+        })
     }
 
     fn call<T>(&self, action: &str, call: impl FnOnce(&fs::File) -> io::Result<T>) -> Result<T> {
@@ -68,7 +104,23 @@ impl Disk {
 
     /// Goes on after a short write, so that its cause is what the next call reports.
     pub fn write(&self, offset: u64, bytes: &[u8]) -> Result<()> {
-        self.change("write", |file| file.write_all_at(bytes, offset))
+        self.change("write", |file| {
+            if bytes.len() >= LONG_WRITE && self.file_system == Some(EXT4) {
+                // If this fails for a reason that matters, so does the write.
+                _ = rustix::fs::fallocate(
+                    file,
+                    FallocateFlags::KEEP_SIZE,
+                    offset,
+                    bytes.len() as u64,
+                );
+            }
+            file.write_all_at(bytes, offset)
+        })
+    }
+
+    /// Writes ranges of `bytes`, which stand for the file from `start` on.
+    pub fn write_each(&self, start: u64, bytes: &[u8], ranges: &[Range<usize>]) -> Result<()> {
+        ranges.iter().try_for_each(|it| self.write(start + it.start as u64, &bytes[it.clone()]))
     }
 
     /// Gives the number of bytes, which is less only at the end of the file.
@@ -85,6 +137,11 @@ impl Disk {
             }
             Ok(done)
         })
+    }
+
+    /// Whether it is a file of this node's own, where a lock is sure to work and costs little.
+    pub fn is_local(&self) -> bool {
+        self.file_system.is_some_and(|it| LOCAL.contains(&it))
     }
 
     pub fn ends_early(&self, needed: u64) -> Error {
@@ -155,7 +212,7 @@ impl Disk {
                 l_len: range.len() as _,
                 l_pid: 0,
             };
-            self.call("take the lock that atomic mode needs on", |file| {
+            self.call("take the lock that atomic mode and romio_ds_write need on", |file| {
                 // SAFETY: the command takes this struct.
                 while unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &lock) } != 0 {
                     Some(io::Error::last_os_error())

@@ -26,6 +26,7 @@ mod disk;
 mod pointer;
 #[doc(hidden)]
 pub mod raw;
+mod sieve;
 mod transfer;
 mod two_phase;
 

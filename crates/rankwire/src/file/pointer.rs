@@ -9,20 +9,34 @@ use crate::{Communicator, Result, SharedBuffer};
 
 /// It lies in a window of the first rank, so it needs neither a file of its own nor file locks.
 /// Making and dropping it are collectives.
-pub struct SharedPointer(Mutex<Window<SharedBuffer<u64>>>);
+pub struct SharedPointer(Mutex<Home>);
+
+enum Home {
+    /// The node's ranks reach it with no help from the first.
+    Mapped(Window<SharedBuffer<u64>>),
+    /// This costs an eighth as much to make, and each use of it is a message.
+    Private(Window<Vec<u64>>),
+}
 
 const PLACE: (usize, usize) = (0, 0);
 
 impl SharedPointer {
-    pub fn new(ranks: &Communicator) -> Result<Self> {
+    /// Programs append to logs through the pointer, and hardly ever read through it.
+    pub fn new(ranks: &Communicator, is_for_writing: bool) -> Result<Self> {
+        if !is_for_writing {
+            return Ok(Self(Home::Private(ranks.window(vec![0])?).into()));
+        }
         let memory = SharedBuffer::new(1);
         super::transfer::agree(ranks, memory.as_ref().map(drop).map_err(Clone::clone))?;
-        Ok(Self(ranks.window(memory?)?.into()))
+        Ok(Self(Home::Mapped(ranks.window(memory?)?).into()))
     }
 
     fn with(&self, access: impl FnOnce(&Epoch<'_, u64>) -> Result<u64>) -> Result<u64> {
-        let mut window = self.0.lock().unwrap_or_else(PoisonError::into_inner);
-        let epoch = window.lock_shared(PLACE.0)?;
+        let mut home = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let epoch = match &mut *home {
+            Home::Mapped(window) => window.lock_shared(PLACE.0)?,
+            Home::Private(window) => window.lock_shared(PLACE.0)?,
+        };
         access(&epoch).and_then(|old| epoch.end().map(|()| old))
     }
 

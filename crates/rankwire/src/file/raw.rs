@@ -52,6 +52,16 @@ pub enum Scope {
     Collective,
 }
 
+/// Whether writes may take in the gaps between small blocks, for which every write takes a lock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Sieving {
+    Unchanged,
+    /// Only on a file system of the node's own.
+    Automatic,
+    Enabled,
+    Disabled,
+}
+
 /// The bytes of a file that a rank sees. Positions count only those.
 #[derive(Clone, Debug)]
 pub struct View {
@@ -125,7 +135,8 @@ impl RawFile {
         let disk = first.or(other).expect("each rank has opened it in one step");
         let aggregation = Mutex::new(aggregation(&ranks, None, None)?);
         let (is_atomic, tags, spare) = Default::default();
-        let opened = Arc::new(Opened { ranks, disk, aggregation, is_atomic, tags, spare });
+        let sieves = can_all_sieve(&ranks, &disk, Sieving::Automatic)?.into();
+        let opened = Arc::new(Opened { ranks, disk, aggregation, is_atomic, sieves, tags, spare });
         Ok(Self { opened, independent: Queue::default(), collective: Queue::default() })
     }
 
@@ -185,12 +196,24 @@ impl RawFile {
     }
 
     /// A collective, in which the first rank's wishes count. A 0 leaves it to the library.
-    pub fn set_aggregation(&self, mut wishes: [usize; 2]) -> Result<()> {
+    pub fn set_hints(&self, [domain, count]: [usize; 2], sieving: Sieving) -> Result<()> {
+        let mut wishes = [domain, count, sieving as usize];
         self.ranks_in_turn().broadcast(&mut wishes, 0)?;
-        let [domain, count] = wishes.map(|it| (it > 0).then_some(it));
+        let changes = [Sieving::Automatic, Sieving::Enabled, Sieving::Disabled];
+        if let Some(sieving) = changes.into_iter().find(|it| *it as usize == wishes[2]) {
+            // No rank may sieve while another writes with no lock, so all stop before any changes.
+            self.drain();
+            let sieves = can_all_sieve(&self.opened.ranks, &self.opened.disk, sieving)?;
+            self.opened.sieves.store(sieves, Relaxed);
+        }
+        let [domain, count, _] = wishes.map(|it| (it > 0).then_some(it));
         let new = aggregation(&self.opened.ranks, domain, count)?;
         *self.opened.aggregation.lock().unwrap_or_else(PoisonError::into_inner) = new;
         Ok(())
+    }
+
+    pub fn sieves(&self) -> bool {
+        self.opened.sieves.load(Relaxed)
     }
 
     pub fn is_atomic(&self) -> bool {
@@ -199,6 +222,7 @@ impl RawFile {
 
     /// A collective.
     pub fn set_atomic(&self, is_atomic: bool) -> Result<()> {
+        self.drain();
         self.compare("setting atomic mode", is_atomic)?;
         self.opened.is_atomic.store(is_atomic, Relaxed);
         Ok(())
@@ -290,6 +314,16 @@ impl Drop for RawFile {
 
 fn lend(buffer: &mut impl BufferMut, direction: Direction) -> Result<Loan> {
     if direction == Direction::Read { buffer.lend_spread_mut() } else { buffer.lend_spread() }
+}
+
+fn can_all_sieve(ranks: &Communicator, disk: &Disk, wish: Sieving) -> Result<bool> {
+    if !disk.mode.writes {
+        return Ok(false);
+    }
+    let is_wanted = wish == Sieving::Enabled || wish == Sieving::Automatic && disk.is_local();
+    let mut all = u8::from(is_wanted && disk.is_readable);
+    ranks.allreduce(crate::collective::InPlace, &mut all, crate::collective::Op::Min)?;
+    Ok(all == 1)
 }
 
 fn aggregation(

@@ -1,5 +1,6 @@
 //! Carries out one read or write: straight from the buffer, or in two phases.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Mutex, PoisonError};
@@ -16,7 +17,7 @@ use crate::layout::error_of;
 use crate::progress::Step;
 use crate::{Communicator, Error, Result};
 
-/// Shorter blocks are read together with their gaps, which costs less than a system call for each.
+/// Shorter blocks are moved together with their gaps, which costs less than a system call for each.
 const SHORT_BLOCK: usize = 4 << 10;
 
 /// Whoever makes one keeps the loan's buffer until it has run.
@@ -36,6 +37,8 @@ pub(super) struct Opened {
     pub disk: Disk,
     pub aggregation: Mutex<Aggregation>,
     pub is_atomic: AtomicBool,
+    /// Whether writes may [sieve](super::sieve), and so must lock. All ranks agree.
+    pub sieves: AtomicBool,
     /// Keeps apart the messages by which threads copy to and from GPUs.
     pub tags: AtomicU32,
     /// The memory for domains, kept between calls.
@@ -80,6 +83,16 @@ impl Opened {
             self.together(transfer)
         };
         agree(&self.ranks, moved.as_ref().map(drop).map_err(Error::clone)).and(moved)
+    }
+
+    /// Runs a write within a range, under the lock that sieving needs. It must not wait for a peer.
+    pub fn guard(&self, range: Range<isize>, write: impl FnOnce() -> Result<()>) -> Result<()> {
+        // In atomic mode the whole transfer has the lock already.
+        if self.sieves.load(Relaxed) && !self.is_atomic.load(Relaxed) && !range.is_empty() {
+            self.disk.locked(Direction::Write, range, write)
+        } else {
+            write()
+        }
     }
 
     /// Checks a transfer, and waits for the GPU work on its buffer.
@@ -168,7 +181,7 @@ impl Opened {
 
     fn move_alone(&self, direction: Direction, access: &Layout, buffer: &Picked) -> Result<()> {
         let is_plain = is_plain(buffer);
-        let sieves = direction == Direction::Read
+        let sieves = (direction == Direction::Read || self.sieves.load(Relaxed))
             && !access.is_contiguous()
             && access.mean_block() < SHORT_BLOCK;
         if (!is_plain || sieves) && access.order() == Order::Ascending {
@@ -179,7 +192,7 @@ impl Opened {
             return two_phase.run(direction, vec![Outline::of(access)]);
         }
         let mut done = 0;
-        access.try_for_each_block(&mut |offset, len| {
+        let mut move_block = |offset, len| {
             let part = buffer.part(done, len);
             done += len;
             if !is_plain {
@@ -189,7 +202,11 @@ impl Opened {
                 return self.disk.write(offset as u64, part.span().bytes());
             }
             self.check_read(offset as u64, len, self.read_into(offset as u64, &part)?)
-        })
+        };
+        if is_plain && direction == Direction::Write {
+            return self.guard(access.touched(), || access.try_for_each_block(&mut move_block));
+        }
+        access.try_for_each_block(&mut move_block)
     }
 
     fn read_into(&self, offset: u64, buffer: &Picked) -> Result<usize> {

@@ -5,12 +5,15 @@
 
 use std::ops::Range;
 use std::sync::PoisonError;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rankwire_core::file::{Aggregation, Outline, Piece, Round, covered};
 use rankwire_core::{Layout, RequestId};
 
 use super::background::{no_thread, thread};
+use super::disk::Disk;
 use super::raw::Direction;
+use super::sieve;
 use super::transfer::Opened;
 use crate::buffer::{Loan, Picked, host_span};
 use crate::layout::error_of;
@@ -22,8 +25,7 @@ const LAYOUT_TAG: u32 = 0;
 const DATA_TAG: u32 = 1;
 pub(super) const FIRST_FREE_TAG: u32 = 2;
 
-/// A read takes in gaps of up to this many bytes. A write never touches one, since another rank may
-/// be writing there.
+/// A read takes in gaps of up to this many bytes.
 const READ_GAP: usize = 32 << 10;
 
 pub(super) struct TwoPhase<'a> {
@@ -125,14 +127,20 @@ impl TwoPhase<'_> {
     }
 
     fn access_disk(&self, direction: Direction, share: &Share, domain: &mut [u8]) -> Result<()> {
-        share.ranges.iter().try_for_each(|range| {
-            let (offset, bytes) = (share.start + range.start as u64, &mut domain[range.clone()]);
-            match direction {
-                Direction::Write => self.file.disk.write(offset, bytes),
-                Direction::Read => {
-                    self.file.check_read(offset, range.len(), self.file.disk.read(offset, bytes)?)
-                }
-            }
+        let (file, Share { start, ranges, .. }) = (self.file, share);
+        let Some((first, last)) = ranges.first().zip(ranges.last()) else { return Ok(()) };
+        if direction == Direction::Write {
+            let [first, end] = [first.start, last.end].map(|it| *start as isize + it as isize);
+            let write = if file.sieves.load(Relaxed) { sieve::write } else { Disk::write_each };
+            return file.guard(first..end, || write(&file.disk, *start, domain, ranges));
+        }
+        ranges.iter().try_for_each(|range| {
+            let offset = start + range.start as u64;
+            file.check_read(
+                offset,
+                range.len(),
+                file.disk.read(offset, &mut domain[range.clone()])?,
+            )
         })
     }
 
