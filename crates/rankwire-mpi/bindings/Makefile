@@ -27,10 +27,11 @@ standard/%.mod: %.F90 $(wildcard *.inc) standard/constants.inc standard/mpi_f08_
 mpif.h: standard/constants.inc addresses.inc callbacks.inc functions.inc
 	cat $^ >$@
 
+# It is never unloaded, since libmpi_abi.so.1 keeps pointers to its functions.
 libmpi.so.12: mpich.o libmpi_abi.so.1
-	$(LINK) $^
+	$(LINK) -Wl,-z,nodelete $^
 
-libmpifort.so.12: mpich/fortran.o $(subst %,mpich,$(TYPES)) libmpi.so.12
+libmpifort.so.12: mpich/fortran.o $(subst %,mpich,$(TYPES)) libmpi.so.12 libmpi_abi.so.1
 	$(LINK) $^
 
 librankwire_fortran.so.1: standard/fortran.o $(subst %,standard,$(TYPES)) libmpi_abi.so.1

@@ -77,21 +77,28 @@ static MPI_Datatype first_elements(const struct descriptor *array, MPI_Count ele
 }
 
 struct section {
+    /* It is gone once the call has returned. */
     const struct descriptor *array;
-    /* What the call is given. */
-    void *address;
+    /* Where the section starts, and what the call is given: that, or a packed copy. */
+    void *base, *address;
     int has_gaps, is_written;
     MPI_Datatype datatype;
+    MPI_Count packed_bytes;
 };
 
+static void pack(struct section *section) {
+    CALL(Pack_c)(section->base, 1, section->datatype, section->address, section->packed_bytes,
+                 &(MPI_Count){0}, MPI_COMM_SELF);
+}
+
+static void unpack(struct section *section) {
+    if (!section->is_written) return;
+    CALL(Unpack_c)(section->address, section->packed_bytes, &(MPI_Count){0}, section->base, 1,
+                   section->datatype, MPI_COMM_SELF);
+}
+
 static void close_gapped(struct section *section) {
-    const struct descriptor *array = section->array;
-    if (section->address != array->base) {
-        if (section->is_written)
-            CALL(Unpack_c)(section->address, bytes_of(array), &(MPI_Count){0}, array->base, 1,
-                           section->datatype, MPI_COMM_SELF);
-        free(section->address);
-    }
+    if (section->address != section->base) unpack(section), free(section->address);
     CALL(Type_free)(&section->datatype);
 }
 
@@ -101,7 +108,7 @@ INLINE void close_section(struct section *section) {
 
 /* Makes NAME_s. */
 #define SECTION(name) \
-    __attribute__((cleanup(close_section))) struct section name##_s = {name, name->base, has_gaps(name), 0, MPI_DATATYPE_NULL}
+    __attribute__((cleanup(close_section))) struct section name##_s = {name, name->base, name->base, has_gaps(name), 0, MPI_DATATYPE_NULL}
 
 /* Gives a section the datatype of `count` items, if whole elements of it consist of such. */
 static int describe(struct section *section, MPI_Count count, MPI_Datatype item) {
@@ -133,15 +140,35 @@ static void pack_section(struct section *section, int is_written) {
     MPI_Count bytes = bytes_of(array);
     section->datatype = first_elements(array, bytes / array->element_size, array->element_size,
                                        MPI_BYTE);
-    section->address = allocate(bytes, 1), section->is_written = is_written;
-    CALL(Pack_c)(array->base, 1, section->datatype, section->address, bytes, &(MPI_Count){0},
-                 MPI_COMM_SELF);
+    section->address = allocate(bytes, 1), section->packed_bytes = bytes;
+    section->is_written = is_written;
+    pack(section);
 }
 
-/* Says whether the call can go ahead. A packed copy lasts only until it returns. */
+/* Says whether the call can go ahead. A packed copy lasts until it returns, or as below. */
 INLINE int make_dense(struct section *section, int is_used_later, int is_written) {
     if (section->has_gaps && !is_used_later) pack_section(section, is_written);
     return !section->has_gaps || !is_used_later;
+}
+
+/* See src/request/staging.rs. */
+struct staging {
+    struct section *section;
+    void (*pack)(struct section *), (*unpack)(struct section *), (*free)(struct section *);
+};
+int rankwire_stage_section(MPI_Fint *request, struct staging staging);
+
+static void free_staged(struct section *section) {
+    section->is_written = 0;
+    close_gapped(section), free(section);
+}
+
+/* Leaves a packed copy to the request of a collective that has been made. */
+INLINE void leave_to_request(struct section *section, MPI_Fint *request, MPI_Fint *code) {
+    if (section->address == section->base || *code != MPI_SUCCESS) return;
+    struct section *kept = memcpy(allocate(1, sizeof *section), section, sizeof *section);
+    section->datatype = MPI_DATATYPE_NULL;
+    if (rankwire_stage_section(request, (struct staging){kept, pack, unpack, free_staged})) *code = MPI_ERR_OTHER;
 }
 
 static void refuse_section(MPI_Comm comm, MPI_Fint *ierror) {

@@ -52,12 +52,12 @@ BITS_BY(amode_out, EACH_amode, BIT_OUT)
 /* A negative rank or tag that MPICH refuses must not pass for one of the standard's constants. */
 #define NUMBER(set, refused, stays_refused)                   \
     INLINE int set##_in(int value) {                          \
-        if (__builtin_expect(value >= 0, 1)) return value;    \
+        if (LIKELY(value >= 0)) return value;                 \
         switch (value) { EACH_##set(CASE_IN) }                \
         return value == refused ? stays_refused : value;      \
     }                                                         \
     INLINE int set##_out(int value) {                         \
-        if (__builtin_expect(value >= 0, 1)) return value;    \
+        if (LIKELY(value >= 0)) return value;                 \
         switch (value) { EACH_##set(CASE_OUT) }               \
         return value;                                         \
     }
@@ -71,13 +71,18 @@ static int code_in(int code) {
     return code >= MPICH_ERR_LASTCODE ? code - ADDED_CODES_SHIFT : error_in(code);
 }
 
-static __attribute__((noinline)) int failure_out(int code) {
+COLD int failure_out(int code) {
     int is_added = code >= MPI_ERR_LASTCODE && code < MPICH_ERR_LASTCODE;
     return is_added ? code + ADDED_CODES_SHIFT : error_out(code);
 }
 
 INLINE int code_out(int code) {
-    return __builtin_expect(code == MPI_SUCCESS, 1) ? code : failure_out(code);
+    return LIKELY(code == MPI_SUCCESS) ? code : failure_out(code);
+}
+
+__attribute__((constructor)) static void lend_codes_to_the_library(void) {
+    void rankwire_set_mpich_codes(int translate(int));
+    rankwire_set_mpich_codes(failure_out);
 }
 
 /* Handles. One that the program has made is the integer that MPI_Comm_toint and its like give. */
@@ -96,33 +101,70 @@ INLINE intptr_t made_in(int kind, int handle) {
     return (intptr_t)rankwire_from_int(kind, handle);
 }
 
+/* KIND_word and KIND_int convert any handle. */
 #define HANDLE(kind, type, linkage)                                          \
     linkage intptr_t kind##_word(int handle) {                               \
         switch (handle) { EACH_##kind(CASE_IN) }                             \
         return made_in(kind##_number, handle);                               \
     }                                                                        \
-    static inline int kind##_out(type handle) {                              \
+    linkage int kind##_int(type handle) {                                    \
         switch ((intptr_t)handle) { EACH_##kind(CASE_OUT) }                  \
         return rankwire_to_int(kind##_number, handle);                       \
     }
-#define PLAIN_HANDLE(kind, type, linkage) \
-    HANDLE(kind, type, linkage) INLINE type kind##_in(int handle) { return (type)kind##_word(handle); }
-PLAIN_HANDLE(Comm, MPI_Comm, static inline) PLAIN_HANDLE(Request, MPI_Request, static inline)
-PLAIN_HANDLE(Errhandler, MPI_Errhandler, static) PLAIN_HANDLE(Group, MPI_Group, static)
-PLAIN_HANDLE(Info, MPI_Info, static) PLAIN_HANDLE(Message, MPI_Message, static)
-PLAIN_HANDLE(Op, MPI_Op, static) PLAIN_HANDLE(Session, MPI_Session, static)
-PLAIN_HANDLE(Win, MPI_Win, static inline) PLAIN_HANDLE(X_Stream, MPIX_Stream, static)
-HANDLE(Datatype, MPI_Datatype, static __attribute__((noinline)))
+#define HANDLE_OUT(kind, type, linkage) \
+    HANDLE(kind, type, linkage) INLINE int kind##_out(type handle) { return kind##_int(handle); }
+#define PLAIN_HANDLE(kind, type) \
+    HANDLE_OUT(kind, type, static) INLINE type kind##_in(int handle) { return (type)kind##_word(handle); }
+PLAIN_HANDLE(Errhandler, MPI_Errhandler) PLAIN_HANDLE(Group, MPI_Group) PLAIN_HANDLE(Info, MPI_Info)
+PLAIN_HANDLE(Message, MPI_Message) PLAIN_HANDLE(Session, MPI_Session)
+PLAIN_HANDLE(X_Stream, MPIX_Stream)
 
-/* Most predefined datatypes differ in their last byte, and the top bit tells the pairs apart. */
-#define PLACE_OF(handle) (((handle) & 0x7f) | ((unsigned)(handle) >> 24 & 0x80))
-#define ENTRY(theirs, ours) [PLACE_OF(theirs)] = {theirs, (intptr_t)ours},
+/* The other kinds are on the path of small messages. KIND_quick makes no call, and gives 0 if it cannot tell. */
+HANDLE_OUT(Comm, MPI_Comm, COLD) HANDLE_OUT(Win, MPI_Win, COLD) HANDLE_OUT(Op, MPI_Op, COLD)
+HANDLE_OUT(Datatype, MPI_Datatype, COLD) HANDLE_OUT(Request, MPI_Request, NOT_INLINE)
 
-INLINE MPI_Datatype Datatype_in(int handle) {
-    static const struct { int theirs, ours; } table[256] = {EACH_Datatype(ENTRY)};
-    int is_predefined = table[PLACE_OF(handle)].theirs == handle;
-    return (MPI_Datatype)(__builtin_expect(is_predefined, 1) ?
-                          table[PLACE_OF(handle)].ours : Datatype_word(handle));
+/* A handle that the program has made is in the cache, unless another has taken its place. */
+INLINE intptr_t cached(size_t kind, int handle) {
+    intptr_t found = __atomic_load_n(recent(kind, handle), __ATOMIC_RELAXED);
+    return LIKELY((int)found == handle) ? found : 0;
+}
+
+INLINE intptr_t Comm_quick(int handle) {
+    if (LIKELY(handle == MPICH_COMM_WORLD)) return (intptr_t)MPI_COMM_WORLD;
+    return handle == MPICH_COMM_SELF ? (intptr_t)MPI_COMM_SELF : cached(Comm_number, handle);
+}
+
+INLINE intptr_t Win_quick(int handle) { return cached(Win_number, handle); }
+
+/* Predefined datatypes and operators differ in their last byte, except the few that are negative. */
+#define ENTRY(theirs, ours) [theirs < 0 ? 255 : theirs & 255] = {theirs, (intptr_t)ours},
+#define TABLE(kind)                                                                       \
+    INLINE intptr_t kind##_quick(int handle) {                                            \
+        static const struct { int theirs, ours; } table[256] = {EACH_##kind(ENTRY)};      \
+        if (!LIKELY(table[handle & 255].theirs == handle)) return cached(kind##_number, handle); \
+        intptr_t ours = table[handle & 255].ours;                                         \
+        /* An empty place could match only the handle 0, whose place the null handle has. */ \
+        if (!ours) __builtin_unreachable();                                               \
+        return ours;                                                                      \
+    }
+TABLE(Datatype) TABLE(Op)
+
+#define QUICK_HANDLE(kind) \
+    INLINE MPI_##kind kind##_in(int handle) { return (MPI_##kind)(kind##_quick(handle) ?: kind##_word(handle)); }
+QUICK_HANDLE(Comm) QUICK_HANDLE(Win) QUICK_HANDLE(Datatype) QUICK_HANDLE(Op)
+
+/*
+ * In src/request/handles.rs, this bit and the top one mark a send that ended as it was posted. The
+ * rest of its handle is its status, which the standard leaves undefined, so it is not looked up.
+ */
+enum { SENT = 1 << 29 };
+_Static_assert(MPICH_REQUEST_NULL & SENT, "one test sets both apart from other requests");
+
+INLINE MPI_Request Request_in(int handle) {
+    if (handle & SENT)
+        return LIKELY(handle != MPICH_REQUEST_NULL) ? (MPI_Request)(INTPTR_MIN | handle) : MPI_REQUEST_NULL;
+    intptr_t found = __atomic_load_n(recent(Request_number, handle), __ATOMIC_RELAXED);
+    return (MPI_Request)(LIKELY((int)found == handle) ? found : Request_word(handle));
 }
 
 /* A file's handle is a pointer in both. */
@@ -134,8 +176,10 @@ static MPI_File file_from_int(int file) { return file ? rankwire_from_int(File_n
 /* Buffers. MPI_IN_PLACE and MPI_BUFFER_AUTOMATIC have the other sign. */
 
 INLINE void *buffer_in(const void *buffer) {
-    return (void *)((uintptr_t)buffer >= (uintptr_t)MPICH_BUFFER_AUTOMATIC ?
-                    -(uintptr_t)buffer : (uintptr_t)buffer);
+    if (LIKELY((uintptr_t)buffer < (uintptr_t)MPICH_BUFFER_AUTOMATIC)) return (void *)buffer;
+    /* This keeps the compiler from working out both cases, which costs more than the branch. */
+    __asm__ volatile("");
+    return (void *)-(uintptr_t)buffer;
 }
 
 static void buffer_out(void **buffer) {
@@ -150,7 +194,10 @@ typedef struct {
 } mpich_status;
 
 #define IS_WANTED(status) ((uintptr_t)(status) > MPICH_STATUS_IGNORE)
-#define UNSET_STATUS ((MPI_Status){.MPI_SOURCE = UNSET(int), .MPI_ERROR = UNSET(int)})
+
+INLINE void unset_status(MPI_Status *status) {
+    memcpy(status, (const int[4]){UNSET(int), 0, UNSET(int), 0}, sizeof(int[4]));
+}
 
 /* The error may never have been set, so it is left out. */
 INLINE MPI_Status status_in(const mpich_status *status) {
@@ -166,6 +213,38 @@ INLINE void status_out(mpich_status *to, const MPI_Status *status) {
     to->tag = tag_out(status->MPI_TAG);
     to->bytes_low = status->MPI_internal[1];
     to->bytes_high_and_cancelled = (unsigned)status->MPI_internal[2] << 1 | (status->MPI_internal[0] != 0);
+}
+
+/* The arrays of MPI_Waitall and its like, which are long enough for a loop's own cost to matter. */
+
+#define UNROLLED _Pragma("GCC unroll 4") for (int64_t i = 0; i < length; i++)
+
+NOT_INLINE void Requests_in(MPI_Request *to, const int *handles, int64_t length) {
+    UNROLLED to[i] = Request_in(handles[i]);
+}
+
+/* No call changes a handle in an array, except to the null one. */
+NOT_INLINE void Requests_out(int *to, const MPI_Request *requests, int64_t length) {
+    UNROLLED {
+        if (LIKELY(requests[i] == MPI_REQUEST_NULL)) to[i] = MPICH_REQUEST_NULL;
+    }
+}
+
+NOT_INLINE void unset_statuses(MPI_Status *statuses, int64_t length) {
+    UNROLLED unset_status(statuses + i);
+}
+
+/* A status with no constant in it, of a message below 4 GiB that has succeeded, is only reordered. */
+NOT_INLINE void statuses_out(mpich_status *to, const MPI_Status *from, int64_t length) {
+    typedef uint64_t pair __attribute__((aligned(4), may_alias));
+    const MPI_Status *end = from + length;
+    _Pragma("GCC unroll 4") for (; from < end; from++, to++) {
+        const pair *fields = (const pair *)from;
+        uint64_t source_and_tag = fields[0], error_and_cancelled = fields[1], bytes = fields[2];
+        if (error_and_cancelled | (source_and_tag & 0x8000000080000000) | bytes >> 32) break;
+        ((pair *)to)[0] = bytes, ((pair *)to)[1] = source_and_tag, to->error = MPI_SUCCESS;
+    }
+    while (from < end) status_out(to++, from++);
 }
 
 static int copy_status(const void *from, void *to) {
@@ -285,6 +364,48 @@ static void adapt_T_event_free_cb_function(void (*tell)(void *, int, void *), vo
 static void adapt_T_event_dropped_cb_function(void (*tell)(MPI_Count, void *, int, int, void *),
         MPI_Count count, void *registration, int source, int safety, void *state) {
     tell(count, registration, source, safety_out(safety), state);
+}
+
+/* MPI 3 removed the datatypes MPI_LB and MPI_UB, which set the bounds of a struct. MPICH keeps them. */
+
+enum { MPICH_LB = 0x4c000010, MPICH_UB = 0x4c000011 };
+
+static int has_bound_markers(int count, const int *types) {
+    for (int i = 0; types && i < count; i++)
+        if (types[i] == MPICH_LB || types[i] == MPICH_UB) return 1;
+    return 0;
+}
+
+/* Makes the struct of the other members, and resizes it. */
+static int bounded_struct(int count, const int *lengths, const MPI_Aint *offsets, const int *types,
+                          int *made) {
+    /* The library raises the error for a null pointer. */
+    if (!lengths || !offsets || !made) return code_out(CALL(Type_commit)(NULL));
+    OWNED int *kept_lengths = allocate(count, sizeof(int));
+    OWNED MPI_Aint *kept_offsets = allocate(count, sizeof(MPI_Aint));
+    OWNED MPI_Datatype *kept_types = allocate(count, sizeof(MPI_Datatype));
+    MPI_Aint lb = INTPTR_MAX, ub = INTPTR_MIN, own_lb, own_extent;
+    int kept = 0;
+    for (int i = 0; i < count; i++) {
+        if (types[i] == MPICH_LB) {
+            if (lengths[i] > 0 && offsets[i] < lb) lb = offsets[i];
+        } else if (types[i] == MPICH_UB) {
+            if (lengths[i] > 0 && offsets[i] > ub) ub = offsets[i];
+        } else {
+            kept_lengths[kept] = lengths[i], kept_offsets[kept] = offsets[i];
+            kept_types[kept++] = Datatype_in(types[i]);
+        }
+    }
+    MPI_Datatype members, resized;
+    int code = CALL(Type_create_struct)(kept, kept_lengths, kept_offsets, kept_types, &members);
+    if (code != MPI_SUCCESS) return code_out(code);
+    CALL(Type_get_extent)(members, &own_lb, &own_extent);
+    if (lb == INTPTR_MAX) lb = own_lb;
+    if (ub == INTPTR_MIN) ub = own_lb + own_extent;
+    code = CALL(Type_create_resized)(members, lb, ub - lb, &resized);
+    CALL(Type_free)(&members);
+    if (code == MPI_SUCCESS) *made = Datatype_out(resized);
+    return code_out(code);
 }
 
 #define ABSENT(name) \

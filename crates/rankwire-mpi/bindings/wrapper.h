@@ -14,8 +14,17 @@ int rankwire_to_int(size_t kind, void *handle);
 void *rankwire_from_int(size_t kind, int integer);
 
 #define INLINE static inline __attribute__((always_inline, unused))
+#define NOT_INLINE static __attribute__((noinline))
+#define COLD static __attribute__((cold, noinline, unused))
+#define LIKELY(condition) __builtin_expect(!!(condition), 1)
 /* A tool may replace such a name, and then calls the other. */
 #define ALIAS(name, target) extern __typeof(target) name __attribute__((weak, alias(#target)))
+
+/* The cache of src/integers.rs, which has the newest handle whose low half is that integer. */
+INLINE intptr_t *recent(size_t kind, int integer) {
+    extern intptr_t rankwire_recent_handles[][2048];
+    return &rankwire_recent_handles[kind][(unsigned)(integer ^ integer >> 17) % 2048];
+}
 
 static void stop(const char *why) {
     fprintf(stderr, "rankwire: %s\n", why);
@@ -40,14 +49,17 @@ INLINE void free_owned(void *variable) {
 #define FOR_EACH(name) for (int64_t i = 0; i < name##_length; i++)
 
 /* Makes NAME_c, an array whose element i is `initial`. It is null unless the argument is given. */
-#define COPY_IN(type, name, is_given, length, initial)                                 \
+#define COPY_IN(type, name, is_given, length, initial) \
+    ROOM_FOR(type, name, is_given, length);            \
+    FOR_EACH(name) name##_c[i] = initial
+
+#define ROOM_FOR(type, name, is_given, length)                                         \
     int64_t name##_length = (is_given) ? (length) : 0;                                 \
     type name##_stack[__builtin_choose_expr(__builtin_constant_p(length), 1, 256)];    \
     OWNED type *name##_heap = name##_length > (int64_t)(sizeof name##_stack / sizeof(type)) \
                                   ? allocate(name##_length, sizeof(type))              \
                                   : NULL;                                              \
-    type *name##_c = !(is_given) ? NULL : name##_heap ? name##_heap : name##_stack;    \
-    FOR_EACH(name) name##_c[i] = initial
+    type *name##_c = !(is_given) ? NULL : name##_heap ? name##_heap : name##_stack
 
 #define COPY_OUT(type, name, convert) \
     FOR_EACH(name) if (name##_c[i] != UNSET(type)) name[i] = convert(name##_c[i])

@@ -4,7 +4,7 @@
 //! which set of constants it is from.
 
 use crate::c::{c_type, declaration, parameter_list};
-use crate::table::{self, Function, HANDLES, Parameter, prefixed};
+use crate::table::{self, Form, Function, HANDLES, Parameter, prefixed};
 use crate::wrapper::{Wrapper, attribute_key, can_wrap, gives_code, length};
 
 /// MPICH's constants, and for each set of them a list for the preprocessor.
@@ -72,28 +72,45 @@ fn mpich_type(base: &str) -> String {
     }
 }
 
+fn pass_status(wrapper: &mut Wrapper, function: &Function, parameter: &Parameter) {
+    let (name, len) = (parameter.name(), length(function, parameter));
+    if function.family.ends_with("_enqueue") {
+        wrapper.before += &format!("    if (IS_WANTED({name})) return refuse_late_status();\n");
+    }
+    wrapper.before += &format!("    ROOM_FOR(MPI_Status, {name}, IS_WANTED({name}), {len});\n");
+    wrapper.before += &if parameter.is_const || function.module == "status" {
+        format!("    if ({name}_c) *{name}_c = status_in({name});\n")
+    } else if parameter.is_array() {
+        format!("    unset_statuses({name}_c, {name}_length);\n")
+    } else {
+        format!("    if ({name}_c) unset_status({name}_c);\n")
+    };
+    if parameter.is_array() {
+        wrapper.after += &format!("    statuses_out({name}, {name}_c, {name}_length);\n");
+    } else if !parameter.is_const {
+        wrapper.after += &format!("    if ({name}_c) status_out({name}, {name}_c);\n");
+    }
+    wrapper.arguments.push(format!("{name}_c"));
+}
+
+fn pass_requests(wrapper: &mut Wrapper, function: &Function, parameter: &Parameter) {
+    let (name, len) = (parameter.name(), length(function, parameter));
+    wrapper.before += &format!("    ROOM_FOR(MPI_Request, {name}, {name}, {len});\n");
+    wrapper.before += &format!("    Requests_in({name}_c, {name}, {name}_length);\n");
+    if !parameter.is_const {
+        wrapper.after += &format!("    Requests_out({name}, {name}_c, {name}_length);\n");
+    }
+    wrapper.arguments.push(format!("{name}_c"));
+}
+
 fn pass(wrapper: &mut Wrapper, function: &Function, parameter: &Parameter) {
     let (name, base) = (parameter.name(), parameter.base);
     let set = if parameter.is_handle() { Some(base) } else { set_of(function, parameter) };
     match set {
+        Some("Request") if parameter.is_array() => pass_requests(wrapper, function, parameter),
         Some(set) if parameter.is_pointer() => wrapper.copy(function, parameter, set),
         Some(set) => wrapper.value(name, &c_type(base), &format!("{set}_in({name})")),
-        None if base == "Status" => {
-            let is_input = parameter.is_const || function.module == "status";
-            let initial =
-                if is_input { format!("status_in({name} + i)") } else { "UNSET_STATUS".to_owned() };
-            let (len, given) = (length(function, parameter), format!("IS_WANTED({name})"));
-            if function.family.ends_with("_enqueue") {
-                wrapper.before += &format!("    if ({given}) return refuse_late_status();\n");
-            }
-            wrapper.before +=
-                &format!("    COPY_IN(MPI_Status, {name}, {given}, {len}, {initial});\n");
-            if !parameter.is_const {
-                wrapper.after +=
-                    &format!("    FOR_EACH({name}) status_out({name} + i, {name}_c + i);\n");
-            }
-            wrapper.arguments.push(format!("{name}_c"));
-        }
+        None if base == "Status" => pass_status(wrapper, function, parameter),
         None if parameter.is_callback() => {
             wrapper.value(name, "void *", &format!("adapted(adapt_{base}, {name})"));
         }
@@ -127,6 +144,11 @@ fn body(function: &Function) -> String {
         _ => {}
     }
     let mut wrapper = Wrapper::default();
+    if function.name == "MPI_Type_create_struct" {
+        let all = function.all().map(Parameter::name).collect::<Vec<_>>().join(", ");
+        wrapper.first =
+            format!("    if (has_bound_markers(count, types)) return bounded_struct({all});\n");
+    }
     function.all().for_each(|parameter| pass(&mut wrapper, function, parameter));
     let on_success = match attribute_key(function) {
         Some(key) => format!("if (*flag) attribute_out({key}_c, attribute_val)"),
@@ -146,12 +168,54 @@ fn body(function: &Function) -> String {
     format!("{}    return {result};\n", wrapper.body(function, "rankwire_"))
 }
 
+/// Whether the library has an entry for it that gives MPICH's requests and error codes itself.
+pub fn has_own_entry(function: &Function) -> bool {
+    matches!(function.family, "Send" | "Recv" | "Sendrecv")
+        && function.form != Form::Persistent
+        && !function.name.ends_with("_c")
+}
+
+/// The body of such a function, which with the usual arguments has nothing to do afterwards, and so
+/// jumps to that entry. It leaves any others to `general`.
+fn quick_body(function: &Function, general: &str) -> String {
+    let names = function.all().map(Parameter::name).collect::<Vec<_>>().join(", ");
+    let require = |condition| format!("    if (!LIKELY({condition})) return {general}({names});\n");
+    let (mut checks, mut types, mut wrapper) = (String::new(), Vec::new(), Wrapper::default());
+    for parameter in function.all() {
+        let (name, base) = (parameter.name(), parameter.base);
+        let is_word = parameter.is_pointer() || parameter.is_handle();
+        types.push(if is_word { "void *" } else { "int" });
+        match base {
+            "Comm" | "Datatype" => {
+                checks += &format!("    void *{name}_c = (void *){base}_quick({name});\n");
+                checks += &require(format!("{name}_c"));
+                wrapper.arguments.push(format!("{name}_c"));
+            }
+            "Status" => {
+                checks.insert_str(0, &require(format!("!IS_WANTED({name})")));
+                wrapper.arguments.push("NULL".to_owned());
+            }
+            "Request" => wrapper.arguments.push(name.to_owned()),
+            _ => pass(&mut wrapper, function, parameter),
+        }
+    }
+    let (entry, types) = (format!("rankwire_mpich_{}", function.name), types.join(", "));
+    let (values, arguments) = (wrapper.first, wrapper.arguments.join(", "));
+    format!("    int {entry}({types});\n{checks}{values}    return {entry}({arguments});\n")
+}
+
 pub fn functions(functions: &[Function]) -> String {
     let mut text = String::new();
     for function in functions.iter().filter(|it| can_wrap(it)) {
         let all = function.parameters.iter().chain(&function.trailing);
         let list = parameter_list(all.map(|it| declaration(it, &mpich_type(it.base))).collect());
-        let (returns, name, body) = (mpich_type(function.returns), &function.name, body(function));
+        let (returns, name) = (mpich_type(function.returns), &function.name);
+        let mut body = body(function);
+        if has_own_entry(function) {
+            let general = format!("general_{name}");
+            text += &format!("NOT_INLINE {returns} {general}({list}) {{\n{body}}}\n");
+            body = quick_body(function, &general);
+        }
         text += &format!("{returns} P{name}({list}) {{\n{body}}}\nALIAS({name}, P{name});\n");
     }
     let is_absent = |name: &&str| functions.iter().all(|it| it.name != *name);

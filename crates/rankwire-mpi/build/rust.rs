@@ -1,5 +1,6 @@
 //! Writes the Rust constants, and the exported symbols that call the implementations.
 
+use crate::mpich::has_own_entry;
 use crate::table::{Constant, Form, Function, HANDLES, Parameter, prefixed};
 
 pub fn constants(constants: &[Constant]) -> String {
@@ -92,7 +93,7 @@ pub fn export(function: &Function) -> String {
         "conversion" => {
             format!("crate::integers::rankwire_from_int({}, {passed})", kind(function.returns))
         }
-        _ if function.returns != "int" || family.starts_with("X_Query") => call,
+        _ if function.returns != "int" || family.starts_with("X_Query") => call.clone(),
         _ => format!("crate::boundary::enter({name:?}, {comm}, || {call})"),
     };
     // A tool that replaces the MPI_ name calls the PMPI_ one, so neither may call the other.
@@ -102,6 +103,18 @@ pub fn export(function: &Function) -> String {
     let symbols = ["", "P", "rankwire_"].map(|p| {
         format!("#[unsafe(no_mangle)]\nextern \"C\" fn {p}{name}{signature} {{ do_{name}({arguments}) }}\n")
     });
+    let for_mpich = match (function.form, declared.len().saturating_sub(1)) {
+        _ if !has_own_entry(function) => None,
+        (Form::Immediate, last) => {
+            Some(format!("crate::integers::with_mpich_request(_p{last}.cast(), |_p{last}| {call})"))
+        }
+        _ => Some(call),
+    };
+    let for_mpich = for_mpich.map(|call| {
+        let body = format!("crate::boundary::enter({name:?}, {comm}, || {call})");
+        format!("#[unsafe(no_mangle)]\nextern \"C\" fn rankwire_mpich_{name}{signature} {{ crate::integers::mpich_code({body}) }}\n")
+    });
     format!("#[inline(never)]\nextern \"C\" fn do_{name}{signature} {{ {body} }}\n")
         + &symbols.concat()
+        + &for_mpich.unwrap_or_default()
 }

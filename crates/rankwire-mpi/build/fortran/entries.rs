@@ -153,7 +153,13 @@ fn with_sections(function: &Function, symbol: &str, inner: &str) -> String {
     let mut replace = |name: &str, new: String| {
         arguments.iter_mut().filter(|it| *it == name).for_each(|it| it.clone_from(&new));
     };
-    let is_used_later = function.has("request")
+    // A collective's request can keep a packed copy.
+    let is_staged = function.has("request") && function.module.starts_with("collective");
+    let mut after = String::new();
+    if is_staged {
+        body += "    MPI_Fint code;\n    if (!ierror) ierror = &code;\n";
+    }
+    let is_used_later = function.has("request") && !is_staged
         || function.has("win")
         || ["_begin", "attach", "_enqueue"].iter().any(|it| family.contains(it));
     let needs_only_address =
@@ -175,8 +181,11 @@ fn with_sections(function: &Function, symbol: &str, inner: &str) -> String {
         body += &format!(
             "    if (!make_dense(&{name}_s, {is_used_later}, {is_written})) return refuse_section({comm}, ierror);\n"
         );
+        if is_staged {
+            after += &format!("    leave_to_request(&{name}_s, request, ierror);\n");
+        }
     }
-    format!("void {symbol}({list}) {{\n{body}    {inner}({});\n}}\n", arguments.join(", "))
+    format!("void {symbol}({list}) {{\n{body}    {inner}({});\n{after}}}\n", arguments.join(", "))
 }
 
 pub fn all(functions: &[Function]) -> String {

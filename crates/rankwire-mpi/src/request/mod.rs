@@ -6,6 +6,7 @@ pub mod handles;
 mod origin;
 mod persistent;
 mod search;
+mod staging;
 mod work;
 
 use std::sync::Mutex;

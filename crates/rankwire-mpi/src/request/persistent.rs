@@ -13,7 +13,7 @@ use crate::p2p::partitioned::Partitioned;
 
 pub struct Persistent {
     pub comm: Origin,
-    operation: Box<dyn Operation>,
+    pub(super) operation: Box<dyn Operation>,
     current: UnsafeCell<Handle>,
 }
 

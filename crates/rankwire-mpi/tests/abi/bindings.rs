@@ -97,6 +97,7 @@ fn mpichs_abi_has_the_constants_and_functions_of_its_header() {
 fn programs_built_for_mpich_run_in_its_place() {
     let printed = run_built_for_mpich("cc", "programs/constants_keep_their_meaning.c", "-lm");
     assert!(printed.starts_with("rankwire"), "{printed}");
+    run_built_for_mpich("cc", "programs/driven/mpich_handles.c", "-lm");
     for name in [
         "a_wait_ends_any_mix_of_requests",
         "collectives_give_the_standard_results",

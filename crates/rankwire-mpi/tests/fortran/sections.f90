@@ -39,8 +39,33 @@ program sections
   expected(1:5:2, 2) = mine(1, 1:3) + 100 * (n - 1 - rank)
   if (any(got /= expected)) stop 3
 
+  ! A gap may change while a collective is under way.
+  got = mine
+  expected = mine
+  call MPI_Iallreduce(MPI_IN_PLACE, got(1, :), 5, MPI_INTEGER, MPI_MAX, MPI_COMM_WORLD, requests(1))
+  call MPI_Iallgather(mine(2, 1:3:2), 2, MPI_INTEGER, got(3:5:2, :n), 2, MPI_INTEGER, MPI_COMM_WORLD, requests(2))
+  got(2, :) = -1
+  call MPI_Waitall(2, requests, MPI_STATUSES_IGNORE)
+  expected(1, :) = mine(1, :) + 100 * (n - 1 - rank)
+  expected(2, :) = -1
+  do i = 1, n
+    expected(3:5:2, i) = mine(2, 1:3:2) + 100 * (i - 1 - rank)
+  end do
+  if (any(got /= expected)) stop 5
+
+  ! Each start of a persistent collective reads the section anew.
+  call MPI_Allreduce_init(got(4, :), got(6, :), 5, MPI_INTEGER, MPI_SUM, MPI_COMM_WORLD, MPI_INFO_NULL, requests(1))
+  do i = 1, 3
+    got(4, :) = i * [1, 2, 3, 4, 5]
+    call MPI_Start(requests(1))
+    call MPI_Wait(requests(1), MPI_STATUS_IGNORE)
+    if (any(got(6, :) /= n * got(4, :))) stop 6
+  end do
+  call MPI_Request_free(requests(1))
+
+  ! An item that spans two elements would have a gap inside it.
   call MPI_Comm_set_errhandler(MPI_COMM_WORLD, MPI_ERRORS_RETURN)
-  call MPI_Iallreduce(MPI_IN_PLACE, got(1, :), 5, MPI_INTEGER, MPI_MAX, MPI_COMM_WORLD, requests(1), code)
+  call MPI_Irecv(got(1, :), 2, MPI_INTEGER8, previous, 0, MPI_COMM_WORLD, requests(1), code)
   call MPI_Error_class(code, class)
   if (class /= MPI_ERR_UNSUPPORTED_OPERATION) stop 4
   call MPI_Finalize()
