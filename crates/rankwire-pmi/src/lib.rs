@@ -11,6 +11,7 @@ mod environment;
 mod error;
 mod extension;
 pub mod frame;
+pub mod hang;
 mod inquiries;
 mod line;
 mod mapping;

@@ -11,6 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::collective::{Channel, MessageSpace};
 use crate::job::Membership;
+use crate::p2p::Interrupted;
 use crate::progress::Progress;
 use crate::{Error, ErrorKind, Result};
 
@@ -43,6 +44,7 @@ pub(crate) struct Context {
     /// See [`binding::allow_spare_room`](crate::binding::allow_spare_room).
     pub allows_spare_room: AtomicBool,
     pub channel: OnceLock<Box<QCell<Channel>>>,
+    pub interrupted: Interrupted,
 }
 
 /// How a communicator's ranks are divided.
@@ -79,6 +81,7 @@ impl Context {
             own_space,
             allows_spare_room,
             channel,
+            interrupted: Interrupted::default(),
         }
     }
 

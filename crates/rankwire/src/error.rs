@@ -50,6 +50,8 @@ pub enum ErrorKind {
     File,
     /// Some rank has revoked the communicator.
     Revoked,
+    /// Every rank of a [`local`](crate::local) job waits for another. The text is the hang report.
+    Deadlock,
 }
 
 /// A failed call. Its text names the cause and the cure.
@@ -60,6 +62,8 @@ pub struct Error(Box<Details>);
 struct Details {
     kind: ErrorKind,
     text: String,
+    /// The length of the end of the text that is the cause, after all that says what was being done.
+    cause_len: usize,
     status: Option<Status>,
     /// The system's code, for an error of a file. 0 if the file ended too soon.
     errno: Option<i32>,
@@ -68,7 +72,8 @@ struct Details {
 impl Error {
     #[cold]
     pub(crate) fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Box::new(Details { kind, text: text.into(), status: None, errno: None }))
+        let text = text.into();
+        Self(Box::new(Details { kind, cause_len: text.len(), text, status: None, errno: None }))
     }
 
     #[cold]
@@ -119,9 +124,20 @@ impl Error {
         error
     }
 
-    /// Says, in front, what was being done.
+    /// Says, in front, what was being done. The rank that was doing it stays first, and is named once.
     pub(crate) fn during(mut self, action: impl fmt::Display) -> Self {
-        self.0.text = format!("{action}: {}", self.0.text);
+        let (action, text) = (action.to_string(), &self.0.text);
+        let actions = &text[..text.len() - self.0.cause_len];
+        let rank_len = actions.find(": ").filter(|_| actions.starts_with("rank ")).map(|it| it + 2);
+        let (rank, rest) = text.split_at(rank_len.unwrap_or(0));
+        let rank = if action.starts_with("rank ") { "" } else { rank };
+        self.0.text = format!("{rank}{action}: {rest}");
+        self
+    }
+
+    /// Forgets what was being done, where that was a message of the library's own.
+    pub(crate) fn into_cause(mut self) -> Self {
+        self.0.text.drain(..self.0.text.len() - self.0.cause_len);
         self
     }
 

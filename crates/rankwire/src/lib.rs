@@ -19,12 +19,19 @@
 //! | [`Request`], also a future | [`isend`](Communicator::isend), [`irecv`](Communicator::irecv) | owned, and given back |
 //! | scoped | [`scope`](Communicator::scope) | borrowed for the scope |
 //!
+//! | a name that | is a call that |
+//! |---|---|
+//! | ends in `_vec` | takes a slice of any [`Datatype`], and returns what arrived in a new `Vec` |
+//! | ends in `_value` | does the same for any `serde` value |
+//! | has `i` in front | starts at once, and gives a [`Request`] or an [`Operation`] to wait for or await |
+//! | ends in `_async` | receives or probes when it is awaited, and loses no message if it is dropped |
+//!
 //! | feature | adds |
 //! |---|---|
 //! | `cudarc-0_19` (default) | the slices, views and streams of `cudarc` 0.19 |
 //! | `default-cuda-version` (default) | a CUDA version for `cudarc`; turn it off to pick your own |
 //! | `ndarray-0_17` | the arrays and views of `ndarray` 0.17 |
-//! | `serde` | `send_value` and `recv_value` |
+//! | `serde` (default) | the calls that end in `_value` |
 
 #![expect(
     private_bounds,
@@ -40,6 +47,7 @@ mod communicator;
 mod device;
 mod error;
 pub mod file;
+mod hang;
 #[doc(hidden)]
 pub mod info;
 mod job;
@@ -61,15 +69,21 @@ pub mod window;
 
 pub use gpu_attr::{Backend, MemoryKind};
 pub use rankwire_core::Route;
+pub use rankwire_derive::Datatype;
 
+#[doc(hidden)]
+pub use crate::buffer::read_array as __read_array;
 pub use crate::buffer::{
-    BorrowedBuffer, Buffer, BufferMut, GpuBuffer, GpuView, GpuViewMut, RawBuffer, SharedBuffer,
+    BorrowedBuffer, Buffer, BufferMut, Datatype, GpuBuffer, GpuView, GpuViewMut, RawBuffer,
+    SharedBuffer,
 };
 pub use crate::communicator::Communicator;
 pub use crate::device::Device;
 pub use crate::error::{Error, ErrorKind, Failed, Result};
 pub use crate::job::{init, local};
-pub use crate::p2p::{Message, Persistent, Probed, Scope, ScopedRequest};
-pub use crate::request::{Completion, Pending, Request, test_all, test_any, wait_all, wait_any};
+pub use crate::p2p::{Incoming, Message, Persistent, Probed, Scope, ScopedRequest};
+pub use crate::request::{
+    Completion, Operation, Pending, Request, test_all, test_any, wait_all, wait_any,
+};
 pub use crate::status::{Source, Status, Tag};
 pub use crate::stream::Stream;

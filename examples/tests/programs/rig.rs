@@ -9,7 +9,7 @@ use std::{env, fs};
 const TIME_LIMIT: &str = "100";
 
 static EXAMPLES: LazyLock<PathBuf> = LazyLock::new(|| {
-    let built = || Path::new(env!("CARGO_BIN_EXE_ring")).with_file_name("");
+    let built = || Path::new(env!("CARGO_BIN_EXE_heat")).with_file_name("");
     env::var_os("TEST_EXAMPLES").map_or_else(built, PathBuf::from)
 });
 

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::hang::name_ranks;
 use super::verdict::Verdict;
+use rankwire_pmi::hang::name_ranks;
 
 /// So many losses are told as they happen. The last line names all.
 const MOST_TOLD: usize = 10;

@@ -6,7 +6,6 @@ use super::agent::{Dispatch, Report};
 use super::branches::{Branches, Planting};
 use super::environment;
 use super::family::Family;
-use super::hang::name_ranks;
 use super::job::Job;
 use super::node::{News, Node, Order};
 use super::output::Output;
@@ -14,6 +13,7 @@ use super::spawn::Crew;
 use super::step::Step;
 use super::sys::Inheritance;
 use super::verdict::Verdict;
+use rankwire_pmi::hang::name_ranks;
 
 /// Something that the keeper must know.
 pub enum Development {

@@ -10,7 +10,6 @@ use tokio::time::sleep_until;
 
 use super::casualties::Casualties;
 use super::conclusion::Conclusion;
-use super::hang::{self, State};
 use super::hosts::{Development, Hosts};
 use super::inbox::Inbox;
 use super::inquest::Inquest;
@@ -25,6 +24,7 @@ use super::registry::Registry;
 use super::signals::{self, Received};
 use super::sys::{self, Inheritance};
 use super::verdict::{Failure, Ledger, Verdict};
+use rankwire_pmi::hang::{self, State};
 
 /// After a successful job, what its ranks left running (a `tee`, say) gets this long to finish.
 const STRAGGLER_TIME: Duration = Duration::from_secs(1);

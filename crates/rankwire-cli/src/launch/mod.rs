@@ -23,7 +23,6 @@ mod flags;
 mod foreign;
 mod front;
 mod gpus;
-mod hang;
 mod hostfile;
 mod hosts;
 mod inbox;

@@ -1,8 +1,10 @@
 //! The types that can be sent and received, and how each lends its memory.
 
+mod boolean;
 mod borrowed;
 #[cfg(feature = "cudarc-0_19")]
 mod cudarc_0_19;
+mod datatype;
 mod gpu;
 mod host;
 mod raw;
@@ -12,7 +14,10 @@ mod view;
 use bytemuck::Pod;
 use gpu_attr::Attributes;
 
+pub(crate) use self::boolean::through_byte;
 pub use self::borrowed::BorrowedBuffer;
+pub(crate) use self::datatype::{AnyRoom, Room, check_whole, from_message};
+pub use self::datatype::{Datatype, read_array};
 pub use self::gpu::GpuBuffer;
 pub(crate) use self::gpu::{Memory, bytes_of};
 pub use self::raw::RawBuffer;
@@ -27,14 +32,16 @@ pub(crate) type Picked = rankwire_core::Buffer<Attributes>;
 
 /// Memory that can be sent, of any kind.
 ///
-/// It is implemented for numbers; slices, arrays and `Vec`s of plain data; strings; `Bytes`;
+/// It is implemented for numbers and `bool`; slices, arrays and `Vec`s of plain data; strings; `Bytes`;
 /// `cudarc`'s slices and views; this crate's buffers; and references, `Box`es and `Arc`s of those.
-/// Anything else goes in through [`RawBuffer`].
+/// Other memory goes in through [`RawBuffer`]. Slices of `bool`, and of structs with padding, are not
+/// plain data: see [`Datatype`].
 ///
 /// A Rust slice may lie in pinned, managed or USM memory, and is then treated as that. It says
 /// nothing of GPU work, so the caller first waits for any that uses it.
 #[diagnostic::on_unimplemented(
-    note = "one struct of plain data goes in an array, or through `std::slice::from_ref`"
+    note = "one struct of plain data goes in an array, or through `std::slice::from_ref`",
+    note = "for a slice of `bool` or of a struct with padding, use the calls that end in `_vec`"
 )]
 pub trait Buffer: Lend {
     /// What it holds.
@@ -43,7 +50,8 @@ pub trait Buffer: Lend {
 
 /// Memory that can be received into.
 #[diagnostic::on_unimplemented(
-    note = "one struct of plain data goes in an array, or through `std::slice::from_mut`"
+    note = "one struct of plain data goes in an array, or through `std::slice::from_mut`",
+    note = "for a slice of `bool` or of a struct with padding, use the calls that end in `_vec`"
 )]
 pub trait BufferMut: Buffer + LendMut {}
 
@@ -74,6 +82,12 @@ pub(crate) trait LendMut {
     #[inline(always)]
     fn lend_spread_mut(&mut self) -> Result<Loan> {
         self.lend_mut()
+    }
+
+    /// The `bool` that it is, if it is one. That [needs care](boolean), and refuses the calls above.
+    #[inline(always)]
+    fn as_bool(&mut self) -> Option<&mut bool> {
+        None
     }
 }
 
@@ -216,6 +230,11 @@ macro_rules! through_unique_pointer {
             #[inline(always)]
             fn lend_spread_mut(&mut self) -> Result<Loan> {
                 (**self).lend_spread_mut()
+            }
+
+            #[inline(always)]
+            fn as_bool(&mut self) -> Option<&mut bool> {
+                (**self).as_bool()
             }
         }
     )*};

@@ -52,12 +52,24 @@ impl Communicator {
     }
 
     /// Copies the root's buffer into those of the other ranks, which have the same length.
+    /// [`broadcast_vec`](Self::broadcast_vec) is for a length that only the root knows.
     pub fn broadcast(&self, mut buffer: &mut (impl BufferMut + ?Sized), root: usize) -> Result<()> {
         self.complete("broadcast", &InPlace, &mut buffer, |it| it.broadcast(root))
     }
 
     /// Starts [`broadcast`](Self::broadcast) as a request, which owns the buffer until it ends.
-    pub fn ibroadcast<B: BufferMut + Send + 'static>(&self, buffer: B, root: usize) -> Request<B> {
+    pub fn ibroadcast<B: BufferMut + Send + 'static>(
+        &self,
+        mut buffer: B,
+        root: usize,
+    ) -> Request<B> {
+        if buffer.as_bool().is_some() {
+            let (held, output) = Held::with_bool(buffer, B::as_bool);
+            let activity = self.activity("broadcast", |task| {
+                self.describe_bool(task, Ok(None), output, |it| it.broadcast(root))
+            });
+            return Request::start(held, &self.context, activity);
+        }
         let mut held = Held::new(buffer, B::IS_INLINE);
         let activity = self.activity("broadcast", |task| {
             self.describe(task, &InPlace, held.get(), |it| it.broadcast(root))

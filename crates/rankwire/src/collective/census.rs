@@ -6,7 +6,12 @@ use bytemuck::{Pod, Zeroable};
 use gpu_mem::{Element, Operation};
 use rankwire_core::collective::{Call, Collective, Placement, Reduction, Share};
 
+use super::dissent::mismatch;
 use super::reducer::Combiner;
+use crate::Error;
+
+/// The low bits of the vote on a call, which hold its length and nothing of its signature.
+const LENGTH_BITS: u32 = 48;
 
 /// A number and its complement, whose maxima show whether all ranks gave the same.
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
@@ -78,6 +83,19 @@ impl Census {
         let (len, element) = (size_of::<Self>(), size_of::<u64>());
         let reduction = Reduction { share: Share::All, len, element, commutes: true, operation: 0 };
         Call::new(Collective::Reduce(reduction), false)
+    }
+
+    /// The error for answers that differ on the call.
+    #[cold]
+    pub fn disagreement(&self) -> Error {
+        let [most, least] = self.call.0;
+        let [one, other] = [most, !least].map(|vote| vote % (1 << LENGTH_BITS));
+        mismatch(match one == other {
+            true => "the ranks' arguments differ".into(),
+            false => {
+                format!("one rank has {} bytes, and another {}", one.min(other), one.max(other))
+            }
+        })
     }
 
     /// What follows from all ranks' answers. `None` if they differ on the call.

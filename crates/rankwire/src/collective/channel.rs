@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use rankwire_core::collective::{Call, MAX_PENDING, Sequence, Tag, Topology};
 use rankwire_core::{Envelope, NodeMap, Pattern, RequestId, SharedMemory};
 
+use super::dissent::{Dissent, Sign};
 use super::interpreter::Interpreter;
-use super::messages::{dissent, find_notice};
+use super::messages::find_notice;
 use super::node::{MAX_RANKS, Node};
 use crate::communicator::{Context, Groups, Members};
 use crate::progress::{Activity, Engine, Step, Worker};
@@ -170,31 +171,32 @@ impl Channel {
         }
     }
 
-    /// Fails if a peer has given up the call with this tag, or takes it for another.
+    /// A peer that has given up the call with this tag, or takes it for another.
     pub(super) fn find_dissent(
         &self,
         context: &Context,
         engine: &mut Engine,
         own: Tag,
-    ) -> Result<()> {
+    ) -> Option<Dissent> {
         let is_alarming = |tag: Tag| tag.sequence() == own.sequence() && tag != own;
         let found = self.sweep(context, engine, None, is_alarming);
-        let Some(message) = found.or_else(|| find_notice(context, engine, own.sequence())) else {
-            return Ok(());
-        };
-        let peer = context.members.position(message.peer).unwrap_or(0);
-        Err(dissent(peer as usize, Tag(message.tag) == Tag::giving_up(own.sequence())))
+        let (message, len) =
+            found.or_else(|| Some((find_notice(context, engine, own.sequence())?, 0)))?;
+        let (peer, tag) = (context.members.position(message.peer).unwrap_or(0), Tag(message.tag));
+        let is_notice = tag == Tag::giving_up(own.sequence());
+        let sign = if is_notice { Sign::GivenUp } else { Sign::Message { tag, len } };
+        Some(Dissent { peer: peer as usize, sign })
     }
 
     /// Looks at the oldest unreceived message of each peer, and throws away those of calls that
-    /// have ended or are `given_up`. Returns a peer whose message `is_alarming`.
+    /// have ended or are `given_up`. Returns a message that `is_alarming`, and its length.
     pub(super) fn sweep(
         &self,
         context: &Context,
         engine: &mut Engine,
         given_up: Option<Sequence>,
         is_alarming: impl Fn(Tag) -> bool,
-    ) -> Option<Envelope> {
+    ) -> Option<(Envelope, usize)> {
         let from = |source| Pattern { communicator: context.collective_id(), source, tag: None };
         engine.probe(from(None)).ok()??;
         let floor = Sequence::of(self.floor);
@@ -204,10 +206,10 @@ impl Channel {
                 true => context.members.find(index),
                 false => Some(engine.contacts()[index]),
             });
-            while let Ok(Some((envelope, _))) = engine.probe(pattern) {
+            while let Ok(Some((envelope, len))) = engine.probe(pattern) {
                 let tag = Tag(envelope.tag);
                 if is_alarming(tag) {
-                    return Some(envelope);
+                    return Some((envelope, len));
                 }
                 if !tag.sequence().is_before(floor) && Some(tag.sequence()) != given_up {
                     break;

@@ -8,7 +8,7 @@ use spin::mutex::SpinMutex;
 use super::run::Run;
 use super::task::{Arguments, Task};
 use super::workshop::Workshop;
-use crate::buffer::Loan;
+use crate::buffer::{LendMut, Loan, through_byte};
 use crate::communicator::Context;
 use crate::progress::{Activity, Purpose, Step, Worker};
 use crate::request::Held;
@@ -41,6 +41,11 @@ mod sealed {
         fn write(&mut self) -> Result<Option<Loan>> {
             Ok(None)
         }
+
+        #[inline(always)]
+        fn as_bool(&mut self) -> Option<&mut bool> {
+            None
+        }
     }
 }
 
@@ -66,6 +71,11 @@ impl<B: BufferMut> sealed::Write for B {
     #[inline(always)]
     fn write(&mut self) -> Result<Option<Loan>> {
         self.lend_spread_mut().map(Some)
+    }
+
+    #[inline(always)]
+    fn as_bool(&mut self) -> Option<&mut bool> {
+        LendMut::as_bool(self)
     }
 }
 
@@ -93,8 +103,26 @@ impl Communicator {
         describe: impl FnOnce(Arguments<'_>) -> Result<()>,
     ) -> Result<()> {
         let mut task = Task::barrier();
+        if let Some(flag) = sealed::Write::as_bool(output) {
+            return through_byte(flag, |byte| {
+                let checked =
+                    self.describe_bool(&mut task, input.read(), byte.lend_mut(), describe);
+                self.wait_for_task(name, &mut task, checked)
+            });
+        }
         let checked = self.describe(&mut task, input, output, describe);
         self.wait_for_task(name, &mut task, checked)
+    }
+
+    /// As [`Self::describe`], where the output is a `bool` that the caller has taken care of.
+    pub(super) fn describe_bool(
+        &self,
+        task: &mut Task,
+        input: Result<Option<Loan>>,
+        output: Result<Loan>,
+        describe: impl FnOnce(Arguments<'_>) -> Result<()>,
+    ) -> Result<()> {
+        describe(task.lend(&self.context, [input?, Some(output?)], 1))
     }
 
     #[inline(never)]
@@ -132,9 +160,19 @@ impl Communicator {
     pub(super) fn launch<T: Pod, I: Input<T> + Send, O: Output<T> + Send>(
         &self,
         name: &'static str,
-        buffers: (I, O),
+        mut buffers: (I, O),
         describe: impl FnOnce(Arguments<'_>) -> Result<()>,
     ) -> Request<(I, O)> {
+        if sealed::Write::as_bool(&mut buffers.1).is_some() {
+            let mut input = Ok(None);
+            let (held, output) = Held::with_bool(buffers, |buffers| {
+                input = buffers.0.read();
+                sealed::Write::as_bool(&mut buffers.1)
+            });
+            let work =
+                self.activity(name, |task| self.describe_bool(task, input, output, describe));
+            return Request::start(held, &self.context, work);
+        }
         let mut held = Held::new(buffers, I::MOVES || O::MOVES);
         let (input, output) = held.get();
         let activity = self.activity(name, |task| self.describe(task, input, output, describe));
@@ -148,20 +186,44 @@ impl Communicator {
         name: &'static str,
         describe: impl FnOnce(&mut Task) -> Result<()>,
     ) -> Box<dyn Activity> {
+        Box::new(self.background(name, describe))
+    }
+
+    #[inline(always)]
+    pub(super) fn background(
+        &self,
+        name: &'static str,
+        describe: impl FnOnce(&mut Task) -> Result<()>,
+    ) -> Background {
         let mut task = Task::barrier();
         let checked = describe(&mut task);
         let run = self.new_run(name, &mut task, checked);
         let (context, workshop) = (Arc::clone(self.context.whole()), Arc::clone(self.workshop()));
-        Box::new(Background { run, task, context, workshop })
+        Background { run, task, context, workshop }
     }
 }
 
 /// A run that nobody blocks on.
-struct Background {
+pub(super) struct Background {
     run: Run,
     task: Task,
     context: Arc<Context>,
     workshop: Arc<SpinMutex<Workshop>>,
+}
+
+impl Background {
+    /// Takes its place among the communicator's calls, before its arguments are known.
+    pub fn reserve(&mut self, worker: &mut Worker) {
+        self.run.reserve(&self.context, worker);
+    }
+
+    /// Gives a barrier whose place is reserved the arguments of another call, or their error.
+    pub fn describe(&mut self, describe: impl FnOnce(&mut Task, &Context) -> Result<()>) {
+        if let Err(error) = describe(&mut self.task, &self.context) {
+            self.task = Task::barrier();
+            self.run.refuse(error);
+        }
+    }
 }
 
 impl Activity for Background {

@@ -23,6 +23,8 @@
 //! - On an [inter-communicator](crate::Communicator::connect_groups), each group gets the other's
 //!   data. A root passes [`IS_ROOT`], the rest of its group [`NOT_THE_ROOT`], and the other group the
 //!   root's rank. There is no scan and no [`InPlace`].
+//! - The forms that end in `_vec` and `_value` exchange lengths first, and return what arrived. They
+//!   copy their data, work on the host, and take no inter-communicator.
 //! - A request cannot be cancelled. If it is dropped, it still does its part for the other ranks.
 //! - Where a rank sees that the ranks disagree, its call fails with
 //!   [`ErrorKind::Mismatch`](crate::ErrorKind::Mismatch), as do those of the ranks that wait for it.
@@ -33,6 +35,7 @@ mod calls;
 mod census;
 mod channel;
 mod combine;
+mod dissent;
 mod in_place;
 mod interpreter;
 mod launch;
@@ -44,7 +47,11 @@ mod recorded;
 mod reducer;
 mod run;
 mod scratch;
+mod sized;
 mod task;
+#[cfg(feature = "serde")]
+mod values;
+mod vectors;
 mod workshop;
 
 pub(crate) use self::arithmetic::Kernel as HostKernel;

@@ -15,6 +15,7 @@ use spin::mutex::SpinMutex;
 
 use self::packing::Packing;
 use super::channel::{Channel, Sharing, Sweeper};
+use super::dissent::{Dissent, Terms};
 use super::interpreter::Interpreter;
 use super::node::Cursor;
 use super::task::Task;
@@ -45,6 +46,8 @@ pub(super) struct Site<'a> {
 enum Phase {
     /// It has no place among the communicator's calls yet.
     New,
+    /// It has taken its place ahead of its arguments.
+    Reserved,
     /// Its buffers with gaps are copied into scratch memory, where it then works.
     Packing,
     /// It waits for its turn, or for a persistent collective's id.
@@ -90,6 +93,8 @@ pub(super) struct Run {
     /// Set from the start in a call with bad arguments, which runs to keep its place and tell others.
     error: Option<Error>,
     given_up: Option<Sequence>,
+    /// The rank that disagrees, if only its notice can say how.
+    dissenter: Option<u32>,
 }
 
 impl Run {
@@ -108,7 +113,22 @@ impl Run {
             packing: None,
             error,
             given_up: None,
+            dissenter: None,
         }
+    }
+
+    /// Takes its place among the communicator's calls, for an activity that is being advanced.
+    pub fn reserve(&mut self, context: &Context, worker: &mut Worker) {
+        let channel = worker.cells.rw(context.channel());
+        (self.number, self.phase) = (channel.begin(context, &mut worker.engine), Phase::Reserved);
+        if let Some(request) = worker.advancing.filter(|_| channel.takes_turns(self.number)) {
+            channel.enqueue(self.number, request);
+        }
+    }
+
+    /// Makes it a call with bad arguments, before its first step.
+    pub fn refuse(&mut self, error: Error) {
+        self.error = Some(error);
     }
 
     /// Follows the end of the run, outside the engine's lock.
@@ -134,7 +154,8 @@ impl Run {
             &mut Site { context, channel, engine, workshop, request, is_about_to_sleep, errands };
         let mut has_moved = false;
         if self.phase == Phase::New {
-            self.phase = self.take_place(task, site);
+            self.number = site.channel.begin(site.context, site.engine);
+            self.phase = self.take_place(task, site, request);
         }
         loop {
             let next = match self.phase {
@@ -146,14 +167,19 @@ impl Run {
                 Ok(Step::Done(phase)) => (self.phase, has_moved) = (phase, true),
                 Ok(Step::Waiting | Step::Polling) if has_moved => return Step::Moved,
                 Ok(step) => return step.map(|_| Ok(())),
-                Err(error) => self.give_up(error, site),
+                Err(error) => self.give_up(error, task, site),
             }
         }
     }
 
+    /// Follows the taking of a number. `request` is to be resumed when its turn comes.
     #[inline(always)]
-    fn take_place(&mut self, task: &Task, site: &mut Site<'_>) -> Phase {
-        self.number = site.channel.begin(site.context, site.engine);
+    fn take_place(
+        &mut self,
+        task: &Task,
+        site: &mut Site<'_>,
+        request: Option<RequestId>,
+    ) -> Phase {
         self.signature = task.call.signature();
         if let Err(error) = site.channel.check_limit() {
             self.error.get_or_insert(error);
@@ -172,7 +198,7 @@ impl Run {
             }
             return if task.has_gaps() { Phase::Packing } else { Phase::Turn };
         }
-        if let Some(request) = site.request.filter(|_| site.channel.takes_turns(self.number)) {
+        if let Some(request) = request.filter(|_| site.channel.takes_turns(self.number)) {
             site.channel.enqueue(self.number, request);
         }
         if task.has_gaps() { Phase::Packing } else { Phase::Queued }
@@ -181,9 +207,10 @@ impl Run {
     #[inline(never)]
     fn advance_phase(&mut self, task: &mut Task, site: &mut Site<'_>) -> Next {
         match self.phase {
+            Phase::Reserved => Ok(Step::Done(self.take_place(task, site, None))),
             Phase::Packing => Ok(self.pack(task, site)),
             Phase::Queued => self.await_turn(task, site),
-            Phase::Sharing | Phase::Mapping => self.set_up_sharing(site),
+            Phase::Sharing | Phase::Mapping => self.set_up_sharing(task, site),
             Phase::Turn => self.start_turn(task, site),
             Phase::StagingIn => self.settle(task, site, Phase::Shared),
             Phase::StagingOut => self.stage_out(task, site),
@@ -191,7 +218,7 @@ impl Run {
             Phase::Census => self.take_census(task, site),
             Phase::Scheduled => self.follow_schedule(task, site),
             Phase::Settling => self.settle(task, site, Phase::Ended),
-            Phase::GivingUp => Ok(self.wind_down(site)),
+            Phase::GivingUp => Ok(self.wind_down(task, site)),
             Phase::Ended => Ok(self.unpack(site)),
             Phase::New | Phase::Shared => unreachable!("`advance` takes these"),
         }
@@ -251,20 +278,35 @@ impl Run {
     }
 
     #[cold]
-    fn give_up(&mut self, error: Error, site: &mut Site<'_>) {
+    fn give_up(&mut self, error: Error, task: &Task, site: &mut Site<'_>) {
         let mut sequence = self.sequence();
         if matches!(self.phase, Phase::Sharing | Phase::Mapping) {
             (site.channel.sharing, sequence) =
                 (Sharing::Never, Sequence::of(super::channel::SET_UP));
         }
-        self.interpreter.get_or_insert_default().messages.give_up(site, sequence);
+        let (terms, dissenter) = (Terms::of(&task.call), self.dissenter.map(|it| it as usize));
+        self.interpreter.get_or_insert_default().messages.give_up(site, sequence, terms, dissenter);
         self.error.get_or_insert(error);
         (self.phase, self.given_up) = (Phase::GivingUp, Some(sequence));
     }
 
-    fn wind_down(&mut self, site: &mut Site<'_>) -> Step<Phase> {
-        site.channel.sweep(site.context, site.engine, self.given_up, |_| false);
+    /// The error for a rank that disagrees. Unless that has both lengths, its notice is waited for.
+    #[cold]
+    fn blame(&mut self, task: &Task, dissent: Dissent) -> Error {
+        dissent.lengths(&task.call).unwrap_or_else(|| {
+            self.dissenter = Some(dissent.peer as u32);
+            dissent.error()
+        })
+    }
+
+    fn wind_down(&mut self, task: &Task, site: &mut Site<'_>) -> Step<Phase> {
         let interpreter = self.interpreter.get_or_insert_default();
+        let notice = interpreter.messages.read_notice(site);
+        // Discarding the peer's messages would let it end its call, and never send a notice.
+        if let Step::Done(notice) = &notice {
+            site.channel.sweep(site.context, site.engine, self.given_up, |_| false);
+            self.error = notice.and_then(|it| it.lengths(&task.call)).or(self.error.take());
+        }
         if site.engine.has_trouble() {
             interpreter.messages.recall(site);
         }
@@ -273,7 +315,11 @@ impl Run {
         if interpreter.has_gpu_ended(site).unwrap_or(true) {
             self.end_turn(site, true);
         }
-        if is_settled { Step::Done(Phase::Ended) } else { Step::Polling }
+        if is_settled && matches!(notice, Step::Done(_)) {
+            Step::Done(Phase::Ended)
+        } else {
+            Step::Polling
+        }
     }
 
     #[inline(always)]

@@ -21,7 +21,6 @@
 //! # std::fs::remove_file(path).unwrap();
 //! ```
 
-mod background;
 mod disk;
 mod pointer;
 #[doc(hidden)]
@@ -36,13 +35,15 @@ use std::path::Path;
 use self::raw::{Direction, Mode, RawFile, Scope, Transfer};
 use crate::buffer::Loan;
 use crate::layout::Layout;
-use crate::{Buffer, BufferMut, Communicator, Error, Result};
+use crate::request::Held;
+use crate::{Buffer, BufferMut, Communicator, Error, Request, Result};
 
 /// A file that all ranks of a communicator have open.
 ///
 /// Buffers may be of any kind of memory. Every call but [`write_at`](Self::write_at),
-/// [`read_at`](Self::read_at) and [`size`](Self::size) is a collective, and fails on all ranks if it
-/// does on any. Dropping it closes this rank's descriptor, and reports nothing.
+/// [`read_at`](Self::read_at), their requests and [`size`](Self::size) is a collective, and fails on
+/// all ranks if it does on any. Dropping it waits for its requests, closes this rank's descriptor,
+/// and reports nothing.
 pub struct File(RawFile);
 
 impl File {
@@ -95,6 +96,44 @@ impl File {
         self.transfer(Direction::Read, Scope::Independent, offset, None, buffer.lend_spread_mut())
     }
 
+    /// Starts [`write_all`](Self::write_all) as a request, which owns the buffer until it ends.
+    pub fn iwrite_all<B: Buffer + Send + 'static>(
+        &self,
+        offset: u64,
+        place: &Layout,
+        buffer: B,
+    ) -> Request<B> {
+        let mut held = Held::new(buffer, B::IS_INLINE);
+        let transfer = plan(Direction::Write, offset, Some(place), held.get().lend_spread());
+        self.0.enqueue(Scope::Collective, held, transfer)
+    }
+
+    /// Starts [`read_all`](Self::read_all) as a request, which owns the buffer until it ends.
+    pub fn iread_all<B: BufferMut + Send + 'static>(
+        &self,
+        offset: u64,
+        place: &Layout,
+        buffer: B,
+    ) -> Request<B> {
+        let mut held = Held::new(buffer, B::IS_INLINE);
+        let transfer = plan(Direction::Read, offset, Some(place), held.get().lend_spread_mut());
+        self.0.enqueue(Scope::Collective, held, transfer)
+    }
+
+    /// Starts [`write_at`](Self::write_at) as a request, which owns the buffer until it ends.
+    pub fn iwrite_at<B: Buffer + Send + 'static>(&self, offset: u64, buffer: B) -> Request<B> {
+        let mut held = Held::new(buffer, B::IS_INLINE);
+        let transfer = plan(Direction::Write, offset, None, held.get().lend_spread());
+        self.0.enqueue(Scope::Independent, held, transfer)
+    }
+
+    /// Starts [`read_at`](Self::read_at) as a request, which owns the buffer until it ends.
+    pub fn iread_at<B: BufferMut + Send + 'static>(&self, offset: u64, buffer: B) -> Request<B> {
+        let mut held = Held::new(buffer, B::IS_INLINE);
+        let transfer = plan(Direction::Read, offset, None, held.get().lend_spread_mut());
+        self.0.enqueue(Scope::Independent, held, transfer)
+    }
+
     /// The length of the file, in bytes.
     pub fn size(&self) -> Result<u64> {
         self.0.size()
@@ -119,18 +158,26 @@ impl File {
         place: Option<&Layout>,
         loan: Result<Loan>,
     ) -> Result<()> {
-        let transfer = loan.and_then(|loan| {
-            let whole = Layout::of::<u8>().repeat(loan.len())?;
-            let (place, len) = (place.unwrap_or(&whole), loan.len());
-            if place.bytes() != len {
-                let text = format!("the buffer has {len} bytes, and its place {}", place.bytes());
-                return Err(Error::invalid(text + "; they must be equally long"));
-            }
-            let access = raw::View::new(offset, place)?.access(0, len)?;
-            Ok(Transfer { direction, access, loan, may_pass_end: false })
-        });
-        self.0.run(scope, transfer).map(drop)
+        self.0.run(scope, plan(direction, offset, place, loan)).map(drop)
     }
+}
+
+fn plan(
+    direction: Direction,
+    offset: u64,
+    place: Option<&Layout>,
+    loan: Result<Loan>,
+) -> Result<Transfer> {
+    loan.and_then(|loan| {
+        let whole = Layout::of::<u8>().repeat(loan.len())?;
+        let (place, len) = (place.unwrap_or(&whole), loan.len());
+        if place.bytes() != len {
+            let text = format!("the buffer has {len} bytes, and its place {}", place.bytes());
+            return Err(Error::invalid(text + "; they must be equally long"));
+        }
+        let access = raw::View::new(offset, place)?.access(0, len)?;
+        Ok(Transfer { direction, access, loan, may_pass_end: false })
+    })
 }
 
 impl fmt::Debug for File {

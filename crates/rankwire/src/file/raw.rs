@@ -10,7 +10,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub use rankwire_core::Order;
 use rankwire_core::file::{self as plan, Aggregation};
 
-use super::background::Queue;
 use super::disk::Disk;
 pub use super::pointer::SharedPointer;
 pub(super) use super::transfer::Transfer;
@@ -18,6 +17,7 @@ use super::transfer::{Opened, agree};
 use crate::buffer::Loan;
 use crate::layout::{Layout, error_of};
 use crate::request::Held;
+use crate::request::background::Queue;
 use crate::{BufferMut, Communicator, Error, Request, Result};
 
 /// Large enough for a file system, and small enough that the first exchange and the last write,
@@ -297,6 +297,15 @@ impl RawFile {
         let mut held = Held::new(buffer, B::IS_INLINE);
         let transfer =
             lend(held.get(), direction).and_then(|it| view.transfer(direction, position, it));
+        self.enqueue(scope, held, transfer)
+    }
+
+    pub(super) fn enqueue<B: Send>(
+        &self,
+        scope: Scope,
+        held: Held<B>,
+        transfer: Result<Transfer>,
+    ) -> Request<B> {
         let queue = if scope == Scope::Collective { &self.collective } else { &self.independent };
         let opened = Arc::clone(&self.opened);
         queue.start(&self.opened.ranks.context, held, move || opened.run(scope, transfer))

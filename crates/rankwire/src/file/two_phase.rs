@@ -10,7 +10,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use rankwire_core::file::{Aggregation, Outline, Piece, Round, covered};
 use rankwire_core::{Layout, RequestId};
 
-use super::background::{no_thread, thread};
 use super::disk::Disk;
 use super::raw::Direction;
 use super::sieve;
@@ -19,6 +18,7 @@ use crate::buffer::{Loan, Picked, host_span};
 use crate::layout::error_of;
 use crate::p2p::NONBLOCKING;
 use crate::request::abort_on_panic;
+use crate::request::background::{no_thread, thread};
 use crate::{Error, ErrorKind, Result, Source};
 
 const LAYOUT_TAG: u32 = 0;

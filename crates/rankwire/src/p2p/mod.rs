@@ -2,19 +2,24 @@
 
 mod call;
 mod handshake;
+mod incoming;
 mod persistent;
 mod post;
 mod probe;
 mod scope;
 #[cfg(feature = "serde")]
-mod values;
+pub(crate) mod values;
+mod vectors;
 
 pub(crate) use self::call::{Call, error_of};
 pub(crate) use self::handshake::{Handshake, Terms, park_until};
+pub use self::incoming::Incoming;
+pub(crate) use self::incoming::Interrupted;
 pub use self::persistent::Persistent;
 pub(crate) use self::post::{BLOCKING, NONBLOCKING, synchronous};
 pub use self::probe::{Message, Probed};
 pub use self::scope::{Scope, ScopedRequest};
+use crate::buffer::{LendMut, through_byte};
 use crate::request::Held;
 use crate::{Buffer, BufferMut, Communicator, Request, Result, Source, Status, Tag};
 
@@ -43,6 +48,10 @@ impl Communicator {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Result<Status> {
+        if let Some(flag) = buffer.as_bool() {
+            let (from, tag) = (from.into(), tag.into());
+            return through_byte(flag, |it| self.context.receive(&mut it.lend_mut(), from, tag));
+        }
         self.context.receive(&mut buffer.lend_spread_mut(), from.into(), tag.into())
     }
 
@@ -59,6 +68,14 @@ impl Communicator {
         from: impl Into<Source>,
         receive_tag: impl Into<Tag>,
     ) -> Result<Status> {
+        if let Some(flag) = incoming.as_bool() {
+            let (from, tag) = (from.into(), receive_tag.into());
+            return through_byte(flag, |it| {
+                let (mut outgoing, mut incoming) = (outgoing.lend_spread(), it.lend_mut());
+                let outbound = self.context.outbound(&mut outgoing, to, send_tag)?;
+                self.context.exchange(outbound, self.context.inbound(&mut incoming, from, tag)?)
+            });
+        }
         let (mut outgoing, mut incoming) = (outgoing.lend_spread(), incoming.lend_spread_mut());
         let outbound = self.context.outbound(&mut outgoing, to, send_tag)?;
         let inbound = self.context.inbound(&mut incoming, from.into(), receive_tag.into())?;
@@ -80,10 +97,15 @@ impl Communicator {
     #[inline]
     pub fn irecv<B: BufferMut + Send + 'static>(
         &self,
-        buffer: B,
+        mut buffer: B,
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Request<B> {
+        if buffer.as_bool().is_some() {
+            let (held, mut loan) = Held::with_bool(buffer, B::as_bool);
+            let request_state = self.context.start_receive(&mut loan, from.into(), tag.into());
+            return Request::new(held, Some(&self.context), request_state);
+        }
         let mut held = Held::new(buffer, B::IS_INLINE);
         let mut loan = held.get().lend_spread_mut();
         let request_state = self.context.start_receive(&mut loan, from.into(), tag.into());

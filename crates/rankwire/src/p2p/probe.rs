@@ -1,18 +1,16 @@
-//! Looks at messages before receiving them, and receives those of unknown length.
+//! Looks at messages before receiving them.
 
 use std::fmt;
 use std::sync::Arc;
 
-use bytemuck::Pod;
-use bytes::Bytes;
 use rankwire_core::{Claimed, Pattern, RequestId};
 
 use super::Call;
-use crate::buffer::Loan;
+use crate::buffer::{Loan, through_byte};
 use crate::communicator::Context;
 use crate::progress::{Activity, Entered, Purpose, Step, Worker};
 use crate::request::{Held, RequestState};
-use crate::{BufferMut, Communicator, Error, ErrorKind, Request, Result, Source, Status, Tag};
+use crate::{BufferMut, Communicator, ErrorKind, Request, Result, Source, Status, Tag};
 
 /// A message that has arrived and has not been received.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,14 +47,14 @@ pub struct Message {
 
 /// One probe, checked.
 #[derive(Clone)]
-struct Probe {
-    context: Arc<Context>,
-    call: Call,
-    pattern: Pattern,
+pub(super) struct Probe {
+    pub context: Arc<Context>,
+    pub call: Call,
+    pub pattern: Pattern,
 }
 
 impl Probe {
-    fn new(communicator: &Communicator, from: Source, tag: Tag) -> Result<Self> {
+    pub fn new(communicator: &Communicator, from: Source, tag: Tag) -> Result<Self> {
         let (context, call) = (Arc::clone(&communicator.context), Call::probe(from, tag));
         Ok(Self { pattern: call.pattern(&context)?, context, call })
     }
@@ -65,7 +63,7 @@ impl Probe {
         Some(Purpose::Probe(self.pattern))
     }
 
-    fn look(&self, worker: &mut Worker) -> Result<Option<Probed>> {
+    pub fn look(&self, worker: &mut Worker) -> Result<Option<Probed>> {
         let found = worker.engine.probe(self.pattern);
         let found = found.map_err(|failure| self.call.failed(&self.context, failure, None))?;
         Ok(found.map(|(envelope, bytes)| {
@@ -75,17 +73,21 @@ impl Probe {
     }
 
     /// Takes the message that `look` has just found.
-    fn claim(&self, worker: &mut Worker, probed: Probed) -> Message {
+    pub fn claim(&self, worker: &mut Worker, probed: Probed) -> Message {
         let claimed = worker.engine.claim(self.pattern);
         Message { context: Arc::clone(&self.context), probed, claimed }
     }
 
-    /// Blocks until there is a message, and runs `then` before any other thread can take it.
-    fn wait<T>(&self, then: impl FnOnce(&mut Worker, Probed) -> T) -> Result<T> {
-        let (mut entered, mut alone_since) = (self.context.progress.enter(), None);
-        let probed = entered.wait_for(
+    fn take(&self, worker: &mut Worker) -> Result<Option<Message>> {
+        Ok(self.look(worker)?.map(|probed| self.claim(worker, probed)))
+    }
+
+    /// Blocks until `find`, which runs under the lock, has found something.
+    pub fn wait<T>(&self, find: impl Find<T>) -> Result<T> {
+        let mut alone_since = None;
+        self.context.progress.enter().wait_for(
             || self.purpose(),
-            |state| match self.look(&mut state.worker).transpose() {
+            |state| match find(self, &mut state.worker).transpose() {
                 None if self.call.takes_any_source()
                     && state.worker.is_alone()
                     && state.worker.has_one_caller(&mut alone_since) =>
@@ -94,48 +96,72 @@ impl Probe {
                 }
                 outcome => outcome.into(),
             },
-        )?;
-        Ok(then(&mut entered.worker, probed))
+        )
     }
 
     /// A peer that has finalized is an error only for a probe that waits.
-    fn test<T>(&self, then: impl FnOnce(&mut Worker, Probed) -> T) -> Result<Option<T>> {
-        match self.test_for_wait(then) {
-            Err(error) if error.kind() == ErrorKind::PeerFinalized => {
-                self.context.progress.enter().give_way(self.purpose());
-                Ok(None)
-            }
-            outcome => outcome,
-        }
-    }
-
-    fn test_for_wait<T>(&self, then: impl FnOnce(&mut Worker, Probed) -> T) -> Result<Option<T>> {
+    fn test<T>(&self, find: impl Find<T>) -> Result<Option<T>> {
         let mut entered = self.context.progress.enter();
         entered.poll();
-        let found = self.look(&mut entered.worker)?.map(|probed| then(&mut entered.worker, probed));
+        let found = match find(self, &mut entered.worker) {
+            Err(error) if error.kind() == ErrorKind::PeerFinalized => None,
+            outcome => outcome?,
+        };
         if found.is_none() {
             entered.give_way(self.purpose());
         }
         Ok(found)
     }
+
+    pub fn try_once<T>(&self, find: impl Find<T>) -> Result<Option<T>> {
+        let mut entered = self.context.progress.enter();
+        entered.poll();
+        find(self, &mut entered.worker)
+    }
+
+    /// As [`Self::wait`], for a task. It finds and returns in one poll, so a drop loses nothing.
+    async fn wait_in_task<T>(&self, find: impl Find<T>) -> Result<T> {
+        loop {
+            if let Some(found) = self.try_once(&find)? {
+                return Ok(found);
+            }
+            self.look_out(|_, _| false).await?;
+        }
+    }
+
+    /// A request that ends when the probe would find something or fail, or there is other news.
+    pub fn look_out(&self, has_other_news: fn(&Self, &Worker) -> bool) -> Request<()> {
+        let lookout = Lookout { probe: self.clone(), has_other_news, is_cancelled: false };
+        Request::start(Held::new((), false), &self.context, Box::new(lookout))
+    }
 }
 
-/// Ends when a probe would find something. `None` once it is cancelled.
-struct Lookout(Option<Probe>);
+/// One look for a message, which may also take it before any other thread can.
+pub(super) trait Find<T>: Fn(&Probe, &mut Worker) -> Result<Option<T>> {}
+
+impl<T, F: Fn(&Probe, &mut Worker) -> Result<Option<T>>> Find<T> for F {}
+
+struct Lookout {
+    probe: Probe,
+    has_other_news: fn(&Probe, &Worker) -> bool,
+    is_cancelled: bool,
+}
 
 impl Activity for Lookout {
     fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
-        let is_over = self.0.as_ref().is_none_or(|probe| !matches!(probe.look(worker), Ok(None)));
+        let is_over = self.is_cancelled
+            || !matches!(self.probe.look(worker), Ok(None))
+            || (self.has_other_news)(&self.probe, worker);
         is_over.then_some(Ok(Status::blank(0))).into()
     }
 
     fn cancel(&mut self, _: &mut Worker) -> bool {
-        self.0 = None;
+        self.is_cancelled = true;
         true
     }
 
     fn purpose(&self) -> Option<Purpose> {
-        self.0.as_ref()?.purpose()
+        self.probe.purpose()
     }
 }
 
@@ -144,7 +170,7 @@ impl Communicator {
     ///
     /// Another thread may receive it first; [`matched_probe`](Self::matched_probe) rules that out.
     pub fn probe(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Result<Probed> {
-        Probe::new(self, from.into(), tag.into())?.wait(|_, probed| probed)
+        Probe::new(self, from.into(), tag.into())?.wait(Probe::look)
     }
 
     /// As [`probe`](Self::probe), without blocking.
@@ -153,13 +179,21 @@ impl Communicator {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Result<Option<Probed>> {
-        Probe::new(self, from.into(), tag.into())?.test(|_, probed| probed)
+        Probe::new(self, from.into(), tag.into())?.test(Probe::look)
+    }
+
+    /// As [`probe`](Self::probe), for a task.
+    pub async fn probe_async(
+        &self,
+        from: impl Into<Source>,
+        tag: impl Into<Tag>,
+    ) -> Result<Probed> {
+        Probe::new(self, from.into(), tag.into())?.wait_in_task(Probe::look).await
     }
 
     /// Blocks until a matching message has arrived, and takes it out of matching.
     pub fn matched_probe(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Result<Message> {
-        let probe = Probe::new(self, from.into(), tag.into())?;
-        probe.wait(|worker, probed| probe.claim(worker, probed))
+        Probe::new(self, from.into(), tag.into())?.wait(Probe::take)
     }
 
     /// As [`matched_probe`](Self::matched_probe), without blocking.
@@ -168,8 +202,7 @@ impl Communicator {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Result<Option<Message>> {
-        let probe = Probe::new(self, from.into(), tag.into())?;
-        probe.test(|worker, probed| probe.claim(worker, probed))
+        Probe::new(self, from.into(), tag.into())?.test(Probe::take)
     }
 
     /// As [`matched_probe`](Self::matched_probe), for a task. Dropping the future loses nothing.
@@ -178,48 +211,8 @@ impl Communicator {
         from: impl Into<Source>,
         tag: impl Into<Tag>,
     ) -> Result<Message> {
-        let probe = Probe::new(self, from.into(), tag.into())?;
-        loop {
-            if let Some(message) =
-                probe.test_for_wait(|worker, probed| probe.claim(worker, probed))?
-            {
-                return Ok(message);
-            }
-            let lookout = Box::new(Lookout(Some(probe.clone())));
-            Request::start(Held::new((), false), &self.context, lookout).await?;
-        }
+        Probe::new(self, from.into(), tag.into())?.wait_in_task(Probe::take).await
     }
-
-    /// Receives a message of any length.
-    pub fn recv_bytes(&self, from: impl Into<Source>, tag: impl Into<Tag>) -> Result<Bytes> {
-        self.recv_vec::<u8>(from, tag).map(|(bytes, _)| bytes.into())
-    }
-
-    /// Receives a message of any number of `T`s. If its length does not fit `T`, or memory, that is
-    /// an error and the message stays to be received.
-    pub fn recv_vec<T: Pod>(
-        &self,
-        from: impl Into<Source>,
-        tag: impl Into<Tag>,
-    ) -> Result<(Vec<T>, Status)> {
-        let probe = Probe::new(self, from.into(), tag.into())?;
-        let claimed =
-            probe.wait(|worker, probed| Ok((room_for(probed)?, probe.claim(worker, probed))));
-        let (mut elements, message) = probe.call.explain(&self.context, claimed?)?;
-        message.recv(&mut elements).map(|status| (elements, status))
-    }
-}
-
-fn room_for<T: Pod>(Probed { peer, tag, bytes }: Probed) -> Result<Vec<T>> {
-    let message = format_args!("the message of {bytes} bytes from rank {peer} with tag {tag}");
-    if bytes.checked_rem(size_of::<T>()) != Some(0) {
-        let element = std::any::type_name::<T>();
-        let text = format!("{message} is not a whole number of {element}; receive it as bytes");
-        return Err(Error::new(ErrorKind::Mismatch, text));
-    }
-    bytemuck::allocation::try_zeroed_vec(bytes / size_of::<T>()).map_err(|()| {
-        Error::new(ErrorKind::Limit, format!("{message} does not fit in memory; send it in parts"))
-    })
 }
 
 impl Message {
@@ -230,15 +223,26 @@ impl Message {
 
     /// Receives it, as [`Communicator::recv`] would.
     pub fn recv(mut self, buffer: &mut (impl BufferMut + ?Sized)) -> Result<Status> {
+        if let Some(flag) = buffer.as_bool() {
+            return through_byte(flag, |byte| self.recv(byte));
+        }
         let (context, claimed, probed) = (&*self.context, &mut self.claimed, self.probed);
         let (mut entered, id) = post_claimed(context, claimed, probed, buffer.lend_spread_mut())?;
         context.finish(&mut entered, id)
     }
 
     /// Starts to receive it, as [`Communicator::irecv`] would.
-    pub fn irecv<B: BufferMut + Send + 'static>(mut self, buffer: B) -> Request<B> {
+    pub fn irecv<B: BufferMut + Send + 'static>(self, mut buffer: B) -> Request<B> {
+        if buffer.as_bool().is_some() {
+            let (held, loan) = Held::with_bool(buffer, B::as_bool);
+            return self.start(held, loan);
+        }
         let mut held = Held::new(buffer, B::IS_INLINE);
         let loan = held.get().lend_spread_mut();
+        self.start(held, loan)
+    }
+
+    pub(super) fn start<B: Send>(mut self, held: Held<B>, loan: Result<Loan>) -> Request<B> {
         match post_claimed(&self.context, &mut self.claimed, self.probed, loan) {
             Ok((_, id)) => Request::new(held, Some(&self.context), RequestState::Posted(id)),
             Err(error) => Request::failed(held, error),

@@ -51,6 +51,17 @@ impl State {
         self.rounds.tests
     }
 
+    fn purposes(&self, own: Option<Purpose>) -> Vec<Purpose> {
+        let callers = own.into_iter().chain(self.rounds.purposes.iter().copied());
+        let of_activities = self.activities.iter().filter_map(|(_, activity)| activity.purpose());
+        callers.chain(of_activities).collect()
+    }
+
+    /// What this worker's requests and sleeping threads wait for.
+    pub fn snapshot(&self) -> Snapshot {
+        snapshot(&self.worker.engine, &self.purposes(None))
+    }
+
     /// Makes a round if one is due, and says whether it did.
     #[cold]
     pub fn make_round(&mut self, own: Option<Purpose>) -> bool {
@@ -59,9 +70,7 @@ impl State {
             return false;
         }
         self.listeners.is_disturbed |= self.worker.hear_of_deaths();
-        let callers = own.into_iter().chain(self.rounds.purposes.iter().copied());
-        let of_activities = self.activities.iter().filter_map(|(_, activity)| activity.purpose());
-        let purposes: Vec<_> = callers.chain(of_activities).collect();
+        let purposes = self.purposes(own);
         // A parked collective looks for signs that the ranks disagree.
         self.activities.iter().for_each(|(id, _)| self.worker.engine.resume(id));
         self.worker.is_about_to_sleep = true;

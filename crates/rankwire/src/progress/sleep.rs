@@ -118,6 +118,9 @@ impl Entered<'_> {
             (false, false) => News::Unannounced,
             (true, false) => News::Announced { ranks_per_core: self.progress.ranks_per_core },
         };
+        if matches!(news, News::Announced { .. }) || gpu_attr::has_no_driver() {
+            crate::hang::note_idle(idle);
+        }
         let limit = news.longest_sleep(idle);
         self.listeners.add_sleeper(&bell);
         self.unlocked(|| bell.sleep(descriptors, limit));

@@ -2,6 +2,8 @@
 
 use std::mem::{ManuallyDrop, MaybeUninit};
 
+use crate::Result;
+use crate::buffer::Loan;
 use crate::progress::AbortOnUnwind;
 
 /// Buffers that have been lent out. Moving this value neither moves their bytes nor ends the loan.
@@ -13,6 +15,28 @@ pub(crate) struct Held<B>(MaybeUninit<Owner<B>>);
 enum Owner<B> {
     Movable(B),
     Boxed(Box<B>),
+    WithBool(Box<WithBool<B>>),
+}
+
+/// Buffers among which is a `bool`, into which a peer may have put any byte.
+struct WithBool<B> {
+    /// Dropped first, while the buffers are still there.
+    byte: Mender,
+    buffers: B,
+}
+
+/// Makes the byte at this address 0 or 1 when it is dropped.
+struct Mender(usize);
+
+impl Drop for Mender {
+    fn drop(&mut self) {
+        // SAFETY: the address is null or that of a `bool` which its holder owns or has borrowed
+        // for good, and whose loan has ended.
+        if let Some(byte) = unsafe { std::ptr::with_exposed_provenance_mut::<u8>(self.0).as_mut() }
+        {
+            *byte = (*byte != 0).into();
+        }
+    }
 }
 
 impl<B> Held<B> {
@@ -23,6 +47,20 @@ impl<B> Held<B> {
         Self(MaybeUninit::new(owner))
     }
 
+    /// Holds buffers, and lends the `bool` that `find` gives for writing. Nothing may look at that
+    /// until the buffers are given back, and so have a valid one again.
+    pub fn with_bool(
+        buffers: B,
+        find: impl FnOnce(&mut B) -> Option<&mut bool>,
+    ) -> (Self, Result<Loan>) {
+        let mut owner = Box::new(WithBool { byte: Mender(0), buffers });
+        let flag = find(&mut owner.buffers).expect("the caller has found it before");
+        owner.byte.0 = std::ptr::from_mut(flag).expose_provenance();
+        // SAFETY: the byte is one of the buffers, and is mended before it is a `bool` again.
+        let loan = unsafe { Loan::classify(owner.byte.0, 1) };
+        (Self(MaybeUninit::new(Owner::WithBool(owner))), loan)
+    }
+
     /// For lending the buffers, which comes after `new` and happens once.
     #[inline]
     pub fn get(&mut self) -> &mut B {
@@ -30,6 +68,7 @@ impl<B> Held<B> {
         match unsafe { self.0.assume_init_mut() } {
             Owner::Movable(buffer) => buffer,
             Owner::Boxed(buffer) => buffer,
+            Owner::WithBool(owner) => &mut owner.buffers,
         }
     }
 
@@ -39,6 +78,7 @@ impl<B> Held<B> {
         match unsafe { self.0.assume_init_ref() } {
             Owner::Movable(buffer) => buffer,
             Owner::Boxed(buffer) => buffer,
+            Owner::WithBool(owner) => &owner.buffers,
         }
     }
 
@@ -48,6 +88,10 @@ impl<B> Held<B> {
         match unsafe { ManuallyDrop::new(self).0.assume_init_read() } {
             Owner::Movable(buffer) => buffer,
             Owner::Boxed(buffer) => *buffer,
+            Owner::WithBool(owner) => {
+                drop(owner.byte);
+                owner.buffers
+            }
         }
     }
 }

@@ -1,24 +1,25 @@
 //! Requests: operations that own their buffers, to be waited for or awaited.
 
+pub(crate) mod background;
 mod held;
+mod offload;
+mod operation;
 mod set;
 mod state;
 
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::task::{self, Poll};
+use std::task::{self, Poll, ready};
 
 pub(crate) use self::held::{Held, abort_on_panic};
+pub use self::operation::Operation;
 pub(crate) use self::set::sealed;
 pub use self::set::{Pending, test_all, test_any, wait_all, wait_any};
 pub(crate) use self::state::RequestState;
 use crate::communicator::Context;
-use crate::progress::{Activity, Standing};
+use crate::progress::Activity;
 use crate::{Error, Failed, Result, Status};
-
-/// Polls that a task makes itself before it leaves the rest to the service thread.
-const POLLS_IN_TASK: usize = 16;
 
 /// How a request ends: with its buffer back, either way.
 pub type Completion<B> = Result<(B, Status), Failed<B>>;
@@ -67,6 +68,14 @@ impl<B: Send + 'static> Request<B> {
         let mut request_state = RequestState::Posted(entered.start(work));
         request_state.update(context, &mut entered);
         Self::new(held, Some(context), request_state)
+    }
+
+    /// Lets its communicator keep the request, which then does not keep the communicator in turn.
+    pub(crate) fn detach(&mut self) {
+        if let Some(context) = &mut self.context {
+            let Context { ref progress, id, rank, ref members, .. } = **context;
+            *context = Arc::new(Context::new(Arc::clone(progress), id, rank, members.clone()));
+        }
     }
 
     /// Blocks until the operation has ended.
@@ -145,22 +154,7 @@ impl<B: Send + 'static> Future for Request<B> {
     fn poll(self: Pin<&mut Self>, task: &mut task::Context<'_>) -> Poll<Completion<B>> {
         let this = self.get_mut();
         if let Some(context) = &this.context {
-            let waker = task.waker().clone();
-            let mut entered = context.progress.enter();
-            entered.flush();
-            if let Some(id) = this.request_state.id() {
-                let mut polls_left = POLLS_IN_TASK;
-                while entered.standing(id) == Standing::Pending {
-                    if polls_left == 0 {
-                        entered.wake_at_end(id, waker);
-                        entered.hand_over();
-                        return Poll::Pending;
-                    }
-                    polls_left -= 1;
-                    entered.poll();
-                }
-                this.request_state = RequestState::Ended(entered.take_outcome(context, id));
-            }
+            ready!(this.request_state.poll(context, task));
         }
         Poll::Ready(this.complete())
     }

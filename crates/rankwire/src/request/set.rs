@@ -8,7 +8,7 @@ pub(crate) mod sealed {
     use crate::communicator::Context;
     use crate::request::RequestState;
 
-    /// The communicator of a request_state.
+    /// The communicator of a request.
     pub struct Place<'a>(pub(crate) &'a Context);
 
     pub(crate) type Visit<'a> = dyn FnMut(Place<'_>, &mut RequestState) -> bool + 'a;
@@ -22,7 +22,8 @@ pub(crate) mod sealed {
     }
 }
 
-/// A [`Request`](crate::Request) or a [`ScopedRequest`](crate::ScopedRequest).
+/// Something under way, such as a [`Request`](crate::Request), an [`Operation`](crate::Operation) or a
+/// [`ScopedRequest`](crate::ScopedRequest).
 ///
 /// Requests of different types mix as `&mut dyn Pending`.
 pub trait Pending: sealed::Sealed {}

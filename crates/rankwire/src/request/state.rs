@@ -1,5 +1,6 @@
 //! A request from its posting to its outcome, whoever holds its buffer.
 
+use std::task::{self, Poll};
 use std::time::Instant;
 
 use rankwire_core::RequestId;
@@ -7,6 +8,9 @@ use rankwire_core::RequestId;
 use crate::communicator::Context;
 use crate::progress::{Standing, State};
 use crate::{Result, Status};
+
+/// Polls that a task makes itself before it leaves the rest to the service thread.
+const POLLS_IN_TASK: usize = 16;
 
 pub(crate) enum RequestState {
     /// It is in the engine's pool.
@@ -58,6 +62,28 @@ impl RequestState {
             self.end(context, state, id);
             true
         }
+    }
+
+    /// As [`Self::update`], for a task, which is woken when the request has ended.
+    #[inline]
+    pub fn poll(&mut self, context: &Context, task: &task::Context<'_>) -> Poll<()> {
+        let waker = task.waker().clone();
+        let mut entered = context.progress.enter();
+        entered.flush();
+        if let Some(id) = self.id() {
+            let mut polls_left = POLLS_IN_TASK;
+            while entered.standing(id) == Standing::Pending {
+                if polls_left == 0 {
+                    entered.wake_at_end(id, waker);
+                    entered.hand_over();
+                    return Poll::Pending;
+                }
+                polls_left -= 1;
+                entered.poll();
+            }
+            self.end(context, &mut entered, id);
+        }
+        Poll::Ready(())
     }
 
     #[inline]

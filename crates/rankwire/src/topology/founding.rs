@@ -134,7 +134,9 @@ impl Communicator {
                     .children()
                     .try_for_each(|to| founders.send(&ballot[..2], to, label).map(drop))
             })
-            .map_err(|error| error.during(call))?;
+            .map_err(|error| {
+                error.into_cause().during(format_args!("rank {}: {call}", self.rank()))
+            })?;
         Ok(Some(founders.twin(decide(call, ballot)?)))
     }
 }

@@ -16,7 +16,7 @@ fn read(path: &str) -> String {
 
 #[test]
 fn the_readme_shows_the_ring_example_as_it_is() {
-    let example = "examples/src/bin/ring.rs";
+    let example = "examples/ring/src/main.rs";
     let block = format!("```rust\n{}```\n", read(example));
     assert!(read("README.md").contains(&block), "copy {example} into README.md");
 }

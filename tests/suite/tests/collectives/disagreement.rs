@@ -29,6 +29,10 @@ pub fn cases() -> Vec<Case> {
                 world.allreduce(InPlace, &mut 1, Op::Sum).unwrap_err();
             }
         }),
+        Case::new("lengths_that_differ_are_both_named", 2, both_lengths),
+        Case::new("lengths_that_differ_are_both_named", 2, both_lengths).over(Setup::TwoNodes),
+        Case::new("lengths_that_differ_among_five_ranks_are_both_named", 5, both_lengths),
+        Case::new("an_error_names_its_rank_once_and_no_tag", 2, plain_words),
     ]
 }
 
@@ -85,6 +89,50 @@ fn all_fail(world: &Communicator) {
     match is_odd_one {
         true => fails(world, outcome, ErrorKind::InvalidArgument, "the input has 1 elements"),
         false => fails(world, outcome, ErrorKind::Mismatch, "rank 1 has given it up"),
+    }
+}
+
+/// The last rank has another length than the rest, and each call is tried in shared memory too.
+fn both_lengths(world: &Communicator) {
+    type Call = fn(&Communicator, usize) -> Result<()>;
+    let calls: [Call; 5] = [
+        |world, len| world.broadcast(&mut vec![0_u8; len], 0),
+        |world, len| world.scatter(&vec![0_u8; len * world.size()], &mut vec![0; len], 0),
+        |world, len| world.allgather(InPlace, &mut vec![0_u8; len * world.size()]),
+        |world, len| world.alltoall(InPlace, &mut vec![0_u8; len * world.size()]),
+        |world, len| world.allreduce(InPlace, &mut vec![0_u8; len], Op::Sum),
+    ];
+    let (is_last, warm) = (world.rank() == world.size() - 1, world.duplicate().unwrap());
+    warmed(&warm);
+    for lens in [[40, 16], [16, 40], [3_000_000, 16], [700_000, 900_000]] {
+        for (call, is_warm) in calls.iter().flat_map(|call| [(call, false), (call, true)]) {
+            let ranks = if is_warm { warm.clone() } else { world.duplicate().unwrap() };
+            let outcome = call(&ranks, lens[usize::from(is_last)]);
+            let text = outcome.map_or_else(|error| error.to_string(), |()| String::new());
+            let texts = world.allgather_value(&text).unwrap();
+            let has =
+                |text: &str, len: usize| text.split([' ', ';']).any(|it| it == len.to_string());
+            let has_both = |text: &String| lens.iter().all(|&len| has(text, len));
+            assert!(texts.iter().any(has_both), "{lens:?}: {texts:#?}");
+            assert!(
+                world.size() > 2 || !is_last || has_both(&text) || text.contains("its own error"),
+                "{lens:?}: {text}"
+            );
+        }
+    }
+}
+
+fn plain_words(world: &Communicator) {
+    if world.rank() == 0 {
+        let errors = [
+            ("barrier", world.barrier().unwrap_err()),
+            ("split: allgather", world.split(0, 0).unwrap_err()),
+            ("gather_vec", world.gather_vec(&[1], 0).unwrap_err()),
+        ];
+        for (call, error) in errors {
+            let start = format!("rank 0: {call}: rank 1 has finalized without doing its part;");
+            assert!(error.to_string().starts_with(&start), "{error}");
+        }
     }
 }
 

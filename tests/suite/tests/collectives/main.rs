@@ -10,6 +10,7 @@ mod recovery;
 mod repeats;
 mod requests;
 mod rig;
+mod sized;
 
 use rankwire::Communicator;
 use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup};
@@ -108,5 +109,6 @@ fn main() -> std::process::ExitCode {
     cases.extend(neighbours::cases());
     cases.extend(recovery::cases());
     cases.extend(requests::cases());
+    cases.extend(sized::cases());
     rankwire_suite::main(cases)
 }

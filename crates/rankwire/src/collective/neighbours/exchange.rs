@@ -7,7 +7,7 @@ use spin::mutex::SpinMutex;
 
 use super::plan::{Plan, Transfer};
 use crate::buffer::Loan;
-use crate::collective::messages::wrong_length;
+use crate::collective::dissent::wrong_length;
 use crate::collective::workshop::{Batch, Workshop};
 use crate::communicator::Context;
 use crate::p2p::{NONBLOCKING, error_of, park_until};

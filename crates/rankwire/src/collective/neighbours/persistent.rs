@@ -18,7 +18,7 @@ use super::blocks::check_received;
 use super::exchange::{Exchange, complete};
 use super::plan::{BUNDLE_ON_NETWORK, BUNDLE_ON_NODE, Plan};
 use crate::buffer::{Loan, Span};
-use crate::collective::messages::mismatch;
+use crate::collective::dissent::mismatch;
 use crate::layout::{Layout, SharedLoan};
 use crate::p2p::{Handshake, Terms};
 use crate::progress::{Activity, Purpose, Step, Worker};

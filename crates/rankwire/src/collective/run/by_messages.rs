@@ -8,7 +8,6 @@ use crate::Result;
 use crate::collective::census::{Census, Wish};
 use crate::collective::channel::{Sharing, in_job};
 use crate::collective::interpreter::Job;
-use crate::collective::messages::{dissent, mismatch};
 use crate::collective::task::Task;
 use crate::p2p::error_of;
 use crate::progress::Step;
@@ -48,7 +47,12 @@ impl Run {
     }
 
     /// Advances the allreduce of the interpreter's census, and gives all ranks' answers.
-    pub(super) fn count_answers(&mut self, site: &mut Site<'_>, tag: Tag) -> Result<Step<Census>> {
+    pub(super) fn count_answers(
+        &mut self,
+        task: &Task,
+        site: &mut Site<'_>,
+        tag: Tag,
+    ) -> Result<Step<Census>> {
         let interpreter = self.interpreter.as_mut().expect("the census has been filled in");
         let ([input, output], call) = (interpreter.census_areas(), Census::call());
         let job =
@@ -57,17 +61,16 @@ impl Run {
             interpreter.rewind();
             interpreter.census[1]
         });
-        self.watch(step, site, tag)
+        self.watch(step, task, site, tag)
     }
 
     pub(super) fn take_census(&mut self, task: &mut Task, site: &mut Site<'_>) -> Next {
-        let answers = match self.count_answers(site, self.tag(task))? {
+        let answers = match self.count_answers(task, site, self.tag(task))? {
             Step::Done(answers) => answers,
             step => return Ok(step.map(|_| Phase::Census)),
         };
         let placement = answers.placement(site.channel.topology.is_one_node());
-        task.call.placement =
-            placement.ok_or_else(|| mismatch("the ranks' arguments differ".into()))?;
+        task.call.placement = placement.ok_or_else(|| answers.disagreement())?;
         if let Placement::OneGpu { leader } = task.call.placement {
             let leader = match task.call.collective {
                 Collective::Broadcast { root, .. } => root,
@@ -85,7 +88,7 @@ impl Run {
         let job =
             Job { call: &task.call, combiner: task.combiner.as_ref(), tag, areas: task.areas() };
         let step = self.interpreter(task, site).advance(site, job)?;
-        self.watch(step.map(|()| Phase::Ended), site, tag)
+        self.watch(step.map(|()| Phase::Ended), task, site, tag)
     }
 
     /// Waits for the interpreter's messages and copies.
@@ -93,21 +96,31 @@ impl Run {
         let interpreter = self.interpreter(task, site);
         let step =
             if interpreter.is_settled(site)? { Step::Done(next) } else { interpreter.pause() };
-        self.watch(step, site, self.tag(task))
+        self.watch(step, task, site, self.tag(task))
     }
 
     /// Now and then looks for a sign that a wait is in vain. A wait for messages is parked.
-    fn watch<T>(&mut self, step: Step<T>, site: &mut Site<'_>, tag: Tag) -> Result<Step<T>> {
+    fn watch<T>(
+        &mut self,
+        step: Step<T>,
+        task: &Task,
+        site: &mut Site<'_>,
+        tag: Tag,
+    ) -> Result<Step<T>> {
         let waits = matches!(step, Step::Waiting | Step::Polling);
         if waits && site.engine.has_trouble() {
             site.engine.trouble_in(site.context.id).map_or(Ok(()), |it| Err(error_of(it)))?;
         }
         if waits && self.is_due_to_look(site) {
-            site.channel.find_dissent(site.context, site.engine, tag)?;
+            if let Some(dissent) = site.channel.find_dissent(site.context, site.engine, tag) {
+                return Err(self.blame(task, dissent));
+            }
+            // A call from before the shared memory would take an empty slot for a post.
             if let Sharing::Now(node) = &site.channel.sharing
+                && site.channel.takes_turns(self.number)
                 && let Some(peer) = node.slots.find_dissent(self.number, self.signature)
             {
-                return Err(dissent(peer, false));
+                return Err(self.blame_post(task, site, peer));
             }
         }
         Ok(if matches!(step, Step::Waiting) { Step::Parked } else { step })

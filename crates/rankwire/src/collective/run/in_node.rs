@@ -7,8 +7,9 @@ use super::{Next, Phase, Run, Site};
 use crate::buffer::Span;
 use crate::collective::census::Census;
 use crate::collective::channel::{SET_UP, Sharing, in_job};
+use crate::collective::dissent::{Dissent, Sign, wrong_length};
 use crate::collective::interpreter::Interpreter;
-use crate::collective::messages::{dissent, receive_failed, wrong_length};
+use crate::collective::messages::failed_with;
 use crate::collective::node::{Halt, Node, Outside, Part, SharedSlots};
 use crate::collective::task::Task;
 use crate::communicator::Context;
@@ -96,10 +97,10 @@ impl Run {
         Phase::Sharing
     }
 
-    pub(super) fn set_up_sharing(&mut self, site: &mut Site<'_>) -> Next {
+    pub(super) fn set_up_sharing(&mut self, task: &Task, site: &mut Site<'_>) -> Next {
         let (context, size) = (site.context, site.context.members.len());
         let answers =
-            match self.count_answers(site, Tag::of(Sequence::of(SET_UP), &Census::call()))? {
+            match self.count_answers(task, site, Tag::of(Sequence::of(SET_UP), &Census::call()))? {
                 Step::Done(answers) => answers,
                 step => return Ok(step.map(|_| self.phase)),
             };
@@ -243,8 +244,8 @@ impl Run {
     #[inline(never)]
     fn deal_with(&mut self, halt: Halt, task: &Task, site: &mut Site<'_>) -> Next {
         match halt {
-            Halt::ForPost(peer) => self.look_at(peer, true, site),
-            Halt::ForRoom(peer) => self.look_at(peer, false, site),
+            Halt::ForPost(peer) => self.look_at(peer, true, task, site),
+            Halt::ForRoom(peer) => self.look_at(peer, false, task, site),
             Halt::ForGpu => Ok(Step::Polling),
             Halt::Paused => Ok(Step::Moved),
             Halt::Messages => {
@@ -261,18 +262,23 @@ impl Run {
             Halt::ForOutput => {
                 self.stage(task, site, task.output.len()).map(|_| Step::Done(Phase::Shared))
             }
-            Halt::Dissent(peer) => Err(dissent(peer, false)),
+            Halt::Dissent(peer) => Err(self.blame_post(task, site, peer)),
             Halt::Length { rank, came, due } => Err(wrong_length(rank, came, due)),
             Halt::Failed(error) => Err(error),
         }
     }
 
     /// Fails if a rank that this one waits for will never post, or never make room.
-    fn look_at(&mut self, peer: usize, awaits_post: bool, site: &mut Site<'_>) -> Next {
+    fn look_at(
+        &mut self,
+        peer: usize,
+        awaits_post: bool,
+        task: &Task,
+        site: &mut Site<'_>,
+    ) -> Next {
         let (Sharing::Now(node), context) = (&mut site.channel.sharing, site.context) else {
             unreachable!("the call has its turn")
         };
-        let failed = |failure| -> Error { receive_failed(context, peer, failure) };
         site.engine.trouble_in(context.id).map_or(Ok(()), |it| Err(error_of(it)))?;
         let in_job = context.members.in_job(peer)?;
         if site.is_about_to_sleep {
@@ -286,11 +292,23 @@ impl Run {
             return Ok(Step::Done(Phase::Shared));
         }
         if let Some(has_given_up) = has_left.filter(|_| awaits_post) {
-            return Err(dissent(peer, has_given_up));
+            let sign = if has_given_up { Sign::GivenUp } else { Sign::Absence };
+            return Err(self.blame(task, Dissent { peer, sign }));
         } else if has_finalized {
-            return Err(failed(Failure::PeerFinalized));
+            return Err(failed_with(peer, Failure::PeerFinalized));
         }
         let other = node.slots.find_dissent(self.number, self.signature);
-        other.map_or(Ok(Step::Waiting), |peer| Err(dissent(peer, false)))
+        other.map_or(Ok(Step::Waiting), |peer| Err(self.blame_post(task, site, peer)))
+    }
+
+    /// The error for a rank whose first post shows that it takes the call for another.
+    #[cold]
+    pub(super) fn blame_post(&mut self, task: &Task, site: &Site<'_>, peer: usize) -> Error {
+        let post = match &site.channel.sharing {
+            Sharing::Now(node) if node.slots.call() == self.number => node.slots.read(peer, 0),
+            _ => None,
+        };
+        let sign = post.map(|post| Sign::Post { signature: post.signature, len: post.total });
+        self.blame(task, Dissent { peer, sign: sign.unwrap_or(Sign::Absence) })
     }
 }

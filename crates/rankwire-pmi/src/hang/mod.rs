@@ -3,10 +3,9 @@
 mod cycle;
 mod fold;
 
-use rankwire_pmi::{Arrival, Server, Snapshot, Wait};
-
 pub use self::fold::name_ranks;
 use self::fold::{Fact, fold};
+use crate::{Arrival, Server, Snapshot, Wait};
 
 /// Of each of a rank's two lists, this many different entries are told.
 const MOST_TOLD: usize = 4;
@@ -18,11 +17,15 @@ const MOST_LINES: usize = 40;
 /// What is known of one rank.
 #[derive(Clone, Debug)]
 pub enum State {
+    /// It has said what it waits for.
     Answered(Snapshot),
     /// It is in one of the launcher's barriers.
     Meeting,
+    /// It has not answered.
     Silent,
+    /// It has left the job, and its process goes on.
     Finalized,
+    /// Its process has ended.
     Exited,
 }
 

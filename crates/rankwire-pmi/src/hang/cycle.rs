@@ -1,8 +1,7 @@
 //! Finds ranks that wait for each other in a circle.
 
-use rankwire_pmi::Wait;
-
 use super::{State, absentees};
+use crate::Wait;
 
 /// A longer cycle is shown without its middle.
 const MOST_SHOWN: usize = 8;

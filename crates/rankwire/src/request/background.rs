@@ -1,4 +1,4 @@
-//! Runs the transfers of non-blocking calls on a thread, so that no disk holds up a poll.
+//! Runs work that blocks, such as a transfer to a disk, on a thread and as a request.
 
 use std::sync::mpsc::{self, Sender};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -14,7 +14,7 @@ type Job = Box<dyn FnOnce() + Send>;
 
 /// Does jobs in the order in which they came. Its thread starts with the first, and ends with it.
 #[derive(Default)]
-pub(super) struct Queue(Mutex<Option<(Sender<Job>, Arc<Ending>)>>);
+pub(crate) struct Queue(Mutex<Option<(Sender<Job>, Arc<Ending>)>>);
 
 /// Both are set under the rank's lock.
 #[derive(Default)]
@@ -34,12 +34,12 @@ impl Activity for Awaited {
     }
 }
 
-pub(super) fn no_thread(error: std::io::Error) -> Error {
+pub(crate) fn no_thread(error: std::io::Error) -> Error {
     Error::new(ErrorKind::Limit, format!("cannot start a thread: {error}; raise `ulimit -u`"))
 }
 
-pub(super) fn thread() -> std::thread::Builder {
-    std::thread::Builder::new().name("rankwire-file".into())
+pub(crate) fn thread() -> std::thread::Builder {
+    std::thread::Builder::new().name("rankwire-job".into())
 }
 
 impl Queue {
