@@ -13,6 +13,7 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     architecture: "docs/architecture.md",
+    asynchronous: "docs/async.md",
     coherent: "docs/coherent.md",
     collectives: "docs/collectives.md",
     examples: "docs/examples.md",

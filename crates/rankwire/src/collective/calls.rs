@@ -5,7 +5,7 @@ use std::ops::Range;
 use rankwire_core::collective::Share;
 
 use super::task::Task;
-use super::{InPlace, Input, Output, Reducer};
+use super::{InPlace, Input, Op, Output, Reducer};
 use crate::request::Held;
 use crate::{Buffer, BufferMut, Communicator, Request, Result};
 
@@ -43,6 +43,13 @@ impl Communicator {
     /// Blocks until every rank has called it.
     pub fn barrier(&self) -> Result<()> {
         self.wait_for_task("barrier", &mut Task::barrier(), Ok(()))
+    }
+
+    /// Blocks until every rank has called it, and is no match for a barrier. Errors and hang reports
+    /// call it by `name`.
+    pub(crate) fn meet_in(&self, name: &'static str) -> Result<()> {
+        let greatest = Reducer::<u8>::from(Op::Max).combiner;
+        self.complete(name, &InPlace, &mut 0_u8, |it| it.reduce(Share::All, greatest))
     }
 
     /// Starts a request that ends once every rank has started its own.

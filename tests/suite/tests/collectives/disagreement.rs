@@ -97,7 +97,7 @@ fn both_lengths(world: &Communicator) {
     type Call = fn(&Communicator, usize) -> Result<()>;
     let calls: [Call; 5] = [
         |world, len| world.broadcast(&mut vec![0_u8; len], 0),
-        |world, len| world.scatter(&vec![0_u8; len * world.size()], &mut vec![0; len], 0),
+        |world, len| world.scatter(&vec![0_u8; len * world.size()], vec![0; len], 0),
         |world, len| world.allgather(InPlace, &mut vec![0_u8; len * world.size()]),
         |world, len| world.alltoall(InPlace, &mut vec![0_u8; len * world.size()]),
         |world, len| world.allreduce(InPlace, &mut vec![0_u8; len], Op::Sum),

@@ -165,9 +165,7 @@ impl RawWindow {
         self.epochs.check_closed()?;
         self.for_kernels.get().into_iter().for_each(|it| it.flush(&self.ranks));
         // Not a barrier, which a rank that is still in a fence would take for its own.
-        self.ranks
-            .allreduce(InPlace, &mut 0_u8, Op::Max)
-            .map_err(|error| error.during("freeing a window"))?;
+        self.ranks.meet_in("the freeing of a window")?;
         if let Some(server) = self.server {
             let mut entered = self.enter();
             entered.cancel(server);
