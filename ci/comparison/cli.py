@@ -73,8 +73,8 @@ def _parser() -> argparse.ArgumentParser:
     if platform.machine() != "x86_64":
         parser.set_defaults(intel="none")
     add("--cache", type=Path, default=ROOT / "target/compare", help="for peers and programs")
-    add("--results", type=Path, default=ROOT / "docs/performance", help="for CSVs and plots")
-    add("--page", type=Path, default=ROOT / "docs/performance.md", help="the page to rewrite")
+    add("--results", type=Path, default=ROOT / "docs/performance", help="for CSVs and pages")
+    add("--page", type=Path, default=ROOT / "docs/performance.md", help="the page of means")
     add = parser.add_argument_group("the sweep").add_argument
     add("--ranks", type=_count, help="in place of the suite's own number")
     add("--each-row", action="store_true", help="print every row as well as the bands")

@@ -143,7 +143,9 @@ class Bands(unittest.TestCase):
         with tempfile.TemporaryDirectory() as folder:
             self.results.write(Path(folder, "host.csv"))
             publish(["host"], Path(folder), Path(folder, "page.md"))
-            page = Path(folder, "page.md").read_text(encoding="utf-8")
+            page = Path(folder, "host.md").read_text(encoding="utf-8")
+            means = Path(folder, "page.md").read_text(encoding="utf-8")
+            self.assertIn("(host.md) | - | 2.00 | **0.25** scan", means)
             self.assertEqual(Path(folder, "headline.svg").read_text().count("<circle"), 3)
         self.assertIn("| scan | 4.00 | **0.25** |", page)
         self.assertIn("peer: 2.00. To each peer alone: a 2.82, b 5.65. Lost bands: 1 of 3.", page)
