@@ -274,6 +274,15 @@ static void attribute_out(int key, int **value) {
     }
 }
 
+/* Only a failed spawn leaves codes other than success, and only at its root. */
+static void spawn_codes_out(int outcome, int root, MPI_Comm comm, int count, const int *ranks, int *codes) {
+    int class = MPI_SUCCESS, own = -1;
+    if (outcome != MPI_SUCCESS) CALL(Error_class)(outcome, &class);
+    if (class == MPI_ERR_SPAWN && ranks && codes) CALL(Comm_rank)(comm, &own);
+    for (int program = 0; own >= 0 && own == root && program < count; program++)
+        for (int i = 0; i < ranks[program]; i++) *codes++ = code_out(class);
+}
+
 static void contents_out(MPI_Datatype datatype, int *integers) {
     MPI_Count count, other;
     int combiner;
