@@ -103,6 +103,7 @@ fn programs_built_for_mpich_run_in_its_place() {
         "collectives_give_the_standard_results",
         "graphs_answer_queries_and_carry_neighbour_collectives",
         "messages_arrive_in_every_mode",
+        "spawned_jobs_work_with_their_parents_and_each_other",
         "windows_of_every_flavor_work",
     ] {
         run_built_for_mpich("cc", &format!("programs/{name}.c"), "-lm");
