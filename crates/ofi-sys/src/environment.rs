@@ -16,11 +16,6 @@ unsafe extern "C" {
 pub fn with_default<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    with_another_default(name, value, work)
-}
-
-/// The same, for the `work` of [`with_default`], which has the turn already.
-pub(crate) fn with_another_default<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T {
     if std::env::var_os(name).is_some() {
         return work();
     }

@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 
 use libloading::os::unix;
 
-use crate::environment::{with_another_default, with_default};
+use crate::environment::with_default;
 use crate::{
     API_VERSION, FI_PROV_ATTR_ONLY, LATEST_API_VERSION, fi_fabric_attr, fi_info, fid_fabric,
     keeping_signal_handlers,
@@ -111,11 +111,7 @@ impl Library {
             (self.freeinfo)(found);
         };
         keeping_signal_handlers(|| {
-            with_default("FI_UNIVERSE_SIZE", &peers.to_string(), || {
-                // The default monitor hooks libc. It misses our own unmappings, which are bare
-                // system calls, and a stale registration then moves the wrong bytes.
-                with_another_default("FI_MR_CACHE_MONITOR", "userfaultfd", list_providers);
-            });
+            with_default("FI_UNIVERSE_SIZE", &peers.to_string(), list_providers);
         });
     }
 
