@@ -31,6 +31,8 @@ pub struct MemberHeader {
     /// Counts its copies that have waited for a turn at a GPU that it shares.
     pub turns_waited: Apart<AtomicU32>,
     pub unmapping: Apart<Unmapping>,
+    /// One more than the member in whose common ring this one may be writing, or 0.
+    pub writing_to: Apart<AtomicU32>,
 }
 
 /// How others reach the thread that unmaps their GPU memory for a member.

@@ -19,6 +19,8 @@ mod mappings;
 mod node;
 mod region;
 mod ring;
+#[cfg(test)]
+mod ring_tests;
 mod shared_buffer;
 mod shared_memory;
 mod streaming;

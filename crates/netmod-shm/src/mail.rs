@@ -1,10 +1,10 @@
 //! A rank's inbox and its ways into the others': which ring a record takes, and who waits for room.
 
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use crate::layout::RECORDS_BEFORE_LANE;
 use crate::node::Node;
-use crate::ring::{Consumer, Kind, Producer};
+use crate::ring::{Consumer, Kind, Producer, Reserved};
 use crate::sync::fence;
 
 #[derive(Default)]
@@ -25,6 +25,9 @@ pub struct Mail {
     rings: Vec<Consumer>,
     /// Counts the polls that found something.
     arrivals: u32,
+    /// While the common ring is held up after a death: how far it was reserved, and the members
+    /// that may still be writing a record before that point.
+    hold_up: Option<(Reserved, Vec<usize>)>,
 }
 
 impl Mail {
@@ -37,6 +40,7 @@ impl Mail {
             outboxes: node.members.iter().map(|_| Outbox::default()).collect(),
             full: Vec::new(),
             arrivals: 0,
+            hold_up: None,
             rings: common.into_iter().chain(0..layout.lanes).map(ring).collect(),
         }
     }
@@ -62,15 +66,23 @@ impl Mail {
     ) -> bool {
         let outbox = &mut self.outboxes[to];
         let has_news = std::mem::replace(&mut outbox.arrivals, self.arrivals) != self.arrivals;
-        let producer = match &mut outbox.lane {
-            Some(lane) => lane,
-            None if node.is_joined => outbox.choose_ring(node, to),
+        let (producer, writing_to) = match &mut outbox.lane {
+            Some(lane) => (lane, None),
+            None if node.is_joined => {
+                let writing_to = &node.members[node.me].header.writing_to.0;
+                writing_to.store(to as u32 + 1, Release);
+                (outbox.choose_ring(node, to), Some(writing_to))
+            }
             None => return false,
         };
         if has_news {
             producer.note_arrival();
         }
-        if push(producer) {
+        let is_taken = push(producer);
+        if let Some(writing_to) = writing_to {
+            writing_to.store(0, Release);
+        }
+        if is_taken {
             node.wake(to);
             return true;
         }
@@ -109,9 +121,32 @@ impl Mail {
         came
     }
 
-    /// Where the common ring stands, if it waits for a sender to write its next record.
-    pub fn unwritten(&self, node: &Node) -> Option<u64> {
-        node.layout.has_common_ring.then(|| self.rings[0].unwritten())?
+    /// How far the common ring is reserved, if it waits for a sender to write its next record.
+    pub fn held_up(&self, node: &Node) -> Option<Reserved> {
+        node.layout.has_common_ring.then(|| self.rings[0].held_up())?
+    }
+
+    /// Steps over a record of the common ring whose sender has died while writing it. A slow sender
+    /// looks the same in the ring, so this first waits until each living member has been seen not
+    /// to be writing there, which may take several calls.
+    #[cold]
+    pub fn pass_abandoned(&mut self, node: &Node) {
+        let Some(reserved) = self.held_up(node) else {
+            self.hold_up = None;
+            return;
+        };
+        let (reserved, writers) =
+            self.hold_up.get_or_insert_with(|| (reserved, (0..node.members.len()).collect()));
+        writers.retain(|&member| {
+            let writing_to = node.members[member].header.writing_to.0.load(Acquire);
+            writing_to == node.me as u32 + 1 && !node.has_left(member)
+        });
+        if writers.is_empty() {
+            if self.rings[0].pass_abandoned(*reserved) {
+                announce_room(node);
+            }
+            self.hold_up = None;
+        }
     }
 
     /// Asks to be woken by senders and by the full inboxes. Returns false if there is work already.

@@ -3,6 +3,9 @@
 //! Each record takes one slot, a cache line that holds its flag and, if they fit, its bytes.
 //! Longer records lie in a byte ring beside the slots. Flags are sequence numbers, so the consumer
 //! never writes a slot, and producers read the consumer's position only when they seem out of room.
+//!
+//! Where producers are many, one may die between its reservation and its header. So a long record
+//! there has its place in the byte ring written in its slot, and can be found after such a gap.
 
 use std::cell::UnsafeCell;
 use std::ptr::NonNull;
@@ -85,6 +88,10 @@ impl Position {
         u64::from(self.slots) | u64::from(self.bytes) << 32
     }
 }
+
+/// How far a ring with many producers was reserved at some moment.
+#[derive(Clone, Copy)]
+pub struct Reserved(Position);
 
 struct Ring {
     front: View<Front>,
@@ -230,6 +237,11 @@ impl Producer {
             let payload = start.add(padding + head.len());
             fill(&mut self.stores, std::slice::from_raw_parts_mut(payload, payload_len));
         }
+        if !self.is_alone && len > INLINE {
+            let first_byte = end.bytes.wrapping_sub(len.next_multiple_of(LINE) as u32);
+            // SAFETY: the slot is reserved, and a long record leaves its body unused.
+            unsafe { slot.body.get().cast::<u32>().write(first_byte) };
+        }
         self.publish(slot, end, kind, padding, len);
         self.written = end;
         let is_awaited = self.pushes_since_arrival < LONE_PUSHES;
@@ -244,6 +256,12 @@ impl Producer {
             }
         }
         true
+    }
+
+    /// Reserves a record and never writes it, as a producer that dies does.
+    #[cfg(test)]
+    pub fn abandon(&mut self, len: usize) -> bool {
+        self.reserve(Kind::Packet, len).is_some()
     }
 
     /// Says that the producer has received something, so that its next records are likely to be waited for.
@@ -299,7 +317,7 @@ impl Producer {
             if !fits && reserved.load(Relaxed) == at {
                 return None;
             }
-            if fits && reserved.compare_exchange(at, end.word(), Relaxed, Relaxed).is_ok() {
+            if fits && reserved.compare_exchange(at, end.word(), Release, Relaxed).is_ok() {
                 return Some((offset, end));
             }
         }
@@ -374,8 +392,13 @@ impl Consumer {
 
     #[inline]
     fn header(&self) -> Option<u64> {
-        let header = self.ring.slot(self.next.slots).header.load(Acquire);
-        (header as u16 == self.next.slots.wrapping_add(1) as u16).then_some(header)
+        self.header_at(self.next.slots)
+    }
+
+    #[inline]
+    fn header_at(&self, count: u32) -> Option<u64> {
+        let header = self.ring.slot(count).header.load(Acquire);
+        (header as u16 == count.wrapping_add(1) as u16).then_some(header)
     }
 
     #[inline]
@@ -383,10 +406,28 @@ impl Consumer {
         self.header().is_none()
     }
 
-    /// Where the ring stands, if its next record has been reserved among many and not written.
-    pub fn unwritten(&self) -> Option<u64> {
-        let is_reserved = self.ring.front.among_many.0.reserved.load(Acquire) != self.next.word();
-        (is_reserved && self.is_empty()).then(|| self.next.word())
+    /// How far the ring is reserved, if its next record has been reserved among many and not written.
+    pub fn held_up(&self) -> Option<Reserved> {
+        let reserved = Position::from_word(self.ring.front.among_many.0.reserved.load(Acquire));
+        (reserved.slots != self.next.slots && self.is_empty()).then_some(Reserved(reserved))
+    }
+
+    /// Steps over the next record if it lies before `end` and is unwritten, and says whether it did.
+    /// Every producer that has reserved a record before `end` must have written it or died.
+    pub fn pass_abandoned(&mut self, Reserved(end): Reserved) -> bool {
+        let ahead = end.slots.wrapping_sub(self.next.slots);
+        if ahead == 0 || ahead > SLOTS as u32 || !self.is_empty() {
+            return false;
+        }
+        let is_long =
+            |&count: &u32| self.header_at(count).is_some_and(|it| it >> 40 > INLINE as u64);
+        let next_long = (1..ahead).map(|step| self.next.slots.wrapping_add(step)).find(is_long);
+        // SAFETY: its header says that the slot is written.
+        let first_byte = |count| unsafe { self.ring.slot(count).body.get().cast::<u32>().read() };
+        let bytes = next_long.map_or(end.bytes, first_byte);
+        self.next = Position { slots: self.next.slots.wrapping_add(1), bytes };
+        self.ring.front.consumed.0.store(self.next.word(), Release);
+        true
     }
 
     /// Hands a bounded number of records to `take`, each with its source, until it says that it has

@@ -57,8 +57,6 @@ pub struct ShmTransport {
     polls_since_fault: u32,
     /// How many of the node's lost members the sink has heard of.
     losses_told: usize,
-    /// Where the common ring stood at the last chores, if it waited for a sender.
-    unwritten: Option<u64>,
     chores_due: Duration,
 }
 
@@ -80,7 +78,6 @@ impl ShmTransport {
             plain_polls: 0,
             polls_since_fault: 0,
             losses_told: 0,
-            unwritten: None,
             chores_due: Duration::ZERO,
         }
     }
@@ -246,14 +243,8 @@ impl ShmTransport {
         if now >= self.chores_due || !self.node.is_joined {
             self.chores_due = now + CHORES_EVERY;
             self.node.look_thoroughly();
-            // A sender that died in the middle of a record has blocked the common ring for good.
-            if let Some(&member) = self.node.lost.first() {
-                let unwritten = self.mail.unwritten(&self.node);
-                if unwritten.is_some()
-                    && std::mem::replace(&mut self.unwritten, unwritten) == unwritten
-                {
-                    self.node.fail(Fault::PeerLost(self.node.members[member].rank));
-                }
+            if !self.node.lost.is_empty() {
+                self.mail.pass_abandoned(&self.node);
             }
         }
     }
@@ -522,9 +513,11 @@ impl Transport<Attributes> for ShmTransport {
             && self.node.fault.is_none()
             && self.losses_told == self.node.lost.len()
             && was_joined == self.node.is_joined;
+        // A sender that has died in the middle of a record will ring no bell.
+        let is_held_up = !self.node.lost.is_empty() && self.mail.held_up(&self.node).is_some();
         match self.offers.wait() {
-            Wait::Change if may_sleep => self.node.sleep(),
-            Wait::Time if may_sleep => Sleep::Timed,
+            Wait::Change if may_sleep && !is_held_up => self.node.sleep(),
+            Wait::Change | Wait::Time if may_sleep => Sleep::Timed,
             _ => Sleep::NotNow,
         }
     }

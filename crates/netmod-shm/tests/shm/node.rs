@@ -33,8 +33,9 @@ pub fn cases() -> Vec<Case> {
     let [crowd] = cases![256; a_large_node_fits_the_usual_descriptor_limit];
     let [far] = cases![40; a_dead_peer_wakes_even_those_that_do_not_watch_it];
     let [survivors] = cases![3; the_others_go_on_after_a_death];
-    [&alone[..], &pairs, &[survivors, panics.threads(), flood.clone().threads(), flood, crowd, far]]
-        .concat()
+    let [torn] = cases![10; deaths_inside_writes_to_the_common_ring_cost_only_their_records];
+    let others = [survivors, torn, panics.threads(), flood.clone().threads(), flood, crowd, far];
+    [&alone[..], &pairs, &others].concat()
 }
 
 fn open(rank: usize, size: usize) -> Endpoint {
@@ -144,6 +145,48 @@ fn the_others_go_on_after_a_death(rank: &mut Rank) {
     rank.send(1 - rank.rank, b"still here");
     rank.wait("the other survivor speaks", |rank| !rank.events.packets.is_empty());
     assert_eq!(rank.events.packets, [(1 - rank.rank, b"still here".to_vec())]);
+}
+
+/// Sends a packet whose bytes cannot be read, and dies at the fault, with its place in the ring reserved.
+fn die_inside_a_write(rank: &mut Rank, len: usize) -> ! {
+    extern "C" fn at_fault(_: i32) {
+        die()
+    }
+    let (access, flags) = (libc::PROT_NONE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+    // SAFETY: the first read of the mapping ends the process.
+    let payload = unsafe {
+        libc::signal(libc::SIGSEGV, at_fault as *const () as libc::sighandler_t);
+        let start = libc::mmap(std::ptr::null_mut(), len, access, flags, -1, 0);
+        std::slice::from_raw_parts(start.cast(), len)
+    };
+    let posted = rank.shm().send_packet(0, &[], payload);
+    panic!("the packet was not read: {posted:?}");
+}
+
+fn deaths_inside_writes_to_the_common_ring_cost_only_their_records(rank: &mut Rank) {
+    // Too few for a lane, and together more than the ring holds.
+    const PACKETS: u64 = 40;
+    let packet = |sender: usize, number: u64| {
+        pattern(sender as u64 * PACKETS + number, [8, 57, 300, 5000][number as usize % 4])
+    };
+    rank.connect(&Config::default());
+    let me = rank.rank;
+    match me {
+        0 => {}
+        1..=3 => {
+            rank.send(0, b"whole");
+            die_inside_a_write(rank, [20, 3000, 700][me - 1]);
+        }
+        _ => {
+            rank.wait("a death is known", |rank| !rank.events.lost.is_empty());
+            return (0..PACKETS).for_each(|number| rank.send(0, &packet(me, number)));
+        }
+    }
+    rank.wait("all packets come", |rank| rank.events.packets.len() == 3 + 6 * PACKETS as usize);
+    for sender in 4..10 {
+        let came = rank.events.packets.iter().filter(|it| it.0 == sender).map(|it| it.1.clone());
+        assert!(came.eq((0..PACKETS).map(|number| packet(sender, number))), "from {sender}");
+    }
 }
 
 fn a_dead_peer_wakes_a_sleeper(rank: &mut Rank) {
