@@ -1,4 +1,4 @@
-//! Sets a variable for libfabric to read, which is the only way to tell it some things.
+//! Sets variables for libfabric to read, which is the only way to tell it some things.
 
 use std::ffi::{CString, c_char};
 use std::ptr::null_mut;
@@ -9,17 +9,21 @@ unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
-/// Runs `work` with a variable set, unless the user has set it.
+/// Runs `work` with these variables set, except those that the user has set.
 ///
 /// `setenv` may free the list that another thread's `getenv` is reading. So this puts a longer copy
 /// in its place and frees neither. Calls must not nest.
-pub fn with_default<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T {
+pub fn with_defaults<T>(defaults: &[(&str, &str)], work: impl FnOnce() -> T) -> T {
     static TURN: Mutex<()> = Mutex::new(());
     let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
-    if std::env::var_os(name).is_some() {
+    let unset: Vec<_> =
+        defaults.iter().filter(|(name, _)| std::env::var_os(name).is_none()).collect();
+    if unset.is_empty() {
         return work();
     }
-    let entry = CString::new(format!("{name}={value}")).expect("our own text has no zero byte");
+    let added = unset.iter().map(|(name, value)| {
+        CString::new(format!("{name}={value}")).expect("our own text has no zero byte").into_raw()
+    });
     // SAFETY: `environ` is null or a list that ends with null, and a thread that changed it now
     // would break the rules of `setenv` with any reader.
     unsafe {
@@ -27,11 +31,13 @@ pub fn with_default<T>(name: &str, value: &str, work: impl FnOnce() -> T) -> T {
         let old = current.load(Ordering::Acquire);
         let entries = (0..).map_while(|at| (!old.is_null()).then(|| *old.add(at)));
         let kept = entries.take_while(|entry| !entry.is_null());
-        let longer: Vec<_> = kept.chain([entry.into_raw(), null_mut()]).collect();
+        let longer: Vec<_> = kept.chain(added).chain([null_mut()]).collect();
         current.store(longer.leak().as_mut_ptr(), Ordering::Release);
     }
     let outcome = work();
-    // SAFETY: `unsetenv` frees nothing, and moves only the entries that `work` has added.
-    unsafe { std::env::remove_var(name) };
+    for (name, _) in unset.iter().rev() {
+        // SAFETY: `unsetenv` frees nothing, and moves only the entries that `work` has added.
+        unsafe { std::env::remove_var(name) };
+    }
     outcome
 }

@@ -17,7 +17,7 @@ mod library;
 mod signals;
 
 pub use bindings::*;
-pub use environment::with_default;
+pub use environment::with_defaults;
 pub use library::{Library, LoadError, SONAME};
 pub use signals::keeping_signal_handlers;
 

@@ -7,7 +7,7 @@ use std::ptr::{null, null_mut};
 
 use libloading::os::unix;
 
-use crate::environment::with_default;
+use crate::environment::with_defaults;
 use crate::{
     API_VERSION, FI_PROV_ATTR_ONLY, LATEST_API_VERSION, fi_fabric_attr, fi_info, fid_fabric,
     keeping_signal_handlers,
@@ -111,7 +111,7 @@ impl Library {
             (self.freeinfo)(found);
         };
         keeping_signal_handlers(|| {
-            with_default("FI_UNIVERSE_SIZE", &peers.to_string(), list_providers);
+            with_defaults(&[("FI_UNIVERSE_SIZE", &peers.to_string())], list_providers);
         });
     }
 

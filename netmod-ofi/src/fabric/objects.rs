@@ -60,19 +60,23 @@ pub(crate) struct RegionRequest {
 impl Fabric {
     /// Opens an endpoint for up to `peers` addresses and `operations` operations at a time.
     pub fn open(info: Info, peers: usize, operations: usize) -> Result<Self, Fault> {
+        // Up to 2.6, rxm hangs or crashes if a connection closes in the middle of a segmented message.
+        let is_fragile =
+            info.offering.provider.ends_with("ofi_rxm") && info.library().version() <= (2, 6);
+        let defaults = Vec::from_iter(is_fragile.then_some(("FI_OFI_RXM_SAR_LIMIT", "0")));
         // A shared receive queue outlives the connections, needs no credits, and does not grow with
         // the number of peers. Some NICs have none.
         if info.offering.is_rxm_over_verbs() {
             let copy = info.try_clone()?;
-            match with_default("FI_OFI_RXM_USE_SRX", "1", || Self::open_as(copy, peers, operations))
-            {
+            let shared = [&defaults[..], &[("FI_OFI_RXM_USE_SRX", "1")]].concat();
+            match with_defaults(&shared, || Self::open_as(copy, peers, operations)) {
                 Ok(fabric) => return Ok(fabric),
                 Err(fault) => {
                     tracing::info!("trying again without a shared receive queue: {fault}")
                 }
             }
         }
-        Self::open_as(info, peers, operations)
+        with_defaults(&defaults, || Self::open_as(info, peers, operations))
     }
 
     fn open_as(info: Info, peers: usize, operations: usize) -> Result<Self, Fault> {
