@@ -49,6 +49,8 @@ pub struct Request<A> {
     pub(crate) gated: bool,
     /// It is a receive that has not matched.
     pub(crate) is_posted: bool,
+    /// It is a receive from any source that stays posted when a possible sender dies.
+    pub(crate) outlasts_failures: bool,
     /// Its transfer holds a registration.
     pub(crate) is_registered: bool,
     /// Reasons why it cannot end yet: its own protocol, and each token that is out.
@@ -170,6 +172,7 @@ impl<A: Copy> Requests<A> {
         self.first_vacant = request.next_vacant;
         self.counts[kind as usize] += 1;
         (request.kind, request.gated, request.is_posted) = (Some(kind), false, false);
+        request.outlasts_failures = false;
         (request.holds, request.listener, request.owner) = (1, Listener::Holder, 0);
         (id, request)
     }
@@ -181,6 +184,7 @@ impl<A: Copy> Requests<A> {
             kind: None,
             gated: false,
             is_posted: false,
+            outlasts_failures: false,
             is_registered: false,
             holds: 0,
             generation: 0,

@@ -102,7 +102,8 @@ impl<'a> Locked<'a> {
         Ok(Some((locked, id)))
     }
 
-    /// Posts a receive, and keeps the lock.
+    /// Posts a receive, and keeps the lock. In a job that outlives ranks, a death does not end one
+    /// from any source, but [interrupts](Pool::is_interrupted) it.
     ///
     /// # Safety
     /// The buffer's memory stays, and nothing else uses it, until the request has ended.
@@ -116,7 +117,12 @@ impl<'a> Locked<'a> {
         let mut loan = buffer.lend_spread_mut();
         let (pattern, loan) = ranks.context.inbound(&mut loan, from, tag)?;
         let mut locked = Self::between_posts(ranks);
-        let id = locked.0.worker.receive(pattern, loan);
+        let worker = &mut locked.0.worker;
+        let id = if pattern.source.is_none() && worker.failures.is_some() {
+            worker.receive_despite_failures(pattern, loan)
+        } else {
+            worker.receive(pattern, loan)
+        };
         Ok((locked, id))
     }
 
@@ -217,6 +223,13 @@ impl Pool {
     #[inline(always)]
     pub fn is_deserted(&self, id: RequestId, since: &mut Option<Instant>) -> bool {
         self.0.is_deserted(id, since)
+    }
+
+    /// Whether a request is a receive from any source that is still posted, though a rank that it
+    /// may wait for has died and that is not acknowledged.
+    #[inline(always)]
+    pub fn is_interrupted(&self, id: RequestId) -> bool {
+        self.0.worker.engine.is_interrupted(id)
     }
 
     /// Whether only one thread has ever called, though another has been given some time to.

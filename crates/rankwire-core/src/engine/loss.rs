@@ -33,6 +33,8 @@ struct Enrolled {
     own: u32,
     /// So many of its failed members no longer fail a receive from any source.
     acknowledged: usize,
+    /// The communicator with which it is revoked.
+    parent: Option<u32>,
 }
 
 /// What a rank needs to go on after others have died. A communicator is named by its even id.
@@ -74,6 +76,13 @@ impl Recovery {
         self.communicators.remove(&communicator);
     }
 
+    /// The communicators in use that are revoked with this one.
+    pub fn dependants(&self, communicator: u32) -> Vec<u32> {
+        let depends =
+            |it: &Enrolled| it.parent == Some(communicator) && it.roster.strong_count() > 0;
+        self.communicators.iter().filter(|(_, it)| depends(it)).map(|(&id, _)| id).collect()
+    }
+
     pub fn acknowledged(&self, communicator: u32) -> usize {
         self.communicators.get(&communicator).map_or(0, |it| it.acknowledged)
     }
@@ -92,8 +101,18 @@ impl<A: Copy> Engine<A> {
             communicators.retain(|_, enrolled| enrolled.roster.strong_count() > 0);
             *survivors = communicators.len();
         }
-        communicators.insert(communicator, Enrolled { roster, own, acknowledged: 0 });
+        communicators.insert(communicator, Enrolled { roster, own, acknowledged: 0, parent: None });
         if revoked.contains_key(&communicator) {
+            self.revoke(communicator);
+        }
+    }
+
+    /// Has an enrolled communicator revoked whenever another is, as a window's is with its parent.
+    pub fn revoke_along_with(&mut self, communicator: u32, parent: u32) {
+        if let Some(enrolled) = self.recovery.communicators.get_mut(&communicator) {
+            enrolled.parent = Some(parent);
+        }
+        if self.is_revoked(parent) {
             self.revoke(communicator);
         }
     }
@@ -165,6 +184,32 @@ impl<A: Copy> Engine<A> {
         }
     }
 
+    /// Why a receive that has not matched must fail, if it must.
+    #[inline]
+    pub(super) fn reason_to_fail(&self, id: RequestId) -> Option<Failure> {
+        let request = &self.requests[id];
+        let is_final = |it: &Failure| *it == Failure::Revoked || !request.outlasts_failures;
+        self.silence_for(request.pattern).filter(is_final)
+    }
+
+    /// Whether a request is a receive that stays posted though a rank that it may wait for has died.
+    /// That lasts until it matches or the death is [acknowledged](Self::acknowledge).
+    #[inline(always)]
+    pub fn is_interrupted(&self, id: RequestId) -> bool {
+        #[cold]
+        fn look<A: Copy>(engine: &Engine<A>, id: RequestId) -> bool {
+            engine.requests[id].unmatched().is_some_and(|it| engine.silence_for(it).is_some())
+        }
+        self.has_trouble && look(self, id)
+    }
+
+    /// Cancels a receive that has not matched, or asks for that of a send.
+    pub fn cancel_any(&mut self, id: RequestId) {
+        if !self.cancel(id) {
+            self.cancel_send(id);
+        }
+    }
+
     /// Lists a peer as failed, and fails the receives that may have waited for it.
     pub(super) fn note_failed(&mut self, peer: u32) {
         if !self.recovery.failed.contains(&peer) {
@@ -177,12 +222,13 @@ impl<A: Copy> Engine<A> {
     pub(super) fn note_trouble(&mut self) {
         // The fast paths look at neither communicators nor failures.
         (self.has_trouble, self.fast_path_limit) = (true, 0);
+        // A wait looks again only if this changes, and its receive may now be interrupted.
+        self.endings = self.endings.wrapping_add(1);
         for id in self.requests_where(|it| it.is_posted || it.kind() == RequestKind::Other) {
-            match self.requests[id].unmatched().map(|pattern| self.silence_for(pattern)) {
-                Some(failure) => {
-                    failure.into_iter().for_each(|failure| _ = self.unpost(id, failure))
-                }
-                None => self.resume(id),
+            if !self.requests[id].is_posted {
+                self.resume(id);
+            } else if let Some(failure) = self.reason_to_fail(id) {
+                self.unpost(id, failure);
             }
         }
     }

@@ -27,6 +27,19 @@ impl<A: Copy> Engine<A> {
         id
     }
 
+    /// As [`Self::receive`] from any source, but a death only [interrupts](Self::is_interrupted) it.
+    pub fn receive_despite_failures(
+        &mut self,
+        pattern: Pattern,
+        buffer: &Buffer<A>,
+        gated: bool,
+    ) -> RequestId {
+        let (id, request) = self.add_receive(pattern, buffer, gated);
+        request.outlasts_failures = true;
+        self.match_or_post(id);
+        id
+    }
+
     #[inline(always)]
     fn add_receive(
         &mut self,
@@ -50,7 +63,7 @@ impl<A: Copy> Engine<A> {
         let pattern = self.requests[id].pattern;
         if let Some(key) = self.arrivals.claim(pattern) {
             self.take_claimed(id, key);
-        } else if let Some(failure) = self.silence_for(pattern) {
+        } else if let Some(failure) = self.reason_to_fail(id) {
             self.end_unmatched(id, failure);
         } else {
             self.requests[id].is_posted = true;

@@ -28,6 +28,15 @@ impl<A: Copy> Engine<A> {
         }
     }
 
+    /// Revokes an id that has no communicator, and under which only one peer and this rank talk.
+    pub fn revoke_with_peer(&mut self, id: u32, peer: u32) {
+        if self.obstacle(0).is_none() && !self.is_revoked(id) {
+            self.note_revoked(id & !1);
+            self.notify(peer, id, &Notice::Revoke);
+            self.flush();
+        }
+    }
+
     /// Whether this rank knows a communicator to be revoked.
     #[inline]
     pub fn is_revoked(&self, communicator: u32) -> bool {
@@ -46,6 +55,7 @@ impl<A: Copy> Engine<A> {
                     self.refuse(envelope, message, Failure::Revoked);
                 }
             }
+            self.recovery.dependants(communicator).into_iter().for_each(|it| self.note_revoked(it));
         }
         self.pass_on_revocation(communicator);
     }

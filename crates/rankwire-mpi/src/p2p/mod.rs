@@ -150,6 +150,11 @@ impl Operation for Receive {
             (Some(data), Some(pattern)) => {
                 post_receive(&self.comm, &mut data.lend(), pattern, request)
             }
+            // Only a receive that is posted so can stay pending after a death.
+            (None, Some(pattern @ (Source::Any, _))) => match self.data.spread() {
+                Some(mut spread) => post_receive(&self.comm, &mut spread.buffer, pattern, request),
+                None => request::publish(origin.clone(), self.start()?, request),
+            },
             _ => request::publish(origin.clone(), self.start()?, request),
         }
     }
@@ -174,7 +179,7 @@ fn post_send(
 #[inline(always)]
 fn post_receive(
     comm: &Comm,
-    data: &mut RawBuffer,
+    data: &mut impl rankwire::BufferMut,
     (from, tag): (Source, Tag),
     request: Ptr<Handle>,
 ) -> Result {

@@ -78,6 +78,7 @@ fn all(count: i32, requests: Ptr<Handle>, statuses: Ptr<Status>, mode: Mode) -> 
                 search.give_way();
                 return Ok(false);
             }
+            search.check_not_interrupted(index)?;
         }
     }
     let (mut written, mut is_checked) = (Statuses { array: statuses, failures: Vec::new() }, false);
@@ -130,11 +131,14 @@ fn some(
     ended.set(len as i32).and(statuses.finish(len))
 }
 
-/// A request that has failed has ended.
+/// A request that has failed has ended, unless its error says that it is pending.
 #[inline]
 fn flagged(flag: Ptr<i32>, test: impl FnOnce() -> Result<bool>) -> Result {
     flag.set(1)?;
-    flag.set(test()?.into())
+    match test() {
+        Err(error) if error.0.class == X_ERR_PROC_FAILED_PENDING => flag.set(0).and(Err(error)),
+        has_ended => flag.set(has_ended?.into()),
+    }
 }
 
 #[inline]

@@ -59,7 +59,7 @@ pub enum Found<'a> {
 pub struct Message<'a> {
     pub pool: &'a mut Pool,
     pub id: RequestId,
-    comm: &'a Comm,
+    pub comm: &'a Comm,
 }
 
 /// Generations count down from the top, to stay clear of the stamps of other kinds of handle.

@@ -63,7 +63,7 @@ impl Form {
             Self::Blocking(status) => operation.run()?.write(status),
             Self::Immediate(request) => {
                 request.check()?;
-                publish(comm, operation.start()?, request)
+                operation.publish(&comm.into(), request)
             }
             Self::Persistent(request) => {
                 request.check()?;

@@ -10,7 +10,7 @@ use super::persistent::resolve;
 use crate::abi::*;
 use crate::args::{Handle, Ptr};
 use crate::environment::is_concurrent;
-use crate::error::Result;
+use crate::error::{Result, fail};
 use crate::status::{Outcome, Status};
 
 const NAPS_AFTER: Duration = Duration::from_millis(2);
@@ -31,6 +31,7 @@ pub enum Sight {
     Pending,
     /// Only cancelling can end it well.
     Stuck(usize),
+    /// It has ended, or a death has interrupted it, which a call reports in the same way.
     Ended(usize),
     /// Its entry's work has to be asked, outside the lock.
     Ready(usize),
@@ -82,9 +83,17 @@ fn look(
     };
     Ok(match pool.standing(awaited) {
         Standing::Ended => ended,
+        Standing::Pending if pool.is_interrupted(awaited) => Sight::Ended(index),
         Standing::Pending if !pool.is_deserted(awaited, since) => Sight::Pending,
         _ => Sight::Stuck(index),
     })
+}
+
+#[cold]
+fn interruption(message: &handles::Message<'_>) -> Result {
+    let text = "a rank has failed that this receive from any source may wait for; it is still \
+                pending, so call MPIX_Comm_ack_failed and wait again, or cancel it";
+    Err(fail!(X_ERR_PROC_FAILED_PENDING, "{text}").on(message.comm.handle()))
 }
 
 /// The first that has ended or is ready. All are stuck, or none counts as such.
@@ -305,6 +314,18 @@ impl Search {
         Ok(())
     }
 
+    /// Fails if a request that has been seen as ended is only interrupted.
+    pub fn check_not_interrupted(&mut self, index: usize) -> Result {
+        let handle = self.at(index)?.get()?;
+        if needs_lock(handle)
+            && let Found::Message(message) = handles::find(self.lock(handle)?.pool(), handle)?
+            && message.pool.is_interrupted(message.id)
+        {
+            return interruption(&message);
+        }
+        Ok(())
+    }
+
     /// Follows a test that has found nothing.
     #[inline]
     pub fn give_way(&mut self) {
@@ -338,6 +359,9 @@ impl Search {
             return Ok(Outcome { status, result: Ok(()) });
         }
         if let Found::Message(mut message) = handles::find(self.lock(handle)?.pool(), handle)? {
+            if message.pool.is_interrupted(message.id) {
+                return Ok(interruption(&message).into());
+            }
             let outcome = message.outcome();
             if mode != Mode::Look {
                 message.free();

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, OnceLock};
 
-use rankwire_core::{Envelope, Pattern, RequestId};
+use rankwire_core::{Envelope, Failure, Pattern, RequestId};
 
 use super::{NONBLOCKING, error_of};
 use crate::buffer::{Lend, LendMut};
@@ -29,6 +29,7 @@ impl Handshake {
         let (answers, heard) = (Answers::default(), vec![Terms::default(); awaited.len()]);
         let messages = Messages {
             purpose: Purpose::Collective(name, context.id),
+            communicator: context.id,
             sent,
             awaited,
             heard,
@@ -50,6 +51,7 @@ impl Handshake {
 
 struct Messages {
     purpose: Purpose,
+    communicator: u32,
     /// Lent to the sends, as `heard` is to the receives.
     sent: Vec<(Envelope, Terms)>,
     awaited: Vec<Pattern>,
@@ -88,9 +90,15 @@ impl Activity for Messages {
             worker.engine.flush();
             posted
         });
+        // Its messages travel under a reserved id, which revoking does not reach.
+        if worker.engine.is_revoked(self.communicator) {
+            self.outcome = Err(error_of(Failure::Revoked));
+            posted.iter().for_each(|&id| worker.engine.cancel_any(id));
+        }
         while let Some(report) = posted.last().and_then(|&id| worker.engine.take_report(id)) {
             posted.pop();
-            self.outcome = report.failure.map_or(self.outcome.clone(), |it| Err(error_of(*it)));
+            let outcome = report.failure.map_or(Ok(()), |it| Err(error_of(*it)));
+            self.outcome = self.outcome.clone().and(outcome);
         }
         let Some(&awaited) = self.posted.insert(posted).last() else {
             let heard = std::mem::take(&mut self.heard);

@@ -29,7 +29,8 @@
 
 // The sender's handshake says how it cuts the message, and gives an id of its own. Each partition
 // is then an ordinary message under that id, with its index as the tag. The receiver posts a
-// receive for each of the sender's partitions.
+// receive for each of the sender's partitions. Whichever end finds the communicator revoked in a
+// round revokes that id, at both ends.
 
 mod receive;
 mod send;

@@ -291,6 +291,13 @@ impl Activity for Round {
             (state.phase, state.room, state.freed, state.error) =
                 (Phase::Starting, loan.len(), 0, None);
         }
+        if worker.engine.is_revoked(shared.context.id)
+            && let (Some(Ok(answers)), Some(source)) = (shared.handshake.answers(), shared.source)
+            && let [id, .., address] = answers[0]
+            && address == label(shared.context.id, shared.tag)
+        {
+            worker.engine.revoke_with_peer(id as u32, source);
+        }
         if state.phase == Phase::Starting {
             let Some(terms) = shared.terms(&state, loan) else {
                 return if loan.gate.is_some() { Step::Polling } else { Step::Waiting };

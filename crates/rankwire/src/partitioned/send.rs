@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use std::sync::Arc;
 
 use bytemuck::Pod;
-use rankwire_core::{Envelope, RequestId, Started};
+use rankwire_core::{Envelope, Failure, RequestId, Started};
 use spin::mutex::SpinMutex;
 
 use super::{check_count, check_index, label, scoped};
@@ -205,6 +205,9 @@ impl Shared {
         let mut entered = self.context.progress.enter();
         let mut state = self.state.lock();
         let posted = loan.as_mut().map_err(|error| error.clone()).and_then(|loan| {
+            if entered.worker.engine.is_revoked(self.context.id) {
+                return Err(error_of(Failure::Revoked));
+            }
             self.check(&state, index, loan.len())?;
             self.post(&mut state, &mut entered.worker, index, loan);
             Ok(())
@@ -251,6 +254,11 @@ impl Activity for Round {
         if !std::mem::replace(&mut self.has_begun, true) {
             state.is_ready.fill(false);
             (state.round, state.unready) = (worker.advancing, state.is_ready.len());
+        }
+        if worker.engine.is_revoked(shared.context.id) {
+            worker.engine.revoke_with_peer(shared.envelope.communicator, shared.envelope.peer);
+            state.is_ready.fill(true);
+            (state.unready, state.error) = (0, Some(error_of(Failure::Revoked)));
         }
         let has_moved = shared.send_marked(&mut state, worker);
         match state.unready {

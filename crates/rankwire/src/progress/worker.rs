@@ -155,6 +155,17 @@ impl Worker {
         id
     }
 
+    /// As [`Self::receive`], for one from any source that a death is not to end.
+    #[inline(never)]
+    pub fn receive_despite_failures(&mut self, pattern: Pattern, loan: &mut Loan) -> RequestId {
+        let is_gated = loan.gate.is_some();
+        let id = abort_on_panic(|| {
+            self.engine.receive_despite_failures(pattern, &loan.buffer, is_gated)
+        });
+        self.keep_gate(id, loan);
+        id
+    }
+
     /// As [`Self::receive`], for a message that was claimed.
     pub fn receive_claimed(&mut self, it: Claimed, pattern: Pattern, loan: &mut Loan) -> RequestId {
         let is_gated = loan.gate.is_some();

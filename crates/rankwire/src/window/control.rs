@@ -1,9 +1,11 @@
 //! The words beside a window's memory through which ranks lock it, signal it and update it.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::sync::atomic::{AtomicU32, AtomicU64};
 
 use rankwire_core::rma::{Lock, Place, Rule, Update};
+use rustix::io::Errno;
+use rustix::process::{Pid, test_kill_process};
 
 use super::Bytes;
 use crate::buffer::{Span, host_span};
@@ -16,6 +18,12 @@ const STRIPE: usize = 8 << 10;
 /// About the most bytes that are updated in one turn.
 pub(super) const TILE: usize = 64 << 10;
 
+/// How often a rank that waits for a stripe asks whether its holder lives.
+const ATTEMPTS_PER_INQUIRY: u64 = 1024;
+
+/// This process's id, which would otherwise take a system call for each update.
+static PROCESS: AtomicU32 = AtomicU32::new(0);
+
 #[derive(Default)]
 #[repr(align(128))]
 struct Apart<T>(T);
@@ -27,10 +35,16 @@ pub(super) struct Control {
     /// [`EXCLUSIVE`], or the number of shared locks.
     lock: Apart<AtomicU32>,
     signals: Apart<AtomicU64>,
-    stripes: [Apart<AtomicBool>; STRIPES],
+    /// Each is 0, or the id of the process that has its turn.
+    stripes: [Apart<AtomicU32>; STRIPES],
 }
 
 impl Control {
+    /// Must come before this process's first update.
+    pub fn note_process() {
+        PROCESS.store(std::process::id(), Relaxed);
+    }
+
     #[inline]
     pub fn try_lock(&self, lock: Lock) -> bool {
         let taken = |word| match lock {
@@ -114,7 +128,7 @@ impl Control {
 
     /// Visits the stripes of a range of the window, in one order wherever the range starts.
     #[inline(always)]
-    fn each_stripe(&self, offset: usize, len: usize, visit: impl Fn(&AtomicBool)) {
+    fn each_stripe(&self, offset: usize, len: usize, visit: impl Fn(&AtomicU32)) {
         let (first, end) = (offset / STRIPE, offset % STRIPE + len);
         if end <= STRIPE {
             return visit(&self.stripes[first % STRIPES].0);
@@ -125,23 +139,34 @@ impl Control {
 }
 
 #[inline(always)]
-fn release(stripe: &AtomicBool) {
-    stripe.store(false, Release);
+fn release(stripe: &AtomicU32) {
+    stripe.store(0, Release);
 }
 
+/// Takes a stripe when it is free, or from a process that has died with it.
 #[inline(always)]
-fn take(stripe: &AtomicBool) {
+fn take(stripe: &AtomicU32) {
+    #[inline(always)]
+    fn take_from(stripe: &AtomicU32, holder: u32) -> bool {
+        stripe.compare_exchange(holder, PROCESS.load(Relaxed), Acquire, Relaxed).is_ok()
+    }
     #[cold]
-    fn contend(stripe: &AtomicBool) {
-        for attempt in 0_u64.. {
-            if !stripe.load(Relaxed) && !stripe.swap(true, Acquire) {
+    fn contend(stripe: &AtomicU32) {
+        let is_gone = |holder: u32| {
+            Pid::from_raw(holder as i32).is_some_and(|it| test_kill_process(it) == Err(Errno::SRCH))
+        };
+        for attempt in 1_u64.. {
+            let holder = stripe.load(Relaxed);
+            let is_free =
+                holder == 0 || attempt.is_multiple_of(ATTEMPTS_PER_INQUIRY) && is_gone(holder);
+            if is_free && take_from(stripe, holder) {
                 return;
             }
             // Its holder may need this core.
             if attempt < 256 { std::hint::spin_loop() } else { std::thread::yield_now() }
         }
     }
-    if stripe.swap(true, Acquire) {
+    if !take_from(stripe, 0) {
         contend(stripe);
     }
 }
@@ -159,5 +184,21 @@ fn change(memory: Span, rule: Rule, operator: Option<&Operator>, operand: Span, 
         // Only a user's function can fail, and an accumulate takes none.
         (Rule::Combine(_), Some(operator)) => _ = operator.apply(memory, operand),
         _ => {}
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_update_takes_its_turn_from_a_process_that_died_in_one() {
+        let mut child = std::process::Command::new("true").spawn().unwrap();
+        child.wait().unwrap();
+        Control::note_process();
+        let (control, mut has_run) = (Control::default(), false);
+        control.stripes[0].0.store(child.id(), Relaxed);
+        control.alone_in(0, 8, || has_run = true);
+        assert!(has_run && control.stripes[0].0.load(Relaxed) == 0);
     }
 }

@@ -32,6 +32,7 @@ unsafe impl Sync for ControlMemory {}
 impl ControlMemory {
     /// One that the node's other ranks can map, if that is wanted and can be had.
     pub fn new(is_shared: bool) -> Self {
+        Control::note_process();
         let shared = is_shared.then(|| netmod_shm::SharedBuffer::new(size_of::<Control>()).ok());
         // SAFETY: each owner keeps a `Control` there, which is zeros on a page or its default.
         unsafe {
@@ -150,6 +151,8 @@ struct Served {
     own: Arc<Own>,
     workshop: Arc<SpinMutex<Workshop>>,
     kernel: Option<Kernel>,
+    /// An origin has asked in vain for a lock, in this turn.
+    has_refused_lock: bool,
 }
 
 impl Server {
@@ -160,7 +163,7 @@ impl Server {
         communicator: u32,
         rank: u32,
     ) -> Self {
-        let window = Served { own, workshop, kernel: None };
+        let window = Served { own, workshop, kernel: None, has_refused_lock: false };
         Self { window, communicator, rank, target: None, is_closing: false }
     }
 }
@@ -171,7 +174,18 @@ impl Activity for Server {
         let target = self
             .target
             .get_or_insert_with(|| Target::new(engine, self.communicator, self.rank, request));
-        match target.advance(engine, &mut self.window) {
+        let wait = target.advance(engine, &mut self.window);
+        // The lock's holder may be dead, or its unlock revoked. The origin's operations must not
+        // go on without the lock, so the window ends for all.
+        if std::mem::take(&mut self.window.has_refused_lock)
+            && engine.has_trouble()
+            && engine.trouble_in(self.communicator).is_some()
+        {
+            engine.revoke(self.communicator);
+            target.close(engine);
+            return Step::Moved;
+        }
+        match wait {
             None if self.is_closing || engine.fault().is_some() => {
                 target.close(engine);
                 Step::Done(Ok(Status::blank(0)))
@@ -198,7 +212,9 @@ impl rma::Exposed<Attributes> for Served {
     }
 
     fn try_lock(&mut self, lock: Lock) -> bool {
-        self.own.control.try_lock(lock)
+        let is_taken = self.own.control.try_lock(lock);
+        self.has_refused_lock |= !is_taken;
+        is_taken
     }
 
     fn unlock(&mut self, lock: Lock) {

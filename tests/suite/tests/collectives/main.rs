@@ -11,6 +11,7 @@ mod repeats;
 mod requests;
 mod rig;
 mod sized;
+mod survivors;
 
 use rankwire::Communicator;
 use rankwire_suite::{BACKENDS, Case, Gpu, Kind, Setup};
@@ -108,6 +109,7 @@ fn main() -> std::process::ExitCode {
     cases.extend(gaps::cases());
     cases.extend(neighbours::cases());
     cases.extend(recovery::cases());
+    cases.extend(survivors::cases());
     cases.extend(requests::cases());
     cases.extend(sized::cases());
     rankwire_suite::main(cases)

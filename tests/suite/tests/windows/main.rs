@@ -2,6 +2,7 @@
 
 mod epochs;
 mod operations;
+mod recovery;
 
 use rankwire_suite::{BACKENDS, Case, Setup};
 
@@ -24,5 +25,6 @@ fn main() -> std::process::ExitCode {
         ]);
     }
     cases.push(Case::new("forgotten_guards_free_nothing_in_use", 2, epochs::forgetting));
+    cases.extend(recovery::cases());
     rankwire_suite::main(cases)
 }

@@ -75,6 +75,18 @@ impl Exchange {
         }
     }
 
+    /// Gives up if the communicator is revoked or has lost a rank, since a neighbour may then have
+    /// turned to recovery. Says whether it has.
+    #[inline]
+    pub fn gives_up(&mut self, worker: &mut Worker) -> bool {
+        let engine = &mut worker.engine;
+        let trouble = engine.has_trouble().then(|| engine.trouble_in(self.context.id)).flatten();
+        let Some(failure) = trouble else { return false };
+        self.note(Err(error_of(failure)));
+        self.posted.iter().for_each(|due| engine.cancel_any(due.id));
+        true
+    }
+
     fn have_copies_ended(&mut self) -> bool {
         self.batch.is_none() || {
             let verdict = self.workshop.lock().settle(&mut self.batch);
@@ -164,6 +176,9 @@ impl Activity for Exchange {
                         _ => {}
                     }
                     self.gate = None;
+                    if self.gives_up(worker) {
+                        break;
+                    }
                     self.begin(worker)
                 }
                 Phase::Packing => {
@@ -174,6 +189,7 @@ impl Activity for Exchange {
                     self.follow_posts(worker)
                 }
                 Phase::Moving => {
+                    self.gives_up(worker);
                     while let Some(&due) = self.posted.last() {
                         let Some(report) = worker.engine.take_report(due.id) else {
                             return park_until(worker, due.id);

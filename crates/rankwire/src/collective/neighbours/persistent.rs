@@ -114,7 +114,7 @@ fn plan(graph: &Graph, blocks: NeighbourBlocks) -> Result<Plan> {
 
 impl Activity for Matched {
     fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
-        if !self.is_addressed {
+        if !self.is_addressed && !self.exchange.gives_up(worker) {
             let Some(answers) = self.handshake.answers() else { return Step::Waiting };
             self.address(answers.clone());
         }

@@ -5,8 +5,10 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rankwire_core::rma::{Lock, Origin, Ticket, tag};
+use rankwire_core::{Failure, Fault};
 
-use super::{Part, RawWindow};
+use super::{Part, RawWindow, hindrance, revocation};
+use crate::p2p::error_of;
 use crate::progress::{Engine, Purpose, Step, Worker};
 use crate::request::Held;
 use crate::topology::Group;
@@ -178,9 +180,9 @@ impl RawWindow {
             Some(mapped) if mapped.control.try_lock(kind) => Ok(()),
             Some(mapped) => self.enter().wait_for(
                 || Some(Purpose::Collective("the lock of a window", context.id)),
-                |state| match state.worker.failure_among(context.id) {
+                |state| match hindrance(&state.worker, context.id) {
                     _ if mapped.control.try_lock(kind) => Step::Done(Ok(())),
-                    Some(fault) => Step::Done(Err(Error::of_fault(fault))),
+                    Some(error) => Step::Done(Err(error)),
                     None => Step::Polling,
                 },
             ),
@@ -210,8 +212,7 @@ impl RawWindow {
             match (&part.mapped, lock_of(access)) {
                 (Some(mapped), kind) => {
                     kind.map_or_else(|| fence(SeqCst), |kind| mapped.control.unlock(kind));
-                    self.give_way();
-                    Ok(())
+                    self.give_way(Some(rank))
                 }
                 (None, kind) => {
                     let arrived = self.await_provider(rank, part);
@@ -233,7 +234,8 @@ impl RawWindow {
             .store(if takes_locks { access::SHARED } else { access::UNCHECKED }, Relaxed);
         for (rank, part) in self.parts.iter().enumerate().filter(|_| takes_locks) {
             if part.mapped.is_some() || rank == self.ranks.rank() {
-                self.take_lock(rank, part, Lock::Shared)?;
+                // A call that fails leaves no epoch open.
+                self.take_lock(rank, part, Lock::Shared).inspect_err(|_| _ = self.unlock_all())?;
                 part.access.store(access::SHARED, Relaxed);
             }
         }
@@ -283,8 +285,8 @@ impl RawWindow {
         if self.check_locked(rank)? {
             return self.complete(rank, |origin, engine, peer| origin.flush(engine, peer, None));
         }
-        self.synchronize();
-        Ok(())
+        fence(SeqCst);
+        self.give_way(rank)
     }
 
     /// [`Self::flush`] as a request.
@@ -304,32 +306,50 @@ impl RawWindow {
         if self.check_locked(rank)? {
             return self.complete(rank, Origin::flush_local);
         }
-        self.give_way();
-        Ok(())
+        self.give_way(rank)
     }
 
     /// Orders this rank's own reads and writes of the window with those of the others.
     #[inline(always)]
     pub fn synchronize(&self) {
         fence(SeqCst);
-        self.give_way();
+        let _ = self.give_way(None);
     }
 
     /// Programs spin on these calls until another rank writes, and that rank may need this one.
+    /// So that such a loop ends, the calls that poll fail if the window is revoked or `rank` is dead.
     #[inline(always)]
-    fn give_way(&self) {
+    fn give_way(&self, rank: Option<usize>) -> Result<()> {
         #[inline(never)]
-        fn poll(window: &RawWindow) {
+        fn poll(window: &RawWindow, rank: Option<usize>) -> Result<()> {
             let mut entered = window.enter();
-            if !entered.poll() {
+            let has_moved = entered.poll();
+            if entered.worker.engine.has_trouble() {
+                window.check_reachable(&entered.worker.engine, rank)?;
+            }
+            if !has_moved {
                 entered.give_way(None);
             }
+            Ok(())
         }
         let calls = self.idle_calls.load(Relaxed).wrapping_add(1);
         self.idle_calls.store(calls, Relaxed);
         if self.server.is_some() || calls.is_multiple_of(CALLS_PER_POLL) {
-            poll(self);
+            return poll(self, rank);
         }
+        Ok(())
+    }
+
+    /// Fails if the window is revoked, or if a rank, or any of them, is known to be dead.
+    #[cold]
+    fn check_reachable(&self, engine: &Engine, rank: Option<usize>) -> Result<()> {
+        let context = &self.ranks.context;
+        if engine.is_revoked(context.id) {
+            return Err(revocation());
+        }
+        let is_meant = |&peer: &u32| rank.is_none_or(|it| context.members.find(it) == Some(peer));
+        let dead = engine.failed_members(context.id).into_iter().find(is_meant);
+        dead.map_or(Ok(()), |peer| Err(error_of(Failure::Fault(Fault::PeerLost(peer as usize)))))
     }
 
     pub(super) fn tickets(

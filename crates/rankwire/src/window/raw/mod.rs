@@ -164,6 +164,16 @@ impl RawWindow {
     }
 }
 
+/// Why a wait for a lock or a signal may never end: any dead rank may have held the one or owed the other.
+fn hindrance(worker: &Worker, window: u32) -> Option<Error> {
+    let revoked = || worker.engine.is_revoked(window).then(revocation);
+    worker.failure_among(window).map(Error::of_fault).or_else(revoked)
+}
+
+fn revocation() -> Error {
+    error_of(rankwire_core::Failure::Revoked)
+}
+
 fn outcome(context: &Context, origin: &mut Origin, tickets: &[Ticket]) -> Result<()> {
     let failures = tickets.iter().filter_map(|&it| Some((it.peer(), origin.take_failure(it)?)));
     let Some((peer, failure)) = failures.reduce(|first, _| first) else { return Ok(()) };
@@ -215,10 +225,10 @@ struct Signals {
 
 impl Activity for Signals {
     fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
-        match worker.failure_among(self.id) {
+        match hindrance(worker, self.id) {
             _ if self.own.control.signals() >= self.count => Step::Done(Ok(Status::blank(0))),
             _ if self.is_cancelled => Step::Done(Err(error_of(rankwire_core::Failure::Cancelled))),
-            Some(fault) => Step::Done(Err(Error::of_fault(fault))),
+            Some(error) => Step::Done(Err(error)),
             None => Step::Polling,
         }
     }

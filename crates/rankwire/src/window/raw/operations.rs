@@ -4,7 +4,7 @@ use gpu_attr::Attributes;
 use rankwire_core::rma::{Operation, Origin, Peer, Place, Rule, Update, tag};
 
 use super::run::{Change, are_apart};
-use super::{Mapped, Part, RawWindow};
+use super::{Mapped, Part, RawWindow, revocation};
 use crate::buffer::{Loan, host_span};
 use crate::collective::{Operator, Reducer};
 use crate::layout::Layout;
@@ -184,6 +184,10 @@ impl RawWindow {
             .ok_or_else(|| outside(rank, part, place))?;
         let (peer, mut entered) = (self.ranks.context.members.in_job(rank)?, self.enter());
         let Worker { engine, cells, .. } = &mut entered.worker;
+        // The wait for a lock may have been cut short, and a provider would not ask for it.
+        if engine.is_revoked(self.ranks.context.id) {
+            return Err(revocation());
+        }
         let origin = cells.rw(&self.origin);
         self.epochs.lock_late(origin, peer, part);
         let mapped = part.on_gpu.as_ref().map(|it| (it.0, self.ranks.membership.rank as u32));

@@ -80,6 +80,13 @@ impl RawWindow {
     ) -> Result<Self> {
         let must_map = share.is_some();
         let ranks = parent.twin(parent.agree_on_id("window", (memory.is_some(), must_map))?);
+        ranks
+            .context
+            .progress
+            .enter()
+            .worker
+            .engine
+            .revoke_along_with(ranks.context.id, parent.context.id);
         let unit = memory.as_ref().map_or(1, |(_, unit)| *unit);
         let span = memory.map(|(loan, _)| loan.and_then(|loan| ranks.once_idle(loan))).transpose();
         let span = span.map(|loan| loan.map(|loan| *loan.span()));
