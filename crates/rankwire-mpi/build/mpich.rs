@@ -166,7 +166,8 @@ fn body(function: &Function) -> String {
     }
     if function.has("errcodes") {
         let programs = if function.has("count") { "count_c, maxprocs" } else { "1, &maxprocs_c" };
-        wrapper.after += &format!("    spawn_codes_out(outcome, root_c, comm_c, {programs}, errcodes);\n");
+        wrapper.after +=
+            &format!("    spawn_codes_out(outcome, root_c, comm_c, {programs}, errcodes);\n");
     }
     let result = if gives_code(function) { "code_out(outcome)" } else { "outcome" };
     format!("{}    return {result};\n", wrapper.body(function, "rankwire_"))

@@ -25,6 +25,13 @@ impl<A: Copy> Engine<A> {
         }
     }
 
+    /// The receiver of a send that was asked to be cancelled and has not ended.
+    pub fn cancelling_with(&self, id: RequestId) -> Option<u32> {
+        let request = &self.requests[id];
+        let is_open = request.kind() == RequestKind::Send && !request.has_ended();
+        (is_open && request.transfer().sender.is_cancelled).then(|| request.peer())
+    }
+
     /// Notes that a send's receiver will now know its terms, and can answer a `CANCEL`.
     pub(super) fn await_answer(&mut self, id: RequestId) {
         let request = &mut self.requests[id];

@@ -22,7 +22,7 @@ pub(crate) enum Purpose {
 }
 
 pub(super) struct Rounds {
-    rank: u32,
+    pub rank: u32,
     worker: usize,
     due: Instant,
     /// Counts fruitless tests.
