@@ -1,6 +1,6 @@
 //! Notices a driver's library that the application loads after the first query.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::path::Path;
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -54,4 +54,26 @@ fn libraries_loaded() -> u64 {
 /// is behind `/dev/dxg`.
 pub(crate) fn has_gpu(signs: &[&str]) -> bool {
     signs.iter().chain(&["/dev/dxg"]).any(|sign| Path::new(sign).exists())
+}
+
+/// Whether `dlopen` would find a library. This does not load it.
+pub(crate) fn is_installed(name: &CStr) -> bool {
+    // SAFETY: with `RTLD_NOLOAD` no initialiser runs. A file that is found but not loaded is no error.
+    unsafe {
+        libc::dlerror();
+        let loaded = libc::dlopen(name.as_ptr(), libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+        if loaded.is_null() { libc::dlerror().is_null() } else { libc::dlclose(loaded) == 0 }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::is_installed;
+
+    #[test]
+    fn a_library_is_found_without_being_loaded() {
+        assert!(is_installed(c"libc.so.6") && is_installed(c"libresolv.so.2"));
+        assert!(!is_installed(c"libgpu-attr-absent.so.1"));
+        assert!(!std::fs::read_to_string("/proc/self/maps").unwrap().contains("libresolv"));
+    }
 }

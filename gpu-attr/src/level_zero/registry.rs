@@ -12,7 +12,7 @@ use level_zero_sys::*;
 use super::ids::Ids;
 use super::platform::{Platform, platform, started_by_application};
 use super::unavailable;
-use crate::awaited::{Awaited, has_gpu};
+use crate::awaited::{Awaited, has_gpu, is_installed};
 use crate::{Backend, Error};
 
 /// A context that is asked about pointers.
@@ -121,16 +121,18 @@ pub unsafe fn register(context: *mut c_void, device: *mut c_void) -> Result<Regi
 /// as well. Intel's driver answers for all its contexts that way, although the specification does
 /// not promise it: prefer [`register`]. It never loads or initialises Level Zero.
 ///
-/// The first query looks too. Later ones go on looking if the machine has an Intel GPU, or if
+/// The first query looks too. Later ones go on looking if the machine has an Intel GPU and its driver, or if
 /// `ZE_ENABLE_ALT_DRIVERS` names a driver. Elsewhere, call this after opening the loader.
 pub fn discover() -> bool {
     loader().inspect(|_| crate::query::include(Backend::LevelZero)).is_some()
 }
 
 pub(crate) fn is_possible() -> bool {
+    // Most laptops have an Intel GPU and no driver to compute with, and should not pay for the watch.
     loader().is_some()
         || std::env::var_os("ZE_ENABLE_ALT_DRIVERS").is_some()
         || has_gpu(&["/sys/bus/pci/drivers/i915", "/sys/bus/pci/drivers/xe"])
+            && is_installed(c"libze_intel_gpu.so.1")
 }
 
 /// The loader, if it is in the process.

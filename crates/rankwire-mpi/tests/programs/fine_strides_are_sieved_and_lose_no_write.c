@@ -48,11 +48,26 @@ static int write_and_check(const char *path, const char *sieving, int round) {
     return writes;
 }
 
+/* Its blocks may be allocated ahead, which must not show in the file's size. */
+static void a_long_write_ends_where_it_should(const char *path) {
+    enum { BYTES = (1 << 20) + 3 };
+    static char bytes[BYTES];
+    MPI_File file;
+    MPI_Offset length;
+    OK(MPI_File_open(WORLD, path, NEW, MPI_INFO_NULL, &file));
+    memset(bytes, rank + 1, BYTES);
+    OK(MPI_File_write_at_all(file, rank * BYTES, bytes, BYTES, MPI_BYTE, MPI_STATUS_IGNORE));
+    OK(MPI_File_get_size(file, &length));
+    OK(MPI_File_read_at_all(file, next * BYTES, bytes, BYTES, MPI_BYTE, MPI_STATUS_IGNORE));
+    CHECK(length == size * BYTES && bytes[0] == next + 1 && !memcmp(bytes, bytes + 1, BYTES - 1));
+    OK(MPI_File_close(&file));
+}
+
 int main(void) {
     start(MPI_THREAD_SINGLE);
     const char *path = scratch_path();
     for (int round = 0; round < ROUNDS; round++) CHECK(write_and_check(path, " Enable", round) == (rank ? 1 : COUNT));
     CHECK(write_and_check(path, "disable", ROUNDS) == COUNT);
-    if (rank == 0) unlink(path);
+    a_long_write_ends_where_it_should(path);
     return MPI_Finalize();
 }

@@ -139,9 +139,16 @@ impl Disk {
         })
     }
 
-    /// Whether it is a file of this node's own, where a lock is sure to work and costs little.
+    /// Whether it is a file of this node's own, where a lock costs little, and locks work.
     pub fn is_local(&self) -> bool {
+        // Some sandboxes imitate such a file system, and have no locks.
+        let has_locks = |file: &fs::File| {
+            let mut lock = lock_of(libc::F_WRLCK, &(0..1));
+            // SAFETY: the command takes this struct, and only fills it in.
+            Ok(unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &mut lock) } == 0)
+        };
         self.file_system.is_some_and(|it| LOCAL.contains(&it))
+            && self.call("examine", has_locks).unwrap_or(false)
     }
 
     pub fn ends_early(&self, needed: u64) -> Error {
@@ -205,13 +212,7 @@ impl Disk {
         access: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
         let set = |kind: i32| {
-            let lock = libc::flock {
-                l_type: kind as _,
-                l_whence: libc::SEEK_SET as _,
-                l_start: range.start as _,
-                l_len: range.len() as _,
-                l_pid: 0,
-            };
+            let lock = lock_of(kind, &range);
             self.call("take the lock that atomic mode and romio_ds_write need on", |file| {
                 // SAFETY: the command takes this struct.
                 while unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLKW, &lock) } != 0 {
@@ -226,5 +227,15 @@ impl Disk {
         set(if direction == Direction::Write { libc::F_WRLCK } else { libc::F_RDLCK })?;
         let (outcome, unlocked) = (access(), set(libc::F_UNLCK));
         outcome.and_then(|it| unlocked.map(|()| it))
+    }
+}
+
+fn lock_of(kind: i32, range: &Range<isize>) -> libc::flock {
+    libc::flock {
+        l_type: kind as _,
+        l_whence: libc::SEEK_SET as _,
+        l_start: range.start as _,
+        l_len: range.len() as _,
+        l_pid: 0,
     }
 }
