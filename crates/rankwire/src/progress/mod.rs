@@ -74,7 +74,7 @@ impl Progress {
             (_, true) => 16,
             (_, false) => 256,
         };
-        let worker = Worker::new(engine, size, Arc::clone(&workers.has_other_callers));
+        let worker = Worker::new(engine, [rank, size], Arc::clone(&workers.has_other_callers));
         let state = State::new(worker, index, Rounds::new([rank, index], reporter));
         workers.iter().for_each(|other| other.has_siblings.store(true, Relaxed));
         let opened = Self {

@@ -22,7 +22,7 @@ pub(crate) enum Purpose {
 }
 
 pub(super) struct Rounds {
-    pub rank: u32,
+    rank: u32,
     worker: usize,
     due: Instant,
     /// Counts fruitless tests.

@@ -16,9 +16,6 @@ use crate::{ErrorKind, Result, Status};
 /// The most activities without news that one poll looks at.
 const LOOKS_PER_POLL: usize = 4;
 
-/// More than the fruitless polls that a rank makes while it answers itself.
-const POLLS_FOR_OWN_ANSWER: usize = 8;
-
 /// How far a request has got.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Standing {
@@ -148,12 +145,7 @@ impl State {
 
     /// Cancels a request if it has not matched and no peer relies on it, and says whether it did.
     pub fn cancel(&mut self, id: RequestId) -> bool {
-        // Programs expect the next test to tell the fate of a send to their own rank. One that has
-        // matched may never be answered, so this does not wait.
-        let (own, mut idle_polls) = (Some(self.rounds.rank), 0);
-        while self.worker.engine.cancelling_with(id) == own && idle_polls < POLLS_FOR_OWN_ANSWER {
-            idle_polls += usize::from(!self.poll());
-        }
+        self.worker.settle_with_self(|engine| engine.cancelling_with(id));
         if self.worker.engine.cancel(id) || self.activities.cancel(id, &mut self.worker) {
             return true;
         }

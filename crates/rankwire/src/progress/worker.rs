@@ -23,6 +23,9 @@ const POLLS_PER_CLOCK: u32 = 32;
 /// How long a wait outlives its last peer, in case a new thread sends to this rank or cancels it.
 const PATIENCE_ALONE: Duration = Duration::from_millis(1500);
 
+/// More than the fruitless polls that a rank makes while it answers itself.
+const POLLS_FOR_OWN_ANSWER: usize = 8;
+
 /// GPU work that must end before a buffer is touched.
 pub(crate) trait Gate: Send {
     /// Never blocks.
@@ -75,12 +78,17 @@ pub(crate) struct Worker {
     gates: FxHashMap<RequestId, (u32, Box<dyn Gate>)>,
     last_tick: Instant,
     polls_since_tick: u32,
+    rank: u32,
     /// The number of other ranks, of any job, unless there are none.
     peers: usize,
 }
 
 impl Worker {
-    pub(super) fn new(engine: Engine, size: usize, has_other_callers: Arc<AtomicBool>) -> Self {
+    pub(super) fn new(
+        engine: Engine,
+        [rank, size]: [usize; 2],
+        has_other_callers: Arc<AtomicBool>,
+    ) -> Self {
         Self {
             engine,
             cells: QCellOwner::new(),
@@ -95,6 +103,7 @@ impl Worker {
             gates: FxHashMap::default(),
             last_tick: Instant::now(),
             polls_since_tick: 0,
+            rank: rank as u32,
             peers: if size > 1 { size - 1 } else { usize::MAX },
         }
     }
@@ -172,7 +181,20 @@ impl Worker {
         let id =
             abort_on_panic(|| self.engine.receive_claimed(it, pattern, &loan.buffer, is_gated));
         self.keep_gate(id, loan);
+        self.settle_with_self(|engine| {
+            let request = &engine.requests()[id];
+            (!request.has_ended() && !is_gated).then(|| request.report().envelope.peer)
+        });
         id
+    }
+
+    /// Polls while the peer that is `awaited` is this rank itself and anything moves. Programs
+    /// expect one test to end what needs no other rank, and some then free the buffer.
+    pub(super) fn settle_with_self(&mut self, awaited: impl Fn(&Engine) -> Option<u32>) {
+        let mut idle_polls = 0;
+        while awaited(&self.engine) == Some(self.rank) && idle_polls < POLLS_FOR_OWN_ANSWER {
+            idle_polls += usize::from(!abort_on_panic(|| self.poll()));
+        }
     }
 
     #[inline(always)]
