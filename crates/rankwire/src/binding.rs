@@ -11,6 +11,7 @@ pub use rankwire_core::collective::Ranges;
 
 pub use crate::collective::neighbours::{NeighbourBlocks, PlannedExchange};
 use crate::p2p::{Call, NONBLOCKING, synchronous};
+pub use crate::progress::PLACE_BITS;
 pub use crate::progress::Standing;
 use crate::progress::{Entered, State, Step};
 use crate::{Buffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
@@ -26,9 +27,6 @@ pub fn allow_spare_room(ranks: &Communicator) {
 pub fn spread_over_workers(world: &Communicator, is_threaded: bool) -> Result<()> {
     world.spread_over_workers(is_threaded.into())
 }
-
-/// A key's index has its request's place in these bits, and its worker's in five more above them.
-pub const PLACE_BITS: u32 = 24;
 
 /// Names a request, and never a later one in its place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -17,7 +17,7 @@ use super::transfer::Opened;
 use crate::buffer::{Loan, Picked, host_span};
 use crate::layout::error_of;
 use crate::p2p::NONBLOCKING;
-use crate::request::abort_on_panic;
+use crate::progress::abort_on_panic;
 use crate::request::background::{no_thread, thread};
 use crate::{Error, ErrorKind, Result, Source};
 

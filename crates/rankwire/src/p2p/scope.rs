@@ -9,8 +9,9 @@ use rankwire_core::{Fault, Slots};
 
 use super::{NONBLOCKING, synchronous};
 use crate::communicator::Context;
+use crate::progress::abort_on_panic;
 use crate::progress::{Entered, Step};
-use crate::request::{RequestState, abort_on_panic, sealed};
+use crate::request::{RequestState, sealed};
 use crate::{BorrowedBuffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
 
 /// How long a panic waits for a scope's transfers before it takes the rank out of the job.

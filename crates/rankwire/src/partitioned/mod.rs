@@ -73,7 +73,7 @@ fn scoped<R>(
 ) -> Result<(R, Status)> {
     let outcome = catch_unwind(AssertUnwindSafe(body));
     if needs_body || outcome.is_err() {
-        crate::request::abort_on_panic(|| round.try_cancel());
+        crate::progress::abort_on_panic(|| round.try_cancel());
     }
     let ended = round.wait();
     Ok((outcome.unwrap_or_else(|panic| resume_unwind(panic)), ended?.1))

@@ -5,13 +5,16 @@ use std::time::Instant;
 
 use rankwire_core::{Failure, RequestId, RequestKind};
 
+use super::abort_on_panic;
 use super::activity::{Activities, Advance};
 use super::listeners::{Chores, Listener, Listeners};
 use super::{Activity, Rounds, Worker};
 use crate::communicator::Context;
 use crate::p2p::{Call, error_of};
-use crate::request::abort_on_panic;
 use crate::{ErrorKind, Result, Status};
+
+/// A key's index has its request's place in these bits, and its worker's in five more above them.
+pub const PLACE_BITS: u32 = 24;
 
 /// The most activities without news that one poll looks at.
 const LOOKS_PER_POLL: usize = 4;
@@ -43,7 +46,7 @@ pub(crate) struct State {
 impl State {
     pub(super) fn new(worker: Worker, index: usize, rounds: Rounds) -> Self {
         let (activities, listeners) = Default::default();
-        let first_key = (index as u32) << crate::binding::PLACE_BITS;
+        let first_key = (index as u32) << PLACE_BITS;
         Self { worker, first_key, activities, listeners, is_served: false, rounds }
     }
 

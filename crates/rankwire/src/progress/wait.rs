@@ -143,3 +143,14 @@ impl Entered<'_> {
         }
     }
 }
+
+/// Runs a step during which nothing would keep a buffer from being freed by unwinding.
+///
+/// The engine calls the program's own code, such as its `tracing` subscriber, and that may panic.
+#[inline(always)]
+pub(crate) fn abort_on_panic<T>(step: impl FnOnce() -> T) -> T {
+    let guard = AbortOnUnwind;
+    let outcome = step();
+    std::mem::forget(guard);
+    outcome
+}

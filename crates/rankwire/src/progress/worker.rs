@@ -10,8 +10,8 @@ use qcell::QCellOwner;
 use rankwire_core::{Claimed, Envelope, Failure, Fault, Pattern, RequestId, SendMode, Started};
 use rustc_hash::FxHashMap;
 
+use super::abort_on_panic;
 use crate::buffer::Loan;
-use crate::request::abort_on_panic;
 
 pub(crate) type Engine = rankwire_core::Engine<Attributes>;
 

@@ -6,8 +6,9 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use rankwire_core::{RequestId, Route};
 
 use crate::communicator::Context;
+use crate::progress::abort_on_panic;
 use crate::progress::{Activity, Step, Worker};
-use crate::request::{Held, abort_on_panic};
+use crate::request::Held;
 use crate::{Error, ErrorKind, Request, Result, Status};
 
 type Job = Box<dyn FnOnce() + Send>;

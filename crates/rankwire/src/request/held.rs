@@ -4,7 +4,6 @@ use std::mem::{ManuallyDrop, MaybeUninit};
 
 use crate::Result;
 use crate::buffer::Loan;
-use crate::progress::AbortOnUnwind;
 
 /// Buffers that have been lent out. Moving this value neither moves their bytes nor ends the loan.
 ///
@@ -102,15 +101,4 @@ impl<B> Drop for Held<B> {
         // SAFETY: `new` filled it, and nothing follows.
         unsafe { self.0.assume_init_drop() }
     }
-}
-
-/// Runs a step during which nothing would keep a buffer from being freed by unwinding.
-///
-/// The engine calls the program's own code, such as its `tracing` subscriber, and that may panic.
-#[inline(always)]
-pub(crate) fn abort_on_panic<T>(step: impl FnOnce() -> T) -> T {
-    let guard = AbortOnUnwind;
-    let outcome = step();
-    std::mem::forget(guard);
-    outcome
 }

@@ -12,7 +12,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{self, Poll, ready};
 
-pub(crate) use self::held::{Held, abort_on_panic};
+pub(crate) use self::held::Held;
 pub use self::operation::Operation;
 pub(crate) use self::set::sealed;
 pub use self::set::{Pending, test_all, test_any, wait_all, wait_any};
@@ -167,7 +167,7 @@ impl<B: Send + 'static> Drop for Request<B> {
             let buffer = Box::new(self.held.take());
             let mut entered = context.progress.enter();
             // Until it is adopted, unwinding would free the buffer.
-            abort_on_panic(|| {
+            crate::progress::abort_on_panic(|| {
                 entered.cancel(id);
                 entered.adopt(id, buffer);
             });

@@ -64,7 +64,9 @@ fn rustdoc_compiles_every_page() {
             root.is_ok_and(|root| root.contains(r#"#![doc = include_str!("../README.md")]"#))
         });
         assert!(
-            is_its_crates_front_page || listed.contains(&format!("\"{page}\"")),
+            is_its_crates_front_page
+                || blocks(&page).is_empty()
+                || listed.contains(&format!("\"{page}\"")),
             "add {page} to tests/manual/src/lib.rs"
         );
     }
@@ -74,7 +76,15 @@ fn rustdoc_compiles_every_page() {
 fn no_block_of_the_manual_has_a_label_that_spares_it_from_compiling() {
     const COMPILED: [&str; 2] = ["rust", "rust,no_run"];
     const NOT_CODE: [&str; 3] = ["sh", "text", "toml"];
-    for Block { place, label, .. } in pages().flat_map(|page| blocks(&page)) {
+    for Block { place, label, code } in pages().flat_map(|page| blocks(&page)) {
+        if label == "cuda" {
+            let kernels = read("tests/suite/tests/streams/kernels.cu");
+            assert!(
+                code.lines().skip(1).all(|line| kernels.contains(line)),
+                "{place} is not compiled"
+            );
+            continue;
+        }
         assert!(
             COMPILED.contains(&&*label) || NOT_CODE.contains(&&*label),
             "{place}: nothing compiles a block labelled `{label}`; use one of {COMPILED:?} or \

@@ -43,3 +43,13 @@ extern "C" __global__ void occupy(const volatile unsigned *word, volatile unsign
   for (long long start = clock64(); !*word && !*gave_up;)
     if (clock64() - start > 8000000000) *gave_up = 1;
 }
+
+// The example in docs/kernels.md.
+
+// Passes a row to the next rank, and waits for the previous rank's.
+__global__ void shift(rankwire_window window, const float *row, int len, int step) {
+  int next = (window.rank + 1) % window.size;
+  rankwire_put_signal_block(window, next, 0, row, len * sizeof(float));
+  if (threadIdx.x == 0) rankwire_wait_signals(window, step + 1);
+  __syncthreads();
+}

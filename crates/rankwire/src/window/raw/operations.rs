@@ -204,7 +204,7 @@ impl RawWindow {
                 operation,
             )
         };
-        if let Some(ticket) = crate::request::abort_on_panic(start) {
+        if let Some(ticket) = crate::progress::abort_on_panic(start) {
             // A failure is kept for the flush.
             entered.wait(|state| {
                 let Worker { engine, cells, .. } = &mut state.worker;
