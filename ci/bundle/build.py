@@ -122,7 +122,7 @@ def _libfabric() -> dict[str, Path]:
 
 def _libfabric_cuda() -> dict[str, Path]:
     """The libfabric that takes CUDA memory, which is built on first need, and its CUDA runtime."""
-    script = [ROOT / "ci/libfabric-cuda"]
+    script = [ROOT / "ci/machines/libfabric-cuda"]
     folder = Path(subprocess.check_output(script, text=True).rstrip("\n"))
     return {f"{LIBFABRIC_CUDA}/{path.name}": path for path in folder.iterdir()}
 

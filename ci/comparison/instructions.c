@@ -1,4 +1,4 @@
-/* Sends 8-byte messages to itself, for `ci/instructions` to count the cost through the C ABI.
+/* Sends 8-byte messages to itself, for `ci/measure/instructions` to count the cost through the C ABI.
  * One rank never waits, so the count is the same on any machine under any load. */
 #include <mpi.h>
 #include <stdint.h>

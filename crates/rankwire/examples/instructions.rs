@@ -1,4 +1,4 @@
-//! Sends 8-byte messages to itself through shared memory, for `ci/instructions` to count the cost.
+//! Sends 8-byte messages to itself through shared memory, for `ci/measure/instructions` to count the cost.
 //!
 //! One rank never waits, so the count is the same on any machine under any load.
 

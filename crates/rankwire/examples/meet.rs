@@ -1,4 +1,4 @@
-//! Starts, meets the other ranks, prints its share of memory, and stops. `ci/scale` runs it.
+//! Starts, meets the other ranks, prints its share of memory, and stops. `ci/measure/scale` runs it.
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     let world = rankwire::init()?;

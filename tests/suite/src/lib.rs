@@ -30,7 +30,7 @@
 //! |---|---|
 //! | `TEST_RANKWIRE` | the `rankwire` program; by default the one in cargo's target folder |
 //! | `TEST_LIBFABRIC2` | the folder of libfabric 2.x |
-//! | `TEST_LIBFABRIC_CUDA` | the folder of a libfabric built with CUDA, as by `ci/libfabric-cuda` |
+//! | `TEST_LIBFABRIC_CUDA` | the folder of a libfabric built with CUDA, as by `ci/machines/libfabric-cuda` |
 //! | `TEST_UNDER` | a command, such as `valgrind -q`, under which every rank runs |
 //! | `TEST_SLOWDOWN` | a factor for every case's time limit, as under an emulator |
 //! | `TEST_SOAK` | if set, the staging test runs 1,000 rounds in place of 20 |

@@ -2,7 +2,7 @@
 
 use crate::harness::{Ended, run};
 
-/// These need what `ci/hosts` needs.
+/// These need what `ci/machines/hosts` needs.
 pub const SSH_TESTS: &[(&str, fn())] = &[
     ("wildcards_match_across_shared_memory_and_tcp", wildcards_match_across_shared_memory_and_tcp),
     ("killing_the_launcher_or_ssh_leaves_nothing", killing_the_launcher_or_ssh_leaves_nothing),
@@ -17,11 +17,11 @@ pub const LARGE_TESTS: &[(&str, fn())] = &[(
     more_than_4096_ranks_start_on_a_tree_of_hosts,
 )];
 
-/// These need what `ci/soak` needs.
+/// These need what `ci/stress/soak` needs.
 pub const SOAK_TESTS: &[(&str, fn())] =
     &[("packet_loss_loses_no_message", packet_loss_loses_no_message)];
 
-/// These need what `ci/slurm` needs.
+/// These need what `ci/machines/slurm` needs.
 pub const SLURM_TESTS: &[(&str, fn())] = &[
     ("ranks_start_under_srun_and_in_an_allocation", ranks_start_under_srun_and_in_an_allocation),
     (
@@ -31,14 +31,14 @@ pub const SLURM_TESTS: &[(&str, fn())] = &[
     ("in_an_allocation_one_srun_starts_all_agents", in_an_allocation_one_srun_starts_all_agents),
 ];
 
-/// These need Open MPI in `target/tools`, and what `ci/hosts` needs.
+/// These need Open MPI in `target/tools`, and what `ci/machines/hosts` needs.
 pub const OPEN_MPI_TESTS: &[(&str, fn())] =
     &[("ranks_start_under_open_mpis_mpirun", ranks_start_under_open_mpis_mpirun)];
 
 const OPEN_MPI: &str = "$CI/../target/tools/openmpi";
 
 pub fn has_open_mpi() -> bool {
-    run(&format!("test -x {OPEN_MPI}/bin/mpirun")).code == Some(0) && is_available("hosts")
+    run(&format!("test -x {OPEN_MPI}/bin/mpirun")).code == Some(0) && is_available("machines/hosts")
 }
 
 /// Whether the script in `ci/` finds what it needs here.
@@ -47,7 +47,8 @@ pub fn is_available(script: &str) -> bool {
 }
 
 fn wildcards_match_across_shared_memory_and_tcp() {
-    let ended = run("$CI/hosts 2 $RW run -l -H host1:2,host2:2 $RANK rank exchange").expect(0, "");
+    let ended =
+        run("$CI/machines/hosts 2 $RW run -l -H host1:2,host2:2 $RANK rank exchange").expect(0, "");
     let lines = ["[0] 0 near [1]", "[1] 1 near [0]", "[2] 0 near [3]", "[3] 1 near [2]"];
     assert_eq!(ended.sorted_lines(), lines);
 }
@@ -55,7 +56,7 @@ fn wildcards_match_across_shared_memory_and_tcp() {
 /// Does `harm` to a job on two hosts, and waits until none of its processes is left anywhere.
 fn after(harm: &str) -> Ended {
     run(&format!(
-        r#"$CI/hosts 2 bash -c '
+        r#"$CI/machines/hosts 2 bash -c '
         $RW run --link-timeout 4 -H host1,host2 sh -c "sleep 99 & touch up\$PMI_RANK; wait" &
         until [ -e up0 -a -e up1 ]; do sleep 0.02; done; {harm}
         wait $!; code=$?
@@ -75,7 +76,7 @@ fn both_ends_of_a_cut_link_give_up() {
 /// Runs an exchange on two hosts, after `setup` has run for each with its number in `$n`.
 fn exchange_after(setup: &str) -> Ended {
     run(&format!(
-        r#"$CI/hosts 2 bash -ec 'unset FI_TCP_IFACE; for n in 1 2; do {setup}; done
+        r#"$CI/machines/hosts 2 bash -ec 'unset FI_TCP_IFACE; for n in 1 2; do {setup}; done
         RANKWIRE_CONNECT_TIMEOUT=2 $RW run -H host1,host2 $RANK rank exchange'"#
     ))
 }
@@ -100,12 +101,12 @@ fn more_than_4096_ranks_start_on_a_tree_of_hosts() {
 }
 
 fn packet_loss_loses_no_message() {
-    let ended = run("$CI/soak 3").expect(0, "");
+    let ended = run("$CI/stress/soak 3").expect(0, "");
     assert_eq!(ended.stdout.matches("checked").count(), 8, "{}", ended.stdout);
 }
 
 fn ranks_start_under_srun_and_in_an_allocation() {
-    let ended = run(r#"$CI/slurm bash -ec '
+    let ended = run(r#"$CI/machines/slurm bash -ec '
         srun -Q --mpi=pmi2 -n 3 $RANK rank secret | uniq -c | cut -c 7
         srun -Q --mpi=pmi2 -n 2 $RANK rank exchange
         salloc -Q -n 3 $RW run echo allocated
@@ -117,7 +118,7 @@ fn ranks_start_under_srun_and_in_an_allocation() {
 }
 
 fn ranks_on_several_nodes_meet_over_pmi2_and_pmix() {
-    let ended = run(r#"NODES=2 $CI/slurm bash -ec 'for kind in pmi2 pmix; do
+    let ended = run(r#"NODES=2 $CI/machines/slurm bash -ec 'for kind in pmi2 pmix; do
         launch="srun -Q --mpi=$kind -N 2 -n 4 --ntasks-per-node 2 -m cyclic $RANK rank"
         $launch directory; $launch exchange; $launch secret | uniq | wc -l
         done'"#);
@@ -148,7 +149,7 @@ fn in_an_allocation_one_srun_starts_all_agents() {
         $RW run -n 1 $RANK parent 3 sh -c '$RANK rank join; echo spawned on $(hostname)'
         while pgrep -x sleep >/dev/null; do sleep 0.1; done
 END
-        NODES=3 $CI/slurm salloc -Q -N 3 --ntasks-per-node 2 -c 3 bash job"#);
+        NODES=3 $CI/machines/slurm salloc -Q -N 3 --ntasks-per-node 2 -c 3 bash job"#);
     let mut lines = Vec::from_iter(
         (0..6).map(|rank| format!("[{rank}] node{} 0 {} 3 kept", rank / 2 + 1, rank % 2)),
     );
@@ -162,7 +163,7 @@ END
 
 fn ranks_start_under_open_mpis_mpirun() {
     let ended = run(&format!(
-        r#"prefix=$(realpath {OPEN_MPI}); $CI/hosts 2 bash -ec "
+        r#"prefix=$(realpath {OPEN_MPI}); $CI/machines/hosts 2 bash -ec "
         launch='$prefix/bin/mpirun --allow-run-as-root --bind-to none -x FI_TCP_IFACE -H host1:2,host2:2'
         \$launch -n 3 $RANK rank directory : -n 1 $RANK rank directory
         \$launch $RANK rank exchange

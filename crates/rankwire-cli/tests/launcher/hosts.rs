@@ -160,6 +160,6 @@ fn a_lost_agent_takes_its_branch_along_and_is_named() {
 }
 
 fn killing_random_processes_leaves_nothing() {
-    let ended = run("$CI/kill-runs --rankwire $RW --limit 15 10").expect(0, "");
+    let ended = run("$CI/stress/kill-runs --rankwire $RW --limit 15 10").expect(0, "");
     assert!(ended.stdout.starts_with("10 runs ended well"), "{ended:?}");
 }

@@ -58,10 +58,10 @@ fn main() {
     for (prefix, tests, can_run) in [
         ("", shell::MPICH_TESTS, has_mpich),
         ("clusters::", clusters::LARGE_TESTS, true),
-        ("clusters::", clusters::SSH_TESTS, clusters::is_available("hosts")),
+        ("clusters::", clusters::SSH_TESTS, clusters::is_available("machines/hosts")),
         ("clusters::", clusters::OPEN_MPI_TESTS, clusters::has_open_mpi()),
-        ("clusters::", clusters::SOAK_TESTS, clusters::is_available("soak")),
-        ("clusters::slurm::", clusters::SLURM_TESTS, clusters::is_available("slurm")),
+        ("clusters::", clusters::SOAK_TESTS, clusters::is_available("stress/soak")),
+        ("clusters::slurm::", clusters::SLURM_TESTS, clusters::is_available("machines/slurm")),
     ] {
         trials.extend(tests.iter().map(|test| trial(prefix, test).with_ignored_flag(!can_run)));
     }

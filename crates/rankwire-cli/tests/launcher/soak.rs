@@ -1,4 +1,4 @@
-//! The rank of `ci/soak`: mixed sizes, kinds, threads and wildcards, with every byte checked.
+//! The rank of `ci/stress/soak`: mixed sizes, kinds, threads and wildcards, with every byte checked.
 
 use std::time::{Duration, Instant};
 

@@ -40,7 +40,7 @@ fn survivors_outlive_a_lost_host() {
 }
 
 fn jobs_outlive_random_deaths() {
-    let ended = run("$CI/kill-runs --rankwire $RW --keep-going --limit 15 6").expect(0, "");
+    let ended = run("$CI/stress/kill-runs --rankwire $RW --keep-going --limit 15 6").expect(0, "");
     assert!(ended.stdout.starts_with("6 runs ended well"), "{ended:?}");
 }
 

@@ -1,4 +1,4 @@
-//! Sends from Rust what `library.c` receives, round a ring. `ci/install-check` builds and runs it.
+//! Sends from Rust what `library.c` receives, round a ring. `ci/packaging/install-check` builds and runs it.
 
 use mpi_abi::MpiComm;
 

@@ -1,4 +1,4 @@
-//! The ranks of `ci/kill-runs --keep-going`. They repeat every kind of call, check what arrives, and
+//! The ranks of `ci/stress/kill-runs --keep-going`. They repeat every kind of call, check what arrives, and
 //! recover from each death. Once a rank has died and half a second has passed without another, they end.
 //!
 //! With the argument `gpu`, their large messages move between buffers of a Level Zero device.
