@@ -160,9 +160,11 @@ impl Call {
     #[inline]
     pub fn long_copy(&self, ranks: usize, is_one_node: bool) -> Option<usize> {
         const LONG: usize = 512 << 10;
+        /// Up to here a tree is staged while other ranks still compute, which agreeing would prevent.
+        const STAGED_BROADCAST: usize = 1 << 20;
         (ranks > 2 && is_one_node && !self.is_between_groups).then_some(())?;
         let len = match &self.collective {
-            &Collective::Broadcast { len, .. } => len,
+            &Collective::Broadcast { len, .. } if len > STAGED_BROADCAST => len,
             Collective::Allgather { blocks, .. } => (0..ranks).map(|it| blocks.of(it).len()).sum(),
             _ => 0,
         };

@@ -16,6 +16,8 @@ use crate::{Fault, Reason, Route, Span, Token};
 /// So many open offers make a burst, and so many offers in bursts a stream.
 const BURST: usize = 8;
 const STREAM: u32 = 256;
+/// An end that has asked for a descriptor gets so much longer to claim the copy.
+const TIME_TO_TAKE_DESCRIPTOR: Duration = Duration::from_millis(2);
 /// Marks the key of a copy that was started with no [`Transfer`].
 const UNANSWERED: usize = 1 << 30;
 
@@ -182,6 +184,8 @@ impl Gpu {
             node.send_descriptor(peer, &transfer.staging.unwrap_or(transfer.span));
             slot.mark_descriptor_sent(other);
             node.wake(peer);
+            // If this end took the copy over now, the other would ask again for every message.
+            transfer.waiting_since = Some(node.now() + TIME_TO_TAKE_DESCRIPTOR);
         }
         if transfer.copy.is_some() || work.is_busy(other) {
             return Wait::Change;
@@ -196,13 +200,13 @@ impl Gpu {
             (true, End::Receiver) if work.is_filled() => transfer.theirs = slot.side(End::Sender),
             _ if work.is_unable(end) => return Wait::Change,
             _ if work.is_unable(other) || has_turn => {}
-            _ if now - *transfer.waiting_since.get_or_insert(now) >= takeover => {}
+            _ if now >= *transfer.waiting_since.get_or_insert(now) + takeover => {}
             _ => return Wait::Time,
         }
         if node.is_gathering() {
             return Wait::Nothing;
         }
-        let waited = now - *transfer.waiting_since.get_or_insert(now);
+        let waited = now.saturating_sub(*transfer.waiting_since.get_or_insert(now));
         let claim = |it: &Transfer<A>| slot.claim(end, it.len, it.theirs.len);
         match node.copy_on_gpu(slot, transfer, key, waited, claim) {
             Launch::Later => Wait::Time,
