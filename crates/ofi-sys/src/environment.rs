@@ -3,19 +3,22 @@
 use std::ffi::{CString, c_char};
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicPtr, Ordering};
-use std::sync::{Mutex, PoisonError};
+
+use crate::keeping_signal_handlers;
 
 unsafe extern "C" {
     static mut environ: *mut *mut c_char;
 }
 
-/// Runs `work` with these variables set, except those that the user has set.
-///
-/// `setenv` may free the list that another thread's `getenv` is reading. So this puts a longer copy
-/// in its place and frees neither. Calls must not nest.
+/// As [`keeping_signal_handlers`], with these variables set, except those that the user has set.
 pub fn with_defaults<T>(defaults: &[(&str, &str)], work: impl FnOnce() -> T) -> T {
-    static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    // Its lock serves the environment too: a second lock could be taken in the other order.
+    keeping_signal_handlers(|| with_variables(defaults, work))
+}
+
+/// `setenv` may free the list that another thread's `getenv` is reading. So this puts a longer copy
+/// in its place and frees neither.
+fn with_variables<T>(defaults: &[(&str, &str)], work: impl FnOnce() -> T) -> T {
     let unset: Vec<_> =
         defaults.iter().filter(|(name, _)| std::env::var_os(name).is_none()).collect();
     if unset.is_empty() {

@@ -110,9 +110,7 @@ impl Library {
             (self.getinfo)(API_VERSION, null(), null(), FI_PROV_ATTR_ONLY, null(), &mut found);
             (self.freeinfo)(found);
         };
-        keeping_signal_handlers(|| {
-            with_defaults(&[("FI_UNIVERSE_SIZE", &peers.to_string())], list_providers);
-        });
+        with_defaults(&[("FI_UNIVERSE_SIZE", &peers.to_string())], list_providers);
     }
 
     /// The text for an error code of either sign.

@@ -69,17 +69,22 @@ impl Fabric {
         if info.offering.is_rxm_over_verbs() {
             let copy = info.try_clone()?;
             let shared = [&defaults[..], &[("FI_OFI_RXM_USE_SRX", "1")]].concat();
-            match with_defaults(&shared, || Self::open_as(copy, peers, operations)) {
+            match Self::open_as(copy, peers, operations, &shared) {
                 Ok(fabric) => return Ok(fabric),
                 Err(fault) => {
                     tracing::info!("trying again without a shared receive queue: {fault}")
                 }
             }
         }
-        with_defaults(&defaults, || Self::open_as(info, peers, operations))
+        Self::open_as(info, peers, operations, &defaults)
     }
 
-    fn open_as(info: Info, peers: usize, operations: usize) -> Result<Self, Fault> {
+    fn open_as(
+        info: Info,
+        peers: usize,
+        operations: usize,
+        defaults: &[(&str, &str)],
+    ) -> Result<Self, Fault> {
         let mut fabric = Self {
             offering: info.offering.clone(),
             tag_mask: 0,
@@ -96,7 +101,7 @@ impl Fabric {
             wait_descriptor: None,
             info,
         };
-        keeping_signal_handlers(|| fabric.open_objects(peers, operations))?;
+        with_defaults(defaults, || fabric.open_objects(peers, operations))?;
         fabric.is_enabled = true;
         Ok(fabric)
     }
