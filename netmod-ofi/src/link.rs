@@ -146,6 +146,26 @@ impl Link {
         Ok(Posted::Busy)
     }
 
+    /// Whether the connection to `rank` has carried nothing yet, and so may still be replaced.
+    ///
+    /// The TCP providers, up to 2.6 at least, reuse a dead peer's record with its process id still
+    /// in it. If two ranks then connect to each other at once, one takes the other for restarted and
+    /// closes the good connection, with the first messages in it.
+    #[inline]
+    pub fn is_untried(&mut self, rank: usize) -> bool {
+        self.keeps_going && self.peer(rank).is_ok_and(|it| it.received == 0 && it.arrived == 0)
+    }
+
+    /// Forgets the first message to `rank`, which has failed and will be sent again.
+    pub fn forget_sent(&mut self, rank: usize) -> Result<(), Fault> {
+        self.peer(rank).map(|peer| peer.sent = 0)
+    }
+
+    #[inline]
+    fn needs_confirmation(&mut self, rank: usize, len: usize) -> Result<bool, Fault> {
+        Ok(self.peer(rank)?.needs_confirmation(len) || self.is_untried(rank))
+    }
+
     /// The `len` bytes at `offset` in the arena.
     #[inline]
     pub fn buffer(&self, offset: usize, len: usize) -> Buffer {
@@ -155,7 +175,7 @@ impl Link {
     /// Whether a message for `rank` may go by [`Link::inject`].
     #[inline]
     pub fn can_inject(&mut self, rank: usize, len: usize) -> Result<bool, Fault> {
-        Ok(len <= self.fabric.offering.inject_size && !self.peer(rank)?.needs_confirmation(len))
+        Ok(len <= self.fabric.offering.inject_size && !self.needs_confirmation(rank, len)?)
     }
 
     /// Sends bytes of the arena with no completion.
@@ -187,8 +207,7 @@ impl Link {
         rank: usize,
         tag: Option<u64>,
     ) -> Result<Option<Sent>, Fault> {
-        let (to, confirmed) =
-            (self.address_of(rank)?, self.peer(rank)?.needs_confirmation(buffer.len));
+        let (to, confirmed) = (self.address_of(rank)?, self.needs_confirmation(rank, buffer.len)?);
         // SAFETY: as the caller promises.
         let outcome = unsafe { self.fabric.send(operation, buffer, to, tag, confirmed) };
         if self.account(rank, buffer.len, outcome)? == Posted::Busy {

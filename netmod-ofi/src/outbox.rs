@@ -13,6 +13,9 @@ const SMALL: usize = 4096 + GRID;
 const SMALL_SLOTS: usize = 192;
 const LARGE_SLOTS: usize = 32;
 
+/// How often a connection's first message is sent again before its peer is taken for dead.
+const MOST_RETRIES: u8 = 8;
+
 /// A buffer. Its number is also that of its operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 struct Slot(usize);
@@ -44,6 +47,9 @@ struct Queue {
     sequence: u32,
     /// The slots that are queued or pending.
     held: usize,
+    /// The message that is pending on an [untried](Link::is_untried) connection. Others wait.
+    first: Option<Message>,
+    retries: u8,
     is_listed: bool,
     is_lost: bool,
 }
@@ -146,13 +152,40 @@ impl Outbox {
             self.flush_peer(link, peer)?;
         }
         let Some(slot) = self.take(peer, Header::LEN + needed) else { return Ok(false) };
-        let queue = &mut self.queues[peer];
-        queue.messages.push_back(Message { slot, len: Header::LEN });
-        if !queue.is_listed {
-            queue.is_listed = true;
+        self.queues[peer].messages.push_back(Message { slot, len: Header::LEN });
+        self.list(peer);
+        Ok(true)
+    }
+
+    #[inline]
+    fn list(&mut self, peer: usize) {
+        if !std::mem::replace(&mut self.queues[peer].is_listed, true) {
             self.listed.push(peer);
         }
-        Ok(true)
+    }
+
+    /// Tries the connection to a peer with an empty message, unless another is doing so.
+    #[cold]
+    pub fn try_connection(&mut self, link: &mut Link, peer: usize) -> Result<(), Fault> {
+        if self.queues[peer].held == 0 && !link.peer(peer)?.is_lost {
+            self.make_room(link, peer, 0)?;
+        }
+        self.flush_peer(link, peer).map(drop)
+    }
+
+    /// Queues a failed message again if it was its connection's first. Returns whether it did.
+    #[cold]
+    pub fn retry(&mut self, link: &mut Link, operation: usize) -> Result<bool, Fault> {
+        let peer = self.peer_of(operation);
+        let queue = &mut self.queues[peer];
+        let may_retry = queue.retries < MOST_RETRIES && !link.peer(peer)?.is_lost;
+        let Some(message) = queue.first.take_if(|_| may_retry) else { return Ok(false) };
+        queue.messages.push_front(message);
+        (queue.sequence, queue.retries) = (0, queue.retries + 1);
+        self.list(peer);
+        self.places.give_back(peer);
+        self.is_stale = true;
+        link.forget_sent(peer).map(|()| true)
     }
 
     /// The last half of the slots go one to a peer, so that slow peers cannot starve the others.
@@ -201,7 +234,9 @@ impl Outbox {
     pub fn flush_peer(&mut self, link: &mut Link, peer: usize) -> Result<bool, Fault> {
         let (sender, &mut Peer { received, our_proof: proof, .. }) = (link.rank, link.peer(peer)?);
         let mut moved = false;
-        while let Some(&Message { slot, len }) = self.queues[peer].messages.front() {
+        while let Queue { messages, first: None, .. } = &self.queues[peer]
+            && let Some(&Message { slot, len }) = messages.front()
+        {
             let (offset, sequence) = (slot.offset(), self.queues[peer].sequence);
             // SAFETY: a queued message has not been posted.
             let room = unsafe { link.arena.bytes_mut(offset..offset + Header::LEN) };
@@ -221,6 +256,7 @@ impl Outbox {
                     None => break,
                 }
                 self.places.take(peer);
+                self.queues[peer].first = link.is_untried(peer).then_some(Message { slot, len });
             }
             let queue = &mut self.queues[peer];
             queue.messages.pop_front();
@@ -250,6 +286,7 @@ impl Outbox {
     pub fn complete(&mut self, link: &mut Link, operation: usize) -> Result<(), Fault> {
         let sent = self.pending[operation];
         self.give_back(sent.peer, Slot(operation));
+        self.queues[sent.peer].first = None;
         self.stranded -= usize::from(self.queues[sent.peer].is_lost);
         self.places.give_back(sent.peer);
         self.is_stale = true;

@@ -100,6 +100,27 @@ impl OfiTransport {
         !self.fragments.is_empty()
             || self.link.watch.has_stalls()
             || self.fragments.was_receive_refused()
+            || !self.outbox.is_drained()
+    }
+
+    /// Sends a fragment, or with `access` writes or reads it.
+    fn post_fragment(
+        &mut self,
+        fragment: &Fragment<Attributes>,
+        access: Option<(Remote, bool)>,
+    ) -> Result<Posted, Fault> {
+        let (descriptor, _entered) = self.registry.enter_for(fragment)?;
+        let (link, peer) = (&mut *self.link, fragment.peer);
+        let posted = if link.is_untried(peer) {
+            self.outbox.try_connection(link, peer).map(|()| Posted::Busy)
+        } else if access.is_some() {
+            self.fragments.send(link, fragment, descriptor, access)
+        } else {
+            // On a single connection, packets that were left behind would wait for the whole fragment.
+            let flushed = self.outbox.flush_peer(link, peer);
+            flushed.and_then(|_| self.fragments.send(link, fragment, descriptor, None))
+        };
+        posted.or_else(|fault| link.blame(peer, fault))
     }
 
     /// Loses the peer of a failed operation, which then counts as complete, unless it is final.
@@ -115,6 +136,12 @@ impl OfiTransport {
                 return Ok(());
             }
             None => None,
+            Some(operation @ ..Inbox::FIRST_OPERATION)
+                if self.outbox.retry(&mut self.link, operation)? =>
+            {
+                tracing::info!("trying again: {fault}");
+                return Ok(());
+            }
             Some(operation @ Inbox::FIRST_OPERATION..Fragments::FIRST_OPERATION) => {
                 self.inbox.take_broken(&self.link, operation)
             }
@@ -193,12 +220,7 @@ impl Transport<Attributes> for OfiTransport {
     }
 
     fn send_fragment(&mut self, fragment: Fragment<Attributes>) -> Result<Posted, Fault> {
-        let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
-        // On a single connection, packets that were left behind would wait for the whole fragment.
-        self.outbox
-            .flush_peer(&mut self.link, fragment.peer)
-            .and_then(|_| self.fragments.send(&mut self.link, &fragment, descriptor, None))
-            .or_else(|fault| self.link.blame(fragment.peer, fault))
+        self.post_fragment(&fragment, None)
     }
 
     fn expose(&mut self, span: Span<Attributes>) -> Option<Exposure> {
@@ -215,10 +237,7 @@ impl Transport<Attributes> for OfiTransport {
         remote: Remote,
         writes: bool,
     ) -> Result<Posted, Fault> {
-        let (descriptor, _entered) = self.registry.enter_for(&fragment)?;
-        self.fragments
-            .send(&mut self.link, &fragment, descriptor, Some((remote, writes)))
-            .or_else(|fault| self.link.blame(fragment.peer, fault))
+        self.post_fragment(&fragment, Some((remote, writes)))
     }
 
     fn give_up_on(&mut self, peer: usize) {

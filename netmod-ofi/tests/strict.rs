@@ -7,7 +7,8 @@ use gpu_attr::{Attributes, MemoryKind};
 use libtest_mimic::{Arguments, Failed, Trial};
 use netmod_ofi::{Config, Endpoint, OfiTransport, Rails};
 use ofi_test_provider::{Counters, Provider};
-use rankwire_core::{Reason, Span, Transport};
+use rankwire_core::{Fragment, Reason, Span, Token, Transport};
+use transport_conformance::{Job, pattern};
 
 /// Tells a process of ours which one test to run, with a provider set up for it.
 const CHILD: &str = "TEST_STRICT_CHILD";
@@ -33,6 +34,8 @@ const CASES: &[Case] = cases![
     a_nic_that_does_not_open_gives_way_to_the_next: |it| it.nics("a:locked,b,c"),
     named_nics_are_used_in_that_order_however_slow: |it| it.nics("a,b:slow,c"),
     a_misspelt_nic_is_an_error_that_lists_the_others: |it| it.nics("a,b"),
+    first_messages_outlive_a_replaced_connection: |it| it.loses(3),
+    a_fragment_waits_for_its_connection_to_be_tried: |it| it.loses(3),
 ];
 
 fn main() -> ExitCode {
@@ -206,4 +209,34 @@ fn a_misspelt_nic_is_an_error_that_lists_the_others() {
     let config = Config { nics: vec!["a".into(), "z".into()], ..Config::default() };
     let text = Rails::open(0, 1, &config).err().unwrap().to_string();
     assert!(text.starts_with("RANKWIRE_NICS names z,") && text.ends_with("a, b"), "{text}");
+}
+
+fn keeping_going() -> Job {
+    Job::new(connect(2, &Config { keeps_going: true, ..Config::default() }))
+}
+
+fn first_messages_outlive_a_replaced_connection() {
+    let (mut job, packets) =
+        (keeping_going(), [8, 60_000, 0, 60_000, 8].map(|len| pattern(1, len)));
+    for packet in &packets {
+        job.send(0, 1, packet);
+    }
+    job.expect_packets(0, 1, &packets);
+}
+
+fn a_fragment_waits_for_its_connection_to_be_tried() {
+    let (mut room, mut bytes) = (vec![0; 100], pattern(1, 100));
+    let mut job = keeping_going();
+    let mut fragment = |rank: usize, bytes: &mut [u8]| {
+        let address = bytes.as_mut_ptr().expose_provenance();
+        // SAFETY: the buffers outlive the job, and are read only after their fragments.
+        let span = unsafe { Span::new(address, bytes.len(), false, Attributes::HOST) };
+        let registration = job.rank(rank).register(span, true).unwrap();
+        Fragment { peer: 1 - rank, lane: 5, span, registration, token: Token(1) }
+    };
+    let (send, receive) = (fragment(0, &mut bytes), fragment(1, &mut room));
+    job.receive_fragment(1, receive);
+    job.send_fragment(0, send);
+    assert_eq!(job.wait_fragment(1, Token(1)), 100);
+    assert_eq!(room, pattern(1, 100));
 }

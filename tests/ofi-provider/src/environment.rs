@@ -64,6 +64,11 @@ impl Provider {
         self.with(settings::LIKE_EFA, "1")
     }
 
+    /// Loses the first `count` messages to each peer. An inject gets no error for that.
+    pub fn loses(self, count: u64) -> Self {
+        self.with(settings::LOSES, count.to_string())
+    }
+
     /// Sets the depth of the send queue. The receive queue is four times as deep.
     pub fn queue(self, depth: usize) -> Self {
         self.with(settings::QUEUE, depth.to_string())

@@ -33,6 +33,7 @@
 //! | `FI_STRICT_MAX_DEVICE_BYTES` | no limit | their bytes, as a GPU's BAR limits them |
 //! | `FI_STRICT_NICS` | `strict` | the domains, each a name with an optional `:down`, `:slow` or `:locked` |
 //! | `FI_STRICT_LIKE_EFA` | 0 | 1: HMEM takes API 1.18, and `FI_MR_LOCAL` is only echoed |
+//! | `FI_STRICT_LOSES` | 0 | so many first sends to each peer fail, as on a connection that is replaced |
 //! | `FI_STRICT_QUEUE` | 8 | depth of the send queue; the receive queue is four times as deep |
 //! | `FI_STRICT_SEED` | 1 | seeds completion order and spurious `FI_EAGAIN` |
 //! | `FI_STRICT_REPORT` | | a folder in which each domain keeps its [`Counters`] |

@@ -13,6 +13,7 @@ pub const MAX_DEVICE_REGIONS: &str = "FI_STRICT_MAX_DEVICE_REGIONS";
 pub const MAX_DEVICE_BYTES: &str = "FI_STRICT_MAX_DEVICE_BYTES";
 pub const NICS: &str = "FI_STRICT_NICS";
 pub const LIKE_EFA: &str = "FI_STRICT_LIKE_EFA";
+pub const LOSES: &str = "FI_STRICT_LOSES";
 pub const QUEUE: &str = "FI_STRICT_QUEUE";
 pub const SEED: &str = "FI_STRICT_SEED";
 pub const REPORT: &str = "FI_STRICT_REPORT";
@@ -48,6 +49,7 @@ pub struct Settings {
     pub refused: Vec<Kind>,
     pub max_regions: u64,
     pub max_device_regions: u64,
+    pub loses: u64,
     pub send_queue: usize,
     pub receive_queue: usize,
     pub seed: u64,
@@ -69,6 +71,7 @@ impl Settings {
             refused: refused.split_terminator(',').map(kind).collect(),
             max_regions: number(MAX_REGIONS, u64::MAX),
             max_device_regions: number(MAX_DEVICE_REGIONS, u64::MAX),
+            loses: number(LOSES, 0),
             send_queue: queue,
             receive_queue: queue.saturating_mul(4),
             seed: number(SEED, 1),

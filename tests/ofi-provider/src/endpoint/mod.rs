@@ -86,7 +86,8 @@ impl Endpoint {
         // As on real providers, the first send to a peer only starts the connection.
         let connected = self.links.contains_key(&peer);
         let busy = !connected || !self.has_room(resources) || self.completions.one_in(16);
-        let link = self.links.entry(peer).or_insert_with(|| Link::new(peer));
+        let link =
+            self.links.entry(peer).or_insert_with(|| Link::new(peer, resources.settings.loses));
         resources.waiter.ring();
         self.send_waits |= busy;
         // An inject has no completion to wait for, so it leaves now or is not taken.

@@ -55,11 +55,13 @@ pub struct Link {
     stream: Result<Stream, Gone>,
     messages: VecDeque<Message>,
     awaited: bool,
+    /// How many more messages will be lost.
+    loses: u64,
 }
 
 impl Link {
-    pub fn new(peer: Name) -> Self {
-        Self { stream: Stream::connect(peer), messages: VecDeque::new(), awaited: false }
+    pub fn new(peer: Name, loses: u64) -> Self {
+        Self { stream: Stream::connect(peer), messages: VecDeque::new(), awaited: false, loses }
     }
 
     /// Whether a small message could leave at once. If not, the wait object will say when.
@@ -88,7 +90,8 @@ impl Link {
     /// has closed, a send fails and an inject is lost.
     pub fn advance(&mut self, resources: &mut Resources, completions: &mut Completions) {
         while let Some(message) = self.messages.front_mut() {
-            let stream = self.stream.as_mut().map_err(|_| Gone);
+            let stream = self.stream.as_mut().ok().filter(|_| self.loses == 0).ok_or(Gone);
+            self.loses = self.loses.saturating_sub(1);
             let error = match stream.and_then(|to| message.write(to, &mut resources.regions)) {
                 Ok(false) => break,
                 Ok(true) => 0,
