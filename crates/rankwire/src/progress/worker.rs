@@ -25,6 +25,7 @@ const PATIENCE_ALONE: Duration = Duration::from_millis(1500);
 
 /// More than the fruitless polls that a rank makes while it answers itself.
 const POLLS_FOR_OWN_ANSWER: usize = 8;
+const POLLS_FOR_OWN_MESSAGE: usize = 64;
 
 /// GPU work that must end before a buffer is touched.
 pub(crate) trait Gate: Send {
@@ -189,10 +190,14 @@ impl Worker {
     }
 
     /// Polls while the peer that is `awaited` is this rank itself and anything moves. Programs
-    /// expect one test to end what needs no other rank, and some then free the buffer.
+    /// expect one test to end what needs no other rank, and some then free the buffer. A message of
+    /// many megabytes is left unfinished, since it would hold up a task's executor.
     pub(super) fn settle_with_self(&mut self, awaited: impl Fn(&Engine) -> Option<u32>) {
         let mut idle_polls = 0;
-        while awaited(&self.engine) == Some(self.rank) && idle_polls < POLLS_FOR_OWN_ANSWER {
+        for _ in 0..POLLS_FOR_OWN_MESSAGE {
+            if awaited(&self.engine) != Some(self.rank) || idle_polls == POLLS_FOR_OWN_ANSWER {
+                break;
+            }
             idle_polls += usize::from(!abort_on_panic(|| self.poll()));
         }
     }

@@ -44,7 +44,7 @@ impl Communicator {
     /// let side = world.rank() % 2;
     /// let both = world.split(side, 0)?.connect_groups(0, Some((&world, 1 - side, 7)))?;
     /// let mut others = 0;
-    /// both.allreduce(&1, &mut others, Op::Sum)?;
+    /// both.allreduce(&1_usize, &mut others, Op::Sum)?;
     /// assert_eq!(others, both.remote_size());
     /// # Ok(()) }).unwrap().into_iter().for_each(Result::unwrap);
     /// ```
