@@ -122,6 +122,7 @@ pub(crate) struct Ready {
 #[repr(C)]
 pub(crate) struct Cts {
     pub send: u32,
+    /// The high bits of the fragments' lanes.
     pub receive: u32,
     /// The bytes wanted. If they fit a packet they come in a `PAYLOAD` frame, else in fragments.
     pub accepted: u64,
@@ -136,6 +137,9 @@ const WINDOW: u64 = 32;
 const FRAGMENT_BITS: u32 = 16;
 
 impl Cts {
+    /// One more than the greatest [`Self::receive`].
+    pub const RECEIVES: u32 = 1 << (LANE_BITS - FRAGMENT_BITS);
+
     /// How many fragments may have been posted once `ended` of them have ended. Fragments end in any
     /// order, so all of one lap of lanes must have before the next starts.
     pub fn may_post(&self, ended: u64) -> u64 {
@@ -152,7 +156,7 @@ impl Cts {
     pub fn can_follow(&self, earlier: &Self) -> bool {
         let terms = |cts: &Self| (cts.receive, cts.accepted, cts.chunk);
         (earlier.posted == 0 || terms(self) == terms(earlier))
-            && self.receive >> (LANE_BITS - FRAGMENT_BITS) == 0
+            && self.receive < Self::RECEIVES
             && self.chunk > 0
             && self.posted > earlier.posted
             && self.posted <= self.fragments().min(earlier.posted + WINDOW)

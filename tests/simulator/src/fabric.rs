@@ -34,6 +34,8 @@ pub struct Port {
     pub is_woken: bool,
     /// The peers whose deaths it has reported.
     pub lost: Vec<usize>,
+    /// The lanes on which a dead peer's fragment might still arrive.
+    pub stale_lanes: Vec<u64>,
     /// Puts and gets under way, each with the memory that it goes to and comes from.
     pub accesses: Vec<(Fragment<RegionId>, Span, Span)>,
     pub events: Vec<Event>,

@@ -79,6 +79,7 @@ impl SimulatedTransport {
         port.lost.push(peer);
         port.posted.retain(|_, &mut (fragment, _)| {
             port.events.extend((fragment.peer == peer).then_some(Event::Fragment(fragment, 0)));
+            port.stale_lanes.extend((fragment.peer == peer).then_some(fragment.lane));
             fragment.peer != peer
         });
     }
@@ -157,6 +158,8 @@ impl Transport<RegionId> for SimulatedTransport {
         if self.is_busy(fabric, fragment.peer, false) {
             return Ok(Posted::Busy);
         }
+        let is_stale = self.port(fabric).stale_lanes.contains(&fragment.lane);
+        assert!(!is_stale, "a dead peer's fragment could land on lane {}", fragment.lane);
         let earlier = self.port(fabric).posted.insert(fragment.lane, (fragment, part.clone()));
         assert!(earlier.is_none(), "lane {} is posted twice", fragment.lane);
         Ok(Posted::Taken)

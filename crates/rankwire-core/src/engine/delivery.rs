@@ -133,9 +133,10 @@ impl<A: Copy> Engine<A> {
             Some(Failure::Revoked) => (0, flag::REVOKED),
             _ => (request.buffer.len(), 0),
         };
-        let mut cts = Cts { send, receive: id.0, accepted: len as u64, ..Cts::default() };
+        let mut cts = Cts { send, accepted: len as u64, ..Cts::default() };
         if len > self.endpoints.limits(peer).eager {
             self.retire_message(id);
+            cts.receive = self.recovery.lanes_of(id);
             cts.chunk = terms.chunk.min(self.prepare_fragments(id) as u64);
             return self.expect_fragments(id, cts);
         }

@@ -9,6 +9,7 @@ use super::agreement::Agreement;
 use super::notices::Notices;
 use super::revocation::Revocation;
 use super::transfer::Payload;
+use crate::wire::Cts;
 use crate::{Failure, Fault, Pattern, Request, RequestId, RequestKind};
 
 /// The peers that are a communicator's members, in an order that all of them share.
@@ -50,9 +51,24 @@ pub(super) struct Recovery {
     pub notices: Notices,
     /// The lost peers that their transports may not know of in every part.
     untold: Vec<u32>,
+    /// The requests whose own lanes are retired, each with the number that it uses instead.
+    spare_lanes: FxHashMap<RequestId, u32>,
+    spares_taken: u32,
 }
 
 impl Recovery {
+    /// The number from which a receive's lanes are made.
+    pub fn lanes_of(&self, id: RequestId) -> u32 {
+        self.spare_lanes.get(&id).copied().unwrap_or(id.0)
+    }
+
+    /// A dead peer's fragment may arrive long after its receive has failed, and must then find no
+    /// other receive on its lane. The spare numbers lie above those of requests.
+    fn retire_lanes(&mut self, id: RequestId) {
+        self.spares_taken += 1;
+        self.spare_lanes.insert(id, Cts::RECEIVES - self.spares_taken);
+    }
+
     pub fn seat(&self, communicator: u32) -> Option<Seat> {
         let enrolled = self.communicators.get(&communicator)?;
         Some(Seat { roster: enrolled.roster.upgrade()?, own: enrolled.own })
@@ -265,7 +281,11 @@ impl<A: Copy> Engine<A> {
             }
         };
         for id in self.requests_where(depends_on_it) {
-            self.requests[id].report.fail(failure.clone());
+            let request = &mut self.requests[id];
+            request.report.fail(failure.clone());
+            if request.kind() == RequestKind::Receive && request.transfer().cts.posted > 0 {
+                self.recovery.retire_lanes(id);
+            }
             self.doomed.push((id, self.requests[id].generation()));
         }
         self.backlog.set_has_doomed(true);
