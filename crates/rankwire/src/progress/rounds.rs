@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use rankwire_core::Pattern;
 use rankwire_pmi::{Arrival, Snapshot, Wait};
+use rustc_hash::FxHashSet;
 
 use super::{Engine, Reporter, State};
 
@@ -30,13 +31,32 @@ pub(super) struct Rounds {
     reporter: Option<Arc<Reporter>>,
     /// Those of the threads that sleep.
     pub purposes: Vec<Purpose>,
+    /// The peers to knock at, kept so that a round allocates nothing.
+    sources: FxHashSet<Option<u32>>,
 }
 
 impl Rounds {
     pub fn new([rank, worker]: [usize; 2], reporter: Option<Arc<Reporter>>) -> Self {
         let due = Instant::now() + INTERVAL;
         reporter.iter().for_each(|reporter| reporter.expect_worker(worker));
-        Self { rank: rank as u32, worker, due, tests: 0, reporter, purposes: Vec::new() }
+        let (purposes, sources) = Default::default();
+        Self { rank: rank as u32, worker, due, tests: 0, reporter, purposes, sources }
+    }
+
+    fn knock(&mut self, engine: &mut Engine, purposes: &[Purpose]) {
+        let probes = purposes.iter().filter_map(|purpose| match purpose {
+            Purpose::Probe(pattern) => Some(*pattern),
+            Purpose::Collective(..) => None,
+        });
+        for pattern in engine.unmatched_receives().chain(probes) {
+            self.sources.insert(pattern.source);
+        }
+        for source in self.sources.drain() {
+            match source {
+                Some(peer) => engine.knock(peer),
+                None => engine.knock_around(self.rank),
+            }
+        }
     }
 }
 
@@ -76,7 +96,7 @@ impl State {
         self.worker.is_about_to_sleep = true;
         self.advance_activities(0);
         self.worker.is_about_to_sleep = false;
-        knock(&mut self.worker.engine, self.rounds.rank, &purposes);
+        self.rounds.knock(&mut self.worker.engine, &purposes);
         self.listeners.is_disturbed |= self.worker.engine.flush();
         if let Some(reporter) = &self.rounds.reporter {
             reporter.flush();
@@ -85,20 +105,6 @@ impl State {
         // A round visits every pending receive, and with millions must leave time for the work.
         self.rounds.due = now + INTERVAL.max(10 * now.elapsed());
         true
-    }
-}
-
-fn knock(engine: &mut Engine, own: u32, purposes: &[Purpose]) {
-    let probes = purposes.iter().filter_map(|purpose| match purpose {
-        Purpose::Probe(pattern) => Some(*pattern),
-        Purpose::Collective(..) => None,
-    });
-    let sources = engine.unmatched_receives().chain(probes).map(|pattern| pattern.source);
-    for source in sources.collect::<rustc_hash::FxHashSet<_>>() {
-        match source {
-            Some(peer) => engine.knock(peer),
-            None => engine.knock_around(own),
-        }
     }
 }
 
