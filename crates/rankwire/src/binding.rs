@@ -10,6 +10,7 @@ use rankwire_core::Started;
 pub use rankwire_core::collective::Ranges;
 
 pub use crate::collective::neighbours::{NeighbourBlocks, PlannedExchange};
+pub use crate::collective::untyped::{CollectiveKind, CollectiveSide};
 use crate::p2p::{Call, NONBLOCKING, synchronous};
 pub use crate::progress::PLACE_BITS;
 pub use crate::progress::Standing;
@@ -122,6 +123,19 @@ impl<'a> Locked<'a> {
             worker.receive(pattern, loan)
         };
         Ok((locked, id))
+    }
+
+    /// Starts a collective, and keeps the lock. `None` if it has succeeded at once, and needs no request.
+    ///
+    /// # Safety
+    /// The buffers' memory stays, and is left to the call, until the request has ended.
+    #[inline(always)]
+    pub unsafe fn collective(
+        ranks: &'a Communicator,
+        kind: &CollectiveKind,
+        sides: [&CollectiveSide; 2],
+    ) -> Option<(Self, RequestId)> {
+        kind.post(ranks, sides).map(|(entered, id)| (Self(entered), id))
     }
 
     /// The requests.
@@ -278,7 +292,7 @@ impl Pool {
         self.0.cancel(id)
     }
 
-    /// Frees a send or a receive of this communicator and gives its status, if it has succeeded.
+    /// Frees a request of this communicator and gives its status, if it has succeeded.
     ///
     /// # Safety
     /// As for [`Self::give_up`].
@@ -286,7 +300,9 @@ impl Pool {
     pub unsafe fn take_success(&mut self, ranks: &Communicator, id: RequestId) -> Option<Status> {
         let request = &self.0.worker.engine.requests()[id];
         (request.has_ended() && request.report().failure.is_none()).then_some(())?;
-        (!self.0.is_activity(id)).then_some(())?;
+        if self.0.is_activity(id) {
+            return self.0.outcome(&ranks.context, id).ok().inspect(|_| self.0.free(id));
+        }
         let status = Call::outcome(&ranks.context, request).ok();
         self.0.worker.engine.free(id);
         status

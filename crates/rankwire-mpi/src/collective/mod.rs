@@ -3,16 +3,17 @@
 mod launch;
 pub mod neighbours;
 
+use rankwire::binding::{CollectiveKind as Kind, CollectiveSide, Locked};
 use rankwire::collective::{IS_ROOT, NOT_THE_ROOT, Reducer};
 
-use self::launch::{Collective, Joined, Kind};
+use self::launch::Collective;
 use crate::abi::*;
 use crate::args::{self, Handle, Integers, Ptr};
 use crate::datatype::construct::times;
 use crate::datatype::predefined::basic;
 use crate::error::{Result, ensure};
-use crate::memory::{self, Blocks, Delivery, Region};
-use crate::request::{self, Form};
+use crate::memory::{self, Blocks, Region};
+use crate::request::{Form, handles};
 use crate::{comm, datatype, op};
 
 /// One side of a call, as the program gave it.
@@ -38,8 +39,8 @@ impl Side {
 
     /// Its bytes as they lie, unless it needs packing or is invalid.
     #[inline(always)]
-    fn dense(self, ranks: i64, may_be_in_place: bool) -> Option<Joined> {
-        Some(Some(match self {
+    fn dense(self, ranks: i64, may_be_in_place: bool) -> Option<CollectiveSide> {
+        let (bytes, ranges) = match self {
             Single(buffer, ..) | Even(buffer, ..) | Varying(buffer, ..) | Typed(buffer, ..)
                 if may_be_in_place && buffer.address() == IN_PLACE =>
             {
@@ -62,7 +63,8 @@ impl Side {
                 memory::dense_blocks(buffer, [counts, offsets], ranks as usize, sizes_of)?
             }
             Ignored => Default::default(),
-        }))
+        };
+        Some(Some((bytes.lend(), ranges)))
     }
 
     fn blocks(self, ranks: i64, may_be_in_place: bool) -> Result<Option<Blocks>> {
@@ -120,11 +122,14 @@ fn perform(handle: Handle, kind: Kind, input: Side, output: Side, form: Form) ->
         && let Some(output) = output.dense(size, output_in_place)
     {
         let Form::Immediate(request) = form else {
-            return Ok(kind.run(&comm.ranks, input, output)?);
+            return Ok(kind.run(&comm.ranks, [&input, &output])?);
         };
         request.check()?;
-        let work = kind.start(&comm.ranks, input, output, Delivery::default());
-        return request::publish(handle, work, request);
+        // SAFETY: the program leaves its buffers alone until the request has ended.
+        return match unsafe { Locked::collective(&comm.ranks, &kind, [&input, &output]) } {
+            Some(posted) => handles::publish_message(posted, &comm, request),
+            None => handles::publish_sent(0, 0, 0, request),
+        };
     }
     perform_on_regions(handle, kind, [(input, input_in_place), (output, output_in_place)], form)
 }

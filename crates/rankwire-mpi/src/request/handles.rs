@@ -1,7 +1,7 @@
 //! What a request's handle stands for.
 //!
 //! A handle names a request in the engine's pool, and that request's owner word says the rest. A
-//! dense message needs only its communicator there. Anything else has an [`Entry`], or is
+//! message or a collective on dense data needs only its communicator there. Anything else has an [`Entry`], or is
 //! [`Persistent`].
 
 use std::cell::UnsafeCell;
@@ -21,8 +21,8 @@ use crate::handlers::NO_COMM;
 use crate::registry::{FIRST_SLOT, slot_of};
 use crate::status::{Outcome, Status};
 
-/// Marks the handle of a send that has ended as it was posted. It names no request, and holds the
-/// send's status: 31 bits of tag in its high half, and 13 of rank and 16 of length in its low half.
+/// Marks the handle of a send or a collective that has ended as it was posted. It names no request, and
+/// holds the status: 31 bits of tag in its high half, and 13 of rank and 16 of length in its low half.
 const SENT: Handle = 1 << 63 | 1 << 29;
 
 /// Marks the handle of a persistent request.
@@ -55,7 +55,7 @@ pub enum Found<'a> {
     Claimed,
 }
 
-/// A send or a receive that is the engine's request and nothing more.
+/// A send, a receive or a collective that is the engine's request and nothing more.
 pub struct Message<'a> {
     pub pool: &'a mut Pool,
     pub id: RequestId,

@@ -54,8 +54,7 @@ impl Communicator {
 
     /// Starts a request that ends once every rank has started its own.
     pub fn ibarrier(&self) -> Request<()> {
-        let activity = self.activity("barrier", |_| Ok(()));
-        Request::start(Held::new((), false), &self.context, activity)
+        self.request("barrier", Held::new((), false), &mut Task::barrier(), Ok(()))
     }
 
     /// Copies the root's buffer into those of the other ranks, which have the same length.
@@ -70,18 +69,15 @@ impl Communicator {
         mut buffer: B,
         root: usize,
     ) -> Request<B> {
+        let mut task = Task::barrier();
         if buffer.as_bool().is_some() {
             let (held, output) = Held::with_bool(buffer, B::as_bool);
-            let activity = self.activity("broadcast", |task| {
-                self.describe_bool(task, Ok(None), output, |it| it.broadcast(root))
-            });
-            return Request::start(held, &self.context, activity);
+            let checked = self.describe_bool(&mut task, Ok(None), output, |it| it.broadcast(root));
+            return self.request("broadcast", held, &mut task, checked);
         }
         let mut held = Held::new(buffer, B::IS_INLINE);
-        let activity = self.activity("broadcast", |task| {
-            self.describe(task, &InPlace, held.get(), |it| it.broadcast(root))
-        });
-        Request::start(held, &self.context, activity)
+        let checked = self.describe(&mut task, &InPlace, held.get(), |it| it.broadcast(root));
+        self.request("broadcast", held, &mut task, checked)
     }
 
     /// Divides the root's input evenly, and gives each rank its block. Other inputs are ignored.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use bytemuck::Pod;
+use rankwire_core::RequestId;
 use spin::mutex::SpinMutex;
 
 use super::run::Run;
@@ -10,8 +11,8 @@ use super::task::{Arguments, Task};
 use super::workshop::Workshop;
 use crate::buffer::{LendMut, Loan, through_byte};
 use crate::communicator::Context;
-use crate::progress::{Activity, Purpose, Step, Worker};
-use crate::request::Held;
+use crate::progress::{Activity, Entered, Purpose, Step, Worker};
+use crate::request::{Held, RequestState};
 use crate::{Buffer, BufferMut, Communicator, Request, Result, Status};
 
 /// Stands for a buffer whose data is in the call's other buffer.
@@ -163,20 +164,68 @@ impl Communicator {
         mut buffers: (I, O),
         describe: impl FnOnce(Arguments<'_>) -> Result<()>,
     ) -> Request<(I, O)> {
+        let mut task = Task::barrier();
         if sealed::Write::as_bool(&mut buffers.1).is_some() {
             let mut input = Ok(None);
             let (held, output) = Held::with_bool(buffers, |buffers| {
                 input = buffers.0.read();
                 sealed::Write::as_bool(&mut buffers.1)
             });
-            let work =
-                self.activity(name, |task| self.describe_bool(task, input, output, describe));
-            return Request::start(held, &self.context, work);
+            let checked = self.describe_bool(&mut task, input, output, describe);
+            return self.request(name, held, &mut task, checked);
         }
         let mut held = Held::new(buffers, I::MOVES || O::MOVES);
         let (input, output) = held.get();
-        let activity = self.activity(name, |task| self.describe(task, input, output, describe));
-        Request::start(held, &self.context, activity)
+        let checked = self.describe(&mut task, input, output, describe);
+        self.request(name, held, &mut task, checked)
+    }
+
+    /// Starts a task on the held buffers.
+    #[inline(always)]
+    pub(super) fn request<B: Send>(
+        &self,
+        name: &'static str,
+        held: Held<B>,
+        task: &mut Task,
+        checked: Result<()>,
+    ) -> Request<B> {
+        match self.post_task(name, task, checked).map(|(_, id)| id) {
+            Some(id) => Request::new(held, Some(&self.context), RequestState::Posted(id)),
+            None => Request::ended(held, Status::blank(self.context.rank)),
+        }
+    }
+
+    /// Starts a task, and keeps the lock. `None` if it has succeeded at once, and needs no request.
+    #[inline(never)]
+    pub(super) fn post_task(
+        &self,
+        name: &'static str,
+        task: &mut Task,
+        checked: Result<()>,
+    ) -> Option<(Entered<'_>, RequestId)> {
+        let (context, workshop) = (self.context.whole(), self.workshop());
+        let mut run = self.new_run(name, task, checked);
+        let mut entered = context.progress.enter();
+        let pending = entered.start_unboxed(
+            &mut (&mut run, task),
+            |(run, task), worker| {
+                let step = run.advance(task, context, workshop, worker);
+                step.map(|outcome| outcome.map(|()| Status::blank(context.rank)))
+            },
+            |(run, task)| {
+                Box::new(Background {
+                    run: std::mem::replace(run, Run::new(name, None)),
+                    task: std::mem::replace(task, Task::barrier()),
+                    context: Arc::clone(context),
+                    workshop: Arc::clone(workshop),
+                })
+            },
+        );
+        if pending.is_none() {
+            // No wait will start what is held back.
+            entered.flush();
+        }
+        pending.map(|id| (entered, id))
     }
 
     /// The call that `describe` makes of a barrier's task, as an activity. Its first step gives it

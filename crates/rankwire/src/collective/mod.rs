@@ -49,6 +49,7 @@ mod run;
 mod scratch;
 mod sized;
 mod task;
+pub(crate) mod untyped;
 #[cfg(feature = "serde")]
 mod values;
 mod vectors;

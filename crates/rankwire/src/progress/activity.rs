@@ -128,21 +128,31 @@ impl Activities {
 
     /// Advances the activity of a request, if it has one.
     pub fn advance(&mut self, id: RequestId, worker: &mut Worker) -> Advance {
-        let Some((entry, is_polled)) = self.entries.get_mut(id.index()) else {
+        let Some((Entry::Running(_, activity), _)) = self.entries.get_mut(id.index()) else {
             return Advance::Idle { must_poll: false };
         };
-        let Entry::Running(_, activity) = entry else { return Advance::Idle { must_poll: false } };
         worker.advancing = Some(id);
         let step = activity.advance(worker);
         worker.advancing = None;
+        self.follow(id, step, worker)
+    }
+
+    /// Acts on a step that a running activity has taken.
+    #[inline(always)]
+    pub fn follow(
+        &mut self,
+        id: RequestId,
+        step: Step<Result<Status>>,
+        worker: &mut Worker,
+    ) -> Advance {
+        let (entry, is_polled) = &mut self.entries[id.index()];
         let advance = match step {
             Step::Parked => return Advance::Idle { must_poll: false },
             Step::Done(outcome) => {
-                let ended =
-                    Entry::Ended { outcome, is_point_to_point: activity.is_point_to_point() };
-                let Entry::Running(_, activity) = std::mem::replace(entry, ended) else {
+                let Entry::Running(_, activity) = std::mem::take(entry) else {
                     unreachable!("it was running")
                 };
+                *entry = Entry::Ended { outcome, is_point_to_point: activity.is_point_to_point() };
                 self.running -= 1;
                 worker.engine.complete(id);
                 return Advance::Ended(activity);

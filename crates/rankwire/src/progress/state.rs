@@ -5,10 +5,10 @@ use std::time::Instant;
 
 use rankwire_core::{Failure, RequestId, RequestKind};
 
-use super::abort_on_panic;
 use super::activity::{Activities, Advance};
 use super::listeners::{Chores, Listener, Listeners};
-use super::{Activity, Rounds, Worker};
+use super::wait::{AbortOnUnwind, abort_on_panic};
+use super::{Activity, Rounds, Step, Worker};
 use crate::communicator::Context;
 use crate::p2p::{Call, error_of};
 use crate::{ErrorKind, Result, Status};
@@ -56,6 +56,33 @@ impl State {
         self.activities.insert(id, activity);
         abort_on_panic(|| self.advance(id));
         id
+    }
+
+    /// As [`Self::start`], for work that often succeeds in its first step, and then gives `None`. Only
+    /// otherwise is it made an activity, which costs an allocation.
+    #[inline(always)]
+    pub fn start_unboxed<W>(
+        &mut self,
+        work: &mut W,
+        first_step: impl FnOnce(&mut W, &mut Worker) -> Step<Result<Status>>,
+        into_activity: impl FnOnce(&mut W) -> Box<dyn Activity>,
+    ) -> Option<RequestId> {
+        let (id, guard) = (self.worker.engine.open_request(), AbortOnUnwind);
+        self.worker.advancing = Some(id);
+        let step = first_step(work, &mut self.worker);
+        self.worker.advancing = None;
+        let pending = if let Step::Done(Ok(_)) = step {
+            self.worker.engine.complete(id);
+            self.worker.engine.free(id);
+            None
+        } else {
+            self.activities.insert(id, into_activity(work));
+            let advance = self.activities.follow(id, step, &mut self.worker);
+            self.follow(advance);
+            Some(id)
+        };
+        std::mem::forget(guard);
+        pending
     }
 
     /// Whether a request stands for an activity, which keeps the outcome.
@@ -226,6 +253,11 @@ impl State {
 
     fn advance(&mut self, id: RequestId) -> (bool, bool) {
         let advance = self.activities.advance(id, &mut self.worker);
+        self.follow(advance)
+    }
+
+    #[inline(always)]
+    fn follow(&mut self, advance: Advance) -> (bool, bool) {
         self.take_errands();
         match advance {
             Advance::Idle { must_poll } => return (false, must_poll),
