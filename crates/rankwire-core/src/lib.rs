@@ -47,7 +47,7 @@ pub use request::{Request, RequestId, RequestKind, Requests};
 pub use route::{Reason, Route};
 pub use shared_ids::{FIRST_SHARED_ID, SharedIds};
 pub use slots::Slots;
-pub use span::Span;
+pub use span::{Span, copy_bytes};
 pub use staging::StagingPool;
 pub use stats::{Stats, Tally, Traffic};
 pub use survey::{RADIX, Survey};

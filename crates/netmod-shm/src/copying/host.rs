@@ -3,8 +3,8 @@
 use std::ptr::with_exposed_provenance_mut;
 
 use gpu_attr::Attributes;
-use rankwire_core::Mappable;
 use rankwire_core::single_copy::{CpuCopy, End, Side, Why};
+use rankwire_core::{Mappable, copy_bytes};
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid};
 
@@ -67,7 +67,7 @@ impl Host {
                 if in_hand >= STREAM_FROM && near.abs_diff(own - offset) >= theirs.len {
                     streaming::stream(from, to, len);
                 } else {
-                    to.copy_from(from, len);
+                    copy_bytes(from, to, len);
                 }
             }
             return Ok(());

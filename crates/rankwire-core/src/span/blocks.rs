@@ -65,7 +65,7 @@ impl Blocks {
                 16..32 => self.copy_short::<PREFETCH, 16>(),
                 32..64 => self.copy_short::<PREFETCH, 32>(),
                 64..128 => self.copy_short::<PREFETCH, 64>(),
-                len => self.each::<PREFETCH>(|to, from| to.copy_from_nonoverlapping(from, len)),
+                len => self.each::<PREFETCH>(|to, from| super::copy_bytes(from, to, len)),
             }
         }
     }

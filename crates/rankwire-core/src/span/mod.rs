@@ -2,8 +2,10 @@
 #![allow(unsafe_code)]
 
 mod blocks;
+mod copy;
 
 use self::blocks::copy_blocks;
+pub use self::copy::copy_bytes;
 use crate::Run;
 
 /// A lent range of memory. `A` is what the shell knows of it; the core only passes that on.
@@ -106,7 +108,7 @@ impl<A: Copy> Span<A> {
         assert!(from.len <= self.len, "write past the end of a span");
         let to: *mut u8 = std::ptr::with_exposed_provenance_mut(self.address);
         // SAFETY: `new`'s callers lent both ranges, and this one for writing.
-        unsafe { to.copy_from(std::ptr::with_exposed_provenance(from.address), from.len) }
+        unsafe { copy_bytes(std::ptr::with_exposed_provenance(from.address), to, from.len) }
     }
 
     /// Writes `bytes` at the start of a host span. Panics on device memory or if they do not fit.
@@ -126,7 +128,7 @@ impl<A: Copy> Span<A> {
                     start.copy_from_nonoverlapping(bytes.as_ptr(), 8);
                     start.add(len - 8).copy_from_nonoverlapping(bytes.as_ptr().add(len - 8), 8);
                 }
-                len => start.copy_from_nonoverlapping(bytes.as_ptr(), len),
+                len => copy_bytes(bytes.as_ptr(), start, len),
             }
         }
     }

@@ -171,7 +171,7 @@ impl Operands {
             let [to, only] =
                 [to, self.addresses[0] + from.start].map(with_exposed_provenance_mut::<u8>);
             // SAFETY: both have these bytes.
-            unsafe { to.copy_from(only, from.len()) };
+            unsafe { rankwire_core::copy_bytes(only, to, from.len()) };
             return Ok(());
         }
         let tile = if from.len() <= TILE { from.len() } else { (TILE / element).max(1) * element };
