@@ -1,7 +1,6 @@
 //! `MPI_Alloc_mem`, whose memory the other ranks of the node can map.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 use std::sync::Mutex;
 
 use rankwire::SharedBuffer;
@@ -11,21 +10,36 @@ use crate::args::{Handle, Ptr};
 use crate::error::{Result, ensure};
 use crate::registry::lock;
 
-/// Shorter messages are never copied straight from their buffers. Shared memory is backed at once,
-/// which a program that asks for far more than it touches would feel.
-const SHARED_SIZES: RangeInclusive<usize> = 4 << 10..=256 << 20;
+/// Shared memory is backed at once, which a program that asks for far more than it touches would feel.
+const LARGEST_SHARED: usize = 256 << 20;
 
 /// Each takes one of the mappings that the kernel allows a process.
 const MOST_SHARED: usize = 4096;
 
-/// By address.
-static SHARED: Mutex<BTreeMap<usize, SharedBuffer<u8>>> = Mutex::new(BTreeMap::new());
+/// Smaller allocations get this many bytes. They gain only as windows, so a program that makes many
+/// gets the rest from the heap.
+const SMALLEST: usize = 4 << 10;
+const MOST_FOR_SMALL: usize = 256;
+
+/// So many freed ones are kept, since making one takes several system calls.
+const MOST_SPARE: usize = 16;
+
+struct Shared {
+    by_address: BTreeMap<usize, SharedBuffer<u8>>,
+    /// Each has [`SMALLEST`] bytes.
+    spare: Vec<SharedBuffer<u8>>,
+}
+
+static SHARED: Mutex<Shared> =
+    Mutex::new(Shared { by_address: BTreeMap::new(), spare: Vec::new() });
 
 fn shared(size: usize) -> Option<*mut libc::c_void> {
-    let is_worthwhile = SHARED_SIZES.contains(&size) && lock(&SHARED).len() < MOST_SHARED;
-    let mut buffer = is_worthwhile.then(|| SharedBuffer::<u8>::new(size))?.ok()?;
+    let most = if size < SMALLEST { MOST_FOR_SMALL } else { MOST_SHARED };
+    ((1..=LARGEST_SHARED).contains(&size) && lock(&SHARED).by_address.len() < most).then_some(())?;
+    let spare = lock(&SHARED).spare.pop_if(|_| size <= SMALLEST);
+    let mut buffer = spare.or_else(|| SharedBuffer::new(size.max(SMALLEST)).ok())?;
     let memory = buffer.as_mut_ptr().cast::<libc::c_void>();
-    lock(&SHARED).insert(memory.expose_provenance(), buffer);
+    lock(&SHARED).by_address.insert(memory.expose_provenance(), buffer);
     Some(memory)
 }
 
@@ -40,10 +54,14 @@ pub fn alloc_mem(size: i64, _info: Handle, base: Ptr<u8>) -> Result {
 }
 
 pub fn free_mem(base: Ptr<u8>) -> Result {
-    let shared = lock(&SHARED).remove(&base.address());
-    if shared.is_none() {
+    let mut shared = lock(&SHARED);
+    match shared.by_address.remove(&base.address()) {
+        Some(it) if it.len() == SMALLEST && shared.spare.len() < MOST_SPARE => {
+            shared.spare.push(it)
+        }
+        Some(_) => drop(shared),
         // SAFETY: the caller promised that it came from `alloc_mem`.
-        unsafe { libc::free(std::ptr::with_exposed_provenance_mut(base.address())) };
+        None => unsafe { libc::free(std::ptr::with_exposed_provenance_mut(base.address())) },
     }
     Ok(())
 }
