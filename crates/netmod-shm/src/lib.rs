@@ -33,7 +33,7 @@ pub use copying::{IpcCounts, Offered, Pull, Reachable, take_back};
 pub use endpoint::Endpoint;
 pub use region::{demote, prefetch, prefetch_for_write};
 pub use shared_buffer::SharedBuffer;
-pub use streaming::copy_into_ring;
+pub use streaming::Stores;
 pub use transport::ShmTransport;
 
 /// The largest payload of a packet.

@@ -10,10 +10,13 @@ use crate::Buffer;
 
 /// A line comes from a core that shares a cache in 15 to 45 ns, and from another in 80 or more.
 const FAR: Duration = Duration::from_nanos(65);
-const TIME_ONE_IN: u32 = 8;
+/// How many copies pass between timings: while those disagree, and otherwise.
+const WHILE_UNSURE: u32 = 4;
+const WHILE_SURE: u32 = 48;
 /// How many more timings must say far than near before the stores change, and back.
 const CONVINCED: u8 = 4;
-const SHORTEST: usize = 1 << 10;
+/// Shorter copies are faster into lines that the producer has taken back beforehand.
+const SHORTEST: usize = 3 << 10;
 /// How many bytes ahead of a plain copy its lines are asked for.
 #[cfg(target_arch = "x86_64")]
 const FETCH_AHEAD: usize = 1024;
@@ -30,7 +33,7 @@ fn may_pay() -> bool {
 /// Chooses the stores for one ring.
 #[derive(Default)]
 pub struct Stores {
-    copies: u32,
+    copies_until_timing: u32,
     /// From 0 to [`CONVINCED`].
     farness: u8,
     is_streaming: bool,
@@ -52,13 +55,17 @@ impl Stores {
         if len < SHORTEST || !may_pay() {
             return;
         }
-        self.copies = self.copies.wrapping_add(1);
-        if self.copies.is_multiple_of(TIME_ONE_IN) {
-            let [before, start] = [Instant::now(), Instant::now()];
-            if fetch() {
-                self.note(start.elapsed().saturating_sub(start - before));
-            }
+        if let Some(left) = self.copies_until_timing.checked_sub(1) {
+            self.copies_until_timing = left;
+            return;
         }
+        let [before, start] = [Instant::now(), Instant::now()];
+        let is_timed = fetch();
+        if is_timed {
+            self.note(start.elapsed().saturating_sub(start - before));
+        }
+        let is_sure = is_timed && self.farness.is_multiple_of(CONVINCED);
+        self.copies_until_timing = if is_sure { WHILE_SURE } else { WHILE_UNSURE };
     }
 
     fn note(&mut self, fetch: Duration) {
@@ -69,6 +76,7 @@ impl Stores {
         self.is_streaming = self.farness == CONVINCED || (self.is_streaming && self.farness > 0);
     }
 
+    /// Copies between slices of one length.
     #[inline]
     pub fn copy(&self, from: &[u8], to: &mut [u8]) {
         assert_eq!(from.len(), to.len());
@@ -96,7 +104,7 @@ impl Stores {
 /// Copies into lines that another core last read. `memcpy` turns to `rep movsb` for long ranges,
 /// which takes such lines back a third slower.
 #[inline]
-pub fn copy_into_ring(to: &mut [u8], from: &[u8]) {
+fn copy_into_ring(to: &mut [u8], from: &[u8]) {
     #[cfg(target_arch = "x86_64")]
     if from.len() > FETCH_AHEAD && is_x86_feature_detected!("avx2") {
         // SAFETY: the CPU has the feature.

@@ -75,6 +75,10 @@ fn main() -> std::process::ExitCode {
                 model::check_all(&rig, &[600, 8200]);
                 model::check_long(&rig, 100_001);
             }),
+            case("ranks_agree_at_the_edges_of_slots_and_fragments", |world| {
+                let rig = Rig::new(warmed(world), None, &[Kind::Host]);
+                model::check_all(&rig, &[5, 6, 45, 46, 2048, 2049, 4096, 4097]);
+            }),
             case("ranks_mix_shared_and_other_buffers_in_long_calls", |world| {
                 let rig = Rig::new(warmed(world), None, &Kind::HOST);
                 (0..3).for_each(|_| model::check_long(&rig, 100_001));

@@ -8,7 +8,7 @@ mod moving;
 mod reducing;
 mod slots;
 
-use rankwire_core::collective::{Call, Collective};
+use rankwire_core::collective::{Call, Collective, Reduction, Share};
 use rankwire_core::{Attached, Mappable};
 
 use self::mapped::Mapped;
@@ -23,6 +23,9 @@ use crate::{Error, Result};
 
 /// Longer data would run out of steps.
 const MAX_LEN: usize = 4 << 30;
+
+const SHORTEST_FRAGMENT: usize = 4 << 10;
+const LONGEST_FRAGMENT: usize = 32 << 10;
 
 /// Other threads get the lock, and messages a poll, after so many steps.
 const STEPS_AT_ONCE: u32 = 32;
@@ -157,6 +160,8 @@ pub(super) struct Part<'a> {
     pub is_gated: bool,
     /// How often to look again for a post before halting, which takes longer than a post to come.
     pub spins: u32,
+    /// About how long the other ranks' posts are. It is only a hint for the cache.
+    pub likely_len: usize,
 }
 
 impl Part<'_> {
@@ -175,15 +180,29 @@ impl Part<'_> {
 
     #[inline(always)]
     fn exchange(&mut self) -> Flow {
+        let others = self.size - 1;
         match &self.call.collective {
             Collective::Barrier => self.barrier(),
-            Collective::Broadcast { root, .. } => self.broadcast(*root),
-            Collective::Gather { root, own, blocks } => self.gather(*root, *own, blocks),
-            Collective::Scatter { root, own, blocks } => self.scatter(*root, *own, blocks),
-            Collective::Allgather { own, blocks } => self.allgather(*own, blocks),
-            Collective::Alltoall { sent, received } => self.alltoall(sent, received),
-            Collective::Reduce(reduction) => self.reduce(reduction),
+            Collective::Broadcast { root, len } => self.expecting(*len).broadcast(*root),
+            Collective::Gather { root, own, blocks } => {
+                self.expecting(*own).gather(*root, *own, blocks)
+            }
+            Collective::Scatter { root, own, blocks } => {
+                self.expecting(own.saturating_mul(others)).scatter(*root, *own, blocks)
+            }
+            Collective::Allgather { own, blocks } => self.expecting(*own).allgather(*own, blocks),
+            Collective::Alltoall { sent, received } => {
+                let len = received.of(self.rank).len().saturating_mul(others);
+                self.expecting(len).alltoall(sent, received)
+            }
+            Collective::Reduce(reduction) => self.expecting(reduction.len).reduce(reduction),
         }
+    }
+
+    #[inline(always)]
+    fn expecting(&mut self, len: usize) -> &mut Self {
+        self.likely_len = len;
+        self
     }
 
     #[inline(always)]
@@ -193,6 +212,20 @@ impl Part<'_> {
             self.enter(Stage::Agree);
         }
         self.agree()
+    }
+
+    /// The length of the fragments in which `total` bytes are streamed: short enough for the readers
+    /// to start early, and long enough for the flags not to count.
+    #[inline(always)]
+    fn fragment_len(&self, total: usize) -> usize {
+        let shortest = match &self.call.collective {
+            // Ranks that both write and read overlap nothing, and wait for each other at each flag.
+            Collective::Allgather { .. }
+            | Collective::Reduce(Reduction { share: Share::All, .. }) => LONGEST_FRAGMENT,
+            Collective::Broadcast { .. } if self.size > 2 => SHORTEST_FRAGMENT,
+            _ => LONGEST_FRAGMENT / 2,
+        };
+        (total / 8).next_power_of_two().clamp(shortest, LONGEST_FRAGMENT)
     }
 
     /// Whether the CPU can use both buffers now.
@@ -222,7 +255,7 @@ impl Part<'_> {
     #[inline(always)]
     fn post(&mut self, fragment: Span, total: usize) -> Flow {
         let room = self.reserve(fragment.len())?;
-        fill(room.bytes(), fragment);
+        self.node.slots.fill(room.bytes(), fragment);
         self.node.slots.publish(room, Form::Data, total);
         Ok(())
     }
@@ -245,6 +278,7 @@ impl Part<'_> {
     fn read(&self, rank: usize) -> Flow<Post> {
         let mut spins = self.spins;
         loop {
+            self.node.slots.fetch_bytes(rank, self.cursor.step, self.likely_len);
             match self.node.slots.read(rank, self.cursor.step) {
                 None => spins = spins.checked_sub(1).ok_or(Halt::ForPost(rank))?,
                 Some(post) if post.signature != self.signature => return Err(Halt::Dissent(rank)),
@@ -321,13 +355,6 @@ impl Part<'_> {
     }
 }
 
-/// The length of the fragments in which `total` bytes are streamed: short enough for the readers to
-/// start early, and long enough for the flags not to count.
-#[inline(always)]
-fn fragment_len(total: usize) -> usize {
-    (total / 8).next_power_of_two().clamp(4 << 10, 32 << 10)
-}
-
 /// The part of `whole` that starts at `offset` and has at most `most` bytes. It may be empty.
 #[inline(always)]
 fn clipped(whole: &Span, offset: usize, most: usize) -> Span {
@@ -340,18 +367,5 @@ fn clipped(whole: &Span, offset: usize, most: usize) -> Span {
 fn fetch_start(bytes: Span) {
     for offset in (0..bytes.len().min(512)).step_by(64) {
         netmod_shm::prefetch(std::ptr::without_provenance::<u8>(bytes.address() + offset));
-    }
-}
-
-/// Copies into the start of room in the slots.
-#[inline(always)]
-fn fill(room: Span, from: Span) {
-    if from.len() <= 1024 {
-        room.write(from.bytes());
-    } else {
-        let start = std::ptr::with_exposed_provenance_mut(room.part(0, from.len()).address());
-        // SAFETY: the room is host memory that only this rank uses until it is published.
-        let room = unsafe { std::slice::from_raw_parts_mut(start, from.len()) };
-        netmod_shm::copy_into_ring(room, from.bytes());
     }
 }

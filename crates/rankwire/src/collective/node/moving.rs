@@ -9,7 +9,7 @@ use rankwire_core::collective::Blocks;
 
 use super::mapped::Entry;
 use super::slots::{Form, MAX_POST, Post};
-use super::{Flow, Halt, MAX_LEN, Part, Stage, clipped, fill, fragment_len};
+use super::{Flow, Halt, MAX_LEN, Part, Stage, clipped};
 use crate::buffer::Span;
 
 /// The longest block that goes through the slots to a single reader.
@@ -43,7 +43,7 @@ impl Part<'_> {
     /// Posts this step's fragment of a block, if it has one. Returns where that lies in the block.
     #[inline(always)]
     fn post_fragment(&mut self, whole: &Span) -> Flow<Range<usize>> {
-        let (step, len) = (self.cursor.step as usize, fragment_len(whole.len()));
+        let (step, len) = (self.cursor.step as usize, self.fragment_len(whole.len()));
         let fragment = clipped(whole, step * len, len);
         if step == 0 || !fragment.is_empty() {
             self.post(fragment, whole.len())?;
@@ -64,7 +64,7 @@ impl Part<'_> {
             self.deliver(*to, clipped(&whole, 0, to.len()));
             return Ok(());
         }
-        let offset = self.cursor.step as usize * fragment_len(post.total);
+        let offset = self.cursor.step as usize * self.fragment_len(post.total);
         let end = offset + post.bytes().len();
         if end > to.len() {
             return Err(Halt::Length { rank, came: end, due: to.len() });
@@ -80,7 +80,7 @@ impl Part<'_> {
     #[inline(always)]
     fn read_stream(&mut self, rank: usize, to: Span) -> Flow {
         let (step, total) = (self.cursor.step as usize, self.node.totals[rank]);
-        if step > 0 && step * fragment_len(total) >= total {
+        if step > 0 && step * self.fragment_len(total) >= total {
             return Ok(());
         }
         let post = self.read(rank)?;
@@ -242,8 +242,8 @@ impl Part<'_> {
         }
         let room = self.reserve(len * (size - 1))?;
         let (before, after) = (rank * len, (size - 1 - rank) * len);
-        fill(room.bytes(), from.part(0, before));
-        fill(room.bytes().part(before, after), from.part(before + len, after));
+        self.node.slots.fill(room.bytes(), from.part(0, before));
+        self.node.slots.fill(room.bytes().part(before, after), from.part(before + len, after));
         self.node.slots.publish(room, Form::Data, len);
         Ok(())
     }
@@ -265,7 +265,7 @@ impl Part<'_> {
             end = start_of(end, range.len());
             let (entry, len) = ([end as u32, range.len() as u32], range.len());
             room.bytes().part(place * ENTRY, ENTRY).write(bytemuck::bytes_of(&entry));
-            fill(room.bytes().part(end, len), block(from, range));
+            self.node.slots.fill(room.bytes().part(end, len), block(from, range));
             end += len;
         }
         self.node.slots.publish(room, Form::Listed, 0);

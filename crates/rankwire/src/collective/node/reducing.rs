@@ -7,7 +7,7 @@ use std::ops::Range;
 use rankwire_core::collective::{Order, Reduction, SMALL_REDUCTION, Share};
 
 use super::slots::{Form, MAX_POST, Post};
-use super::{Flow, Halt, MAX_LEN, Node, Part, Stage, clipped, fetch_start, fill, fragment_len};
+use super::{Flow, Halt, MAX_LEN, Node, Part, SHORTEST_FRAGMENT, Stage, clipped, fetch_start};
 use crate::buffer::Span;
 use crate::collective::reducer::Combiner;
 
@@ -34,7 +34,7 @@ impl Part<'_> {
             // Two ranks move as many bytes either way, and a built-in operation costs less than that.
             Share::All if self.size == 2 && self.is_built_in() => false,
             Share::All => others_len > ALONE_FOR_ALL,
-            Share::Scattered(_) => len > fragment_len(0),
+            Share::Scattered(_) => len > SHORTEST_FRAGMENT,
             // Reading a single rank's stream costs a root less than its share would.
             Share::Root(_) => others_len > ALONE_FOR_ONE && self.size > 2,
             Share::Inclusive | Share::Exclusive => false,
@@ -85,9 +85,9 @@ impl Part<'_> {
         let must_agree = len > SMALL_REDUCTION;
         let is_last_of_scan = order == Order::Scan && self.rank + 1 == self.size;
         let is_read = *share != Share::Root(self.rank) && !is_last_of_scan;
-        let most = match len <= fragment_len(0) {
+        let most = match len <= SHORTEST_FRAGMENT {
             true => len,
-            false => reduction.whole_elements_in(fragment_len(len)),
+            false => reduction.whole_elements_in(self.fragment_len(len)),
         };
         loop {
             let start = self.cursor.step as usize * most;
@@ -254,7 +254,9 @@ impl Part<'_> {
                 if posts_own || !self.maps_operand(len - len / size, len)? {
                     let room = self.reserve(size * stride)?;
                     for rank in (0..size).filter(|&rank| rank != self.rank || posts_own) {
-                        fill(room.bytes().part(rank * stride, stride), operand(self, rank));
+                        self.node
+                            .slots
+                            .fill(room.bytes().part(rank * stride, stride), operand(self, rank));
                     }
                     self.node.slots.publish(room, Form::Data, len);
                 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU64, compiler_fence, fence};
 
-use netmod_shm::{demote, prefetch, prefetch_for_write};
+use netmod_shm::{Stores, demote, prefetch, prefetch_for_write};
 use rankwire_core::SharedMemory;
 
 use crate::buffer::{Span, host_span};
@@ -25,7 +25,9 @@ pub const MAX_POST: usize = RING / 2;
 
 /// So many calls a rank that only writes may run ahead.
 const SLOTS: usize = 32;
-const INLINE: usize = 40;
+/// The bytes that a slot holds, and those of them that share a cache line with its flag.
+const INLINE: usize = BESIDE_FLAG + 5 * LINE;
+const BESIDE_FLAG: usize = 40;
 const RING: usize = 256 << 10;
 const LINE: usize = 64;
 
@@ -42,7 +44,7 @@ const SIGNATURE_BITS: u32 = 12;
 /// The offset of bytes that lie in their slot.
 const IN_SLOT: u32 = u32::MAX;
 
-/// One cache line, alone in the pair that processors fetch together.
+/// Whole pairs of cache lines, since processors fetch those together.
 #[repr(C, align(128))]
 struct Slot {
     /// The call, the low bits of the step, and the call's signature.
@@ -51,6 +53,22 @@ struct Slot {
     /// The offset in the ring, the length and the form.
     place: AtomicU64,
     inline: UnsafeCell<[u8; INLINE]>,
+}
+
+impl Slot {
+    /// The lines after the flag's that `len` bytes fill.
+    #[inline(always)]
+    fn further_lines(&self, len: usize) -> impl Iterator<Item = *const u8> {
+        let bytes = self.inline.get().cast_const().cast::<u8>();
+        (BESIDE_FLAG..len).step_by(LINE).map(move |offset| bytes.wrapping_add(offset))
+    }
+
+    /// Takes back from the readers' caches the lines of a post of `len` bytes.
+    #[inline(always)]
+    fn own(&self, len: usize) {
+        prefetch_for_write(self);
+        self.further_lines(len).for_each(prefetch_for_write);
+    }
 }
 
 #[repr(C, align(128))]
@@ -146,10 +164,15 @@ pub struct SharedSlots {
     awaited: u64,
     /// The position of each slot's last post.
     slot_uses: [u64; SLOTS],
+    /// The bytes that this call's last post has put in its slot.
+    last_inline: usize,
     /// The position and the start of each post that may still be in the ring, oldest first.
     ring_uses: VecDeque<(u64, usize)>,
     /// Counts the bytes that have gone into the ring.
     ring_end: usize,
+    stores: Stores,
+    /// What a distant rank had passed when the stores last timed its cache.
+    last_gauged: u64,
     _memory: Box<dyn SharedMemory>,
     _counted: Arc<()>,
 }
@@ -187,8 +210,11 @@ impl SharedSlots {
             all_passed: 1,
             awaited: 0,
             slot_uses: [0; SLOTS],
+            last_inline: 0,
             ring_uses: VecDeque::new(),
             ring_end: 0,
+            stores: Stores::default(),
+            last_gauged: 0,
             _memory: memory,
             _counted: counted,
         })
@@ -225,7 +251,7 @@ impl SharedSlots {
     /// Starts a call, whose number is above that of the last.
     #[inline(always)]
     pub fn begin(&mut self, call: u64, signature: u32) {
-        (self.call, self.signature) = (call, signature);
+        (self.call, self.signature, self.last_inline) = (call, signature, 0);
     }
 
     /// Finds room for `len` bytes, which start on a cache line if `is_aligned`. An error names a
@@ -237,7 +263,13 @@ impl SharedSlots {
             self.await_readers(self.slot_uses[index])?;
         }
         if len <= INLINE && !is_aligned {
-            let address = self.front(self.rank).slots[index].inline.get().expose_provenance();
+            let slot = &self.front(self.rank).slots[index];
+            if len > BESIDE_FLAG {
+                // Stores would take the lines back from the readers one after the other.
+                slot.own(len);
+            }
+            let address = slot.inline.get().expose_provenance();
+            self.last_inline = len;
             return Ok(Room { step, offset: IN_SLOT, address, len });
         }
         self.reserve_in_ring(step, len)
@@ -277,6 +309,25 @@ impl SharedSlots {
         let (least, slowest) = passed.min().expect("there are other ranks");
         (self.all_passed, self.awaited) = (self.all_passed.max(least), position);
         if position < self.all_passed { Ok(()) } else { Err(slowest) }
+    }
+
+    /// Copies into the start of a part of some [`Room`].
+    #[inline(always)]
+    pub fn fill(&mut self, room: Span, from: Span) {
+        if from.len() <= 1024 { room.write(from.bytes()) } else { self.fill_long(room, from) }
+    }
+
+    fn fill_long(&mut self, room: Span, from: Span) {
+        let (mut stores, distant) =
+            (std::mem::take(&mut self.stores), (self.rank + self.size / 2) % self.size);
+        stores.gauge(from.len(), || {
+            let passed = self.front(distant).reading.passed.load(Relaxed);
+            std::mem::replace(&mut self.last_gauged, passed) != passed
+        });
+        let start = std::ptr::with_exposed_provenance_mut(room.part(0, from.len()).address());
+        // SAFETY: the room is host memory that only this rank uses until it is published.
+        stores.copy(from.bytes(), unsafe { std::slice::from_raw_parts_mut(start, from.len()) });
+        self.stores = stores;
     }
 
     /// Hands the other ranks what has been written into `room`.
@@ -324,6 +375,15 @@ impl SharedSlots {
         ranks.for_each(|rank| prefetch(&self.front(rank).slots[self.index(step)]));
     }
 
+    /// Asks for the other lines of a rank's slot that a post of `len` bytes fills. They then come
+    /// with the flag, and not a cache miss after it.
+    #[inline(always)]
+    pub fn fetch_bytes(&self, rank: usize, step: u32, len: usize) {
+        if (BESIDE_FLAG + 1..=INLINE).contains(&len) {
+            self.front(rank).slots[self.index(step)].further_lines(len).for_each(prefetch);
+        }
+    }
+
     /// Says that this rank has read all that it will of the steps before this one.
     #[inline(always)]
     pub fn pass(&self, step: u32) {
@@ -347,7 +407,7 @@ impl SharedSlots {
         }
         front.reading.passed.store((self.call + 1) << STEP_BITS, Release);
         // The readers still have the line of the next call's slot from its last use.
-        prefetch_for_write(&front.slots[self.index(1)]);
+        front.slots[self.index(1)].own(self.last_inline);
         if self.ring_uses.back().is_some_and(|&(position, _)| position == self.position(0)) {
             self.ready_ring();
         }
@@ -356,7 +416,9 @@ impl SharedSlots {
     /// Takes back from the readers' caches the lines that a post like the last would need.
     fn ready_ring(&self) {
         let len = self.ring_uses.back().map_or(0, |&(_, start)| self.ring_end - start);
-        for offset in (0..if len <= READY_UP_TO { len } else { 0 }).step_by(LINE) {
+        for offset in
+            (0..if len <= READY_UP_TO && !self.stores.streams(len) { len } else { 0 }).step_by(LINE)
+        {
             let line = self.ring(self.rank) + (self.ring_end + offset) % RING;
             prefetch_for_write(std::ptr::without_provenance::<u8>(line));
         }

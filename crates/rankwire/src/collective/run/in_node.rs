@@ -217,6 +217,7 @@ impl Run {
             output,
             is_gated: !self.is_staged && task.is_gated(),
             spins: if is_blocked { SPINS } else { 0 },
+            likely_len: 0,
         }
         .advance();
         if flow.is_err() && self.cursor != before {
