@@ -303,6 +303,9 @@ def _mpich(suite: Suite, mpi: Mpi, libfabric: Path | None, job: Job) -> Contende
 def _intel(suite: Suite, mpi: Mpi, libfabric: Path | None, job: Job) -> Contender:
     environment = {"I_MPI_FABRICS": "ofi" if suite.tcp else "shm"} | LIBFABRIC_TCP
     environment |= {"I_MPI_PIN_DOMAIN": "core", "I_MPI_PIN_ORDER": "compact"}
+    if suite.tcp:
+        # Its collectives would otherwise still work in shared memory.
+        environment["I_MPI_COLL_INTRANODE"] = "pt2pt"
     environment |= {"I_MPI_ROOT": str(mpi.prefix)} | _search_first("PATH", mpi.prefix / "bin")
     # The program's run path may name MPICH's library, which has the same name.
     libraries = [mpi.prefix / "lib/libmpi.so.12"]
