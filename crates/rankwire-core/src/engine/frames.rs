@@ -9,11 +9,12 @@ use crate::{Envelope, Failure, Fault, Reason, RequestId, Route, Sink, Token};
 
 impl<A: Copy> Sink for Engine<A> {
     fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {
-        let was_awaited = !self.posted.is_empty();
+        let (was_awaited, endings) = (!self.posted.is_empty(), self.endings);
         if self.fault.is_none() && self.read_frame(peer as u32, bytes).is_none() {
             self.distrust(peer as u32);
         }
-        was_awaited && self.posted.is_empty()
+        // A caller whose send has ended may be about to post the receive for the next frame.
+        (was_awaited || self.endings != endings) && self.posted.is_empty()
     }
 
     fn fragment_done(&mut self, token: Token, len: usize) {

@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use super::Engine;
 use super::transfer::{Payload, Sender};
 use crate::wire::{Cts, Head, Header, Ready, Rts, flag, kind};
-use crate::{Envelope, Posted, Request, RequestId, Span};
+use crate::{Envelope, Limits, Posted, Request, RequestId, Span};
 
 /// A frame that has not left yet. Those of a send are built as they leave.
 #[derive(Clone, Copy)]
@@ -29,14 +29,13 @@ fn header(kind: u8, flags: u8) -> Header {
 }
 
 /// What a send's RTS carries in the hope of a posted receive. Nothing keeps it, so it needs no credit.
-pub(super) fn payload_of_rts<A: Copy>(send: &Request<A>, eager: usize) -> Option<Span<A>> {
-    /// A longer one would cost more than the round trip that it may save.
+pub(super) fn payload_of_rts<A: Copy>(send: &Request<A>, limits: &Limits) -> Option<Span<A>> {
+    /// Over a network, a longer one would cost more than the round trip that it may save.
     const LONGEST: usize = 8 << 10;
+    let longest = if limits.one_node { limits.eager } else { LONGEST.min(limits.eager) };
     let Sender { flags, terms, .. } = send.transfer().sender;
     let is_plain = flags == 0 && terms.offer == 0 && send.failure().is_none();
-    send.buffer
-        .contiguous()
-        .filter(|it| is_plain && !it.is_device() && it.len() <= LONGEST.min(eager))
+    send.buffer.contiguous().filter(|it| is_plain && !it.is_device() && it.len() <= longest)
 }
 
 impl<A: Copy> Engine<A> {
@@ -144,7 +143,7 @@ impl<A: Copy> Engine<A> {
             Outgoing::Rts(id) => {
                 let request = &mut self.requests[id];
                 let (envelope, len) = (request.report.envelope, request.buffer.len() as u64);
-                let payload = payload_of_rts(request, self.endpoints.limits(peer).eager);
+                let payload = payload_of_rts(request, self.endpoints.limits(peer));
                 let sender = &mut request.transfer_mut().sender;
                 sender.serial = self.endpoints.get(peer).envelopes_sent;
                 let (flags, rts) =

@@ -326,7 +326,7 @@ impl<A: Copy> Engine<A> {
             _ => return None,
         }
         if flags == flag::TAKEN {
-            payload_of_rts(&self.requests[id], self.endpoints.limits(peer).eager)
+            payload_of_rts(&self.requests[id], self.endpoints.limits(peer))
                 .filter(|_| accepted == 0)?;
             self.let_go(id);
             return Some(());

@@ -355,6 +355,19 @@ pub fn alltoallw(
     perform(comm, Kind::Alltoallv, input, Typed(to, counts, offsets, types), form)
 }
 
+/// Makes a reduction's [`Kind`] where it is to lie. Moving a fresh one would stall the CPU.
+macro_rules! reducing {
+    ($op:expr, $datatype:expr, |$by:ident| $kind:expr) => {
+        match op::native($op, $datatype) {
+            Some($by) => $kind,
+            None => {
+                let $by = op::any_reducer($op, $datatype)?;
+                $kind
+            }
+        }
+    };
+}
+
 #[inline(always)]
 pub fn reduce(
     from: Ptr<u8>,
@@ -369,7 +382,7 @@ pub fn reduce(
     let ((root, is_root, is_served), output) = (rooted(comm, root)?, Single(to, count, datatype));
     // The arguments of a rank that takes no part need not be valid.
     let (op, datatype) = if is_root || is_served { (op, datatype) } else { (SUM, INT) };
-    let kind = Kind::Reduce(op::reducer(op, datatype)?, root);
+    let kind = reducing!(op, datatype, |by| Kind::Reduce(by, root));
     perform(
         comm,
         kind,
@@ -389,7 +402,7 @@ fn reduce_all(
     comm: Handle,
     form: Form,
 ) -> Result {
-    let kind = kind(op::reducer(op, datatype)?);
+    let kind = reducing!(op, datatype, |by| kind(by));
     let is_unused = to.is_null() && matches!(kind, Kind::Exscan(_)) && rooted(comm, 0)?.1;
     perform(
         comm,
@@ -457,7 +470,7 @@ pub fn reduce_scatter(
         own = if rank == ranks.rank() { count } else { own };
     }
     let own = if from.address() == IN_PLACE { total } else { own };
-    let kind = Kind::ReduceScatter(op::reducer(op, datatype)?, lens);
+    let kind = reducing!(op, datatype, |by| Kind::ReduceScatter(by, lens));
     perform(comm, kind, Single(from, total, datatype), Single(to, own, datatype), form)
 }
 
@@ -473,6 +486,6 @@ pub fn reduce_scatter_block(
 ) -> Result {
     let total = times(count, comm::lend(comm)?.ranks.size() as i64)?;
     let output = Single(to, if from.address() == IN_PLACE { total } else { count }, datatype);
-    let kind = Kind::ReduceScatterBlock(op::reducer(op, datatype)?);
+    let kind = reducing!(op, datatype, |by| Kind::ReduceScatterBlock(by));
     perform(comm, kind, Single(from, total, datatype), output, form)
 }

@@ -61,7 +61,7 @@ fn applies(op: Op, class: Class) -> bool {
 
 /// rankwire's own reduction, which can run on a GPU.
 #[inline(always)]
-fn native(op: Handle, element: Handle) -> Option<Reducer<u8>> {
+pub(crate) fn native(op: Handle, element: Handle) -> Option<Reducer<u8>> {
     #[inline(always)]
     fn on<T: Number>(op: Op) -> Reducer<u8> {
         Reducer::<T>::from(op).on_bytes()
@@ -111,7 +111,7 @@ pub(crate) fn reducer(op: Handle, datatype: Handle) -> Result<Reducer<u8>> {
 }
 
 #[inline(never)]
-fn any_reducer(op: Handle, datatype: Handle) -> Result<Reducer<u8>> {
+pub(crate) fn any_reducer(op: Handle, datatype: Handle) -> Result<Reducer<u8>> {
     if let Some(reducer) = datatype::get(datatype)?.made_of.and_then(|element| native(op, element))
     {
         return Ok(reducer);

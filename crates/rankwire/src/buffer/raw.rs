@@ -6,7 +6,7 @@ use std::marker::PhantomData;
 use bytemuck::Pod;
 
 use super::gpu::bytes_of;
-use super::{Buffer, BufferMut, Lend, LendMut, Loan};
+use super::{Buffer, BufferMut, Lend, LendMut, Loan, host_span};
 use crate::{Result, Stream};
 
 /// A pointer and a length, by which other frameworks' tensors are sent as they are.
@@ -51,6 +51,25 @@ impl<T: Pod> RawBuffer<T> {
     pub fn with_stream(mut self, stream: impl Into<Stream>) -> Self {
         self.extras.get_or_insert_default().stream = Some(stream.into());
         self
+    }
+}
+
+impl RawBuffer {
+    /// Lends it in place of [`Loan::nothing`]. Moving a fresh loan would stall the CPU until the last
+    /// message has reached the other core.
+    #[inline(always)]
+    pub(crate) fn lend_into(&self, nothing: &mut Loan) -> Result<()> {
+        #[inline(never)]
+        fn ask(buffer: &RawBuffer, loan: &mut Loan) -> Result<()> {
+            buffer.lend().map(|it| *loan = it)
+        }
+        if self.extras.is_some() || !gpu_attr::has_no_driver() {
+            return ask(self, nothing);
+        }
+        // SAFETY: the caller of `new` vouched for the range. Without a driver it is the host's.
+        let span = unsafe { host_span(self.address, self.len) };
+        std::mem::forget(std::mem::replace(&mut nothing.buffer, span.into()));
+        Ok(())
     }
 }
 

@@ -89,7 +89,7 @@ impl Combiner {
     }
 
     /// The reduction of `len` bytes with this.
-    #[inline]
+    #[inline(always)]
     pub(super) fn reduction(&self, share: Share, len: usize) -> Reduction {
         let commutes = !matches!(self, Self::Function { commutes: false, .. });
         Reduction { share, len, element: self.element(), commutes, operation: self.number() }

@@ -50,6 +50,17 @@ impl Task {
         // A barrier's loans own nothing.
         std::mem::forget(input.map(|input| std::mem::replace(&mut self.input, input)));
         std::mem::forget(output.map(|output| std::mem::replace(&mut self.output, output)));
+        self.arguments(context, [has_input, has_output], unit)
+    }
+
+    /// As [`Self::lend`], once the loans are in place.
+    #[inline(always)]
+    pub(super) fn arguments<'a>(
+        &'a mut self,
+        context: &'a Context,
+        [has_input, has_output]: [bool; 2],
+        unit: usize,
+    ) -> Arguments<'a> {
         self.call.in_place = !(has_input && has_output);
         Arguments { context, task: self, has_input, has_output, unit: unit.max(1) }
     }

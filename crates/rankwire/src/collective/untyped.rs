@@ -6,7 +6,6 @@ use smallvec::SmallVec;
 
 use super::Reducer;
 use super::task::Task;
-use crate::buffer::Lend;
 use crate::progress::Entered;
 use crate::request::Held;
 use crate::{Communicator, RawBuffer, Request, Result};
@@ -88,9 +87,9 @@ impl CollectiveKind {
         };
         let sent = input.map_or(&[][..], |(_, ranges)| ranges);
         let received = output.map_or(&[][..], |(_, ranges)| ranges);
-        let input = input.map(|(buffer, _)| buffer.lend()).transpose()?;
-        let output = output.map(|(buffer, _)| buffer.lend()).transpose()?;
-        let it = task.lend(&ranks.context, [input, output], 1);
+        input.map_or(Ok(()), |(buffer, _)| buffer.lend_into(&mut task.input))?;
+        output.map_or(Ok(()), |(buffer, _)| buffer.lend_into(&mut task.output))?;
+        let it = task.arguments(&ranks.context, [input.is_some(), output.is_some()], 1);
         match self {
             Self::Barrier => Ok(()),
             &Self::Broadcast { root, .. } => it.broadcast(root),
