@@ -15,7 +15,8 @@ use crate::p2p::{Call, NONBLOCKING, synchronous};
 pub use crate::progress::PLACE_BITS;
 pub use crate::progress::Standing;
 use crate::progress::{Entered, State, Step};
-use crate::{Buffer, BufferMut, Communicator, Pending, Result, Source, Status, Tag};
+use crate::request::{Held, RequestState};
+use crate::{Buffer, BufferMut, Communicator, Pending, Request, Result, Source, Status, Tag};
 
 /// Lets the collectives of this communicator, and of those made from it, receive less than they
 /// have room for, where no data is at risk. The standard forbids that, and other MPIs allow it.
@@ -315,6 +316,15 @@ impl Pool {
     #[inline(always)]
     pub unsafe fn free(&mut self, id: RequestId) {
         self.0.free(id);
+    }
+
+    /// Makes a request of this communicator one of the public API, which must not be dropped under the lock.
+    ///
+    /// # Safety
+    /// As for [`Self::give_up`], and the binding uses its id no more.
+    pub unsafe fn give_away(&mut self, ranks: &Communicator, id: RequestId) -> Request<()> {
+        self.set_owner(id, 0);
+        Request::new(Held::new((), false), Some(&ranks.context), RequestState::Posted(id))
     }
 
     /// Frees a request of this communicator once it has ended.

@@ -256,6 +256,23 @@ impl Message<'_> {
     }
 }
 
+/// Frees the handle of a collective that has just been started, and gives what it stood for.
+pub fn take_collective(handle: Handle) -> Result<Entry> {
+    if sent(handle).is_some() {
+        return Ok(Entry { comm: NO_COMM.into(), work: Work::Ended(Outcome::EMPTY) });
+    }
+    let mut locked = lock_for(handle)?;
+    let Found::Message(Message { pool, id, comm }) = find(locked.pool(), handle)? else {
+        drop(locked);
+        return Claim::new(handle).map(Claim::remove);
+    };
+    // SAFETY: it is ours, and its handle is void from now on.
+    let (request, origin) = (unsafe { pool.give_away(&comm.ranks, id) }, comm.handle());
+    comm.count_messages(-1);
+    drop(locked);
+    Ok(Entry { comm: origin.into(), work: Work::running(request, None, Default::default()) })
+}
+
 /// Makes a request. One that `is_open` is pending until [`complete`].
 pub fn insert(entry: Entry, is_open: bool) -> Result<Handle> {
     let origin = entry.comm.clone();

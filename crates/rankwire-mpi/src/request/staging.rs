@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use rankwire::Pending;
 
-use super::handles::{self, Claim};
+use super::handles::{self, Entry};
 use super::{Operation, Task, Work, persistent};
 use crate::args::{Handle, Ptr};
 use crate::error::Result;
@@ -81,10 +81,8 @@ fn stage(request: Ptr<Handle>, staging: Arc<Staging>) -> Result {
         let old = *handles::remove_persistent(handle)?;
         return persistent::publish(old.comm, Staged::new(old.operation, staging), request);
     }
-    let mut claim = Claim::new(handle)?;
-    let work = std::mem::replace(&mut claim.work, Work::Ended(Outcome::EMPTY));
-    claim.work = Work::Other(Staged::new(work, staging));
-    Ok(())
+    let Entry { comm, work } = handles::take_collective(handle)?;
+    super::publish(comm, Work::Other(Staged::new(work, staging)), request)
 }
 
 /// Gives a copy to a request that a collective has just made, whose integer may change.
