@@ -117,6 +117,7 @@ impl Endpoint {
             key: self.config.key,
             watch: Watch::new(self.config.connect_timeout),
             keeps_going: self.config.keeps_going,
+            is_cut_off: false,
             losses: Vec::new(),
         };
         let mut link = OwnedLink::new(link, first_sibling.as_deref());

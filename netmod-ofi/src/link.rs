@@ -93,6 +93,8 @@ pub(crate) struct Link {
     pub key: Key,
     pub watch: Watch,
     pub keeps_going: bool,
+    /// An address could not be looked up, as happens once this rank's launcher has gone.
+    pub is_cut_off: bool,
     /// The lost peers that the next poll reports.
     pub losses: Vec<usize>,
 }
@@ -112,7 +114,8 @@ impl Link {
         if let Some(address) = self.peer(rank)?.address {
             return Ok(address);
         }
-        let (address, listener) = self.book.insert(&mut self.fabric, rank)?;
+        let (address, listener) =
+            self.book.insert(&mut self.fabric, rank).inspect_err(|_| self.is_cut_off = true)?;
         self.watch.listeners.extend(listener.map(|listener| (rank, listener)));
         Ok(*self.peer(rank)?.address.insert(address))
     }
@@ -134,10 +137,11 @@ impl Link {
         }
     }
 
-    /// Turns a fault that concerns one peer into its loss, if the job goes on without peers.
+    /// Turns a fault that concerns one peer into its loss, if the job goes on without peers. A
+    /// rank that is at fault itself must stop instead, or an agreement would exclude living peers.
     #[cold]
     pub fn blame(&mut self, rank: usize, fault: Fault) -> Result<Posted, Fault> {
-        if !self.keeps_going {
+        if !self.keeps_going || self.is_cut_off || self.watch.is_out_of_sockets {
             return Err(fault);
         } else if !self.peer(rank)?.is_lost {
             tracing::warn!("rank {rank} is taken for dead: {fault}");

@@ -21,6 +21,7 @@ pub(crate) struct Watch {
     /// Where each rank that has been sent to listens, if over TCP.
     pub listeners: FxHashMap<usize, SocketAddr>,
     stalls: FxHashMap<usize, Stall>,
+    pub is_out_of_sockets: bool,
 }
 
 enum Stall {
@@ -34,7 +35,8 @@ enum Stall {
 
 impl Watch {
     pub fn new(timeout: Duration) -> Self {
-        Self { timeout, listeners: FxHashMap::default(), stalls: FxHashMap::default() }
+        let (listeners, stalls) = Default::default();
+        Self { timeout, listeners, stalls, is_out_of_sockets: false }
     }
 
     /// Whether a send awaits a retry, which no descriptor announces.
@@ -58,6 +60,7 @@ impl Watch {
                     if listener.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
                 let flags = SocketFlags::NONBLOCK | SocketFlags::CLOEXEC;
                 let socket = socket_with(family, SocketType::STREAM, flags, None)
+                    .inspect_err(|_| self.is_out_of_sockets = true)
                     .map_err(|error| cannot_open(rank, error))?;
                 *stall = Stall::Probing(Instant::now(), listener, socket);
             }

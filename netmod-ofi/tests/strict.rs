@@ -2,12 +2,13 @@
 
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
+use std::sync::Arc;
 
 use gpu_attr::{Attributes, MemoryKind};
 use libtest_mimic::{Arguments, Failed, Trial};
 use netmod_ofi::{Config, Endpoint, OfiTransport, Rails};
 use ofi_test_provider::{Counters, Provider};
-use rankwire_core::{Fragment, Reason, Span, Token, Transport};
+use rankwire_core::{Fault, Fragment, Reason, Span, Token, Transport};
 use transport_conformance::{Job, pattern};
 
 /// Tells a process of ours which one test to run, with a provider set up for it.
@@ -36,6 +37,7 @@ const CASES: &[Case] = cases![
     a_misspelt_nic_is_an_error_that_lists_the_others: |it| it.nics("a,b"),
     first_messages_outlive_a_replaced_connection: |it| it.loses(3),
     a_fragment_waits_for_its_connection_to_be_tried: |it| it.loses(3),
+    a_rank_that_cannot_look_up_a_peer_does_not_take_it_for_dead: |it| it,
 ];
 
 fn main() -> ExitCode {
@@ -239,4 +241,12 @@ fn a_fragment_waits_for_its_connection_to_be_tried() {
     job.send_fragment(0, send);
     assert_eq!(job.wait_fragment(1, Token(1)), 100);
     assert_eq!(room, pattern(1, 100));
+}
+
+fn a_rank_that_cannot_look_up_a_peer_does_not_take_it_for_dead() {
+    let fault = || Fault::Transport("the launcher has gone".into());
+    let endpoint = Endpoint::open(0, 2, &Config { keeps_going: true, ..Config::default() });
+    let mut rank = endpoint.unwrap().connect_lazily(Arc::new(move |_| Err(fault())), &[]).unwrap();
+    let sent = rank.send_packet(1, &[], &[7]).and_then(|_| rank.flush());
+    assert_eq!(sent, Err(fault()));
 }
