@@ -54,23 +54,23 @@ fn wildcards_match_across_shared_memory_and_tcp() {
 }
 
 /// Does `harm` to a job on two hosts, and waits until none of its processes is left anywhere.
-fn after(harm: &str) -> Ended {
+fn after(harm: &str, link_timeout: u32) -> Ended {
     run(&format!(
         r#"$CI/machines/hosts 2 bash -c '
-        $RW run --link-timeout 4 -H host1,host2 sh -c "sleep 99 & touch up\$PMI_RANK; wait" &
-        until [ -e up0 -a -e up1 ]; do sleep 0.02; done; {harm}
+        $RW run --link-timeout {link_timeout} -H host1,host2 sh -c "sleep 99 & touch up\$PMI_RANK; wait" &
+        until [ -e up0 -a -e up1 ]; do kill -0 $! || exit 99; sleep 0.02; done; {harm}
         wait $!; code=$?
         while grep -qsxE "rw-keeper|rankwire|ssh|sleep" /proc/*/comm; do sleep 0.1; done; exit $code'"#
     ))
 }
 
 fn killing_the_launcher_or_ssh_leaves_nothing() {
-    assert_eq!(after("kill -KILL $!").code, Some(137));
-    after("kill -KILL $(pgrep -P $(pgrep -P $!) | tail -1)").expect(1, "lost rank 1 on host2");
+    assert_eq!(after("kill -KILL $!", 60).code, Some(137));
+    after("kill -KILL $(pgrep -P $(pgrep -P $!) | tail -1)", 60).expect(1, "lost rank 1 on host2");
 }
 
 fn both_ends_of_a_cut_link_give_up() {
-    after("ip link set link2 down").expect(1, "lost rank 1 on host2: no answer for 4s");
+    after("ip link set link2 down", 4).expect(1, "lost rank 1 on host2: no answer for 4s");
 }
 
 /// Runs an exchange on two hosts, after `setup` has run for each with its number in `$n`.

@@ -16,6 +16,7 @@ mod terminal;
 mod users;
 
 use std::process::Command;
+use std::sync::RwLock;
 
 use libtest_mimic::{Arguments, Trial};
 
@@ -36,7 +37,11 @@ fn main() {
         return spawning::parent(&words[2..]);
     }
     let trial = |prefix: &str, &(name, test): &(&str, fn())| {
+        let is_large = clusters::LARGE_TESTS.iter().any(|&(large, _)| large == name);
         Trial::test(format!("{prefix}{name}"), move || {
+            // Beside thousands of processes, another test's login could outlast its time-out.
+            static MACHINE: RwLock<()> = RwLock::new(());
+            let _turn = (is_large.then(|| MACHINE.write()), (!is_large).then(|| MACHINE.read()));
             test();
             Ok(())
         })
