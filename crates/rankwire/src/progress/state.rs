@@ -5,9 +5,9 @@ use std::time::Instant;
 
 use rankwire_core::{Failure, RequestId, RequestKind};
 
+use super::abort_on_panic;
 use super::activity::{Activities, Advance};
 use super::listeners::{Chores, Listener, Listeners};
-use super::wait::{AbortOnUnwind, abort_on_panic};
 use super::{Activity, Rounds, Step, Worker};
 use crate::communicator::Context;
 use crate::p2p::{Call, error_of};
@@ -67,22 +67,24 @@ impl State {
         first_step: impl FnOnce(&mut W, &mut Worker) -> Step<Result<Status>>,
         into_activity: impl FnOnce(&mut W) -> Box<dyn Activity>,
     ) -> Option<RequestId> {
-        let (id, guard) = (self.worker.engine.open_request(), AbortOnUnwind);
-        self.worker.advancing = Some(id);
-        let step = first_step(work, &mut self.worker);
-        self.worker.advancing = None;
-        let pending = if let Step::Done(Ok(_)) = step {
-            self.worker.engine.complete(id);
-            self.worker.engine.free(id);
-            None
-        } else {
-            self.activities.insert(id, into_activity(work));
-            let advance = self.activities.follow(id, step, &mut self.worker);
-            self.follow(advance);
-            Some(id)
-        };
-        std::mem::forget(guard);
-        pending
+        let id = self.worker.engine.open_request();
+        abort_on_panic(
+            #[inline(always)]
+            || {
+                self.worker.advancing = Some(id);
+                let step = first_step(work, &mut self.worker);
+                self.worker.advancing = None;
+                if let Step::Done(Ok(_)) = step {
+                    self.worker.engine.complete(id);
+                    self.worker.engine.free(id);
+                    return None;
+                }
+                self.activities.insert(id, into_activity(work));
+                let advance = self.activities.follow(id, step, &mut self.worker);
+                self.follow(advance);
+                Some(id)
+            },
+        )
     }
 
     /// Whether a request stands for an activity, which keeps the outcome.

@@ -416,9 +416,10 @@ impl SharedSlots {
     /// Takes back from the readers' caches the lines that a post like the last would need.
     fn ready_ring(&self) {
         let len = self.ring_uses.back().map_or(0, |&(_, start)| self.ring_end - start);
-        for offset in
-            (0..if len <= READY_UP_TO && !self.stores.streams(len) { len } else { 0 }).step_by(LINE)
-        {
+        if len > READY_UP_TO || self.stores.streams(len) {
+            return;
+        }
+        for offset in (0..len).step_by(LINE) {
             let line = self.ring(self.rank) + (self.ring_end + offset) % RING;
             prefetch_for_write(std::ptr::without_provenance::<u8>(line));
         }
