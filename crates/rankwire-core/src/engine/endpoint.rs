@@ -17,8 +17,6 @@ pub(super) struct Endpoint {
     pub has_asked_for_credit: bool,
     /// The eager room that this rank has given to the peer.
     pub account: Account,
-    /// The small host messages that are still to go eagerly, after a single copy came to nothing.
-    pub back_off: u32,
     pub envelopes_sent: u64,
     pub envelopes_received: u64,
     pub outbox: VecDeque<Outgoing>,
@@ -41,13 +39,19 @@ pub(super) struct Endpoint {
 }
 
 impl Endpoint {
-    /// Whether a host message that could go eagerly should be offered for a single copy.
+    /// Whether a host message that could go eagerly should be offered for a single copy. It counts
+    /// against the engine's `back_off`.
     #[inline(always)]
-    pub fn prefers_offer<A: Copy>(&mut self, span: &Span<A>, by: &mut dyn Transport<A>) -> bool {
+    pub fn prefers_offer<A: Copy>(
+        &self,
+        span: &Span<A>,
+        by: &mut dyn Transport<A>,
+        back_off: &mut u32,
+    ) -> bool {
         if span.len() < self.limits.mapped_offer_from {
             return false;
-        } else if self.back_off > 0 {
-            self.back_off -= 1;
+        } else if *back_off > 0 {
+            *back_off -= 1;
             return false;
         }
         span.len() >= self.limits.offer_from || by.locate(span).is_some()
@@ -178,7 +182,6 @@ impl Endpoint {
             credit,
             has_asked_for_credit: false,
             account: Account { window: credit, owed: 0 },
-            back_off: 0,
             envelopes_sent: 0,
             envelopes_received: 0,
             outbox: VecDeque::new(),

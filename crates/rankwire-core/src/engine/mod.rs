@@ -96,6 +96,9 @@ pub struct Engine<A> {
     /// Small offers with the tick at which each was made.
     impatient: VecDeque<(RequestId, Offer, u64)>,
     ticks: u64,
+    /// The small host messages that are still to go eagerly, after a single copy came to nothing.
+    /// It covers all peers, since a rank that has run ahead of one has mostly run ahead of others.
+    back_off: u32,
 
     staging: Option<Staging<A>>,
     /// Where a small laid-out host message is packed.
@@ -167,6 +170,7 @@ impl<A: Copy> Engine<A> {
             fragments: Slab::new(),
             impatient: VecDeque::new(),
             ticks: 0,
+            back_off: 0,
             staging: None,
             scratch: Vec::new(),
             groups: Slab::new(),

@@ -88,7 +88,11 @@ impl<A: Copy> Engine<A> {
             && len <= endpoint.limits.eager
             && endpoint.outbox.is_empty()
             && (len < endpoint.limits.mapped_offer_from
-                || !endpoint.prefers_offer(buffer.span(), &mut *self.transports[endpoint.link]));
+                || !endpoint.prefers_offer(
+                    buffer.span(),
+                    &mut *self.transports[endpoint.link],
+                    &mut self.back_off,
+                ));
         if !is_clear {
             return None;
         }
@@ -131,9 +135,9 @@ impl<A: Copy> Engine<A> {
             && buffer.host_bytes().is_some()
             && let Some(transport) = self.transports.get_mut(endpoint.link)
         {
-            let transport = &mut **transport;
-            plan.offer =
-                endpoint.prefers_offer(buffer.span(), transport).then_some(Route::Cooperative);
+            let is_offered =
+                endpoint.prefers_offer(buffer.span(), &mut **transport, &mut self.back_off);
+            plan.offer = is_offered.then_some(Route::Cooperative);
         }
         let is_small = len <= endpoint.limits.eager && !mode.synchronous;
 
@@ -293,7 +297,7 @@ impl<A: Copy> Engine<A> {
                 let is_paid = sender.flags & flag::PAID != 0;
                 request.report.path.reason = self.stats.refused(reason);
                 if is_paid && !request.buffer.is_device() {
-                    self.endpoints.get(peer).back_off = BACK_OFF;
+                    self.back_off = BACK_OFF;
                 }
                 if is_paid {
                     self.queue_payload(id, Outgoing::Payload(id));
