@@ -10,6 +10,7 @@ use crate::copying::{Access, Offers};
 use crate::loans::{self, Loan, Note};
 use crate::mail::Mail;
 use crate::node::Node;
+use crate::ring::Kind;
 use crate::{Buffer, Span, Strided};
 
 const CELL: usize = 16 << 10;
@@ -135,7 +136,7 @@ impl Fragments {
                 if let Some(note) = fragment.note.take() {
                     let record =
                         [&head(fragment.lane, kind::NOTE), bytemuck::bytes_of(&note)].concat();
-                    if !mail.send(node, *to, |ring| ring.push_note(&record)) {
+                    if !mail.send(node, *to, |ring| ring.push_note(Kind::Cell, &record)) {
                         fragment.note = Some(note);
                         return true;
                     }

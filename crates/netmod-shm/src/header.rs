@@ -33,6 +33,8 @@ pub struct MemberHeader {
     pub unmapping: Apart<Unmapping>,
     /// One more than the member in whose common ring this one may be writing, or 0.
     pub writing_to: Apart<AtomicU32>,
+    /// A bit for each of its pool's buffers that another member has given back.
+    pub returned_buffers: Apart<AtomicU32>,
 }
 
 /// How others reach the thread that unmaps their GPU memory for a member.

@@ -16,10 +16,14 @@ const MAX_LANES: usize = 8;
 pub const RECORDS_BEFORE_LANE: u32 = 64;
 /// The most records in a ring.
 pub const RING_SLOTS: usize = 512;
+/// The buffers that each member brings to the [pool](crate::eager_pool), and the size of one.
+pub const POOL_BUFFERS: usize = 12;
+pub const POOL_BUFFER: usize = crate::EAGER + 128;
 /// Parts start on a page, whatever its size.
 const ALIGNMENT: usize = 64 << 10;
 const HEADER: usize = size_of::<MemberHeader>().next_multiple_of(4096);
 const OFFERS: usize = size_of::<crate::copying::Table>().next_multiple_of(4096);
+const POOL: usize = (POOL_BUFFERS * POOL_BUFFER).next_multiple_of(4096);
 
 /// The offsets in a segment for some number of members.
 #[derive(Clone, Copy)]
@@ -54,7 +58,7 @@ impl Layout {
     /// All that belongs to a member. It starts with the member's header.
     pub fn part(&self, member: usize) -> Range<usize> {
         let rings = self.lanes + usize::from(self.has_common_ring);
-        let len = (HEADER + OFFERS + rings * self.ring_len()).next_multiple_of(ALIGNMENT);
+        let len = (HEADER + OFFERS + POOL + rings * self.ring_len()).next_multiple_of(ALIGNMENT);
         let start = self.node_header().end + member * len;
         start..start + len
     }
@@ -64,9 +68,15 @@ impl Layout {
         start..start + OFFERS
     }
 
+    /// The offset of one of the buffers that a member brings to the pool.
+    #[inline]
+    pub fn pool_buffer(&self, member: usize, index: usize) -> usize {
+        self.offers(member).end + index * POOL_BUFFER
+    }
+
     /// The offset of a lane or, just after the last lane, of the common ring.
     pub fn ring(&self, member: usize, index: usize) -> usize {
-        self.offers(member).end + index * self.ring_len()
+        self.offers(member).end + POOL + index * self.ring_len()
     }
 
     pub fn ring_len(&self) -> usize {

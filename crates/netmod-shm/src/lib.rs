@@ -1,7 +1,8 @@
 //! The one-node transport of rankwire. This crate is internal: its interface may change at will.
 //!
 //! The ranks of a node share one nameless segment, in which each has an inbox of a few rings.
-//! Packets and bulk fragments go through those rings. Offers bypass them: the two ends agree in a
+//! Packets and bulk fragments go through those rings, and long packets through a pool of
+//! buffers where they can. Offers bypass them: the two ends agree in a
 //! slot of the segment, then copy straight between their buffers.
 
 mod address;
@@ -9,6 +10,7 @@ mod config;
 mod copying;
 mod descriptors;
 mod doorbell;
+mod eager_pool;
 mod endpoint;
 mod fragments;
 mod header;
@@ -31,7 +33,7 @@ mod watch;
 pub use config::Config;
 pub use copying::{IpcCounts, Offered, Pull, Reachable, take_back};
 pub use endpoint::Endpoint;
-pub use region::{demote, prefetch, prefetch_for_write};
+pub use region::{demote, prefetch, prefetch_far, prefetch_for_write};
 pub use shared_buffer::SharedBuffer;
 pub use streaming::Stores;
 pub use transport::ShmTransport;

@@ -197,6 +197,9 @@ impl Outbox {
             node.segment.prefault(layout.ring(to, index as usize), layout.ring_len());
             return self.lane.insert(open(index as usize, true));
         }
+        if self.records_in_common == RECORDS_BEFORE_LANE + 1 && layout.has_common_ring {
+            node.segment.prefault(layout.ring(to, layout.lanes), layout.ring_len());
+        }
         assert!(layout.has_common_ring, "every member has a lane");
         self.common.get_or_insert_with(|| open(layout.lanes, false))
     }

@@ -156,6 +156,15 @@ impl<T> Deref for View<T> {
 #[repr(C, align(128))]
 pub struct Apart<T>(pub T);
 
+/// Whether the CPU is AMD's, which alone has SSE4a. Its cores do not all share one cache.
+#[inline]
+pub fn is_amd() -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return std::arch::is_x86_feature_detected!("sse4a");
+    #[cfg(not(target_arch = "x86_64"))]
+    false
+}
+
 /// Asks for a cache line that will be read.
 #[inline]
 pub fn prefetch<T>(address: *const T) {
@@ -163,6 +172,17 @@ pub fn prefetch<T>(address: *const T) {
     // SAFETY: a prefetch never faults and changes nothing.
     unsafe {
         std::arch::asm!("prefetcht0 [{}]", in(reg) address.addr(), options(nostack, preserves_flags, nomem));
+    }
+    let _ = address;
+}
+
+/// Asks for a cache line that will be read later. The second cache can await more lines at once.
+#[inline]
+pub fn prefetch_far<T>(address: *const T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: a prefetch never faults and changes nothing.
+    unsafe {
+        std::arch::asm!("prefetcht1 [{}]", in(reg) address.addr(), options(nostack, preserves_flags, nomem));
     }
     let _ = address;
 }

@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::Buffer;
 use crate::layout::RING_SLOTS as SLOTS;
-use crate::region::{Apart, Region, Shared, View, demote, prefetch, prefetch_for_write};
+use crate::region::{Apart, Region, Shared, View, demote, is_amd, prefetch, prefetch_for_write};
 use crate::streaming::Stores;
 use crate::sync::AtomicU64;
 
@@ -28,6 +28,8 @@ const BURST_AHEAD: u32 = 4;
 const READY_UP_TO: usize = 8448;
 /// How much of a record the consumer asks for at once, so that it comes during the matching.
 const FETCH_AHEAD: usize = 512;
+/// The longest record whose lines are all asked for together with its slot.
+const SHORT_RECORD: usize = 9 * LINE;
 /// So many records in a row may each be waited for. More are a stream, whose rate counts.
 const LONE_PUSHES: u32 = 2;
 /// The most records that one `drain` takes.
@@ -42,6 +44,8 @@ pub enum Kind {
     Packet,
     /// A part of a bulk fragment. These leave a quarter of the ring to packets.
     Cell,
+    /// Says where a packet lies in the pool.
+    Pooled,
 }
 
 #[repr(C, align(64))]
@@ -207,9 +211,9 @@ impl Producer {
         self.push(Kind::Cell, head, len, |stores, to| stores.pack(from, offset, to))
     }
 
-    /// Appends a few bytes about a bulk fragment, unless there is no room.
-    pub fn push_note(&mut self, note: &[u8]) -> bool {
-        self.push(Kind::Cell, note, 0, |_, _| {})
+    /// Appends a few bytes about a bulk fragment or a pooled packet, unless there is no room.
+    pub fn push_note(&mut self, kind: Kind, note: &[u8]) -> bool {
+        self.push(kind, note, 0, |_, _| {})
     }
 
     #[inline]
@@ -231,6 +235,11 @@ impl Producer {
         let Some((offset, end)) = self.reserve(kind, len) else { return false };
         let slot = self.ring.slot(end.slots.wrapping_sub(1));
         let start = self.ring.record(slot, offset, len);
+        if len > INLINE && len <= SHORT_RECORD {
+            // Stores would take the lines from the consumer one after the other.
+            prefetch_for_write(slot);
+            (0..len).step_by(LINE).for_each(|line| prefetch_for_write(start.wrapping_add(line)));
+        }
         // SAFETY: the `len` bytes at `start` are reserved for this record and were consumed.
         unsafe {
             copy_short(head, start.add(padding));
@@ -276,7 +285,7 @@ impl Producer {
         let header = u64::from(end.slots as u16)
             | u64::from(self.source) << 16
             | (padding as u64) << 32
-            | (kind as u64) << 39
+            | (kind as u64) << 38
             | (len as u64) << 40;
         slot.header.store(header, Release);
     }
@@ -325,7 +334,7 @@ impl Producer {
 
     #[inline]
     fn fits(&self, kind: Kind, end: Position) -> bool {
-        let quarters = if kind == Kind::Packet { 4 } else { 3 };
+        let quarters = if kind == Kind::Cell { 3 } else { 4 };
         end.slots.wrapping_sub(self.consumed.slots) <= SLOTS as u32 / 4 * quarters
             && end.bytes.wrapping_sub(self.consumed.bytes) <= self.ring.capacity / 4 * quarters
     }
@@ -383,11 +392,18 @@ unsafe fn copy_short(from: &[u8], to: *mut u8) {
 pub struct Consumer {
     ring: Ring,
     next: Position,
+    /// The length of the last record, if the lines of another such are fetched while it is awaited.
+    likely_len: usize,
+    longest_likely: usize,
 }
 
 impl Consumer {
     pub fn new(region: &Arc<Region>, offset: usize, capacity: usize) -> Self {
-        Self { ring: Ring::new(region, offset, capacity), next: Position::default() }
+        // Such lines then come with the flag, which takes a fifth off the latency on an EPYC. A Xeon's
+        // producer loses more by having to take them back.
+        let longest_likely = if is_amd() { SHORT_RECORD } else { 0 };
+        let (ring, next) = (Ring::new(region, offset, capacity), Position::default());
+        Self { ring, next, likely_len: 0, longest_likely }
     }
 
     #[inline]
@@ -434,11 +450,18 @@ impl Consumer {
     /// enough. Returns whether any came.
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(Kind, usize, &[u8]) -> bool) -> bool {
+        if self.likely_len != 0 {
+            self.fetch((self.next.bytes & (self.ring.capacity - 1)) as usize, self.likely_len);
+        }
         let Some(mut header) = self.header() else { return false };
         let first = self.next;
         loop {
             let record = self.advance(header);
-            let kind = if header >> 39 & 1 == 0 { Kind::Packet } else { Kind::Cell };
+            let kind = match header >> 38 & 3 {
+                0 => Kind::Packet,
+                1 => Kind::Cell,
+                _ => Kind::Pooled,
+            };
             // SAFETY: its header says that the record is written, and no producer touches it until
             // `consumed` passes it.
             let has_enough = take(kind, usize::from((header >> 16) as u16), unsafe { &*record });
@@ -465,6 +488,14 @@ impl Consumer {
         true
     }
 
+    /// Asks for the lines of the `len` bytes at `offset` in the byte ring.
+    #[inline]
+    fn fetch(&self, offset: usize, len: usize) {
+        for line in 0..len.div_ceil(LINE) {
+            prefetch(self.ring.bytes.as_ptr().wrapping_add(offset + line * LINE));
+        }
+    }
+
     #[inline]
     fn has_had_enough_since(&self, first: Position) -> bool {
         self.next.slots.wrapping_sub(first.slots) >= BATCH
@@ -475,6 +506,7 @@ impl Consumer {
     #[inline]
     fn advance(&mut self, header: u64) -> *const [u8] {
         let len = (header >> 40) as usize;
+        self.likely_len = if len > INLINE && len <= self.longest_likely { len } else { 0 };
         if len <= INLINE {
             let body = self.ring.slot(self.next.slots).body.get();
             self.next.slots = self.next.slots.wrapping_add(1);
@@ -483,9 +515,7 @@ impl Consumer {
         let padding = ((header >> 32) as usize % LINE).min(len);
         let (offset, end) = self.ring.place(self.next, len);
         let start = self.ring.bytes.as_ptr().wrapping_add(offset);
-        for line in 0..len.min(FETCH_AHEAD).div_ceil(LINE) {
-            prefetch(start.wrapping_add(line * LINE));
-        }
+        self.fetch(offset, len.min(FETCH_AHEAD));
         self.next = end;
         std::ptr::slice_from_raw_parts(start.wrapping_add(padding), len - padding)
     }

@@ -7,6 +7,7 @@
 use std::time::{Duration, Instant};
 
 use crate::Buffer;
+use crate::region::is_amd;
 
 /// A line comes from a core that shares a cache in 15 to 45 ns, and from another in 80 or more.
 const FAR: Duration = Duration::from_nanos(65);
@@ -20,15 +21,6 @@ const SHORTEST: usize = 3 << 10;
 /// How many bytes ahead of a plain copy its lines are asked for.
 #[cfg(target_arch = "x86_64")]
 const FETCH_AHEAD: usize = 1024;
-
-/// Whether the CPU is AMD's, which alone has SSE4a. On a Xeon, whose cores share one cache, plain
-/// stores can be as slow, but streaming ones only make the reader fetch from memory.
-fn may_pay() -> bool {
-    #[cfg(target_arch = "x86_64")]
-    return std::arch::is_x86_feature_detected!("sse4a");
-    #[cfg(not(target_arch = "x86_64"))]
-    false
-}
 
 /// Chooses the stores for one ring.
 #[derive(Default)]
@@ -52,7 +44,8 @@ impl Stores {
     /// consumer's, and say whether the consumer had written it since the last read.
     #[inline]
     pub fn gauge(&mut self, len: usize, fetch: impl FnOnce() -> bool) {
-        if len < SHORTEST || !may_pay() {
+        // On a Xeon, whose cores share one cache, streaming only makes the reader fetch from memory.
+        if len < SHORTEST || !is_amd() {
             return;
         }
         if let Some(left) = self.copies_until_timing.checked_sub(1) {
@@ -117,6 +110,7 @@ fn copy_into_ring(to: &mut [u8], from: &[u8]) {
 #[target_feature(enable = "avx2")]
 fn copy_lines(to: &mut [u8], from: &[u8]) {
     use crate::region::{prefetch, prefetch_for_write};
+    to[..FETCH_AHEAD].iter().step_by(64).for_each(|line| prefetch_for_write(line));
     // Lines past the end may be in the reader's use, so the last ones ask for none.
     let len = (from.len() - FETCH_AHEAD) / 64 * 64;
     for (to, from) in to[..len].as_chunks_mut::<64>().0.iter_mut().zip(from.as_chunks().0) {

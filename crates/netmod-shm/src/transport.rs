@@ -15,6 +15,7 @@ use rankwire_core::{
 
 use crate::copying::{self, Copiers, Gpu, Offered, Offers, Pull, Reachable};
 use crate::descriptors::Label;
+use crate::eager_pool::EagerPool;
 use crate::fragments::Fragments;
 use crate::loans::Loan;
 use crate::mail::{self, Mail};
@@ -44,6 +45,7 @@ const NOT_SERVED: u16 = u16::MAX;
 pub struct ShmTransport {
     node: Node,
     mail: Mail,
+    pool: EagerPool,
     fragments: Fragments,
     offers: Offers,
     copiers: Copiers,
@@ -68,6 +70,7 @@ impl ShmTransport {
         }
         Self {
             mail: Mail::new(&node),
+            pool: EagerPool::new(),
             fragments: Fragments::default(),
             offers: copying::offers(&node, config),
             copiers: Copiers::new(&node, config),
@@ -149,7 +152,14 @@ impl ShmTransport {
         if head.len() > MAX_HEAD || payload.len() > EAGER {
             return Err(too_long(head.len(), payload.len()));
         }
-        let is_taken = self.mail.send(&self.node, to, |ring| ring.push_packet(head, payload));
+        let pooled = self.pool.fill(&self.node, head, payload);
+        let is_taken = self.mail.send(&self.node, to, |ring| match &pooled {
+            Some(packet) => ring.push_note(Kind::Pooled, bytemuck::bytes_of(packet)),
+            None => ring.push_packet(head, payload),
+        });
+        if let Some(packet) = pooled.filter(|_| !is_taken) {
+            self.pool.keep(&self.node, packet);
+        }
         Ok(if is_taken { Posted::Taken } else { Posted::Busy })
     }
 
@@ -161,7 +171,11 @@ impl ShmTransport {
             let peer = node.members[source].rank;
 
             match kind {
-                Kind::Packet => sink.packet(peer, record),
+                Kind::Packet => {
+                    self.pool.note_in_ring(record.len());
+                    sink.packet(peer, record)
+                }
+                Kind::Pooled => self.pool.open(node, record, |packet| sink.packet(peer, packet)),
                 Kind::Cell => {
                     if self.fragments.land(source, record, sink).is_none()
                         && !node.lost.contains(&source)

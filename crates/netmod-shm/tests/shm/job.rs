@@ -118,6 +118,7 @@ fn relay(mut sockets: Vec<UnixStream>) {
 #[derive(Default)]
 pub struct Events {
     pub packets: Vec<(usize, Vec<u8>)>,
+    pub last_packet_at: usize,
     pub lost: Vec<usize>,
     pub verdicts: HashMap<u64, Verdict>,
 }
@@ -129,6 +130,7 @@ impl Sink for Events {
 
     fn packet(&mut self, peer: usize, bytes: &[u8]) -> bool {
         self.packets.push((peer, bytes.to_vec()));
+        self.last_packet_at = bytes.as_ptr().addr();
         false
     }
 

@@ -5,6 +5,7 @@ mod gpu;
 mod host;
 mod job;
 mod node;
+mod pool;
 mod refusals;
 
 use libtest_mimic::{Arguments, Trial};
@@ -26,7 +27,7 @@ fn connect_in_crowd(size: usize) -> Vec<ShmTransport> {
 
 fn main() {
     let role = std::env::var(job::ROLE).ok();
-    let cases = [node::cases(), host::cases(), gpu::cases(role.is_none())].concat();
+    let cases = [node::cases(), pool::cases(), host::cases(), gpu::cases(role.is_none())].concat();
     if let Some((name, role)) = role.as_ref().and_then(|role| role.split_once(' ')) {
         return cases.iter().find(|case| case.name == name).expect("a known test").play(role);
     }
