@@ -2,8 +2,9 @@
 
 use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::ptr::with_exposed_provenance_mut;
+use std::ptr::{with_exposed_provenance_mut, without_provenance};
 
+use netmod_shm::prefetch_far;
 use rankwire_core::collective::Order;
 
 use super::arithmetic::{Kernel, kernel};
@@ -12,8 +13,9 @@ use super::scratch::Line;
 use crate::buffer::{Span, host_span};
 use crate::{Error, Result};
 
-/// Many operands are combined this many bytes at a time, so that partial results stay in the cache.
-const TILE: usize = 4 << 10;
+/// Many operands are combined this many bytes at a time, while the next such tile of each is fetched.
+/// They lie in as many caches, which then all deliver at once.
+const TILE: usize = 512;
 
 /// A combiner that is ready to run.
 #[derive(Clone, Copy)]
@@ -182,6 +184,10 @@ impl Operands {
         let partials = self.partials.as_mut_ptr().expose_provenance();
         for offset in from.clone().step_by(tile) {
             let (operands, len) = (&self.addresses[..count], tile.min(from.end - offset));
+            for line in (offset + len..from.end.min(offset + len + tile)).step_by(size_of::<Line>())
+            {
+                operands.iter().for_each(|it| prefetch_far(without_provenance::<u8>(it + line)));
+            }
             let tile = Tile { rule, order, operands, offset, len, pitch };
             // SAFETY: passed on, and each level of the bracket has a partial result of its own.
             unsafe { tile.combine(0..count, to + (offset - from.start), partials) }?;

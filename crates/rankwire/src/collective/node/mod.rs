@@ -3,9 +3,11 @@
 //! Every call starts here once its communicator has [slots](slots). A rank whose data is better
 //! sent, such as a GPU's, says so in its first post, and those that read it follow.
 
+mod cells;
 mod mapped;
 mod moving;
 mod reducing;
+mod shares;
 mod slots;
 
 use rankwire_core::collective::{Call, Collective, Reduction, Share};
@@ -106,6 +108,8 @@ pub(super) struct Cursor {
     /// Every rank's first post has done that.
     are_all_mapped: bool,
     has_attached: bool,
+    /// How the cells lay when the ranks agreed to use them.
+    were_cells_swapped: bool,
 }
 
 /// A communicator's slots, and the lists that its calls reuse.
@@ -295,7 +299,8 @@ impl Part<'_> {
             .and_then(|it| if it.form == Form::Messages { Err(Halt::Messages) } else { Ok(it) })
     }
 
-    /// Visits the other ranks among the first `count`, from where the last halt left off.
+    /// Visits the other ranks among the first `count`, from where the last halt left off. Each rank
+    /// starts after itself, since a cache that all read at once serves them one after the other.
     #[inline(always)]
     fn with_others(
         &mut self,
@@ -305,9 +310,12 @@ impl Part<'_> {
         if self.cursor.next == 0 && count > 2 {
             self.node.slots.fetch(0..count, self.cursor.step);
         }
-        while let rank = self.cursor.next as usize
-            && rank < count
+        let first = if self.rank < count { self.rank } else { 0 };
+        while let visited = self.cursor.next as usize
+            && visited < count
         {
+            let rank =
+                if first + visited < count { first + visited } else { first + visited - count };
             if rank != self.rank {
                 visit(self, rank)?;
             }

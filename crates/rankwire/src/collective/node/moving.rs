@@ -15,6 +15,10 @@ use crate::buffer::Span;
 /// The longest block that goes through the slots to a single reader.
 const MAX_BLOCK_FOR_ONE: usize = 16 << 10;
 
+/// The longest block that a root posts for each of several ranks. They would all wait until it has
+/// written the last, while messages let the first start at once.
+const MAX_SCATTERED: usize = 2 << 10;
+
 /// The most that a lone reader copies out of mapped buffers. With more, their owners had better
 /// help, which they do with messages.
 const MAX_MAPPED_FOR_ONE: usize = 64 << 10;
@@ -201,7 +205,8 @@ impl Part<'_> {
             let post = self.follow(root)?;
             self.take_block(root, post, *self.output)?;
         } else if self.rank == root {
-            self.post_blocks(self.input, blocks)?;
+            let most = if self.size > 2 { MAX_SCATTERED } else { MAX_BLOCK_FOR_ONE };
+            self.post_blocks(self.input, blocks, most)?;
             if !self.in_place {
                 self.output.copy_from(block(self.input, blocks.of(root)).part(0, own));
             }
@@ -212,7 +217,8 @@ impl Part<'_> {
     #[inline(always)]
     pub(super) fn alltoall(&mut self, sent: &Blocks, received: &Blocks) -> Flow {
         if self.cursor.stage == Stage::Post {
-            self.post_blocks(if self.in_place { self.output } else { self.input }, sent)?;
+            let from = if self.in_place { self.output } else { self.input };
+            self.post_blocks(from, sent, MAX_BLOCK_FOR_ONE)?;
             if !self.in_place {
                 let own = block(self.input, sent.of(self.rank));
                 block(self.output, received.of(self.rank)).copy_from(own);
@@ -226,18 +232,19 @@ impl Part<'_> {
         })
     }
 
-    /// Posts a block for each other rank, or turns the call to messages.
+    /// Posts a block for each other rank, or turns the call to messages. It copies no block of more
+    /// than `most` bytes.
     #[inline(always)]
-    fn post_blocks(&mut self, from: &Span, blocks: &Blocks) -> Flow {
+    fn post_blocks(&mut self, from: &Span, blocks: &Blocks, most: usize) -> Flow {
         let (rank, size) = (self.rank, self.size);
         let is_overwritten = from.address() == self.output.address();
         let &Blocks::Even(len) = blocks else {
-            return self.post_listed(from, blocks, is_overwritten);
+            return self.post_listed(from, blocks, most, is_overwritten);
         };
         if !is_overwritten && self.try_mapped(from, len, len)? {
             return Ok(());
         }
-        if len > MAX_BLOCK_FOR_ONE || len * (size - 1) > MAX_POST || !self.is_on_host() {
+        if len > most || len * (size - 1) > MAX_POST || !self.is_on_host() {
             return self.turn_to(Halt::Messages);
         }
         let room = self.reserve(len * (size - 1))?;
@@ -248,16 +255,22 @@ impl Part<'_> {
         Ok(())
     }
 
-    fn post_listed(&mut self, from: &Span, blocks: &Blocks, is_overwritten: bool) -> Flow {
+    fn post_listed(
+        &mut self,
+        from: &Span,
+        blocks: &Blocks,
+        most: usize,
+        is_overwritten: bool,
+    ) -> Flow {
         let (own, mut end) = (self.rank, ENTRY * (self.size - 1));
         let others = (0..self.size - 1).map(|place| blocks.of(place + usize::from(place >= own)));
-        let (sum, longest) = others.clone().fold((end, 0), |(sum, most), it| {
-            (start_of(sum, it.len()).saturating_add(it.len()), it.len().max(most))
+        let (sum, longest) = others.clone().fold((end, 0), |(sum, longest), it| {
+            (start_of(sum, it.len()).saturating_add(it.len()), it.len().max(longest))
         });
         if !is_overwritten && let Some(memory) = self.expose(from, longest) {
             return self.post_mapped(0, memory, 0, others.map(|it| [it.start, it.len()]));
         }
-        if longest > MAX_BLOCK_FOR_ONE || sum > MAX_POST || !self.is_on_host() {
+        if longest > most || sum > MAX_POST || !self.is_on_host() {
             return self.turn_to(Halt::Messages);
         }
         let room = self.reserve(sum)?;

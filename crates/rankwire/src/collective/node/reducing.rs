@@ -6,7 +6,8 @@ use std::ops::Range;
 
 use rankwire_core::collective::{Order, Reduction, SMALL_REDUCTION, Share};
 
-use super::slots::{Form, MAX_POST, Post};
+use super::shares::ROUND;
+use super::slots::{Form, Post};
 use super::{Flow, Halt, MAX_LEN, Node, Part, SHORTEST_FRAGMENT, Stage, clipped, fetch_start};
 use crate::buffer::Span;
 use crate::collective::reducer::Combiner;
@@ -18,12 +19,6 @@ const ALONE_FOR_ONE: usize = 32 << 10;
 
 /// With more bytes of operands, the last rank of a scan would take longer than messages do.
 const LONGEST_SCAN: usize = 128 << 10;
-
-/// What a rank posts in one round of a split reduction, so that a few rounds fit its ring.
-const ROUND: usize = MAX_POST / 2;
-
-/// A shorter share of the work is not worth another rank's flag.
-const LEAST_SHARE: usize = 256;
 
 impl Part<'_> {
     #[inline(always)]
@@ -51,7 +46,7 @@ impl Part<'_> {
     }
 
     #[inline(always)]
-    fn operand(&self) -> &Span {
+    pub(super) fn operand(&self) -> &Span {
         if self.in_place { self.output } else { self.input }
     }
 
@@ -63,7 +58,7 @@ impl Part<'_> {
 
     /// Has the other ranks read this one's operand in place if that is better, and says whether they do.
     #[inline(always)]
-    fn maps_operand(&mut self, read: usize, total: usize) -> Flow<bool> {
+    pub(super) fn maps_operand(&mut self, read: usize, total: usize) -> Flow<bool> {
         if self.cursor.step == 0 && self.is_built_in() {
             let operand = if self.in_place { self.output } else { self.input };
             self.try_mapped(operand, read, total)?;
@@ -133,7 +128,7 @@ impl Part<'_> {
     }
 
     /// As [`Self::agree`], and checks the length, of which a signature holds only a digest.
-    fn agree_on(&mut self, len: usize) -> Flow {
+    pub(super) fn agree_on(&mut self, len: usize) -> Flow {
         self.agree()?;
         self.cursor.are_all_mapped = self.cursor.is_input_mapped;
         self.with_others(self.size, |this, rank| {
@@ -148,7 +143,7 @@ impl Part<'_> {
     /// Notes where a `part` of the operand lies for each other rank among the first `count`: at
     /// `offset` in its post, or in its buffer.
     #[inline(always)]
-    fn gather_operands(
+    pub(super) fn gather_operands(
         &mut self,
         count: usize,
         total: usize,
@@ -180,7 +175,7 @@ impl Part<'_> {
 
     /// Has a user's function work out what [`Self::combine`] will be asked for, outside the lock.
     #[inline(always)]
-    fn await_function(
+    pub(super) fn await_function(
         &mut self,
         count: usize,
         order: Order,
@@ -200,7 +195,7 @@ impl Part<'_> {
 
     /// Combines a range of the gathered operands and of this rank's into `to`.
     #[inline(always)]
-    fn combine(
+    pub(super) fn combine(
         &mut self,
         count: usize,
         order: Order,
@@ -220,120 +215,5 @@ impl Part<'_> {
         // this rank's operand or apart from all.
         unsafe { self.node.operands.combine(combiner, count, order, from, to) }
             .map_err(Halt::Failed)
-    }
-
-    /// Each rank combines one share of the data. A round takes a part of every share: in its first
-    /// step the ranks post their operands, and in its second their results.
-    fn reduce_in_shares(&mut self, reduction: &Reduction) -> Flow {
-        let (&Reduction { ref share, len, element, .. }, size) = (reduction, self.size);
-        let even = len.div_ceil(size).max(LEAST_SHARE).next_multiple_of(element);
-        let share_of = |rank: usize| match share {
-            Share::Scattered(blocks) => blocks.of(rank),
-            _ => len.min(rank * even)..len.min((rank + 1) * even),
-        };
-        let longest = (0..size).map(|rank| share_of(rank).len()).max().unwrap_or(0);
-        // Only results then pass through the rings.
-        let most = if self.cursor.are_all_mapped { ROUND } else { ROUND / size };
-        let stride = longest.min(reduction.whole_elements_in(most));
-        self.cursor.steps = 2 * longest.div_ceil(stride) as u32;
-        let is_scattered = matches!(share, Share::Scattered(_));
-        let wants_all = *share == Share::All || *share == Share::Root(self.rank);
-        let is_read = !is_scattered && *share != Share::Root(self.rank);
-        // In place, a block of the result may overlap its operand.
-        let posts_own = is_scattered && self.in_place;
-        loop {
-            let done = self.cursor.step as usize / 2 * stride;
-            let part = |rank| {
-                let Range { start, end } = share_of(rank);
-                end.min(start + done)..end.min(start + done + stride)
-            };
-            let operand =
-                |this: &Self, rank| this.operand().part(part(rank).start, part(rank).len());
-            let own = part(self.rank);
-            if self.cursor.stage == Stage::Post {
-                if posts_own || !self.maps_operand(len - len / size, len)? {
-                    let room = self.reserve(size * stride)?;
-                    for rank in (0..size).filter(|&rank| rank != self.rank || posts_own) {
-                        self.node
-                            .slots
-                            .fill(room.bytes().part(rank * stride, stride), operand(self, rank));
-                    }
-                    self.node.slots.publish(room, Form::Data, len);
-                }
-                self.enter(if self.cursor.step == 0 { Stage::Agree } else { Stage::Read });
-            }
-            if self.cursor.stage == Stage::Agree {
-                self.agree_on(len)?;
-                if self.cursor.are_all_mapped {
-                    return self.reduce_in_shares(reduction);
-                }
-            }
-            if self.cursor.stage == Stage::Read {
-                let count = if own.is_empty() { 0 } else { size };
-                self.gather_operands(count, len, self.rank * stride, own.clone())?;
-                self.enter(Stage::PostResult);
-            }
-            if self.cursor.stage == Stage::PostResult {
-                let mine = match posts_own {
-                    true => self.read(self.rank)?.bytes().part(self.rank * stride, own.len()),
-                    false => operand(self, self.rank),
-                };
-                let kept = if is_scattered { done } else { own.start };
-                self.finish_share(mine, is_read, (wants_all || is_scattered).then_some(kept), len)?;
-                self.cursor.step += 1;
-                self.node.slots.pass(self.cursor.step);
-                self.enter(Stage::ReadResults);
-            }
-            self.with_others(if wants_all { size } else { 0 }, |this, rank| match part(rank) {
-                part if part.is_empty() => Ok(()),
-                part => {
-                    let result = match this.read(rank)? {
-                        post if post.form == Form::Mapped => this.attach(rank, post)?.0,
-                        post => post.bytes(),
-                    };
-                    let result = clipped(&result, 0, part.len());
-                    this.output.part(part.start, part.len()).write(result.bytes());
-                    Ok(())
-                }
-            })?;
-            if !self.pass()? {
-                return Ok(());
-            }
-        }
-    }
-
-    /// Combines this rank's part of a round. The result is posted in the next step if it `is_read`,
-    /// and goes into the output at `kept`.
-    fn finish_share(
-        &mut self,
-        own: Span,
-        is_read: bool,
-        kept: Option<usize>,
-        total: usize,
-    ) -> Flow {
-        let (len, size) = (own.len(), self.size);
-        if len == 0 {
-            return Ok(());
-        }
-        self.await_function(size, Order::Reduction, own, 0..len)?;
-        let kept = kept.map(|offset| self.output.part(offset, len));
-        if let Some(to) = kept.filter(|_| !is_read) {
-            return self.combine(size, Order::Reduction, own, 0..len, to);
-        }
-        let step = self.cursor.step + 1;
-        if let Some(to) = kept
-            && let Some(memory) = self.expose(&to, len)
-        {
-            // In place, the operand is gone once it has been combined, so the post must not halt.
-            self.reserve_for(step, 0)?;
-            self.combine(size, Order::Reduction, own, 0..len, to)?;
-            return self.post_mapped(step, memory, total, [].into_iter());
-        }
-        let room = self.reserve_for(step, len)?;
-        let result = room.bytes();
-        self.combine(size, Order::Reduction, own, 0..len, result)?;
-        self.node.slots.publish(room, Form::Data, total);
-        kept.inspect(|to| to.write(result.bytes()));
-        Ok(())
     }
 }

@@ -15,6 +15,7 @@ use std::sync::atomic::{AtomicU64, compiler_fence, fence};
 use netmod_shm::{Stores, demote, prefetch, prefetch_for_write};
 use rankwire_core::SharedMemory;
 
+use super::cells::Cells;
 use crate::buffer::{Span, host_span};
 
 /// The most ranks. Each reads a line of every other, which a tree beats beyond this.
@@ -173,6 +174,7 @@ pub struct SharedSlots {
     stores: Stores,
     /// What a distant rank had passed when the stores last timed its cache.
     last_gauged: u64,
+    pub cells: Cells,
     _memory: Box<dyn SharedMemory>,
     _counted: Arc<()>,
 }
@@ -180,7 +182,7 @@ pub struct SharedSlots {
 impl SharedSlots {
     /// The bytes that `size` ranks need.
     pub fn len(size: usize) -> usize {
-        Self::ring_of(size, size).start
+        Self::ring_of(size, size).start + Cells::len(size)
     }
 
     fn ring_of(rank: usize, size: usize) -> Range<usize> {
@@ -198,8 +200,10 @@ impl SharedSlots {
         size: usize,
         counted: Arc<()>,
     ) -> Option<Self> {
-        let rings = Self::ring_of(0, size).start;
-        (memory.reserve(0..rings) && memory.reserve(Self::ring_of(rank, size))).then(|| Self {
+        let [rings, cells] = [0, size].map(|rank| Self::ring_of(rank, size).start);
+        let Range { start, end } = Cells::part_of(rank);
+        let own = [0..rings, Self::ring_of(rank, size), cells + start..cells + end];
+        own.into_iter().all(|part| memory.reserve(part)).then(|| Self {
             fronts: memory.address(),
             rings: memory.address() + rings,
             rank,
@@ -215,6 +219,8 @@ impl SharedSlots {
             ring_end: 0,
             stores: Stores::default(),
             last_gauged: 0,
+            // SAFETY: they follow the rings, in memory that this keeps.
+            cells: unsafe { Cells::new(memory.address() + cells, rank, size) },
             _memory: memory,
             _counted: counted,
         })
