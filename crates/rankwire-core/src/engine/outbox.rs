@@ -30,12 +30,9 @@ fn header(kind: u8, flags: u8) -> Header {
 
 /// What a send's RTS carries in the hope of a posted receive. Nothing keeps it, so it needs no credit.
 pub(super) fn payload_of_rts<A: Copy>(send: &Request<A>, limits: &Limits) -> Option<Span<A>> {
-    /// Over a network, a longer one would cost more than the round trip that it may save.
-    const LONGEST: usize = 8 << 10;
-    let longest = if limits.one_node { limits.eager } else { LONGEST.min(limits.eager) };
     let Sender { flags, terms, .. } = send.transfer().sender;
     let is_plain = flags == 0 && terms.offer == 0 && send.failure().is_none();
-    send.buffer.contiguous().filter(|it| is_plain && !it.is_device() && it.len() <= longest)
+    send.buffer.contiguous().filter(|it| is_plain && !it.is_device() && it.len() <= limits.eager)
 }
 
 impl<A: Copy> Engine<A> {
