@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::Ranges;
+use super::reduction::NETWORK_SEGMENT;
 
 /// Reductions of up to this many bytes run on the host, whatever memory the ranks use, since two
 /// copies cost less than a kernel and the messages round it. Larger ones need a [`Placement`].
@@ -103,7 +104,7 @@ pub enum Placement {
     /// Every rank uses its CPU.
     #[default]
     Host,
-    /// Every rank uses its CPU, and some reach others over a network.
+    /// Some ranks reach others over a network. If the call has several segments, all use their CPU.
     Network,
     /// Some rank uses a GPU.
     Gpus,
@@ -171,7 +172,19 @@ impl Call {
         (len >= LONG).then_some(len)
     }
 
-    /// The reduction, if this is one for which the ranks must first agree on a [`Placement`].
+    /// Whether it is a reduction whose ranks must first agree on a [`Placement`].
+    ///
+    /// They need not if it crosses a network in one segment, since all know that and plan alike. But
+    /// where some ranks only send, the agreement is also how those learn of a wrong argument.
+    #[inline]
+    pub fn is_reduction_to_place(&self) -> bool {
+        self.large_reduction().is_some_and(|it| {
+            let all_receive = matches!(it.share, Share::All | Share::Scattered(_));
+            !(self.placement == Placement::Network && it.len <= NETWORK_SEGMENT && all_receive)
+        })
+    }
+
+    /// The reduction, if it is one that a GPU may combine.
     #[inline]
     pub fn large_reduction(&self) -> Option<&Reduction> {
         match &self.collective {

@@ -24,6 +24,9 @@ const SPLIT_FROM: usize = 8 << 10;
 /// Two ranks move as many bytes either way, so they split later.
 const PAIR_SPLIT_FROM: usize = 64 << 10;
 
+/// Up to so many members of a reduce-scatter send each block straight to the one that wants it.
+const FEW_MEMBERS: usize = 4;
+
 /// How a team's operands are bracketed. The first members pair up until a power of two of *slots*
 /// is left; then neighbouring slots combine, neighbouring pairs of slots, and so on.
 #[derive(Clone, Copy)]
@@ -323,15 +326,65 @@ impl Schedule {
         let output = Area::Output.at(start..start + slice(seat.rank).len);
         if let Some(team) = if is_flat { Some(local) } else { leaders } {
             let edge = |at| if at < team.len() { packed(team.rank(at)).start } else { len };
-            self.reduce_scatter_in(team, reduction.element, |at| edge(at)..edge(at + 1), partial);
+            let wanted = |at| edge(at)..edge(at + 1);
+            // A member that wanted most of the result would receive more than by halving.
+            let is_fair = |at| wanted(at).len() * (team.len() - 1) <= len;
+            let mut own = result.part(packed(seat.rank));
+            if !(2..=FEW_MEMBERS).contains(&team.len()) || !(0..team.len()).all(is_fair) {
+                self.reduce_scatter_in(team, reduction.element, wanted, partial);
+            } else if is_flat && !staged && !seat.in_place {
+                self.exchange_and_reduce(team, wanted, partial, output);
+                own = output;
+            } else {
+                self.exchange_and_reduce(team, wanted, partial, result.part(wanted(team.me)));
+            }
             for peer in (1..local.len()).filter(|_| !is_flat).map(|member| local.rank(member)) {
                 self.send(peer, result.part(packed(peer)));
             }
-            self.copy(output, result.part(packed(seat.rank)));
+            self.copy(output, own);
         } else {
             self.receive(local.rank(0), output);
         }
         (longer_than(start + width) > 0).then_some(start + width)
+    }
+
+    /// Sends each member what it wants of the partial result, and combines what this one wants into `to`.
+    fn exchange_and_reduce(
+        &mut self,
+        team: Team<'_>,
+        wanted: impl Fn(usize) -> Range<usize>,
+        Partial { value, spare, .. }: Partial,
+        to: Place,
+    ) {
+        let others = (team.me + 1..team.len()).chain(0..team.me);
+        for member in others.clone().filter(|&member| !wanted(member).is_empty()) {
+            self.send(team.rank(member), value.part(wanted(member)));
+        }
+        let mut operands = [value.part(wanted(team.me)); FEW_MEMBERS];
+        for (place, member) in others.enumerate().filter(|_| to.len > 0) {
+            operands[member] = spare.part(place * to.len..(place + 1) * to.len);
+            self.receive(team.rank(member), operands[member]);
+        }
+        self.fold(team, 0..team.len(), &operands, Some(to));
+    }
+
+    /// Combines the operands of `members` into `to`, or else over one that has been received.
+    fn fold(
+        &mut self,
+        team: Team<'_>,
+        members: Range<usize>,
+        operands: &[Place],
+        to: Option<Place>,
+    ) -> Place {
+        if members.len() == 1 {
+            return operands[members.start];
+        }
+        let middle = Bracket::new(team.len()).middle(&members);
+        let left = self.fold(team, members.start..middle, operands, None);
+        let right = self.fold(team, middle..members.end, operands, None);
+        let to = to.unwrap_or(if left == operands[team.me] { right } else { left });
+        self.reduce(to, left, right);
+        to
     }
 
     /// Halves evenly, whatever the members want, and then sends each part to whoever wants it.

@@ -9,8 +9,8 @@ const SEQUENCES: u32 = 1 << (u32::BITS - SIGNATURE_BITS);
 
 /// A prime, so that calls that differ in one field, by less than this, never share a signature.
 const SIGNATURES: u64 = 4093;
-/// Stands in every large reduction's tag, so that a rank that is agreeing on a placement never takes
-/// another's data for its answer. The signatures are compared as part of that agreement.
+/// Stands in the tag of every reduction whose ranks agree on a placement, so that none takes another's
+/// data for its answer. The signatures are compared as part of that agreement.
 const LARGE_REDUCTION: u32 = SIGNATURES as u32 + 1;
 
 /// The most collectives that may be pending on one communicator.
@@ -43,7 +43,7 @@ impl Tag {
     #[inline]
     pub fn of(sequence: Sequence, call: &Call) -> Self {
         let signature =
-            call.large_reduction().map_or_else(|| call.signature(), |_| LARGE_REDUCTION);
+            if call.is_reduction_to_place() { LARGE_REDUCTION } else { call.signature() };
         Self(sequence.0 << SIGNATURE_BITS | signature)
     }
 
@@ -98,7 +98,7 @@ mod tests {
     use std::collections::HashSet;
 
     use super::*;
-    use crate::collective::{Reduction, SMALL_REDUCTION};
+    use crate::collective::{Placement, Reduction, SMALL_REDUCTION};
 
     #[test]
     fn calls_that_differ_in_root_or_length_have_different_tags() {
@@ -122,6 +122,18 @@ mod tests {
         let large = tag(SMALL_REDUCTION + 1);
         assert!((0..=SMALL_REDUCTION).all(|len| tag(len) != large));
         assert_eq!(large.sequence(), Sequence(7));
+    }
+
+    #[test]
+    fn over_a_network_only_an_allreduce_of_several_segments_has_that_tag() {
+        let has_it = |len| {
+            let share = Share::All;
+            let reduction = Reduction { share, len, element: 1, commutes: true, operation: 0 };
+            let call = Call::new(Collective::Reduce(reduction), false);
+            Tag::of(Sequence(0), &Call { placement: Placement::Network, ..call }).0
+                == LARGE_REDUCTION
+        };
+        assert_eq!([SMALL_REDUCTION + 1, 4 << 20, (4 << 20) + 1].map(has_it), [false, false, true]);
     }
 
     #[test]

@@ -243,3 +243,14 @@ fn a_barrier_ends_nowhere_before_every_rank_has_entered() {
         assert!(heard.iter().all(|heard| heard.count_ones() as usize == size), "{topology:?}");
     }
 }
+
+#[test]
+fn a_few_ranks_reduce_and_scatter_uneven_blocks_in_one_exchange() {
+    for size in 2..=4 {
+        let edge = |rank: usize| (3000 * rank + rank * rank) * WORD;
+        let blocks = Blocks::Varying((0..size).map(|rank| edge(rank)..edge(rank + 1)).collect());
+        let cost =
+            Case::new(Share::Scattered(blocks), edge(size) / WORD).check(&Topology::new(0..size));
+        assert_eq!((cost.depth, cost.messages.len()), (1, size * (size - 1)));
+    }
+}

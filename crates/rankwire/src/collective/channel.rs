@@ -81,7 +81,7 @@ impl Channel {
         }
     }
 
-    /// Whether some rank is reached over a network.
+    /// Whether some rank is reached over a network. If that holds for one rank, it does for all.
     pub(super) fn uses_network(&self, context: &Context, engine: &Engine) -> bool {
         !self.topology.is_one_node() || in_job(context).any(|it| !engine.limits_for(it).one_node)
     }

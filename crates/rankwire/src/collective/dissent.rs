@@ -82,9 +82,9 @@ impl Dissent {
         let theirs = guesses.filter(|&guess| guess != own_len).find(|&guess| {
             length(&mut call).into_iter().for_each(|len| *len = guess);
             match self.sign {
-                // All large reductions have one tag.
+                // All reductions that take a census have one tag.
                 Sign::Message { tag, .. } => {
-                    call.large_reduction().is_none() && Tag::of(tag.sequence(), &call) == tag
+                    !call.is_reduction_to_place() && Tag::of(tag.sequence(), &call) == tag
                 }
                 Sign::Post { signature, .. } => call.signature() == signature,
                 Sign::Notice(terms) => u64::from(call.signature()) == terms.signature,

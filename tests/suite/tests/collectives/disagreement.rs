@@ -104,11 +104,14 @@ fn both_lengths(world: &Communicator) {
     ];
     let (is_last, warm) = (world.rank() == world.size() - 1, world.duplicate().unwrap());
     warmed(&warm);
-    for lens in [[40, 16], [16, 40], [3_000_000, 16], [700_000, 900_000]] {
+    for lens in [[40, 16], [16, 40], [3_000_000, 16], [700_000, 900_000], [900_000, 4_200_000]] {
         for (call, is_warm) in calls.iter().flat_map(|call| [(call, false), (call, true)]) {
             let ranks = if is_warm { warm.clone() } else { world.duplicate().unwrap() };
             let outcome = call(&ranks, lens[usize::from(is_last)]);
             let text = outcome.map_or_else(|error| error.to_string(), |()| String::new());
+            let mut sums = vec![1_u64; 20_000];
+            ranks.allreduce(InPlace, &mut sums, Op::Sum).unwrap();
+            assert!(sums.iter().all(|&sum| sum == world.size() as u64));
             let texts = world.allgather_value(&text).unwrap();
             let has =
                 |text: &str, len: usize| text.split([' ', ';']).any(|it| it == len.to_string());

@@ -18,6 +18,10 @@ impl Run {
             return Ok(Step::Polling);
         }
         self.error.clone().map_or(Ok(()), Err)?;
+        let uses_network = || site.channel.uses_network(site.context, site.engine);
+        if task.call.large_reduction().is_some() && uses_network() {
+            task.call.placement = Placement::Network;
+        }
         let (signature, interpreter) = (self.signature, self.interpreter(task, site));
         interpreter.rewind();
         let (ranks, is_one_node) =
@@ -26,6 +30,9 @@ impl Run {
             task.call.large_reduction().zip(task.combiner.as_ref())
         {
             interpreter.gpu = site.workshop.lock().gpu_for(combiner, task.areas().map(|it| *it));
+            if !task.call.is_reduction_to_place() {
+                return Ok(Step::Done(Phase::Scheduled));
+            }
             (reduction.len, interpreter.gpu.clone())
         } else if let Some(len) = task.call.long_copy(ranks, is_one_node) {
             let data = Some(task.output.span()).filter(|it| it.is_device());
