@@ -52,6 +52,7 @@ pub(crate) struct WindowForKernels {
     is_closed: AtomicBool,
     _mappings: Vec<Mapping>,
     _table: Allocation,
+    threads: Option<keeper::ThreadsConnected>,
 }
 
 impl WindowForKernels {
@@ -106,6 +107,8 @@ impl WindowForKernels {
             }
         };
         let all: Vec<_> = (0..size).map(&mut entry_of).collect();
+        let shares_context = all.iter().filter(|it| it.is_in_context != 0).count() > 1;
+        let threads = shares_context.then(keeper::ThreadsConnected::new);
         let written = table.write(entries, bytemuck::cast_slice(&all));
         // Whether any rank relays, and whether any stores to another context.
         let mut ways = [all.iter().any(|it| it.signals == 0), !mappings.is_empty()].map(u8::from);
@@ -129,7 +132,14 @@ impl WindowForKernels {
             counters: if ways[1] != 0 { 1 + near.len() as u32 } else { 1 },
             is_relayed: ways[0].into(),
         };
-        Ok(Self { handle, relay, is_closed: false.into(), _mappings: mappings, _table: table })
+        Ok(Self {
+            handle,
+            relay,
+            is_closed: false.into(),
+            _mappings: mappings,
+            _table: table,
+            threads,
+        })
     }
 
     fn allocate(own: Option<Span>, len: usize) -> Result<(Allocation, Arc<Relay>)> {
@@ -147,7 +157,8 @@ impl WindowForKernels {
     }
 
     /// Frees it if it has been closed. Otherwise peers' kernels may yet use it, so it is leaked.
-    pub fn retire(self) {
+    pub fn retire(mut self) {
+        self.threads = None;
         if self.is_closed.load(Relaxed) {
             keeper::free_when_idle(move || drop(self));
         } else {

@@ -3,6 +3,9 @@
 //! Freeing GPU memory waits for every stream, and any driver call can be stuck behind a kernel
 //! that is being loaded. So frees are put off while a stream call is under way, and a thread apart
 //! from the one that moves messages makes the calls that nobody waits for.
+//!
+//! A free also keeps the process's other threads from queueing work. If one rank's stream waits for
+//! what another thread has yet to queue, a free at a moment of our choosing would deadlock them.
 
 use std::collections::VecDeque;
 use std::mem;
@@ -35,6 +38,8 @@ struct Lists {
     watched: VecDeque<Watched>,
     frees: Vec<Box<dyn FnOnce() + Send>>,
     chores: Vec<Box<dyn FnMut() -> bool + Send>>,
+    /// How many [`ThreadsConnected`] there are.
+    threads_connected: usize,
     /// Whether the thread sleeps with no time-out.
     is_parked: bool,
 }
@@ -45,6 +50,7 @@ fn lists() -> MutexGuard<'static, Lists> {
         watched: VecDeque::new(),
         frees: Vec::new(),
         chores: Vec::new(),
+        threads_connected: 0,
         is_parked: true,
     });
     LISTS.lock().unwrap_or_else(PoisonError::into_inner)
@@ -110,14 +116,44 @@ pub(super) fn shared_relay(stream: &Stream, len: usize) -> Option<Arc<Relay>> {
     relays.find(|relay| relay.turn.is_some() && relay.len >= len).cloned()
 }
 
+/// While this lives, the GPU work of one rank may wait for another that is a thread of the same
+/// process. Only the program's own threads free memory meanwhile.
+pub(crate) struct ThreadsConnected(());
+
+impl ThreadsConnected {
+    pub fn new() -> Self {
+        let _no_free = FREEING.write();
+        lists().threads_connected += 1;
+        Self(())
+    }
+}
+
+impl Drop for ThreadsConnected {
+    fn drop(&mut self) {
+        lists().threads_connected -= 1;
+        wake();
+    }
+}
+
 /// Frees now if no stream call is under way, and otherwise as soon as none is.
 pub(crate) fn free_when_idle(free: impl FnOnce() + Send + 'static) {
     let _freeing = FREEING.read();
-    if forget_passed() {
+    if catch_up_on_frees() {
         return free();
     }
     lists().frees.push(Box::new(free));
     wake();
+}
+
+/// Makes the frees that were put off if this thread may free now, and says whether it may.
+fn catch_up_on_frees() -> bool {
+    let is_ours = || thread::current().name().is_some_and(|it| it.starts_with("rankwire"));
+    let may_free = forget_passed() && !(lists().threads_connected > 0 && is_ours());
+    if may_free {
+        let frees = mem::take(&mut lists().frees);
+        frees.into_iter().for_each(|free| free());
+    }
+    may_free
 }
 
 /// Has the keeper try something until it says that it is done.
@@ -140,9 +176,7 @@ fn keep() {
         let mut chores = mem::take(&mut lists().chores);
         chores.retain_mut(|chore| !chore());
         let freeing = FREEING.read();
-        if forget_passed() {
-            let frees = mem::take(&mut lists().frees);
-            frees.into_iter().for_each(|free| free());
+        if catch_up_on_frees() {
             gpu_mem::trim_relays();
         }
         drop(freeing);

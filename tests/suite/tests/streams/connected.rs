@@ -1,5 +1,7 @@
 //! Exchanges and collectives that are matched once, and repeated by a stream or a graph.
 
+use std::time::Duration;
+
 use cudarc::driver::PushKernelArg;
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
 use rankwire::collective::{InPlace, Op};
@@ -16,6 +18,7 @@ pub const CHECKS: &[Check] = named![
     columns_go_round_a_ring_from_plain_and_pool_memory,
     collectives_give_the_bits_of_the_ordinary_calls,
     a_message_that_does_not_fit_fails_both_ends,
+    the_end_of_one_connection_holds_up_no_step_of_another,
 ];
 pub const IN_GRAPHS: &[Check] =
     named![a_graph_replays_an_exchange_and_an_allreduce_between_kernels];
@@ -129,6 +132,25 @@ fn collectives_give_the_bits_of_the_ordinary_calls(world: &Communicator, gpu: &G
 fn a_message_that_does_not_fit_fails_both_ends(world: &Communicator, gpu: &Gpu) {
     let (stream, buffer) = (gpu.device().new_stream().unwrap(), gpu.device().alloc(10).unwrap());
     assert_eq!(ring(world, &stream, buffer, [6, 4]).unwrap_err().kind(), ErrorKind::Mismatch);
+}
+
+/// Unpinning waits for all streams and keeps other threads from queueing, so it must not happen
+/// behind the ranks' backs while one of them has queued a step and the other has not.
+fn the_end_of_one_connection_holds_up_no_step_of_another(world: &Communicator, gpu: &Gpu) {
+    let stream = gpu.device().new_stream().unwrap();
+    let connect = || ring(world, &stream, gpu.device().alloc(8).unwrap(), [4, 4]).unwrap();
+    let mut lasting = connect();
+    for round in 0..20 {
+        connect().free().unwrap();
+        lasting.slice_mut(..).unwrap().write(0, &[round; 4]).unwrap();
+        world.barrier().unwrap();
+        if world.rank() == 1 {
+            std::thread::sleep(Duration::from_millis(20));
+        }
+        lasting.step().unwrap();
+        assert_eq!(lasting.buffer().to_vec().unwrap(), [round; 8]);
+    }
+    lasting.free().unwrap();
 }
 
 fn a_step_without_a_partner_fails_and_frees_its_stream(world: &Communicator, gpu: &Gpu) {

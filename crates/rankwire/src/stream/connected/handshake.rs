@@ -18,6 +18,8 @@ pub(super) struct Card {
     /// The id and the tag of the answer, and then of the bytes if they are relayed.
     pub address: [u32; 2],
     pub len: usize,
+    /// The sender's process id.
+    pub process: usize,
     pub memory: PeerMemory,
     /// The sender's flags. Their size is 0 unless the node's ranks can map them.
     pub flags: Mappable,

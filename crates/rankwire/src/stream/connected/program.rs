@@ -11,6 +11,7 @@ use super::handshake::{Card, answer, exchange};
 use super::links::{FlagPages, Flags, Link, Links, Service};
 use crate::buffer::{Picked, Span};
 use crate::peer_memory::PeerMemory;
+use crate::stream::keeper::ThreadsConnected;
 use crate::stream::messages::Message;
 use crate::topology::partitioned_address;
 use crate::{Communicator, Error, ErrorKind, Result, Stream};
@@ -60,6 +61,7 @@ pub(in crate::stream) struct Program {
     _mappings: Vec<Mapping>,
     pub(super) links: Arc<Links>,
     _workspace: Workspace,
+    threads: Option<ThreadsConnected>,
 }
 
 /// Where a message's bytes lie without gaps, while they pass from one stream to the other.
@@ -78,6 +80,7 @@ struct Builder<'a> {
     flags: Span,
     /// The peers' flags that have been pinned.
     pinned: Vec<usize>,
+    threads: Option<ThreadsConnected>,
 }
 
 impl Program {
@@ -128,19 +131,21 @@ impl Program {
                 _mappings: mappings,
                 links,
                 _workspace: workspace,
+                threads: None,
             });
         };
         let mut builder = Builder::new(ranks, &stream, direct, workspace, messages.len())?;
         let ends = match builder.match_up(&messages) {
             Ok(ends) => ends,
             Err(error) => {
+                builder.threads = None;
                 // A peer whose own messages have matched may go on to copy from this rank.
                 std::mem::forget(builder);
                 return Err(error);
             }
         };
         let commands = compile(&operations, &ends);
-        let Builder { direct, workspace, mappings, memory, .. } = builder;
+        let Builder { direct, workspace, mappings, memory, threads, .. } = builder;
         let links = ends.into_iter().map(|(link, _)| link).collect();
         let links = Arc::new(Links::new(ranks.rank(), links, memory));
         let mut entered = ranks.context.progress.enter();
@@ -154,6 +159,7 @@ impl Program {
             _mappings: mappings,
             links,
             _workspace: workspace,
+            threads,
         })
     }
 
@@ -179,6 +185,7 @@ impl Program {
     pub(super) fn close(&mut self) {
         self.commands.clear();
         self.links.close();
+        self.threads = None;
     }
 }
 
@@ -193,7 +200,17 @@ impl<'a> Builder<'a> {
         let pages = FlagPages::new(&*direct, count)?;
         let (flags, mappings, pinned) = (pages.span(), vec![], vec![]);
         let memory: Vec<Box<dyn Send + Sync>> = vec![Box::new(pages)];
-        Ok(Self { ranks, stream, direct, workspace, mappings, memory, flags, pinned })
+        Ok(Self {
+            ranks,
+            stream,
+            direct,
+            workspace,
+            mappings,
+            memory,
+            flags,
+            pinned,
+            threads: None,
+        })
     }
 
     fn own_flags(&self, index: usize) -> Span {
@@ -214,7 +231,8 @@ impl<'a> Builder<'a> {
                 awaited.push((index, label, pattern));
             } else {
                 let (packed, memory, flags) = self.offer(index, peer, buffer)?;
-                let card = Card { label, address, len: buffer.len(), memory, flags };
+                let process = std::process::id() as usize;
+                let card = Card { label, address, len: buffer.len(), process, memory, flags };
                 sent.push((Envelope { communicator, peer, tag: first_tag }, card));
                 offered.push((index, peer, packed));
             }
@@ -311,6 +329,9 @@ impl<'a> Builder<'a> {
         card: &Card,
         descriptor: Option<OwnedFd>,
     ) -> Result<(Link, Packed)> {
+        if card.process == std::process::id() as usize {
+            self.threads.get_or_insert_with(ThreadsConnected::new);
+        }
         match (card.flags.size > 0).then(|| self.map(envelope.peer, card, descriptor)).flatten() {
             Some((flags, packed)) => {
                 Ok((Link { is_receive: true, envelope, flags, relay: None }, packed))
