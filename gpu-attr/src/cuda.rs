@@ -7,6 +7,7 @@ use std::cell::Cell;
 use std::ffi::c_void;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::ops::Range;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys;
 
@@ -42,9 +43,10 @@ const TYPE_HOST: u32 = 1;
 // `CUresult`
 const SUCCESS: u32 = 0;
 const INVALID_VALUE: u32 = 1;
+const NOT_INITIALIZED: u32 = 3;
 /// Results that mean the pointer cannot be CUDA's: not initialised, shut down, a stub library,
 /// no device, no context that knows it, and four ways for the installation to be unusable.
-const NOT_RUNNING: [u32; 9] = [3, 4, 34, 100, 201, 35, 802, 803, 804];
+const NOT_RUNNING: [u32; 9] = [NOT_INITIALIZED, 4, 34, 100, 201, 35, 802, 803, 804];
 
 /// No mapping of virtual memory is finer than this.
 const GRANULE: usize = 64 << 10;
@@ -79,7 +81,7 @@ pub(crate) fn is_possible() -> bool {
 }
 
 pub(crate) fn query(start: usize, len: usize) -> Result<Option<Attributes>, Error> {
-    Driver::get().map_or(Ok(None), |driver| driver.query(start, len))
+    Driver::get().filter(|it| it.has_started()).map_or(Ok(None), |driver| driver.query(start, len))
 }
 
 /// The driver's answers about one address. Each field has the width that the driver writes.
@@ -126,6 +128,7 @@ fn id_of_run(earlier: u64, last: u64) -> u64 {
 struct Driver {
     get_attributes: GetAttributes,
     get_attribute: GetAttribute,
+    is_known_to_have_started: AtomicBool,
 }
 
 impl Driver {
@@ -138,10 +141,35 @@ impl Driver {
                 Some(Self {
                     get_attributes: *library.get("cuPointerGetAttributes").ok()?,
                     get_attribute: *library.get("cuPointerGetAttribute").ok()?,
+                    is_known_to_have_started: AtomicBool::new(false),
                 })
             }
         };
         DRIVER.get(resolve)
+    }
+
+    /// Whether anyone has initialised it. Asking this costs a program that uses no GPU far less
+    /// than asking about its buffer would.
+    #[inline]
+    fn has_started(&self) -> bool {
+        if self.is_known_to_have_started.load(Ordering::Relaxed) {
+            return true;
+        }
+        let mut kind = 0_u32;
+        let mut place = (&raw mut kind).cast::<c_void>();
+        // SAFETY: the value has room for the attribute, and the address is only looked up.
+        let code = unsafe {
+            (self.get_attributes)(
+                1,
+                &MEMORY_TYPE,
+                &mut place,
+                std::ptr::from_ref(self).addr() as u64,
+            )
+        };
+        if code != NOT_INITIALIZED {
+            self.is_known_to_have_started.store(true, Ordering::Relaxed);
+        }
+        code != NOT_INITIALIZED
     }
 
     #[inline]
