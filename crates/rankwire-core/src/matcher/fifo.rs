@@ -39,6 +39,18 @@ impl<T: Copy> Fifo<T> {
         self.first += 1;
         Some(item)
     }
+
+    pub fn items(&self) -> &[T] {
+        &self.items[self.first..]
+    }
+
+    /// Takes out the item at this place in the queue, and moves up those before it.
+    pub fn remove(&mut self, place: usize) -> T {
+        let (first, item) = (self.first, self.items()[place]);
+        self.items.copy_within(first..first + place, first + 1);
+        self.first += 1;
+        item
+    }
 }
 
 #[cfg(test)]

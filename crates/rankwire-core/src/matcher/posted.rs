@@ -2,7 +2,7 @@
 
 use super::chains::Chains;
 use super::fifo::Fifo;
-use super::{SHAPES, pattern_for, put, shape_of};
+use super::{SHAPES, SHORT_QUEUE, pattern_for, put, shape_of};
 use crate::{Envelope, Pattern, RequestId};
 
 #[derive(Default)]
@@ -44,6 +44,9 @@ impl PostedReceives {
     fn search(&mut self, envelope: Envelope) -> Option<u32> {
         if let Some(id) = self.take_indexed(envelope) {
             return Some(id);
+        } else if self.fresh.items().len() <= SHORT_QUEUE {
+            let place = self.fresh.items().iter().position(|it| it.0.matches(envelope))?;
+            return Some(self.fresh.remove(place).1);
         }
         while let Some((pattern, id)) = self.fresh.pop_front() {
             if pattern.matches(envelope) {

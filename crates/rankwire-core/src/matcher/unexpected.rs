@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 
 use super::chains::Chains;
-use super::{ANY_SOURCE_AND_TAG, SHAPES, pattern_for, put, shape_of};
+use super::{ANY_SOURCE_AND_TAG, SHAPES, SHORT_QUEUE, pattern_for, put, shape_of};
 use crate::{Envelope, Pattern};
 
 pub(crate) struct UnexpectedMessages {
@@ -48,6 +48,8 @@ impl UnexpectedMessages {
             && let Some(id) = self.index_of(shape_of(pattern)).first(pattern)
         {
             return Some(id);
+        } else if self.fresh.len() <= SHORT_QUEUE {
+            return self.fresh.iter().copied().find(|&id| pattern.matches(self.envelope(id)));
         }
         while let Some(&id) = self.fresh.front() {
             let envelope = self.envelope(id);
@@ -64,10 +66,10 @@ impl UnexpectedMessages {
     #[inline]
     pub fn take(&mut self, pattern: Pattern) -> Option<u32> {
         let id = self.find(pattern)?;
-        if self.fresh.front() == Some(&id) {
-            self.fresh.pop_front();
-        } else {
-            self.remove_from_indexes(id);
+        match self.fresh.iter().take(SHORT_QUEUE).position(|&it| it == id) {
+            Some(0) => _ = self.fresh.pop_front(),
+            Some(place) => _ = self.fresh.remove(place),
+            None => self.remove_from_indexes(id),
         }
         Some(id)
     }
