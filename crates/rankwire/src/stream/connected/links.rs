@@ -255,7 +255,8 @@ impl Drop for Service {
         let relayed = self.links.all.iter().filter(|link| link.relay.is_some());
         relayed.for_each(|link| link.has_left(!link.is_receive).store(1, SeqCst));
         // Unpinning waits for the GPU, so the last reference goes on the keeper's thread.
-        let mut links = Some(Arc::clone(&self.links));
+        let nothing = Arc::new(Links::new(0, vec![], vec![]));
+        let mut links = Some(std::mem::replace(&mut self.links, nothing));
         keeper::repeat(move || {
             links.iter().for_each(|links| links.watch());
             let closed = links.take_if(|links| links.has_closed.load(SeqCst));
