@@ -234,7 +234,8 @@ impl Activity for Relaying {
 impl Drop for Relaying {
     fn drop(&mut self) {
         // Dropping a copier unpins memory, which waits for the GPU.
-        let target = self.target.take();
-        keeper::spare_service_thread(move || drop(target));
+        if let Some(target) = self.target.take() {
+            keeper::spare_service_thread(|| keeper::free_when_idle(|| drop(target)));
+        }
     }
 }
