@@ -55,7 +55,9 @@ pub fn run(
     }
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = stream.end_capture(flags)?.context("the graph is empty")?;
+    // Between threads, a first launch that has to upload its graph can deadlock.
     graph.upload()?;
+    stream.synchronize()?;
 
     let time = crate::timed(world, || {
         (0..steps / STEPS_IN_GRAPH).try_for_each(|_| graph.launch())?;

@@ -88,6 +88,9 @@ fn a_graph_replays_an_exchange_and_an_allreduce_between_kernels(world: &Communic
     unsafe { sum.capture() }.unwrap();
     let flags = CUgraphInstantiate_flags::CUDA_GRAPH_INSTANTIATE_FLAG_AUTO_FREE_ON_LAUNCH;
     let graph = cuda.end_capture(flags).unwrap().unwrap();
+    // Between threads, a first launch that has to upload its graph can deadlock.
+    graph.upload().unwrap();
+    cuda.synchronize().unwrap();
     world.barrier().unwrap();
     (0..LAUNCHES).for_each(|_| graph.launch().unwrap());
     halo.step().unwrap();

@@ -222,6 +222,9 @@ impl<B: Send + 'static> Connected<B> {
     /// Records one step in the CUDA graph that the stream is capturing. Each launch of the graph
     /// then counts as a step.
     ///
+    /// If the ranks are threads of one process, all must have uploaded their graphs before any
+    /// launches one, or they may deadlock.
+    ///
     /// # Safety
     /// The graph is launched only on this stream, and not after this value has been dropped or
     /// freed. No launch is queued while the buffer is in use, other than in the stream's order.
