@@ -50,10 +50,14 @@ extern "C" fn fail<const CODE: u32>(_: u32, _: *const u32, _: *mut *mut c_void, 
     CODE
 }
 
+fn model(get_attributes: GetAttributes, get_attribute: GetAttribute) -> Driver {
+    Driver { get_attributes, get_attribute, is_known_to_have_started: false.into() }
+}
+
 #[test]
 fn a_range_crosses_mappings_but_neither_holes_nor_reservations() {
     for get_attribute in [one as GetAttribute, refuse_one] {
-        let driver = Driver { get_attributes: many, get_attribute };
+        let driver = model(many, get_attribute);
         let available = |start, len| match driver.query(start, len) {
             Err(Error::OutOfBounds { available, .. }) => available,
             other => panic!("{other:?}"),
@@ -71,14 +75,14 @@ fn a_range_crosses_mappings_but_neither_holes_nor_reservations() {
 
 #[test]
 fn a_range_inside_one_mapping_has_that_mappings_id() {
-    let driver = Driver { get_attributes: many, get_attribute: one };
+    let driver = model(many, one);
     let found = driver.query(BASE + STEP + 5, 9).unwrap().unwrap();
     assert_eq!((found.base(), found.size(), found.id()), (BASE + STEP, STEP, Some(11)));
 }
 
 #[test]
 fn a_driver_that_is_not_initialised_means_host_but_a_failed_one_is_an_error() {
-    let query = |get_attributes| Driver { get_attributes, get_attribute: one }.query(BASE, 1);
+    let query = |get_attributes| model(get_attributes, one).query(BASE, 1);
     assert_eq!(query(fail::<3>), Ok(None));
     assert!(matches!(query(fail::<700>), Err(Error::Driver { code: 700, .. })));
 }
@@ -111,7 +115,7 @@ unsafe extern "C" fn plain(count: u32, names: *const u32, out: *mut *mut c_void,
 
 #[test]
 fn a_known_allocation_costs_one_attribute_and_is_never_mistaken_for_its_successor() {
-    let driver = Driver { get_attributes: plain, get_attribute: refuse_one };
+    let driver = model(plain, refuse_one);
     let found = |len| driver.query(BASE + 8, len).map(|it| it.map(|it| (it.id(), it.size())));
     ALLOCATION.set((1, 100));
     assert_eq!((found(8), ASKED.take()), (Ok(Some((Some(1), 100))), 9));
@@ -122,4 +126,13 @@ fn a_known_allocation_costs_one_attribute_and_is_never_mistaken_for_its_successo
     assert_eq!(found(8), Ok(Some((Some(2), 50))));
     ALLOCATION.set((0, 0));
     assert_eq!(found(8), Ok(None));
+}
+
+#[test]
+fn a_driver_is_asked_whether_it_has_started_only_until_it_has() {
+    let mut driver = model(fail::<NOT_INITIALIZED>, one);
+    assert!(!driver.has_started());
+    driver.get_attributes = plain;
+    let asks = [(); 2].map(|()| (driver.has_started(), ASKED.take()));
+    assert_eq!(asks, [(true, 1), (true, 0)]);
 }
