@@ -57,6 +57,10 @@ impl Listeners {
         self.are_any
     }
 
+    pub fn orphans(&self) -> impl Iterator<Item = RequestId> {
+        self.by_request.iter().filter(|it| matches!(it.1, Listener::Orphan(_))).map(|it| *it.0)
+    }
+
     pub fn has_sleepers(&self) -> bool {
         !self.sleepers.is_empty()
     }

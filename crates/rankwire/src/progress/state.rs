@@ -218,6 +218,11 @@ impl State {
         }
     }
 
+    /// Whether a receive that was freed without being cancelled has yet to meet its message.
+    pub fn has_freed_receives(&self) -> bool {
+        self.listeners.orphans().any(|id| self.worker.engine.requests()[id].unmatched().is_some())
+    }
+
     /// Whether anything here, or at a peer, needs this rank to poll.
     #[inline(always)]
     pub(super) fn has_work(&self) -> bool {
