@@ -14,7 +14,8 @@ use rankwire_core::{MAX_HEAD, copy_bytes};
 use crate::EAGER;
 use crate::layout::{POOL_BUFFER, POOL_BUFFERS};
 use crate::node::Node;
-use crate::region::prefetch;
+use crate::region::prefetch_lines;
+use crate::ring::FETCH_AHEAD;
 
 /// Shorter packets are faster in a ring, whose lines the writer takes back while it waits.
 const SHORTEST: usize = 1 << 10;
@@ -22,9 +23,6 @@ const SHORTEST: usize = 1 << 10;
 /// A payload starts on a buffer's second cache line, and its head lies just before it.
 const PAYLOAD_AT: usize = 64;
 const _: () = assert!(MAX_HEAD <= PAYLOAD_AT && PAYLOAD_AT + EAGER <= POOL_BUFFER);
-
-/// How much of a packet its receiver asks for at once, so that it comes during the matching.
-const FETCH_AHEAD: usize = 512;
 
 /// Names a buffer: the member in whose part of the segment it lies, and its place there.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -121,7 +119,7 @@ impl EagerPool {
         let (head, payload) = (usize::from(packet.head), usize::from(packet.payload));
         assert!(head <= MAX_HEAD && payload <= EAGER, "packet beyond the limits");
         let start = packet.buffer.start(node).as_ptr();
-        (0..FETCH_AHEAD).step_by(64).for_each(|line| prefetch(start.wrapping_add(line)));
+        prefetch_lines(start, FETCH_AHEAD);
         // SAFETY: the packet lies inside the buffer, which its record has passed to this rank.
         let outcome = read(unsafe {
             std::slice::from_raw_parts(start.add(PAYLOAD_AT - head), head + payload)

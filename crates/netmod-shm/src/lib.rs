@@ -33,7 +33,7 @@ mod watch;
 pub use config::Config;
 pub use copying::{IpcCounts, Offered, Pull, Reachable, take_back};
 pub use endpoint::Endpoint;
-pub use region::{demote, prefetch, prefetch_far, prefetch_for_write};
+pub use region::{demote, prefetch, prefetch_far, prefetch_for_write, prefetch_lines};
 pub use shared_buffer::SharedBuffer;
 pub use streaming::Stores;
 pub use transport::ShmTransport;

@@ -176,6 +176,12 @@ pub fn prefetch<T>(address: *const T) {
     let _ = address;
 }
 
+/// Asks for the cache lines of `len` bytes that will be read.
+#[inline]
+pub fn prefetch_lines(start: *const u8, len: usize) {
+    (0..len).step_by(64).for_each(|line| prefetch(start.wrapping_add(line)));
+}
+
 /// Asks for a cache line that will be read later. The second cache can await more lines at once.
 #[inline]
 pub fn prefetch_far<T>(address: *const T) {

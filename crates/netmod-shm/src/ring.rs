@@ -14,7 +14,9 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::Buffer;
 use crate::layout::RING_SLOTS as SLOTS;
-use crate::region::{Apart, Region, Shared, View, demote, is_amd, prefetch, prefetch_for_write};
+use crate::region::{
+    Apart, Region, Shared, View, demote, is_amd, prefetch, prefetch_for_write, prefetch_lines,
+};
 use crate::streaming::Stores;
 use crate::sync::AtomicU64;
 
@@ -27,7 +29,7 @@ const BURST_AHEAD: u32 = 4;
 /// The longest record after which a producer readies the bytes of the next.
 const READY_UP_TO: usize = 8448;
 /// How much of a record the consumer asks for at once, so that it comes during the matching.
-const FETCH_AHEAD: usize = 512;
+pub const FETCH_AHEAD: usize = 512;
 /// The longest record whose lines are all asked for together with its slot.
 const SHORT_RECORD: usize = 9 * LINE;
 /// So many records in a row may each be waited for. More are a stream, whose rate counts.
@@ -451,7 +453,8 @@ impl Consumer {
     #[inline]
     pub fn drain(&mut self, mut take: impl FnMut(Kind, usize, &[u8]) -> bool) -> bool {
         if self.likely_len != 0 {
-            self.fetch((self.next.bytes & (self.ring.capacity - 1)) as usize, self.likely_len);
+            let offset = (self.next.bytes & (self.ring.capacity - 1)) as usize;
+            prefetch_lines(self.ring.bytes.as_ptr().wrapping_add(offset), self.likely_len);
         }
         let Some(mut header) = self.header() else { return false };
         let first = self.next;
@@ -488,14 +491,6 @@ impl Consumer {
         true
     }
 
-    /// Asks for the lines of the `len` bytes at `offset` in the byte ring.
-    #[inline]
-    fn fetch(&self, offset: usize, len: usize) {
-        for line in 0..len.div_ceil(LINE) {
-            prefetch(self.ring.bytes.as_ptr().wrapping_add(offset + line * LINE));
-        }
-    }
-
     #[inline]
     fn has_had_enough_since(&self, first: Position) -> bool {
         self.next.slots.wrapping_sub(first.slots) >= BATCH
@@ -515,7 +510,7 @@ impl Consumer {
         let padding = ((header >> 32) as usize % LINE).min(len);
         let (offset, end) = self.ring.place(self.next, len);
         let start = self.ring.bytes.as_ptr().wrapping_add(offset);
-        self.fetch(offset, len.min(FETCH_AHEAD));
+        prefetch_lines(start, len.min(FETCH_AHEAD));
         self.next = end;
         std::ptr::slice_from_raw_parts(start.wrapping_add(padding), len - padding)
     }

@@ -23,6 +23,7 @@ pub struct Cells {
     address: usize,
     rank: usize,
     size: usize,
+    capacity: usize,
 }
 
 impl Cells {
@@ -40,12 +41,12 @@ impl Cells {
     /// [`Self::len`] bytes of zeroed memory lie at `address`, on a page, while this lives. Only the
     /// other ranks' views use them.
     pub unsafe fn new(address: usize, rank: usize, size: usize) -> Self {
-        Self { address, rank, size }
+        Self { address, rank, size, capacity: (ROW / size / LINE * LINE).min(LONGEST) }
     }
 
     /// The bytes that a cell holds.
     pub fn capacity(&self) -> usize {
-        (ROW / self.size / LINE * LINE).min(LONGEST)
+        self.capacity
     }
 
     fn header(&self) -> &AtomicBool {
@@ -76,8 +77,6 @@ impl Cells {
         assert!(writer < self.size && reader < self.size);
         let (row, column) = if are_swapped { (reader, writer) } else { (writer, reader) };
         // SAFETY: it lies in the memory, and the caller keeps its two ranks apart.
-        unsafe {
-            host_span(self.address + Self::len(row) + column * self.capacity(), self.capacity())
-        }
+        unsafe { host_span(self.address + Self::len(row) + column * self.capacity, self.capacity) }
     }
 }

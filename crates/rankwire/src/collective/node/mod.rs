@@ -373,7 +373,5 @@ fn clipped(whole: &Span, offset: usize, most: usize) -> Span {
 /// Asks for the first lines of what one of many ranks has posted, so that the cache misses overlap.
 #[inline(always)]
 fn fetch_start(bytes: Span) {
-    for offset in (0..bytes.len().min(512)).step_by(64) {
-        netmod_shm::prefetch(std::ptr::without_provenance::<u8>(bytes.address() + offset));
-    }
+    netmod_shm::prefetch_lines(std::ptr::without_provenance(bytes.address()), bytes.len().min(512));
 }

@@ -79,7 +79,10 @@ impl Part<'_> {
         self.cursor.steps = 2 * (first + rounds) as u32;
         if self.cursor.step == 0 && matches!(self.cursor.stage, Stage::Post | Stage::Agree) {
             self.meet(&round, uses_cells)?;
-            return self.reduce_in_shares(reduction);
+            // The rounds are then cut otherwise.
+            if self.cursor.are_all_mapped {
+                return self.reduce_in_shares(reduction);
+            }
         }
         let wants_all = *share == Share::All || *share == Share::Root(self.rank);
         loop {
