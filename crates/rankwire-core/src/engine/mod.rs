@@ -7,6 +7,7 @@ mod access;
 mod agreement;
 mod arrivals;
 mod backlog;
+mod buffering;
 mod cancelling;
 mod closing;
 mod completion;

@@ -3,6 +3,7 @@
 use bytemuck::bytes_of;
 
 use super::backlog::Queue;
+use super::buffering::BUFFERED;
 use super::copying::Direction;
 use super::outbox::{Outgoing, payload_of_rts};
 use super::transfer::{Answer, Payload, Sender};
@@ -377,8 +378,7 @@ impl<A: Copy> Engine<A> {
             }
             self.impatient.pop_front();
             if is_open && self.transport_for(request.peer()).withdraw(offer) {
-                let reason = Reason("the receive was not posted yet, so the message was buffered");
-                self.offer_ended(id, Err(reason));
+                self.offer_ended(id, Err(BUFFERED));
                 self.has_unflushed = true;
             }
         }
