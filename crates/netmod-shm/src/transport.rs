@@ -472,15 +472,6 @@ impl Transport<Attributes> for ShmTransport {
         self.offers.withdraw(offer)
     }
 
-    fn is_unanswered(&self, offer: Offer) -> bool {
-        self.offers.is_unanswered(offer)
-    }
-
-    fn replace(&mut self, peer: usize, offer: Offer, copy: Span) -> bool {
-        let Ok(member) = self.member(peer) else { return false };
-        self.offers.replace(&mut self.copiers.on(&mut self.node), member, offer, copy)
-    }
-
     fn accept(
         &mut self,
         peer: usize,

@@ -251,17 +251,6 @@ pub trait Transport<A>: Send {
         false
     }
 
-    /// Whether the peer has yet to take up an offer. It may do so at any moment.
-    fn is_unanswered(&self, _offer: Offer) -> bool {
-        false
-    }
-
-    /// Has an offer of a host span stand for a copy of it in host memory, at most once. If true,
-    /// the peer had not answered, and the first span is no longer lent.
-    fn replace(&mut self, _peer: usize, _offer: Offer, _copy: Span<A>) -> bool {
-        false
-    }
-
     /// Fills `into`, which is not empty, with the first bytes of a peer's offer; then one
     /// [`Sink::offer_done`] follows. An error means that the offer was withdrawn or is declined.
     fn accept(

@@ -7,7 +7,6 @@ mod access;
 mod agreement;
 mod arrivals;
 mod backlog;
-mod buffering;
 mod cancelling;
 mod closing;
 mod completion;

@@ -3,7 +3,6 @@
 use bytemuck::bytes_of;
 
 use super::backlog::Queue;
-use super::buffering::BUFFERED;
 use super::copying::Direction;
 use super::outbox::{Outgoing, payload_of_rts};
 use super::transfer::{Answer, Payload, Sender};
@@ -378,7 +377,8 @@ impl<A: Copy> Engine<A> {
             }
             self.impatient.pop_front();
             if is_open && self.transport_for(request.peer()).withdraw(offer) {
-                self.offer_ended(id, Err(BUFFERED));
+                let reason = Reason("the receive was not posted yet, so the message was buffered");
+                self.offer_ended(id, Err(reason));
                 self.has_unflushed = true;
             }
         }

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::slot::{MOST_SLOTS, Slot};
-use super::{Node, Side, Table};
+use super::{Node, Table};
 use crate::{Offer, Span, Token};
 
 /// An offer that waits for its answer.
@@ -97,14 +97,6 @@ impl<A, T: Table> Board<A, T> {
             self.free.push(index);
         }
         is_withdrawn
-    }
-
-    /// Has an offer stand for another span, and says whether it was still unanswered.
-    pub fn replace(&mut self, offer: Offer, span: Span<A>, side: &Side) -> bool {
-        let (index, generation) = split(offer);
-        let slot = &self.tables[self.me].slots()[index];
-        let open = self.unanswered[index].as_mut().filter(|it| it.offer == offer);
-        open.filter(|_| slot.replace(generation, side)).map(|it| it.span = span).is_some()
     }
 
     /// Gives back a slot whose verdict its owner has read.

@@ -27,7 +27,7 @@ pub use self::side::{Shape, Side};
 pub use self::slot::{End, HANDLE_LEN, Handle, MOST_SLOTS, Slot, Work};
 pub use self::transfer::{Transfer, Wait};
 pub use self::why::Why;
-use crate::{Offer, Reason, Route, Span, Strided, Token};
+use crate::{Offer, Reason, Route, Strided, Token};
 
 const WITHDRAWN: Reason = Reason("the sender withdrew its offer");
 const NO_SLOT: Reason = Reason("too many offers are open at once");
@@ -155,24 +155,6 @@ impl<A: Copy, T: Table> SingleCopy<A, T> {
     /// As [`Transport::withdraw`](crate::Transport::withdraw).
     pub fn withdraw(&mut self, offer: Offer) -> bool {
         self.board.withdraw(offer)
-    }
-
-    /// As [`Transport::is_unanswered`](crate::Transport::is_unanswered).
-    pub fn is_unanswered(&self, offer: Offer) -> bool {
-        let (index, generation) = split(offer);
-        self.board.slot((self.me, index)).is_open(generation)
-    }
-
-    /// As [`Transport::replace`](crate::Transport::replace).
-    pub fn replace(
-        &mut self,
-        node: &mut impl Node<A>,
-        peer: usize,
-        offer: Offer,
-        copy: Span<A>,
-    ) -> bool {
-        let (side, _) = self.describe(node, peer, &copy.into(), Shape::default());
-        self.board.replace(offer, copy, &side)
     }
 
     /// As [`Transport::accept`](crate::Transport::accept).

@@ -36,9 +36,6 @@ impl End {
     }
 }
 
-/// In `state`, beside the generation: the offer now stands for a copy of its buffer.
-const REPLACED: u64 = 1 << 63;
-
 /// Bytes copied or being copied.
 const CLAIMED: u64 = (1 << 48) - 1;
 // These three have a bit for each end.
@@ -193,35 +190,9 @@ impl Slot {
         self.state.store(generation, Release);
     }
 
-    pub(super) fn is_open(&self, generation: u64) -> bool {
-        self.state.load(Relaxed) & !REPLACED == generation
-    }
-
     /// Wins the right to answer or withdraw. Only one caller does for each generation.
     pub(super) fn take(&self, generation: u64) -> bool {
-        let close = |state| self.state.compare_exchange(state, 0, AcqRel, Relaxed);
-        match (generation != 0).then(|| close(generation)) {
-            Some(Ok(_)) => true,
-            Some(Err(state)) if state == generation | REPLACED && close(state).is_ok() => {
-                let own = self.sides[End::Sender as usize].iter();
-                own.zip(self.replacement())
-                    .for_each(|(to, it)| to.store(it.load(Relaxed), Relaxed));
-                true
-            }
-            _ => false,
-        }
-    }
-
-    /// Gives an offer of host memory another side, unless it has been taken. It is done only once.
-    pub(super) fn replace(&self, generation: u64, side: &Side) -> bool {
-        self.replacement().iter().zip(side.to_words()).for_each(|(to, it)| to.store(it, Relaxed));
-        self.state.compare_exchange(generation, generation | REPLACED, Release, Relaxed).is_ok()
-    }
-
-    /// The receiver may be reading the first side, so the second takes the place of the handle,
-    /// which host memory does not have.
-    fn replacement(&self) -> &[AtomicU64] {
-        &self.handles[End::Sender as usize]
+        generation != 0 && self.state.compare_exchange(generation, 0, AcqRel, Relaxed).is_ok()
     }
 
     /// How far the offer has got.

@@ -1,6 +1,5 @@
 //! Point-to-point calls: blocking, and as requests that own their buffers.
 
-mod buffering;
 mod call;
 mod handshake;
 mod incoming;
@@ -12,7 +11,6 @@ mod scope;
 pub(crate) mod values;
 mod vectors;
 
-pub(crate) use self::buffering::SendBuffers;
 pub(crate) use self::call::{Call, error_of};
 pub(crate) use self::handshake::{Handshake, Terms, park_until};
 pub use self::incoming::Incoming;

@@ -5,7 +5,6 @@
 use rankwire_core::{Envelope, Pattern, RequestId, SendMode, Started};
 
 use super::Call;
-use super::buffering::buffer_if_late;
 use crate::buffer::Loan;
 use crate::communicator::Context;
 use crate::progress::Entered;
@@ -77,11 +76,7 @@ impl Context {
         let mut entered = self.progress.enter();
         match entered.worker.send(envelope, loan, mode) {
             Started::Sent(route) => Ok(Status::small(to as u32, tag, loan.len(), route)),
-            Started::Request(id) if mode.synchronous => self.finish(&mut entered, id),
-            Started::Request(id) => match buffer_if_late(&mut entered, id) {
-                Some(path) => Ok(Status { peer: to as u32, tag, len: loan.len(), path }),
-                None => self.finish(&mut entered, id),
-            },
+            Started::Request(id) => self.finish(&mut entered, id),
         }
     }
 

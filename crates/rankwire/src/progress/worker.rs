@@ -12,7 +12,6 @@ use rustc_hash::FxHashMap;
 
 use super::abort_on_panic;
 use crate::buffer::Loan;
-use crate::p2p::SendBuffers;
 
 pub(crate) type Engine = rankwire_core::Engine<Attributes>;
 
@@ -61,8 +60,6 @@ impl Errands {
 
 pub(crate) struct Worker {
     pub engine: Engine,
-    /// Dropped after the engine, whose peers read them.
-    pub send_buffers: SendBuffers,
     /// Opens the values that [`Progress::guard`](super::Progress::guard) has put under the lock.
     pub cells: QCellOwner,
     /// The request of the activity that is being advanced.
@@ -95,7 +92,6 @@ impl Worker {
     ) -> Self {
         Self {
             engine,
-            send_buffers: SendBuffers::default(),
             cells: QCellOwner::new(),
             advancing: None,
             is_about_to_sleep: false,

@@ -1,6 +1,5 @@
 //! Tests of point-to-point messages on launched ranks.
 
-mod buffering;
 mod calls;
 mod completion;
 #[path = "../../../../crates/gpu-mem/tests/conformance/cuda/user.rs"]
@@ -43,7 +42,6 @@ fn main() -> std::process::ExitCode {
         hmem::cases,
         fabric::cases,
         calls::cases,
-        buffering::cases,
         staging::cases,
         gpu_lifetime::cases,
         completion::cases,
