@@ -20,9 +20,6 @@ use crate::node::Node;
 const ABSENCE: Duration = Duration::from_micros(40);
 /// No GPU that is worth sharing copies within itself more slowly.
 const BYTES_PER_NANOSECOND: usize = 200;
-/// More sends of managed memory than this, with no poll between them, are a burst. Bounced, they
-/// share their turns, and staged they do not.
-const BURST: u32 = 8;
 const CONTENDED: Reason = Reason("copies have waited for a GPU that other processes use too");
 
 #[derive(Default)]
@@ -36,9 +33,6 @@ pub struct Contention {
     seen: Option<Instant>,
     /// A collective has named the rank that makes the copies, which holds until this one leaves.
     has_leader: bool,
-    /// The sends of managed memory since the last poll, and whether those before it were a burst.
-    sends: u32,
-    was_burst: bool,
 }
 
 impl Contention {
@@ -64,9 +58,6 @@ impl Contention {
 
     #[inline]
     pub fn note_poll(&mut self) {
-        if self.sends > 0 {
-            self.was_burst = std::mem::take(&mut self.sends) > BURST;
-        }
         if let Some(seen) = &mut self.seen {
             *seen = Instant::now();
         }
@@ -117,29 +108,21 @@ impl Contention {
         len <= longest_staged(Copy::Own) && !self.turns.allows_copy() && !self.has_leader
     }
 
-    /// Counts a send, and says whether it is likely to be one of a burst.
-    #[inline]
-    fn is_next_send_in_burst(&mut self) -> bool {
-        self.sends = self.sends.saturating_add(1);
-        self.was_burst || self.sends > BURST
-    }
-
     /// Fails if device memory had better be staged than offered.
     #[inline]
     pub fn admit(
-        &mut self,
+        &self,
         node: &Node,
         peer: usize,
         blocks: &Strided,
         is_exported: impl FnOnce() -> bool,
     ) -> Result<(), Reason> {
-        let is_managed = blocks.span.attributes().kind() == MemoryKind::CudaManaged;
-        // Packing a layout may take the compute engine too.
-        if is_managed && self.is_next_send_in_burst() || !self.is_staging() || blocks.count > 1 {
+        let is_managed = || blocks.span.attributes().kind() == MemoryKind::CudaManaged;
+        // Staging managed memory takes the compute engine too, and so may packing a layout.
+        if !self.is_staging() || blocks.count > 1 || is_managed() {
             return Ok(());
         }
         let copy = match node.members.len() {
-            _ if is_managed => Copy::Managed,
             _ if peer == node.me => Copy::Own,
             _ if !is_exported() => Copy::Bounced,
             2 => Copy::InPair,
@@ -160,15 +143,13 @@ enum Copy {
     AmongMany,
     /// Through device staging, with a turn at each end.
     Bounced,
-    /// The same, and staging it takes those turns too.
-    Managed,
 }
 
 /// A longer message takes more time over the bus than the turns that it would save.
 fn longest_staged(copy: Copy) -> usize {
     match copy {
         Copy::InPair => 8 << 10,
-        Copy::Own | Copy::AmongMany | Copy::Managed => 1 << 20,
+        Copy::Own | Copy::AmongMany => 1 << 20,
         Copy::Bounced => 4 << 20,
     }
 }
@@ -176,17 +157,6 @@ fn longest_staged(copy: Copy) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_run_of_sends_is_a_burst_once_it_is_long_and_from_its_start_if_the_last_was() {
-        let mut contention = Contention::default();
-        let in_burst = [6, 6, 64, 64, 6, 6].map(|sends| {
-            let count = (0..sends).filter(|_| contention.is_next_send_in_burst()).count();
-            (0..3).for_each(|_| contention.note_poll());
-            count
-        });
-        assert_eq!(in_burst, [0, 0, 56, 64, 6, 0]);
-    }
 
     #[test]
     fn work_keeps_off_the_gpu_only_after_a_wait_and_only_while_it_is_short() {
