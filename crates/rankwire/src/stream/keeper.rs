@@ -9,11 +9,11 @@
 
 use std::collections::VecDeque;
 use std::mem;
-use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, RwLock, Weak};
+use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError, Weak};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use gpu_mem::ExitHold;
+use gpu_mem::{ExitHold, FreePermit};
 
 use super::Stream;
 use super::passage::{Passage, Relay};
@@ -56,9 +56,6 @@ fn lists() -> MutexGuard<'static, Lists> {
     LISTS.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Read during a free, and written to add a stream call, so that the two never overlap.
-static FREEING: RwLock<()> = RwLock::new(());
-
 fn wake() {
     static KEEPER: LazyLock<Option<Thread>> = LazyLock::new(|| {
         let started = thread::Builder::new().name("rankwire-keep".into()).spawn(keep);
@@ -72,12 +69,13 @@ fn wake() {
 pub(super) fn watch(world: &Communicator, stream: &Stream, passage: &Arc<Passage>) {
     let rank = (Arc::downgrade(&world.membership), Arc::downgrade(&world.context.progress));
     let (passage, stream) = (Arc::clone(passage), stream.clone());
-    let _no_free = FREEING.write();
-    let mut lists = lists();
-    lists.watched.push_back(Watched { passage, stream, since: Instant::now(), rank });
-    if mem::take(&mut lists.is_parked) {
-        wake();
-    }
+    FreePermit::restrict(may_free, || {
+        let mut lists = lists();
+        lists.watched.push_back(Watched { passage, stream, since: Instant::now(), rank });
+        if mem::take(&mut lists.is_parked) {
+            wake();
+        }
+    });
 }
 
 /// Forgets the oldest calls, as far as their streams have passed, so that their relays are reused.
@@ -122,8 +120,7 @@ pub(crate) struct ThreadsConnected(());
 
 impl ThreadsConnected {
     pub fn new() -> Self {
-        let _no_free = FREEING.write();
-        lists().threads_connected += 1;
+        FreePermit::restrict(may_free, || lists().threads_connected += 1);
         Self(())
     }
 }
@@ -137,23 +134,24 @@ impl Drop for ThreadsConnected {
 
 /// Frees now if no stream call is under way, and otherwise as soon as none is.
 pub(crate) fn free_when_idle(free: impl FnOnce() + Send + 'static) {
-    let _freeing = FREEING.read();
-    if catch_up_on_frees() {
+    if let Some(_permit) = catch_up_on_frees() {
         return free();
     }
     lists().frees.push(Box::new(free));
     wake();
 }
 
-/// Makes the frees that were put off if this thread may free now, and says whether it may.
-fn catch_up_on_frees() -> bool {
+fn may_free() -> bool {
     let is_ours = || thread::current().name().is_some_and(|it| it.starts_with("rankwire"));
-    let may_free = forget_passed() && !(lists().threads_connected > 0 && is_ours());
-    if may_free {
-        let frees = mem::take(&mut lists().frees);
-        frees.into_iter().for_each(|free| free());
-    }
-    may_free
+    forget_passed() && !(lists().threads_connected > 0 && is_ours())
+}
+
+/// Makes the frees that were put off, if this thread may free now.
+fn catch_up_on_frees() -> Option<FreePermit> {
+    let permit = FreePermit::take()?;
+    let frees = mem::take(&mut lists().frees);
+    frees.into_iter().for_each(|free| free());
+    Some(permit)
 }
 
 /// Has the keeper try something until it says that it is done.
@@ -175,11 +173,9 @@ fn keep() {
     while let Some(hold) = ExitHold::take() {
         let mut chores = mem::take(&mut lists().chores);
         chores.retain_mut(|chore| !chore());
-        let freeing = FREEING.read();
-        if catch_up_on_frees() {
+        if let Some(_permit) = catch_up_on_frees() {
             gpu_mem::trim_relays();
         }
-        drop(freeing);
         look_after_slow_streams();
 
         let mut lists = lists();

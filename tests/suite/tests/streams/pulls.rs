@@ -12,6 +12,7 @@ use crate::{Check, named};
 
 pub const CHECKS: &[Check] = named![
     a_large_message_is_pulled_from_plain_and_pool_memory,
+    a_mapping_that_expires_behind_a_waiting_stream_blocks_no_call,
     a_pulled_message_may_be_shorter_or_longer_than_its_receive,
     an_exchange_in_a_group_is_pulled_both_ways,
     sends_before_receives_on_both_ranks_do_not_deadlock,
@@ -47,6 +48,20 @@ fn a_large_message_is_pulled_from_plain_and_pool_memory(world: &Communicator, gp
         });
         expect!(routes[1..] == [Route::Ipc; 3], "{buffer:?} went by {routes:?}");
     }
+}
+
+/// Unmapping waits for every stream, and meanwhile the driver takes no other work.
+fn a_mapping_that_expires_behind_a_waiting_stream_blocks_no_call(world: &Communicator, gpu: &Gpu) {
+    let stream = gpu.device().new_stream().unwrap();
+    let mut buffer = filled(gpu, &stream, LEN, 5 - world.rank() as u8);
+    pass(world, &stream, &mut buffer).unwrap();
+    let stall = Stall::new(world, &stream);
+    sleep(Duration::from_millis(800));
+    let on = world.on(&stream);
+    let call = if world.rank() == 0 { on.send(&buffer, 1, 0) } else { on.recv(&mut buffer, 0, 0) };
+    stall.end(world);
+    call.unwrap().wait().unwrap();
+    expect_all(&buffer, 5, "after an expiry");
 }
 
 fn a_pulled_message_may_be_shorter_or_longer_than_its_receive(world: &Communicator, gpu: &Gpu) {

@@ -12,7 +12,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use gpu_attr::{Attributes, MemoryKind};
-use gpu_mem::{Copies, Device, ExitHold, Handle, Mapping, Uuid};
+use gpu_mem::{Copies, Device, ExitHold, FreePermit, Handle, Mapping, Uuid};
 use rankwire_core::single_copy::Side;
 use rustc_hash::{FxHashMap, FxHashSet};
 use rustix::thread::futex;
@@ -26,6 +26,8 @@ use crate::{Config, lock};
 
 /// The most refused mappings remembered.
 const MOST_REFUSALS: usize = 4096;
+/// How soon the thread asks again for leave to unmap.
+const RETRY_PAUSE: Duration = Duration::from_millis(2);
 
 /// A peer's buffer in this process.
 pub enum Mapped {
@@ -343,8 +345,26 @@ fn carry_out(Order { key, theirs, export: (handle, fd), own }: Order, shared: &M
     cache.pending.remove(&key);
     match mapped {
         Ok(mapped) => cache.insert(key, &theirs, Arc::new(mapped), false),
+        // A mapping that has yet to go may be in its way, so it is not given up on.
+        Err(_) if cache.unmapping != 0 => {}
         Err(why) => cache.refuse(key, &theirs, &why),
     }
+}
+
+/// Unmaps what has been evicted, and says whether it could do so now.
+fn unmap_evicted(shared: &Mutex<Cache>, is_closing: bool) -> bool {
+    if lock(shared).evicted.is_empty() {
+        return true;
+    }
+    let _permit = match (!is_closing).then(FreePermit::take) {
+        Some(None) => return false,
+        permit => permit,
+    };
+    let evicted = std::mem::take(&mut lock(shared).evicted);
+    let count = evicted.len();
+    drop(evicted);
+    lock(shared).unmapping -= count;
+    true
 }
 
 fn keep_tidy(shared: &Mutex<Cache>, unmapping: &Unmapping) {
@@ -359,33 +379,38 @@ fn keep_tidy(shared: &Mutex<Cache>, unmapping: &Unmapping) {
             is_closing || is_recalled || has_expired
         });
         cache.trim();
-        let evicted = std::mem::take(&mut cache.evicted);
         let orders = std::mem::take(&mut cache.orders);
         drop(cache);
 
-        let count = evicted.len();
-        match ExitHold::take() {
+        let is_tidy = match ExitHold::take() {
             Some(_hold) => {
-                drop(evicted);
+                let is_tidy = unmap_evicted(shared, is_closing);
                 orders.into_iter().filter(|_| !is_closing).for_each(|it| carry_out(it, shared));
+                is_tidy
             }
-            None => std::mem::forget(evicted),
-        }
+            None => {
+                let mut cache = lock(shared);
+                cache.unmapping -= cache.evicted.drain(..).map(std::mem::forget).count();
+                true
+            }
+        };
 
-        let mut cache = lock(shared);
-        cache.unmapping -= count;
+        let cache = lock(shared);
         let holds_any =
             !(cache.entries.is_empty() && cache.pending.is_empty()) || cache.unmapping != 0;
         unmapping.holds_mappings.store(u32::from(holds_any && !is_closing), SeqCst);
         let may_expire = cache.entries.values().any(|entry| !entry.is_lasting);
         drop(cache);
-        let _ = unmapping.request.compare_exchange(request, 0, SeqCst, SeqCst);
+        if is_tidy {
+            let _ = unmapping.request.compare_exchange(request, 0, SeqCst, SeqCst);
+        }
         if is_closing {
             return;
         }
-        let pause = (idle / 4).clamp(Duration::from_millis(1), Duration::from_millis(100));
-        let pause = futex::Timespec { tv_sec: 0, tv_nsec: pause.subsec_nanos().into() };
-        let _ =
-            futex::wait(&unmapping.bell, futex::Flags::empty(), bell, may_expire.then_some(&pause));
+        let expiry = (idle / 4).clamp(Duration::from_millis(1), Duration::from_millis(100));
+        let pause = if is_tidy { may_expire.then_some(expiry) } else { Some(RETRY_PAUSE) };
+        let pause =
+            pause.map(|it| futex::Timespec { tv_sec: 0, tv_nsec: it.subsec_nanos().into() });
+        let _ = futex::wait(&unmapping.bell, futex::Flags::empty(), bell, pause.as_ref());
     }
 }
