@@ -9,7 +9,7 @@ use super::raw::{Place, RawWindow, Rule, Update, laid_out, update_by};
 use crate::collective::{Number, Op, Reducer};
 use crate::layout::Layout;
 use crate::request::Held;
-use crate::{Buffer, BufferMut, Error, RawBuffer, Request, Result};
+use crate::{Buffer, BufferMut, Error, Operation, RawBuffer, Request, Result};
 
 /// Where an operation starts in a window. `(rank, index)` converts to it.
 #[derive(Clone, Debug)]
@@ -68,6 +68,10 @@ fn plain<T>(rule: Rule) -> Update {
 fn combining<T: Number>(op: Op) -> Result<Update> {
     update_by(Reducer::<T>::from(op))
         .ok_or_else(|| Error::invalid(format!("{op:?} takes integers")))
+}
+
+fn old_value<T: Pod + Send, const N: usize>(request: Request<[T; N]>) -> Operation<T> {
+    Operation::new(request, |request| Ok(request.wait()?.0[N - 1]))
 }
 
 impl<'a, T: Pod> Epoch<'a, T> {
@@ -238,21 +242,65 @@ impl<'a, T: Pod> Epoch<'a, T> {
     where
         T: Number + Send,
     {
-        let (at, mut held) = (at.into(), Held::new([value; 2], true));
-        let (operand, mut old) = held.get().split_at_mut(1);
-        let started = combining::<T>(op).and_then(|update| {
+        self.start_fetch(combining::<T>(op), [value; 2], at.into())
+    }
+
+    /// Starts [`load`](Self::load).
+    pub fn iload(&self, at: impl Into<At>) -> Operation<T>
+    where
+        T: Send,
+    {
+        old_value(self.start_fetch(Ok(plain::<T>(Rule::Keep)), [T::zeroed()], at.into()))
+    }
+
+    /// Starts [`swap`](Self::swap).
+    pub fn iswap(&self, value: T, at: impl Into<At>) -> Operation<T>
+    where
+        T: Send,
+    {
+        old_value(self.start_fetch(Ok(plain::<T>(Rule::Replace)), [value; 2], at.into()))
+    }
+
+    /// Starts [`compare_and_swap`](Self::compare_and_swap).
+    pub fn icompare_and_swap(&self, expected: T, value: T, at: impl Into<At>) -> Operation<T>
+    where
+        T: Send,
+    {
+        let update = Ok(plain::<T>(Rule::CompareAndSwap));
+        old_value(self.start_fetch(update, [value, expected, value], at.into()))
+    }
+
+    /// The last of the `elements` gets the old value, and those before it are the operand.
+    fn start_fetch<const N: usize>(
+        &self,
+        update: Result<Update>,
+        elements: [T; N],
+        at: At,
+    ) -> Request<[T; N]>
+    where
+        T: Send,
+    {
+        let mut held = Held::new(elements, true);
+        let (operand, mut old) = held.get().split_at_mut(N - 1);
+        let started = update.and_then(|update| {
+            let place = at.place::<T>(size_of::<T>())?;
             // SAFETY: as in `iput`.
-            unsafe {
-                self.window.accumulate(
-                    update,
-                    operand,
-                    Some(&mut old),
-                    at.rank,
-                    &at.place::<T>(size_of::<T>())?,
-                )
-            }
+            unsafe { self.window.accumulate(update, operand, Some(&mut old), at.rank, &place) }
         });
         self.window.request_for(held, at.rank, started)
+    }
+
+    /// [`put_with_signal`](Self::put_with_signal) for a task. It gives the buffer back. If it is
+    /// dropped before its end, the put may be made without the signal.
+    pub async fn put_with_signal_async<B: Buffer<Element = T> + Send + 'static>(
+        &self,
+        from: B,
+        at: impl Into<At>,
+    ) -> Result<B> {
+        let at = at.into();
+        let rank = at.rank;
+        let (from, _) = self.iput(from, at).await?;
+        self.window.signal(rank).map(|()| from)
     }
 
     /// Returns once every operation so far has taken effect.
@@ -274,6 +322,15 @@ impl<'a, T: Pod> Epoch<'a, T> {
     /// Flushes, and ends the epoch.
     pub fn end(self) -> Result<()> {
         std::mem::ManuallyDrop::new(self).unlock()
+    }
+
+    /// [`end`](Self::end) for a task. If it is dropped before the epoch's operations have taken
+    /// effect, it blocks as dropping the epoch does.
+    pub async fn end_async(self) -> Result<()> {
+        let flushed = self.iflush().await;
+        let Self { window, rank, .. } = *std::mem::ManuallyDrop::new(self);
+        let unlocked = window.start_unlock(rank).await;
+        Ok(flushed.and(unlocked).map(drop)?)
     }
 }
 

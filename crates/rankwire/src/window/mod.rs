@@ -113,6 +113,30 @@ impl<B: BufferMut + Send + 'static> Window<B> {
         Ok(Local { window: self })
     }
 
+    /// [`lock`](Self::lock) for a task. End the epoch with [`end_async`](Epoch::end_async).
+    pub async fn lock_async(&mut self, rank: usize) -> Result<Epoch<'_, B::Element>> {
+        self.raw.retry(|raw| raw.try_lock(rank, Lock::Exclusive)).await?;
+        Ok(Epoch::new(&self.raw, Some(rank)))
+    }
+
+    /// [`lock_shared`](Self::lock_shared) for a task.
+    pub async fn lock_shared_async(&mut self, rank: usize) -> Result<Epoch<'_, B::Element>> {
+        self.raw.retry(|raw| raw.try_lock(rank, Lock::Shared)).await?;
+        Ok(Epoch::new(&self.raw, Some(rank)))
+    }
+
+    /// [`lock_all`](Self::lock_all) for a task.
+    pub async fn lock_all_async(&mut self) -> Result<Epoch<'_, B::Element>> {
+        self.raw.retry(RawWindow::try_lock_all).await?;
+        Ok(Epoch::new(&self.raw, None))
+    }
+
+    /// [`local`](Self::local) for a task.
+    pub async fn local_async(&mut self) -> Result<Local<'_, B>> {
+        self.raw.retry(|raw| raw.try_lock(raw.ranks().rank(), Lock::Exclusive)).await?;
+        Ok(Local { window: self })
+    }
+
     /// A request that ends once this rank has had `count` [signals](Epoch::put_with_signal) in all.
     pub fn signalled(&self, count: u64) -> Request<()> {
         self.raw.await_signals(count)

@@ -14,7 +14,7 @@ use crate::{in_tasks, on};
 /// Too long to arrive in one poll.
 const LONG: usize = 16 << 20;
 
-fn is_ready(future: std::pin::Pin<&mut impl Future>) -> bool {
+pub fn is_ready(future: std::pin::Pin<&mut impl Future>) -> bool {
     future.poll(&mut Context::from_waker(Waker::noop())).is_ready()
 }
 

@@ -3,6 +3,7 @@
 mod awaiting;
 mod datatypes;
 mod programs;
+mod window_tasks;
 
 use rankwire::{Communicator, Result};
 

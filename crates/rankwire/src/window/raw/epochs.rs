@@ -1,5 +1,6 @@
 //! Opens and closes the epochs in which a rank may use a window, and completes its operations.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicUsize, fence};
 use std::sync::{Mutex, MutexGuard, PoisonError};
@@ -33,6 +34,10 @@ const COMPLETED: u32 = tag::FREE + 1;
 const CALLS_PER_POLL: u32 = 64;
 
 type Notices = Vec<Request<[u8; 0]>>;
+
+/// Takes the lock of a rank's part, and says whether it did.
+trait Locker: Fn(&RawWindow, usize, &Part, Lock) -> Result<bool> {}
+impl<F: Fn(&RawWindow, usize, &Part, Lock) -> Result<bool>> Locker for F {}
 
 #[derive(Default)]
 pub(super) struct Epochs {
@@ -155,6 +160,16 @@ impl RawWindow {
     /// Opens an epoch at one rank. Without a kind of lock, the program promises that none conflicts.
     #[inline]
     pub fn lock(&self, rank: usize, kind: Option<Lock>) -> Result<()> {
+        self.open(rank, kind, Self::take_lock).map(drop)
+    }
+
+    /// As [`Self::lock`], unless that would wait for another rank's epoch. Says whether it did.
+    pub(in crate::window) fn try_lock(&self, rank: usize, kind: Lock) -> Result<bool> {
+        self.open(rank, Some(kind), Self::take_free_lock)
+    }
+
+    #[inline(always)]
+    fn open(&self, rank: usize, kind: Option<Lock>, take: impl Locker) -> Result<bool> {
         let part = self.part(rank)?;
         self.epochs.leave_fence()?;
         if part.access.load(Relaxed) != access::NONE {
@@ -164,19 +179,29 @@ impl RawWindow {
         if self.sends_messages && kind.is_some() && self.epochs.locks.load(Relaxed) > 0 {
             self.flush(None)?;
         }
-        kind.map_or(Ok(()), |kind| self.take_lock(rank, part, kind))?;
+        if !kind.map_or(Ok(true), |kind| take(self, rank, part, kind))? {
+            return Ok(false);
+        }
         let access = kind.map_or(access::UNCHECKED, |it| {
             if it == Lock::Shared { access::SHARED } else { access::EXCLUSIVE }
         });
         part.access.store(access, Relaxed);
         self.epochs.locks.fetch_add(1, Relaxed);
-        Ok(())
+        Ok(true)
+    }
+
+    fn take_free_lock(&self, rank: usize, part: &Part, kind: Lock) -> Result<bool> {
+        match &part.mapped {
+            Some(mapped) => Ok(mapped.control.try_lock(kind)),
+            None if rank == self.ranks.rank() => Ok(self.own.control.try_lock(kind)),
+            None => self.take_lock(rank, part, kind),
+        }
     }
 
     #[inline]
-    fn take_lock(&self, rank: usize, part: &Part, kind: Lock) -> Result<()> {
+    fn take_lock(&self, rank: usize, part: &Part, kind: Lock) -> Result<bool> {
         let context = &self.ranks.context;
-        match &part.mapped {
+        let taken = match &part.mapped {
             Some(mapped) if mapped.control.try_lock(kind) => Ok(()),
             Some(mapped) => self.enter().wait_for(
                 || Some(Purpose::Collective("the lock of a window", context.id)),
@@ -198,7 +223,8 @@ impl RawWindow {
                     self.complete(own, |origin, engine, peer| origin.flush(engine, peer, None))
                 })
             }
-        }
+        };
+        taken.map(|()| true)
     }
 
     /// Completes the operations at a rank, and closes the epoch that [`Self::lock`] opened.
@@ -228,18 +254,31 @@ impl RawWindow {
 
     /// Opens an epoch at every rank, with shared locks unless the program promises to need none.
     pub fn lock_all(&self, takes_locks: bool) -> Result<()> {
+        self.open_all(takes_locks, Self::take_lock).map(drop)
+    }
+
+    /// As [`Self::try_lock`], for [`Self::lock_all`].
+    pub(in crate::window) fn try_lock_all(&self) -> Result<bool> {
+        self.open_all(true, Self::take_free_lock)
+    }
+
+    fn open_all(&self, takes_locks: bool, take: impl Locker) -> Result<bool> {
         self.epochs.check_no_locks().and_then(|()| self.epochs.leave_fence())?;
         self.epochs
             .everywhere
             .store(if takes_locks { access::SHARED } else { access::UNCHECKED }, Relaxed);
         for (rank, part) in self.parts.iter().enumerate().filter(|_| takes_locks) {
             if part.mapped.is_some() || rank == self.ranks.rank() {
-                // A call that fails leaves no epoch open.
-                self.take_lock(rank, part, Lock::Shared).inspect_err(|_| _ = self.unlock_all())?;
+                let taken = take(self, rank, part, Lock::Shared);
+                if !matches!(taken, Ok(true)) {
+                    // A call that fails leaves no epoch open.
+                    let _ = self.unlock_all();
+                    return taken;
+                }
                 part.access.store(access::SHARED, Relaxed);
             }
         }
-        Ok(())
+        Ok(true)
     }
 
     /// Completes all operations, and closes the epoch that [`Self::lock_all`] opened.
@@ -247,8 +286,27 @@ impl RawWindow {
         if !self.epochs.is_all_locked() {
             return Err(wrong_epoch("the ranks are not all locked"));
         }
+        let flushed = self.release(0..self.parts.len()).and(self.flush(None));
+        self.epochs.everywhere.store(access::NONE, Relaxed);
+        flushed
+    }
+
+    /// Closes the locked epoch at a rank, or at all, and gives a request for the targets' answers.
+    /// It blocks only for operations whose buffers are still in use.
+    pub(in crate::window) fn start_unlock(&self, rank: Option<usize>) -> Request<()> {
+        let released = self.release(rank.map_or(0..self.parts.len(), |rank| rank..rank + 1));
+        let answers = self.start_flush(None);
+        match rank {
+            Some(_) => _ = self.epochs.locks.fetch_sub(1, Relaxed),
+            None => self.epochs.everywhere.store(access::NONE, Relaxed),
+        }
+        released.map_or_else(|error| Request::failed(Held::new((), false), error), |()| answers)
+    }
+
+    /// Gives up the locks that this rank holds among some ranks. A flush must follow.
+    fn release(&self, ranks: Range<usize>) -> Result<()> {
         let (members, mut arrived) = (&self.ranks.context.members, Ok(()));
-        for (rank, part) in self.parts.iter().enumerate() {
+        for (rank, part) in ranks.clone().zip(&self.parts[ranks]) {
             match (&part.mapped, lock_of(part.access.load(Relaxed))) {
                 (_, None) => continue,
                 (Some(mapped), Some(kind)) => mapped.control.unlock(kind),
@@ -260,9 +318,7 @@ impl RawWindow {
             }
             part.access.store(access::NONE, Relaxed);
         }
-        let flushed = arrived.and(self.flush(None));
-        self.epochs.everywhere.store(access::NONE, Relaxed);
-        flushed
+        arrived
     }
 
     #[inline(always)]

@@ -9,6 +9,7 @@ mod setup;
 
 use std::sync::atomic::{AtomicU8, AtomicU32};
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
 use qcell::QCell;
 use rankwire_core::rma::{Failure, Origin, Ticket};
@@ -28,6 +29,9 @@ use crate::p2p::error_of;
 use crate::progress::{Activity, Entered, Step, Worker};
 use crate::request::Held;
 use crate::{Communicator, Error, ErrorKind, Request, Result, Status};
+
+/// How long a task sleeps between two tries for a lock.
+const LOCK_PAUSE: Duration = Duration::from_micros(50);
 
 /// A peer's host memory, which this rank's CPU reads and writes itself.
 struct Mapped {
@@ -125,6 +129,15 @@ impl RawWindow {
         Request::start(Held::new((), false), &self.ranks.context, work)
     }
 
+    /// Tries to take a lock until it has it. Nothing is held between tries, so it may be dropped.
+    pub(super) async fn retry(&self, try_lock: impl Fn(&Self) -> Result<bool>) -> Result<()> {
+        while !try_lock(self)? {
+            let pause = Pause { id: self.ranks.context.id, end: Instant::now() + LOCK_PAUSE };
+            Request::start(Held::new((), false), &self.ranks.context, Box::new(pause)).await?;
+        }
+        Ok(())
+    }
+
     #[inline(always)]
     fn enter(&self) -> Entered<'_> {
         self.ranks.context.progress.enter()
@@ -213,6 +226,22 @@ impl Activity for Tickets {
             outcome(&self.context, origin, &self.tickets)
                 .map(|()| Status::blank(self.context.rank)),
         )
+    }
+}
+
+/// Ends at a time, unless a lock's holder may have died.
+struct Pause {
+    id: u32,
+    end: Instant,
+}
+
+impl Activity for Pause {
+    fn advance(&mut self, worker: &mut Worker) -> Step<Result<Status>> {
+        match hindrance(worker, self.id) {
+            Some(error) => Step::Done(Err(error)),
+            None if Instant::now() >= self.end => Step::Done(Ok(Status::blank(0))),
+            None => Step::Polling,
+        }
     }
 }
 

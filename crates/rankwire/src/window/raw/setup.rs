@@ -170,6 +170,8 @@ impl RawWindow {
     /// Waits until no rank uses the window any more. Only after a success is its memory free.
     pub fn free(&self) -> Result<()> {
         self.epochs.check_closed()?;
+        // An unlock that nobody has waited for needs its target's server. Its error is nobody's.
+        let _ = self.complete(None, Origin::flush_local);
         self.for_kernels.get().into_iter().for_each(|it| it.flush(&self.ranks));
         // Not a barrier, which a rank that is still in a fence would take for its own.
         self.ranks.meet_in("the freeing of a window")?;
