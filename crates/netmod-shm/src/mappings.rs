@@ -14,13 +14,22 @@ use crate::shared_buffer::{self, Locator};
 
 /// The most shared buffers of peers that stay mapped. A mapping holds no memory of its own.
 const KEPT: usize = 512;
+/// A copy fills the page tables for this much at a time, which costs an eighth of its page faults.
+const BLOCK: usize = 1 << 20;
+
+struct Mapping {
+    region: Arc<Region>,
+    last_use: u64,
+    /// By block: whether its pages are in this process's page tables.
+    is_populated: Vec<bool>,
+}
 
 pub struct Mappings {
     locator: Locator,
     /// By member: whether it has been sent this process's arena.
     has_arena: Vec<bool>,
-    /// By member and arena offset, each with the time of its last use.
-    regions: FxHashMap<(usize, u64), (Arc<Region>, u64)>,
+    /// By member and arena offset.
+    regions: FxHashMap<(usize, u64), Mapping>,
     uses: u64,
 }
 
@@ -57,19 +66,50 @@ impl Mappings {
         if node.shares_process(owner) {
             return Some((memory.address, None));
         }
+        let mapping = self.map(node, owner, memory)?;
+        Some((mapping.address_of(memory), Some(&mapping.region)))
+    }
+
+    /// The same address, for a range that is about to be copied.
+    pub fn attach_for_copy(
+        &mut self,
+        node: &mut Node,
+        owner: usize,
+        memory: &Mappable,
+    ) -> Option<usize> {
+        if node.shares_process(owner) {
+            return Some(memory.address);
+        }
+        let (mapping, start) = (self.map(node, owner, memory)?, memory.address - memory.base);
+        let address = mapping.address_of(memory);
+        for block in start / BLOCK..(start + memory.len).div_ceil(BLOCK) {
+            if !std::mem::replace(&mut mapping.is_populated[block], true) {
+                mapping.region.populate(block * BLOCK, BLOCK.min(memory.size - block * BLOCK));
+            }
+        }
+        Some(address)
+    }
+
+    fn map(&mut self, node: &mut Node, owner: usize, memory: &Mappable) -> Option<&mut Mapping> {
         let key = (owner, memory.key);
         if !self.regions.contains_key(&key) {
             if self.regions.len() >= KEPT {
                 let recent = self.uses - KEPT as u64 / 2;
-                self.regions.retain(|_, (_, used)| *used > recent);
+                self.regions.retain(|_, it| it.last_use > recent);
             }
-            let region = Region::map(node.arena(owner)?, memory.key, memory.size).ok()?;
-            self.regions.insert(key, (Arc::new(region), 0));
+            let region = Arc::new(Region::map(node.arena(owner)?, memory.key, memory.size).ok()?);
+            let is_populated = vec![false; memory.size.div_ceil(BLOCK)];
+            self.regions.insert(key, Mapping { region, last_use: 0, is_populated });
         }
         self.uses += 1;
-        let (region, used) = self.regions.get_mut(&key)?;
-        *used = self.uses;
-        let start = region.at(memory.address - memory.base, memory.len);
-        Some((start.as_ptr().expose_provenance(), Some(region)))
+        let mapping = self.regions.get_mut(&key)?;
+        mapping.last_use = self.uses;
+        Some(mapping)
+    }
+}
+
+impl Mapping {
+    fn address_of(&self, memory: &Mappable) -> usize {
+        self.region.at(memory.address - memory.base, memory.len).as_ptr().expose_provenance()
     }
 }

@@ -91,6 +91,14 @@ impl Region {
         !matches!(advised, Err(Errno::NOMEM | Errno::FAULT))
     }
 
+    /// As [`Self::prefault`], for pages that exist. The kernel maps those many at a time, and
+    /// writable although the advice names reading.
+    pub fn populate(&self, offset: usize, len: usize) {
+        let start = self.at(offset, len).as_ptr().cast();
+        // SAFETY: as in `prefault`.
+        let _ = unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateRead) };
+    }
+
     /// The address of the first byte, with its provenance exposed.
     pub fn address(&self) -> usize {
         self.start.as_ptr().expose_provenance()

@@ -1,5 +1,6 @@
 //! Copies between a host buffer and a peer's: through a mapping, or by the kernel.
 
+use std::ops::Range;
 use std::ptr::with_exposed_provenance_mut;
 
 use gpu_attr::Attributes;
@@ -55,16 +56,16 @@ impl Host {
     pub fn copy(&mut self, node: &mut Node, copy: CpuCopy<'_, Attributes>) -> Result<(), Why> {
         let CpuCopy { end, own: span, peer, theirs, offset, in_hand } = copy;
         let (own, len) = (span.address(), span.len());
-        if let Some(near) = self.reach(node, peer, theirs) {
+        if let Some(near) = self.reach(node, peer, theirs, offset..offset + len) {
             let (to, from) = match end {
-                End::Sender => (near + offset, own),
-                End::Receiver => (own, near + offset),
+                End::Sender => (near, own),
+                End::Receiver => (own, near),
             };
             let (to, from) =
                 (with_exposed_provenance_mut::<u8>(to), with_exposed_provenance_mut(from));
             // SAFETY: both spans are host memory, lent until the verdict, which our claim holds off.
             unsafe {
-                if in_hand >= STREAM_FROM && near.abs_diff(own - offset) >= theirs.len {
+                if in_hand >= STREAM_FROM && near.abs_diff(own) >= theirs.len {
                     streaming::stream(from, to, len);
                 } else {
                     copy_bytes(from, to, len);
@@ -117,11 +118,18 @@ impl Host {
         }
     }
 
-    /// The address of a peer's buffer in this process, if it can have one.
-    fn reach(&mut self, node: &mut Node, peer: usize, theirs: &Side) -> Option<usize> {
-        let &Side { address, len, base, size, key, .. } = theirs;
+    /// The address of a part of a peer's buffer in this process, if it can have one.
+    fn reach(
+        &mut self,
+        node: &mut Node,
+        peer: usize,
+        theirs: &Side,
+        part: Range<usize>,
+    ) -> Option<usize> {
+        let &Side { address, base, size, key, .. } = theirs;
         (theirs.is(Side::SHARED) || node.shares_process(peer)).then_some(())?;
-        Some(self.mappings.attach(node, peer, &Mappable { address, len, base, size, key })?.0)
+        let part = Mappable { address: address + part.start, len: part.len(), base, size, key };
+        self.mappings.attach_for_copy(node, peer, &part)
     }
 }
 

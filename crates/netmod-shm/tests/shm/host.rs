@@ -32,6 +32,10 @@ pub fn cases() -> Vec<Case> {
         a_freed_shared_buffer_holds_no_memory_though_a_peer_mapped_it,
     ];
     let alone = cases![1; a_rank_can_offer_to_itself, absurd_shared_buffers_are_errors];
+    let populating = cases![2; a_first_copy_into_a_peers_buffer_does_not_fault_on_each_page];
+    let populating =
+        populating.into_iter().map(|it| Case { is_skipped: !kernel_populates(), ..it });
+    let processes = processes.into_iter().chain(populating);
     let is_skipped = !kernel_allows_copies();
     let across = anywhere.iter().cloned().chain(needs_kernel).map(|it| Case { is_skipped, ..it });
     across.chain(anywhere.clone().map(Case::threads)).chain(processes).chain(alone).collect()
@@ -44,6 +48,20 @@ fn kernel_allows_copies() -> bool {
     // SAFETY: no range is given.
     let status = unsafe { libc::process_vm_readv(libc::getpid(), nothing, 0, nothing, 0, 0) };
     status == 0 && !yama.starts_with(['2', '3'])
+}
+
+fn kernel_populates() -> bool {
+    // SAFETY: no range is given.
+    unsafe { libc::madvise(std::ptr::null_mut(), 0, libc::MADV_POPULATE_READ) == 0 }
+}
+
+fn page_faults() -> usize {
+    // SAFETY: all zeros is a value of this plain struct, which the call fills.
+    unsafe {
+        let mut usage = std::mem::zeroed();
+        assert_eq!(libc::getrusage(libc::RUSAGE_THREAD, &mut usage), 0);
+        usage.ru_minflt as usize
+    }
 }
 
 fn filter_copies(action: u32) {
@@ -244,6 +262,19 @@ fn shared_buffers_need_no_system_call(rank: &mut Rank) {
     // More buffers than a rank keeps mapped.
     let many: Vec<_> = (1..=700).map(|len| shared(buffer(rank, 0, len))).collect();
     transfer_and_check(rank, 0, &many);
+}
+
+fn a_first_copy_into_a_peers_buffer_does_not_fault_on_each_page(rank: &mut Rank) {
+    rank.connect(&Config::default());
+    let (span, before) = (shared(buffer(rank, 0, LONG)), page_faults());
+    rank.start(0, &[span]);
+    // The receiver does not poll, so the sender copies it all.
+    let early = (rank.rank == 0).then(|| (rank.verdict(0), page_faults() - before));
+    rank.barrier();
+    let (verdict, faults) = early.unwrap_or_else(|| (rank.verdict(0), 0));
+    assert_eq!(verdict, Ok(Route::Cooperative));
+    assert!(faults < LONG / 4096 / 2, "{faults} page faults");
+    check(&span);
 }
 
 /// The bytes that back this process's and its peers' shared buffers.

@@ -16,10 +16,10 @@ use crate::{Envelope, Pattern};
 
 /// Patterns come in four shapes: bit 0 is set for any source, bit 1 for any tag.
 const SHAPES: usize = 4;
+const ANY_SOURCE_AND_TAG: usize = 3;
 
 /// A queue of up to this length is searched in order, which costs less than indexing it.
 const SHORT_QUEUE: usize = 16;
-const ANY_SOURCE_AND_TAG: usize = 3;
 
 fn shape_of(pattern: Pattern) -> usize {
     usize::from(pattern.source.is_none()) | usize::from(pattern.tag.is_none()) << 1
