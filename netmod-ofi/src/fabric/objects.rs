@@ -3,6 +3,7 @@
 use std::ffi::c_int;
 use std::hash::{BuildHasher, RandomState};
 use std::ptr::{null_mut, with_exposed_provenance_mut};
+use std::time::{Duration, Instant};
 
 use ofi_sys::*;
 use rankwire_core::{Fault, Sleep};
@@ -13,6 +14,9 @@ use super::{Descriptor, Info, Offering, call};
 
 /// Empties rxm's own queue of 4,096 receives, of which each read handles 32.
 const READS_BEFORE_CLOSING: usize = 128;
+/// Lets what is on the wire arrive first. rxm handles a request for a rendezvous that arrives during
+/// the close on a connection that it has just freed.
+const TIME_BEFORE_CLOSING: Duration = Duration::from_millis(20);
 
 /// One enabled endpoint with its queue, address vector and regions.
 pub(crate) struct Fabric {
@@ -292,7 +296,10 @@ impl Fabric {
 impl Drop for Fabric {
     fn drop(&mut self) {
         if self.is_enabled && self.offering.is_rxm_over_verbs() {
-            (0..READS_BEFORE_CLOSING).for_each(|_| drop(self.read(&mut Vec::new())));
+            let end = Instant::now() + TIME_BEFORE_CLOSING;
+            let reads =
+                (0..).take_while(|&done| done < READS_BEFORE_CLOSING || Instant::now() < end);
+            reads.for_each(|_| drop(self.read(&mut Vec::new())));
         }
         // SAFETY: each object is null or open, and is closed after those that depend on it.
         unsafe {
