@@ -56,6 +56,18 @@ impl Fragments {
         self.pending.is_empty()
     }
 
+    /// Gives the pending fragments some time to end, and reports none. Only closing may follow.
+    pub fn wait_out(&self, link: &mut Link) {
+        let (mut left, end) = (self.pending.len(), Instant::now() + PATIENCE_AFTER_LOSS);
+        while left > 0 && Instant::now() < end {
+            let mut ended = Vec::new();
+            let failed = link.fabric.read(&mut ended).err().and_then(|it| it.operation);
+            let operations = ended.iter().map(|it| it.operation).chain(failed);
+            left =
+                left.saturating_sub(operations.filter(|&it| it >= Self::FIRST_OPERATION).count());
+        }
+    }
+
     /// Whether a receive awaits a retry, which no descriptor announces.
     pub fn was_receive_refused(&self) -> bool {
         self.was_receive_refused

@@ -185,6 +185,16 @@ impl OfiTransport {
     }
 }
 
+impl Drop for OfiTransport {
+    fn drop(&mut self) {
+        // If a rendezvous ends during the close, rxm answers on a connection that it has just freed.
+        if !self.fragments.is_empty() && self.link.fabric.offering.is_rxm_over_verbs() {
+            let _entered = self.registry.enter();
+            self.fragments.wait_out(&mut self.link);
+        }
+    }
+}
+
 impl Transport<Attributes> for OfiTransport {
     fn limits(&self) -> Limits {
         self.limits
