@@ -159,8 +159,9 @@ fn die_inside_a_write(rank: &mut Rank, len: usize) -> ! {
         let start = libc::mmap(std::ptr::null_mut(), len, access, flags, -1, 0);
         std::slice::from_raw_parts(start.cast(), len)
     };
-    let posted = rank.shm().send_packet(0, &[], payload);
-    panic!("the packet was not read: {posted:?}");
+    // Other senders may have filled the ring, so this waits for room.
+    rank.send(0, payload);
+    panic!("the packet was taken without being read");
 }
 
 fn deaths_inside_writes_to_the_common_ring_cost_only_their_records(rank: &mut Rank) {
