@@ -21,6 +21,8 @@ impl Communicator {
     /// # Ok(()) }
     /// ```
     ///
+    /// To await a call that only some ranks make, offload it from [`alone`](Self::alone).
+    ///
     /// The thread keeps the rank in the job. If you drop the operation, end the program with
     /// [`finalize`](Self::finalize), which waits for it.
     pub fn offload<T: Send + 'static>(

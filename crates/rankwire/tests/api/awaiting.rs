@@ -71,6 +71,38 @@ fn no_awaited_call_blocks_its_executor() {
 }
 
 #[test]
+fn calls_that_only_some_ranks_make_are_offloaded_from_a_rank_alone() {
+    in_tasks(3, async |world| {
+        if world.rank() == 2 {
+            return Ok(());
+        }
+        let alone = world.alone()?;
+        let among = async || {
+            let (world, pair) = (world.clone(), world.group().include([0, 1])?);
+            alone.offload(move |_| world.create_among(&pair, 0)).await
+        };
+        let pair = with_late_peer(&world, among).await?.expect("a member");
+        assert_eq!(pair.iallgather_value(&world.rank()).await?, [0, 1]);
+
+        let round = async || {
+            let pair = pair.clone();
+            let run = move |_: &Communicator| {
+                let mut data = [pair.rank() as u32 + 7; 2];
+                if pair.rank() == 0 {
+                    pair.partitioned_recv(1, 1, 0)?.run(&mut data, |_| ())?;
+                } else {
+                    pair.partitioned_send(1, 2, 0, 0)?.run(|round| round.ready(0, &data))??;
+                }
+                Ok(data)
+            };
+            alone.offload(run).await
+        };
+        assert_eq!(with_late_peer(&world, round).await?, [8, 8]);
+        Ok(())
+    });
+}
+
+#[test]
 fn futures_can_be_spawned_on_other_threads() {
     in_tasks(1, async |world| {
         let sent = tokio::spawn(world.isend_vec(&[true], 0, 0));
