@@ -84,7 +84,8 @@ impl Mappings {
         let address = mapping.address_of(memory);
         for block in start / BLOCK..(start + memory.len).div_ceil(BLOCK) {
             if !std::mem::replace(&mut mapping.is_populated[block], true) {
-                mapping.region.populate(block * BLOCK, BLOCK.min(memory.size - block * BLOCK));
+                let offset = block * BLOCK;
+                mapping.region.prefault_existing(offset, BLOCK.min(memory.size - offset));
             }
         }
         Some(address)

@@ -81,22 +81,24 @@ impl Region {
         Ok(())
     }
 
-    /// Fills the page tables of a page-aligned range in one call, where the kernel can. False if
-    /// there is no memory for it.
+    /// Fills the page tables of a range in one call, where the kernel can. False if there is no
+    /// memory for it.
     pub fn prefault(&self, offset: usize, len: usize) -> bool {
-        let (offset, len) = from_page_start(offset, len, rustix::param::page_size());
-        let start = self.at(offset, len).as_ptr().cast();
-        // SAFETY: the range is ours, and this advice changes no byte.
-        let advised = unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateWrite) };
-        !matches!(advised, Err(Errno::NOMEM | Errno::FAULT))
+        self.populate(offset, len, Advice::LinuxPopulateWrite)
     }
 
     /// As [`Self::prefault`], for pages that exist. The kernel maps those many at a time, and
     /// writable although the advice names reading.
-    pub fn populate(&self, offset: usize, len: usize) {
+    pub fn prefault_existing(&self, offset: usize, len: usize) {
+        self.populate(offset, len, Advice::LinuxPopulateRead);
+    }
+
+    fn populate(&self, offset: usize, len: usize, advice: Advice) -> bool {
+        let (offset, len) = from_page_start(offset, len, rustix::param::page_size());
         let start = self.at(offset, len).as_ptr().cast();
-        // SAFETY: as in `prefault`.
-        let _ = unsafe { rustix::mm::madvise(start, len, Advice::LinuxPopulateRead) };
+        // SAFETY: the range is ours, and neither advice to populate changes a byte.
+        let advised = unsafe { rustix::mm::madvise(start, len, advice) };
+        !matches!(advised, Err(Errno::NOMEM | Errno::FAULT))
     }
 
     /// The address of the first byte, with its provenance exposed.
