@@ -35,9 +35,12 @@ const CALLS_PER_POLL: u32 = 64;
 
 type Notices = Vec<Request<[u8; 0]>>;
 
-/// Takes the lock of a rank's part, and says whether it did.
-trait Locker: Fn(&RawWindow, usize, &Part, Lock) -> Result<bool> {}
-impl<F: Fn(&RawWindow, usize, &Part, Lock) -> Result<bool>> Locker for F {}
+/// What a call does about a lock that another rank holds.
+#[derive(Clone, Copy)]
+enum IfHeld {
+    Wait,
+    GiveUp,
+}
 
 #[derive(Default)]
 pub(super) struct Epochs {
@@ -160,16 +163,16 @@ impl RawWindow {
     /// Opens an epoch at one rank. Without a kind of lock, the program promises that none conflicts.
     #[inline]
     pub fn lock(&self, rank: usize, kind: Option<Lock>) -> Result<()> {
-        self.open(rank, kind, Self::take_lock).map(drop)
+        self.open(rank, kind, IfHeld::Wait).map(drop)
     }
 
     /// As [`Self::lock`], unless that would wait for another rank's epoch. Says whether it did.
     pub(in crate::window) fn try_lock(&self, rank: usize, kind: Lock) -> Result<bool> {
-        self.open(rank, Some(kind), Self::take_free_lock)
+        self.open(rank, Some(kind), IfHeld::GiveUp)
     }
 
     #[inline(always)]
-    fn open(&self, rank: usize, kind: Option<Lock>, take: impl Locker) -> Result<bool> {
+    fn open(&self, rank: usize, kind: Option<Lock>, if_held: IfHeld) -> Result<bool> {
         let part = self.part(rank)?;
         self.epochs.leave_fence()?;
         if part.access.load(Relaxed) != access::NONE {
@@ -179,7 +182,7 @@ impl RawWindow {
         if self.sends_messages && kind.is_some() && self.epochs.locks.load(Relaxed) > 0 {
             self.flush(None)?;
         }
-        if !kind.map_or(Ok(true), |kind| take(self, rank, part, kind))? {
+        if !kind.map_or(Ok(true), |kind| self.take_lock(rank, part, kind, if_held))? {
             return Ok(false);
         }
         let access = kind.map_or(access::UNCHECKED, |it| {
@@ -190,41 +193,35 @@ impl RawWindow {
         Ok(true)
     }
 
-    fn take_free_lock(&self, rank: usize, part: &Part, kind: Lock) -> Result<bool> {
-        match &part.mapped {
-            Some(mapped) => Ok(mapped.control.try_lock(kind)),
-            None if rank == self.ranks.rank() => Ok(self.own.control.try_lock(kind)),
-            None => self.take_lock(rank, part, kind),
-        }
-    }
-
+    /// Takes the lock of a rank's part, or asks for it by message. Says whether it did.
     #[inline]
-    fn take_lock(&self, rank: usize, part: &Part, kind: Lock) -> Result<bool> {
+    fn take_lock(&self, rank: usize, part: &Part, kind: Lock, if_held: IfHeld) -> Result<bool> {
         let context = &self.ranks.context;
-        let taken = match &part.mapped {
-            Some(mapped) if mapped.control.try_lock(kind) => Ok(()),
-            Some(mapped) => self.enter().wait_for(
+        let is_own = rank == context.rank;
+        match (&part.mapped, if_held) {
+            (Some(mapped), _) if mapped.control.try_lock(kind) => Ok(true),
+            (Some(_), IfHeld::GiveUp) => Ok(false),
+            (Some(mapped), IfHeld::Wait) => self.enter().wait_for(
                 || Some(Purpose::Collective("the lock of a window", context.id)),
                 |state| match hindrance(&state.worker, context.id) {
-                    _ if mapped.control.try_lock(kind) => Step::Done(Ok(())),
+                    _ if mapped.control.try_lock(kind) => Step::Done(Ok(true)),
                     Some(error) => Step::Done(Err(error)),
                     None => Step::Polling,
                 },
             ),
-            None => {
-                self.enter()
-                    .worker
-                    .cells
-                    .rw(&self.origin)
-                    .lock(context.members.in_job(rank)?, kind);
+            (None, IfHeld::GiveUp) if is_own => Ok(self.own.control.try_lock(kind)),
+            (None, _) => {
+                let peer = context.members.in_job(rank)?;
+                self.enter().worker.cells.rw(&self.origin).lock(peer, kind);
                 // A rank may touch its own memory as soon as it has the lock.
-                let own = (rank == context.rank).then_some(rank);
-                own.map_or(Ok(()), |_| {
-                    self.complete(own, |origin, engine, peer| origin.flush(engine, peer, None))
-                })
+                if is_own {
+                    self.complete(Some(rank), |origin, engine, peer| {
+                        origin.flush(engine, peer, None)
+                    })?;
+                }
+                Ok(true)
             }
-        };
-        taken.map(|()| true)
+        }
     }
 
     /// Completes the operations at a rank, and closes the epoch that [`Self::lock`] opened.
@@ -254,22 +251,22 @@ impl RawWindow {
 
     /// Opens an epoch at every rank, with shared locks unless the program promises to need none.
     pub fn lock_all(&self, takes_locks: bool) -> Result<()> {
-        self.open_all(takes_locks, Self::take_lock).map(drop)
+        self.open_all(takes_locks, IfHeld::Wait).map(drop)
     }
 
     /// As [`Self::try_lock`], for [`Self::lock_all`].
     pub(in crate::window) fn try_lock_all(&self) -> Result<bool> {
-        self.open_all(true, Self::take_free_lock)
+        self.open_all(true, IfHeld::GiveUp)
     }
 
-    fn open_all(&self, takes_locks: bool, take: impl Locker) -> Result<bool> {
+    fn open_all(&self, takes_locks: bool, if_held: IfHeld) -> Result<bool> {
         self.epochs.check_no_locks().and_then(|()| self.epochs.leave_fence())?;
         self.epochs
             .everywhere
             .store(if takes_locks { access::SHARED } else { access::UNCHECKED }, Relaxed);
         for (rank, part) in self.parts.iter().enumerate().filter(|_| takes_locks) {
             if part.mapped.is_some() || rank == self.ranks.rank() {
-                let taken = take(self, rank, part, Lock::Shared);
+                let taken = self.take_lock(rank, part, Lock::Shared, if_held);
                 if !matches!(taken, Ok(true)) {
                     // A call that fails leaves no epoch open.
                     let _ = self.unlock_all();
