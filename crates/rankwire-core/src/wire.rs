@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use crate::{LANE_BITS, MAX_HEAD};
 
 /// Changes with every change to the frames; ranks compare it at start-up.
-pub const WIRE_VERSION: u32 = 5;
+pub const WIRE_VERSION: u32 = 6;
 
 /// What a frame is, and so what follows its [`Header`].
 pub(crate) mod kind {
@@ -55,6 +55,8 @@ pub(crate) mod flag {
     pub const TAKEN: u8 = 1;
     /// Notice: the next such frame continues it.
     pub const MORE: u8 = 1;
+    /// Goodbye: a receive that was freed may yet match a message of the peer's.
+    pub const STILL_RECEIVES: u8 = 1;
     /// All that an RTS may carry.
     pub const OF_RTS: u8 = GATED | PAID | UNPAID | ASKS;
     /// Never sent: the receiver notes that a matched probe has taken an RTS.

@@ -8,7 +8,7 @@ use rankwire_core::{Fault, Fragment};
 
 use crate::Setup;
 use crate::memory::{Buffer, Memory, RegionId, Span};
-use crate::model::LOST;
+use crate::model::{LOST, kind_of};
 use crate::node::Table;
 use crate::setup::pick;
 
@@ -178,7 +178,7 @@ impl Fabric {
         for event in &events {
             match event {
                 Event::Packet(peer, packet) => {
-                    self.arrivals.extend(packet.first().map(|&kind| (*peer, kind)))
+                    self.arrivals.extend(kind_of(packet).map(|kind| (*peer, kind)))
                 }
                 Event::Fragment(fragment, _) => self.check_fragment(rank, link, fragment, false),
                 Event::Lost(peer) => self.arrivals.push((*peer, LOST)),

@@ -157,7 +157,7 @@ impl Job {
         let mode = SendMode { gated: wish.gated, ..mode };
         let post = self.add_post(rank, wish, Some((to, mode)));
         let Rank { engine, model, .. } = &mut self.ranks[rank];
-        let is_barred = model.is_closing || model.finalized.contains(&to.peer);
+        let is_barred = !model.may_send_to(to.peer);
         let buffer = self.posts[post].buffer.buffer();
         let id = match engine.send(to, &buffer, mode) {
             Started::Sent(route) => engine.record_sent(to, buffer.len(), route),
@@ -280,8 +280,15 @@ impl Job {
 
     /// Starts to finalize a rank.
     pub fn close(&mut self, rank: usize) {
-        self.ranks[rank].engine.close();
-        self.ranks[rank].model.close();
+        self.close_having_freed(rank, |_| false);
+    }
+
+    /// As [`Self::close`], for a rank that has freed the chosen posts without cancelling them.
+    pub fn close_having_freed(&mut self, rank: usize, is_freed: impl Fn(usize) -> bool) {
+        let ranks = self.ranks.len();
+        let Rank { engine, model, pending, .. } = &mut self.ranks[rank];
+        engine.close(|id| pending.iter().any(|(&post, &it)| it == id && is_freed(post)));
+        model.close(ranks, is_freed);
     }
 
     /// Ends a rank at once, and tells nobody. What it has sent is still on its way.

@@ -8,7 +8,18 @@ use rankwire_core::{Envelope, Failure, Pattern};
 const ENVELOPES: [u8; 2] = [1, 2];
 /// Stands for a death among the kinds of frame.
 pub const LOST: u8 = 255;
+/// Stands for the goodbye of a rank that has a freed receive for this one.
+const GOODBYE_STILL_RECEIVING: u8 = 254;
 const GOODBYE: u8 = 7;
+
+/// The kind of the frame in a packet, as the model tells them apart.
+pub fn kind_of(packet: &[u8]) -> Option<u8> {
+    if packet.starts_with(&[GOODBYE, 1]) {
+        Some(GOODBYE_STILL_RECEIVING)
+    } else {
+        packet.first().copied()
+    }
+}
 
 /// Sends and receives are named by their place among all of the job's posts.
 #[derive(Default)]
@@ -22,8 +33,11 @@ pub struct Model {
     /// The receive that took each send, or `None` if it was discarded.
     pub taken: BTreeMap<usize, Option<usize>>,
     pub finalized: BTreeSet<u32>,
+    still_receiving: BTreeSet<u32>,
     lost: Option<u32>,
     pub is_closing: bool,
+    /// The size of the job, which matters only to a rank that closes.
+    ranks: usize,
 }
 
 pub fn loss_of(peer: u32) -> Failure {
@@ -42,9 +56,11 @@ impl Model {
             self.finalized.insert(peer);
             self.lost = Some(peer);
             self.unpost(|pattern, _| pattern.source.is_none_or(|it| it == peer), loss_of(peer));
-        } else if kind == GOODBYE {
+        } else if matches!(kind, GOODBYE | GOODBYE_STILL_RECEIVING) {
             self.finalized.insert(peer);
+            self.still_receiving.extend((kind != GOODBYE).then_some(peer));
             self.unpost(|pattern, _| pattern.source == Some(peer), Failure::PeerFinalized);
+            self.give_up_if_last();
         } else if ENVELOPES.contains(&kind) {
             let sent = self.under_way.get_mut(&peer).and_then(VecDeque::pop_front);
             let (envelope, send) = sent.expect("an envelope came that nobody sent");
@@ -102,8 +118,24 @@ impl Model {
         self.posted.len() < before
     }
 
-    pub fn close(&mut self) {
-        self.is_closing = true;
-        self.unpost(|_, _| true, Failure::Finalized);
+    /// Whether a send's envelope will leave.
+    pub fn may_send_to(&self, peer: u32) -> bool {
+        let still_receives = self.still_receiving.contains(&peer) && self.lost != Some(peer);
+        !self.is_closing && (still_receives || !self.finalized.contains(&peer))
+    }
+
+    pub fn close(&mut self, ranks: usize, is_freed: impl Fn(usize) -> bool) {
+        if !std::mem::replace(&mut self.is_closing, true) {
+            self.ranks = ranks;
+            self.unpost(|_, receive| !is_freed(receive), Failure::Finalized);
+            self.give_up_if_last();
+        }
+    }
+
+    /// A freed receive from any source lasts until every rank has finalized.
+    fn give_up_if_last(&mut self) {
+        if self.is_closing && self.finalized.len() == self.ranks {
+            self.unpost(|_, _| true, Failure::Finalized);
+        }
     }
 }

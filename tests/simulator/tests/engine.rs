@@ -64,6 +64,38 @@ fn ranks_may_finalize_in_the_middle_of_anything() {
 }
 
 #[test]
+fn freed_receives_follow_the_model_and_keep_no_rank_from_finalizing() {
+    for_seeds(300, |seed| {
+        let ranks = 2 + seed as usize % 4;
+        let mut job = Job::new(seed, Setup::random(seed, ranks));
+        job.churn(400);
+        for rank in 0..ranks {
+            job.close_having_freed(rank, |post| post % 4 != 0);
+            job.churn(200);
+        }
+        job.finalize();
+    });
+}
+
+#[test]
+fn a_send_after_the_goodbye_reaches_a_freed_receive_and_no_other() {
+    for (source, len) in [(Some(0), 8), (Some(0), 9 * EAGER), (None, 8), (None, 9 * EAGER)] {
+        let (mut job, wish) = (Job::new(0, Setup::calm(3, 0)), |len| Wish::new(len, Kind::Host));
+        let settle = |job: &mut Job| (0..3000).for_each(|turn| job.progress(turn % 3));
+        let [held, freed] = [0, 1].map(|_| job.receive(1, Pattern { source, ..ANY }, wish(len)));
+        job.close_having_freed(1, |post| post == freed);
+        settle(&mut job);
+        assert!(job.engine(0).has_finalized(1) && !job.engine(1).is_closed());
+        assert_eq!(job.engine(2).has_finalized(1), source.is_none());
+        let sent = [len, 9 * EAGER].map(|len| send(&mut job, wish(len)));
+        settle(&mut job);
+        job.finalize();
+        let posts = [held, freed, sent[0], sent[1]];
+        assert_eq!(posts.map(|post| succeeded(&job, post)), [false, true, true, false]);
+    }
+}
+
+#[test]
 fn only_ranks_in_touch_hear_a_goodbye_and_a_knock_gets_one() {
     let mut job = Job::new(0, Setup::calm(3, 0));
     let settle = |job: &mut Job| (0..300).for_each(|turn| job.progress(turn % 3));

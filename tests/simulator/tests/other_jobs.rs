@@ -80,7 +80,7 @@ const HAS_LEFT: [Option<Failure>; 3] =
 fn a_peer_closes_without_an_answer_and_its_end_is_no_failure() {
     for_seeds(100, |seed| {
         let mut server = Server::new(seed);
-        server.0.engine(1).close();
+        server.0.engine(1).close(|_| false);
         server.settle(&[1]);
         server.settle(&[0, 1]);
         assert!(server.0.engine(1).is_closed() && server.0.engine(0).has_finalized(1));
@@ -105,7 +105,7 @@ fn the_death_of_a_connected_peer_fails_all_that_may_wait_for_it() {
     for_seeds(100, |seed| {
         let (mut server, loss) = (Server::new(seed), Some(Failure::Fault(Fault::PeerLost(1))));
         assert_eq!(server.lose(1), [loss.clone(), loss.clone(), loss]);
-        server.0.engine(0).close();
+        server.0.engine(0).close(|_| false);
         server.settle(&[0]);
         assert!(server.0.engine(0).is_closed());
     });

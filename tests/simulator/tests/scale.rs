@@ -97,7 +97,7 @@ fn cost_of(size: usize) -> Cost {
                 }
                 *next += 1;
             }
-            engine.close();
+            engine.close(|_| false);
             !engine.is_closed()
         });
     }

@@ -3,23 +3,43 @@
 //! Only peers that have been in touch get a goodbye, so that closing opens no connection. A rank
 //! that waits for any other *knocks*, which puts the two in touch. A closed rank goes on polling
 //! until all are closed, and says goodbye to whoever gets in touch meanwhile.
+//!
+//! A receive that was freed stays posted until its message or its source's goodbye has come. That
+//! source gets a goodbye even if it was never in touch, which tells it that it may go on sending.
+
+use rustc_hash::FxHashSet;
 
 use super::Engine;
 use super::arrivals::Message;
 use super::backlog::Backlog;
 use super::outbox::Outgoing;
 use crate::matcher::PostedReceives;
+use crate::wire::flag;
 use crate::{Envelope, Failure, Fault, Pattern, Request, RequestId, RequestKind};
 
 impl<A: Copy> Engine<A> {
-    /// Starts to finalize: unmatched receives fail, unreceived messages are turned away, and
-    /// everything else goes on. Make progress until [`Self::is_closed`].
-    pub fn close(&mut self) {
+    /// Starts to finalize: unmatched receives fail unless they were freed, unreceived messages
+    /// are turned away, and everything else goes on. Make progress until [`Self::is_closed`].
+    pub fn close(&mut self, is_freed: impl Fn(RequestId) -> bool) {
         if self.obstacle(0).is_some() {
             return;
         }
         (self.is_closing, self.fast_path_limit) = (true, 0);
-        self.unpost_where(|_| true, &Failure::Finalized);
+        let mut sources = FxHashSet::default();
+        for id in self.requests_where(|request| request.unmatched().is_some()) {
+            if is_freed(id) {
+                sources.insert(self.requests[id].pattern.source);
+            } else {
+                self.unpost(id, Failure::Finalized);
+            }
+        }
+        if sources.contains(&None) {
+            let ranks = 0..self.endpoints.ranks() as u32;
+            sources.extend(ranks.filter(|&peer| !self.endpoints.is_added(peer)).map(Some));
+        }
+        for peer in sources.into_iter().flatten() {
+            self.say_goodbye_with(peer, flag::STILL_RECEIVES);
+        }
         for (envelope, message) in self.arrivals.take_all() {
             self.turn_away(envelope, message);
         }
@@ -28,6 +48,7 @@ impl<A: Copy> Engine<A> {
                 self.say_goodbye(peer);
             }
         }
+        self.give_up_on_any_source();
         self.flush();
     }
 
@@ -132,10 +153,14 @@ impl<A: Copy> Engine<A> {
 
     /// Says it once, and only if this rank is closing.
     pub(super) fn say_goodbye(&mut self, peer: u32) {
+        self.say_goodbye_with(peer, 0);
+    }
+
+    fn say_goodbye_with(&mut self, peer: u32, flags: u8) {
         let (is_added, state) = (self.endpoints.is_added(peer), self.endpoints.get(peer));
         if self.is_closing && !std::mem::replace(&mut state.has_our_goodbye, true) {
             self.goodbyes_due += usize::from(!state.has_finalized && !is_added);
-            self.enqueue(peer, Outgoing::Goodbye);
+            self.enqueue(peer, Outgoing::Goodbye(flags));
         }
     }
 
@@ -145,7 +170,8 @@ impl<A: Copy> Engine<A> {
         self.say_goodbye(peer);
     }
 
-    pub(super) fn peer_finalized(&mut self, peer: u32) {
+    pub(super) fn peer_finalized(&mut self, peer: u32, still_receives: bool) {
+        self.endpoints.get(peer).still_receives = still_receives;
         self.say_goodbye(peer);
         self.count_finalized(peer);
         self.unpost_where(|pattern| pattern.source == Some(peer), &Failure::PeerFinalized);
@@ -156,6 +182,14 @@ impl<A: Copy> Engine<A> {
         if !std::mem::replace(&mut endpoint.has_finalized, true) {
             self.goodbyes_due -= usize::from(endpoint.has_our_goodbye && !is_added);
             self.finalized_peers += 1;
+            self.give_up_on_any_source();
+        }
+    }
+
+    /// Fails the freed receives from any source, once every rank of the job has said goodbye.
+    fn give_up_on_any_source(&mut self) {
+        if self.is_closing && self.goodbyes_due == 0 {
+            self.unpost_where(|pattern| pattern.source.is_none(), &Failure::Finalized);
         }
     }
 

@@ -31,6 +31,8 @@ pub(super) struct Endpoint {
     pub is_lost: bool,
     /// Or, though lost, it is of another job and has not failed this rank.
     pub has_left: bool,
+    /// Its goodbye said that a freed receive is still posted, so sends to it go on.
+    pub still_receives: bool,
     pub has_our_goodbye: bool,
     /// One of the two ranks has knocked at the other.
     pub has_knocked: bool,
@@ -191,6 +193,7 @@ impl Endpoint {
             has_finalized: false,
             is_lost: false,
             has_left: false,
+            still_receives: false,
             has_our_goodbye: false,
             has_knocked: false,
             has_been_heard: false,

@@ -141,8 +141,10 @@ impl<A: Copy> Engine<A> {
             (kind::NOTICE, flags @ (0 | flag::MORE)) => self.notice_arrived(peer, flags, rest)?,
             (kind::KNOCK, 0) if rest.is_empty() => self.peer_knocked(peer),
             (kind::CREDIT, 0) if rest.is_empty() => {}
-            (kind::GOODBYE, 0) if rest.is_empty() && !self.endpoints.has_finalized(peer) => {
-                self.peer_finalized(peer)
+            (kind::GOODBYE, flags @ (0 | flag::STILL_RECEIVES))
+                if rest.is_empty() && !self.endpoints.has_finalized(peer) =>
+            {
+                self.peer_finalized(peer, flags != 0)
             }
             _ => return None,
         }

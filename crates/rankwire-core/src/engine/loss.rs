@@ -4,11 +4,11 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Engine;
 use super::agreement::Agreement;
 use super::notices::Notices;
 use super::revocation::Revocation;
 use super::transfer::Payload;
+use super::{Endpoint, Engine};
 use crate::wire::Cts;
 use crate::{Failure, Fault, Pattern, Request, RequestId, RequestKind};
 
@@ -181,6 +181,13 @@ impl<A: Copy> Engine<A> {
         } else {
             Failure::PeerFinalized
         })
+    }
+
+    /// Why a peer will receive nothing more, if that is known.
+    #[inline]
+    pub(super) fn refusal_by(&self, peer: u32) -> Option<Failure> {
+        let may_receive = |it: &Endpoint| it.still_receives && !it.is_lost;
+        self.silence_of(peer).filter(|_| !self.endpoints.find(peer).is_some_and(may_receive))
     }
 
     /// Why a pattern should not be waited for. Any source may have been a member that has failed.

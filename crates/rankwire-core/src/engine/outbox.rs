@@ -19,7 +19,7 @@ pub(super) enum Outgoing {
     Credit,
     /// A frame with no news, which ends the peer's sleep.
     WakeUp,
-    Goodbye,
+    Goodbye(u8),
     Knock,
     Notice,
 }
@@ -171,7 +171,9 @@ impl<A: Copy> Engine<A> {
             Outgoing::Cancel(serial) => self.send_frame(peer, header(kind::CANCEL, 0), serial, &[]),
             Outgoing::Notice => self.try_notice(peer),
             Outgoing::Knock => self.send_frame(peer, header(kind::KNOCK, 0), (), &[]),
-            Outgoing::Goodbye => self.send_frame(peer, header(kind::GOODBYE, 0), (), &[]),
+            Outgoing::Goodbye(flags) => {
+                self.send_frame(peer, header(kind::GOODBYE, flags), (), &[])
+            }
         }
     }
 

@@ -144,7 +144,7 @@ impl<A: Copy> Engine<A> {
         let mut obstacle = self.obstacle(self.requests.count(RequestKind::Send));
         obstacle =
             obstacle.or_else(|| self.is_revoked(to.communicator).then_some(Failure::Revoked));
-        obstacle = obstacle.or_else(|| self.silence_of(peer));
+        obstacle = obstacle.or_else(|| self.refusal_by(peer));
         if obstacle.is_none() && is_small && self.endpoints.get(peer).credit < cost(len) {
             // A rank that only sends has not yet read the credit that came back.
             self.progress();

@@ -16,7 +16,6 @@ mod wiring;
 
 use std::io::Write;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, TryLockError};
-use std::time::{Duration, Instant};
 
 use rankwire_core::{Fault, NodeMap, Stats};
 
@@ -30,10 +29,6 @@ use crate::progress::{Purpose, Step, Workers};
 use crate::settings::Settings;
 use crate::topology::ContextIds;
 use crate::{Communicator, Error, Result};
-
-/// How long finalizing waits for the messages of receives that were freed. MPI has them complete,
-/// but programs also free receives that nothing will ever match.
-const PATIENCE_FOR_FREED_RECEIVES: Duration = Duration::from_secs(2);
 
 /// Joins the job that launched this process, and gives the communicator of all its ranks.
 ///
@@ -108,14 +103,7 @@ impl Membership {
         for worker in workers() {
             worker.enter().wait(|state| Step::from((!state.has_activities()).then_some(())));
         }
-        let deadline = Instant::now() + PATIENCE_FOR_FREED_RECEIVES;
-        for worker in workers() {
-            worker.enter().wait(|state| match state.has_freed_receives() {
-                true if Instant::now() < deadline => Step::Polling,
-                _ => Step::Done(()),
-            });
-        }
-        workers().for_each(|worker| worker.enter().worker.engine.close());
+        workers().for_each(|worker| worker.enter().close());
         let closed = workers().try_for_each(|worker| {
             worker.enter().wait_for(purpose, |state| match state.worker.failure() {
                 Some(fault) => Step::Done(Err(Error::of_fault(fault))),

@@ -57,8 +57,8 @@ impl Listeners {
         self.are_any
     }
 
-    pub fn orphans(&self) -> impl Iterator<Item = RequestId> {
-        self.by_request.iter().filter(|it| matches!(it.1, Listener::Orphan(_))).map(|it| *it.0)
+    pub fn is_orphan(&self, id: RequestId) -> bool {
+        matches!(self.by_request.get(&id), Some(Listener::Orphan(_)))
     }
 
     pub fn has_sleepers(&self) -> bool {

@@ -218,9 +218,9 @@ impl State {
         }
     }
 
-    /// Whether a receive that was freed without being cancelled has yet to meet its message.
-    pub fn has_freed_receives(&self) -> bool {
-        self.listeners.orphans().any(|id| self.worker.engine.requests()[id].unmatched().is_some())
+    /// Starts to finalize. MPI has a receive complete even if its request was freed.
+    pub fn close(&mut self) {
+        self.worker.engine.close(|id| self.listeners.is_orphan(id));
     }
 
     /// Whether anything here, or at a peer, needs this rank to poll.
